@@ -1,0 +1,125 @@
+"""Join row i of several ragged inputs into one row, and split such rows again."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from jagged_kernels import tuning
+from jagged_kernels.launch import kernel
+from jagged_kernels.packets import as_matrix, as_words, common_vector, in_range, load_span, packet_lanes, split_packets
+
+MOST_SLOTS = 4
+
+
+@kernel("parts_ptr", "joined_ptr")
+@triton.jit
+def _cat_rows_kernel(
+    offsets_ptr,
+    inverses_ptr,
+    others_ptr,
+    parts_ptr,
+    joined_ptr,
+    count,
+    rows,
+    width,
+    totals,
+    joined_total,
+    strides,
+    joined_stride,
+    SPLIT: tl.constexpr,
+    SCALAR: tl.constexpr,
+    SLOTS: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Copy `count` parts `[T_k, D]` into `joined [sum T_k, D]`, or back if SPLIT; sizes are in packets.
+
+    A token moves up by the tokens that the other parts put before it: through its own row for earlier
+    parts, and up to that row for later ones. `others [B]` holds that count for parts outside this launch.
+    A program owns the same BLOCK packets of every part, so that a row's halves are written close in time.
+    """
+    first = tl.program_id(0).to(width.dtype) * BLOCK
+    token, packet = split_packets(first, width, SCALAR, BLOCK)
+    for slot in tl.static_range(SLOTS):
+        if first < totals[slot] * width:
+            inside = token < totals[slot]
+            part = packet_lanes(parts_ptr[slot], (token * strides[slot] + packet) * VECTOR, VECTOR)
+            if not SPLIT:
+                data = tl.load(part, mask=inside[:, None])
+            if SCALAR:
+                row = load_span(inverses_ptr[slot], first, totals[slot], 1, BLOCK).reshape(BLOCK)
+            else:
+                row = tl.load(inverses_ptr[slot] + token, mask=inside)
+            row = tl.minimum(row.to(tl.uint32), (rows - 1).to(tl.uint32)).to(tl.int32)
+            moved = token
+            if others_ptr is not None:
+                moved += tl.load(others_ptr + row).to(width.dtype)
+            for other in tl.static_range(SLOTS):
+                if other != slot:
+                    if other < count:
+                        moved += tl.load(offsets_ptr[other] + (1 if other < slot else 0) + row).to(width.dtype)
+            lands = (inside & in_range(moved, joined_total))[:, None]
+            joined = packet_lanes(joined_ptr, (moved * joined_stride + packet) * VECTOR, VECTOR)
+            if SPLIT:
+                tl.store(part, tl.load(joined, mask=lands, other=0), mask=inside[:, None])
+            else:
+                tl.store(joined, data, mask=lands)
+
+
+def cat_rows_fwd(
+    parts: Sequence[torch.Tensor], offsets: Sequence[torch.Tensor], inverses: Sequence[torch.Tensor]
+) -> torch.Tensor:
+    """Values whose row i is row i of every part `[T_k, *F]` in turn. Offsets share a dtype. Bit-exact."""
+    joined = parts[0].new_empty((sum([part.size(0) for part in parts]), *parts[0].shape[1:]))
+    _move(parts, joined, offsets, inverses, split=False)
+    return joined
+
+
+def cat_rows_bwd(
+    joined: torch.Tensor, offsets: Sequence[torch.Tensor], inverses: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """The parts that `cat_rows_fwd` would join into `joined`."""
+    parts = [joined.new_empty((inverse.size(0), *joined.shape[1:])) for inverse in inverses]
+    _move(parts, joined, offsets, inverses, split=True)
+    return parts
+
+
+def _move(
+    parts: Sequence[torch.Tensor],
+    joined: torch.Tensor,
+    offsets: Sequence[torch.Tensor],
+    inverses: Sequence[torch.Tensor],
+    split: bool,
+) -> None:
+    rows = offsets[0].size(0) - 1
+    if not (joined.numel() and rows):
+        return
+    joined = as_matrix(as_words(joined), (joined.size(0),))
+    matrices = [as_matrix(as_words(part), (part.size(0),)) if part.numel() else joined[:0] for part in parts]
+    vector = common_vector(joined.itemsize, joined.size(1), *[matrix.stride(0) for matrix in (*matrices, joined)])
+    width, block = joined.size(1) // vector, tuning.active.packets(vector * joined.itemsize)
+    size = 2 if len(parts) <= 2 else MOST_SLOTS
+    running = torch.stack(list(offsets)).cumsum(0) if len(parts) > size else None
+
+    for begin in range(0, len(parts), size):
+        end = min(begin + size, len(parts))
+        others = None
+        if running is not None:
+            others = (running[-1] - running[end - 1])[:-1] + (running[begin - 1, 1:] if begin else 0)
+        slots = [min(slot, end - 1) for slot in range(begin, begin + size)]
+        totals = tuple([matrices[slot].size(0) if slot < end else 0 for slot in range(begin, begin + size)])
+        if not any(totals):
+            continue
+        offsets_slots, inverse_slots, part_slots = (
+            tuple([tensors[slot] for slot in slots]) for tensors in (offsets, inverses, matrices)
+        )
+        strides = tuple([part.stride(0) // vector for part in part_slots])
+        _cat_rows_kernel.launch(
+            tuning.ceil_div(max(totals) * width, block),
+            (offsets_slots, inverse_slots, others, part_slots, joined),
+            (end - begin, rows, width, totals, joined.size(0), strides, joined.stride(0) // vector),
+            (split, width == 1, size, vector, block),
+            tuning.active.warps,
+        )

@@ -1,0 +1,64 @@
+"""Inverse offsets: the row that owns each token."""
+
+import torch
+import triton
+import triton.language as tl
+
+from jagged_kernels import tuning
+from jagged_kernels.launch import kernel
+from jagged_kernels.packets import store_span
+
+
+@triton.jit
+def find_rows(offsets_ptr, position, low, high):
+    """For each position, the last row in `[low, high]` that starts at or before it, else `low`."""
+    row = tl.full(position.shape, 0, tl.int32) + low
+    count = high - low + 1
+    while count > 1:
+        half = count // 2
+        row = tl.where(tl.load(offsets_ptr + (row + half)) <= position, row + half, row)
+        count -= half
+    return row
+
+
+@triton.jit
+def _bracket_rows(offsets_ptr, first, last, rows, PROBES: tl.constexpr):
+    """The rows of two positions. Many probes a step cut the chain of dependent loads to three or four."""
+    position = tl.where(tl.arange(0, 2) == 0, first, last)
+    row = tl.full((2,), 0, tl.int32)
+    count = rows + 1
+    while count > 1:
+        count = (count + PROBES - 1) // PROBES
+        probe = row[:, None] + (tl.arange(0, PROBES) + 1)[None, :] * count
+        start = tl.load(offsets_ptr + probe, mask=probe <= rows)
+        row += (tl.sum(((probe <= rows) & (start <= position[:, None])).to(tl.int32), 1) * count).to(tl.int32)
+    return tl.min(row), tl.max(row)
+
+
+@kernel()
+@triton.jit
+def _inverse_offsets_fwd_kernel(offsets_ptr, out_ptr, rows, count, step, BLOCK: tl.constexpr):
+    """`offsets [B + 1]` to `out [count]`. A program owns BLOCK entries, however many rows they span.
+
+    It searches all rows for its two ends, then only the rows between them for each entry.
+    """
+    first = tl.program_id(0).to(count.dtype) * BLOCK
+    step = step.to(tl.int64)
+    low, high = _bracket_rows(offsets_ptr, first * step, (first + BLOCK - 1) * step, rows, 64)
+    row = find_rows(offsets_ptr, (first + tl.arange(0, BLOCK)) * step, low, high)
+    store_span(out_ptr, first, count, row[:, None], 1, BLOCK)
+
+
+def inverse_offsets_fwd(offsets: torch.Tensor, count: int, step: int = 1) -> torch.Tensor:
+    """The row of tokens `0, step, 2 * step, ...`, as int32 `[count]`. Tokens past the last row get B."""
+    out = offsets.new_empty(count, dtype=torch.int32)
+    if count:
+        block = tuning.active.inverse_tile
+        _inverse_offsets_fwd_kernel.launch(
+            tuning.ceil_div(count, block),
+            (offsets, out),
+            (offsets.size(0) - 1, count, step),
+            (block,),
+            tuning.active.warps,
+        )
+    return out

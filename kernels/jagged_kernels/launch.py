@@ -1,0 +1,176 @@
+"""Compile and launch Triton kernels under an explicit signature.
+
+Triton's own launcher specialises on every integer that equals 1 or divides by 16, so a stream of
+batch shapes keeps compiling, and it inspects each argument on each call. Here no integer is
+specialised: a variant is fixed by dtypes, pointer alignment, constants and the index width.
+
+All integers of a launch have one width, and a kernel does its address arithmetic in theirs. It is 64
+bits unless every tensor is small enough for 32, which halves the instructions of a narrow copy.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.compiler import ASTSource, CompiledKernel
+
+from jagged_kernels import tuning
+
+Pointer = torch.Tensor | tuple[torch.Tensor, ...] | None
+Number = int | tuple[int, ...]
+
+TRITON_DTYPES = {
+    torch.bool: tl.uint8,
+    torch.uint8: tl.uint8,
+    torch.int8: tl.int8,
+    torch.int16: tl.int16,
+    torch.int32: tl.int32,
+    torch.int64: tl.int64,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+}
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WIDEST_ACCESS = 16
+
+
+class Variant(NamedTuple):
+    """All that one compilation depends on."""
+
+    signature: tuple[Any, ...]
+    alignment: int
+    constants: tuple[Any, ...]
+    warps: int
+
+
+class Kernel:
+    """A kernel whose parameters are pointers, then integers, then constants.
+
+    A pointer or an integer may be a tuple, whose length the constants must determine. Parameters named
+    in `bits` hold data that is only copied: such a pointer is read as integers of its item size, which
+    is bit-exact and serves every dtype, and such an integer always has 64 bits.
+    """
+
+    def __init__(self, function: Any, bits: tuple[str, ...] = ()) -> None:
+        self.function = function
+        self.bits = bits
+        self.interpreted = not isinstance(function, triton.JITFunction)
+        self.compiled: dict[tuple[int, Variant], CompiledKernel] = {}
+        self._by_call: dict[tuple[Any, ...], CompiledKernel] = {}
+
+    def launch(
+        self,
+        programs: int,
+        pointers: tuple[Pointer, ...],
+        numbers: tuple[Number, ...],
+        constants: tuple[Any, ...],
+        warps: int,
+    ) -> None:
+        addresses: list[Any] = []
+        dtypes: list[torch.dtype | None] = []
+        low_bits, extent = _WIDEST_ACCESS, 0
+        for pointer in pointers:
+            if pointer is None:
+                addresses.append(None)
+                dtypes.append(None)
+                continue
+            slots = []
+            for tensor in pointer if isinstance(pointer, tuple) else (pointer,):
+                address = tensor.data_ptr()
+                slots.append(address)
+                low_bits |= address
+                extent |= tensor.untyped_storage().nbytes() | tensor.numel()
+            addresses.append(address if tensor is pointer else tuple(slots))
+            dtypes.append(tensor.dtype)
+        alignment, wide = low_bits & -low_bits, extent >= tuning.active.narrow_index_limit
+        if self.interpreted:
+            return self._interpret(programs, pointers, numbers, constants, wide)
+
+        device = tensor.get_device()
+        if device != torch._C._cuda_getDevice():
+            with torch.cuda.device(device):
+                return self.launch(programs, pointers, numbers, constants, warps)
+        key = (device, alignment, wide, warps, constants, *dtypes)
+        compiled = self._by_call.get(key)
+        if compiled is None:
+            variant = Variant(self.signature(pointers, numbers, wide), alignment, constants, warps)
+            if (device, variant) not in self.compiled:
+                self.compiled[device, variant] = self.compile(variant)
+            compiled = self._by_call[key] = self.compiled[device, variant]
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        compiled[programs, 1, 1](*addresses, *numbers, *constants, stream=stream)
+
+    def signature(self, pointers: tuple[Pointer, ...], numbers: tuple[Number, ...], wide: bool) -> tuple[Any, ...]:
+        """Triton's type for each pointer and integer."""
+        types = self._convert(
+            (*pointers, *numbers),
+            wide,
+            lambda _, dtype: f"*{TRITON_DTYPES[dtype].mangle()}",
+            lambda _, dtype: TRITON_DTYPES[dtype].mangle(),
+        )
+        return tuple(kind or "constexpr" for kind in types)
+
+    def compile(self, variant: Variant, target: Any = None) -> CompiledKernel:
+        """Build one variant, for the current GPU unless a `GPUTarget` is given."""
+        names = self.function.arg_names
+        types = (*variant.signature, *["constexpr"] * len(variant.constants))
+        constants = dict(zip(names[len(variant.signature) :], variant.constants, strict=True))
+        aligned = {}
+        for index, kind in enumerate(variant.signature):
+            if kind == "constexpr":
+                constants[names[index]] = None
+            elif kind[0].startswith("*"):
+                paths = [(index, slot) for slot in range(len(kind))] if isinstance(kind, tuple) else [(index,)]
+                aligned |= {path: [["tt.divisibility", variant.alignment]] for path in paths}
+        source = ASTSource(self.function, dict(zip(names, types, strict=True)), constants, aligned)
+        return triton.compile(source, target=target, options={"num_warps": variant.warps})
+
+    def _convert(
+        self,
+        arguments: tuple[Pointer | Number, ...],
+        wide: bool,
+        pointer: Callable[[torch.Tensor, torch.dtype], Any],
+        number: Callable[[int, torch.dtype], Any],
+    ) -> list[Any]:
+        """Map each pointer and integer, given with the dtype that the kernel is to see."""
+
+        def visit(name: str, argument: Pointer | Number) -> Any:
+            if isinstance(argument, tuple):
+                return tuple(visit(name, item) for item in argument)
+            if isinstance(argument, torch.Tensor):
+                return pointer(argument, _WORDS[argument.itemsize] if name in self.bits else argument.dtype)
+            if argument is None:
+                return None
+            return number(argument, torch.int64 if wide or name in self.bits else torch.int32)
+
+        return list(map(visit, self.function.arg_names, arguments))
+
+    def _interpret(
+        self,
+        programs: int,
+        pointers: tuple[Pointer, ...],
+        numbers: tuple[Number, ...],
+        constants: tuple[Any, ...],
+        wide: bool,
+    ) -> None:
+        import numpy as np
+        from triton.runtime.interpreter import TensorHandle
+
+        def pointer(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+            return tensor.detach().view(torch.uint8 if dtype is torch.bool else dtype)
+
+        def number(value: int, dtype: torch.dtype) -> tl.tensor:
+            kind = TRITON_DTYPES[dtype]
+            return tl.tensor(TensorHandle(np.array([value], dtype=kind.name), kind), kind)
+
+        # Masked-off lanes compute with zeros, which is harmless on a GPU but makes NumPy warn.
+        with np.errstate(all="ignore"):
+            self.function[(programs,)](*self._convert((*pointers, *numbers), wide, pointer, number), *constants)
+
+
+def kernel(*bits: str) -> Callable[[Any], Kernel]:
+    """Decorate a `triton.jit` function as a `Kernel`; `bits` names the parameters that it only copies."""
+    return lambda function: Kernel(function, bits)

@@ -1,0 +1,146 @@
+"""Walk a token's features in packets: runs of up to 16 bytes that one thread moves at once.
+
+A kernel numbers its work as one flat range of packets, so no lane idles whatever the feature width.
+`plan_walk` is the host's half, and the `triton.jit` functions are the device's.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+PACKET_BYTES = 16
+
+
+class Walk(NamedTuple):
+    """How to visit the features of several operands together."""
+
+    vector: int  # elements in a packet
+    width: int  # packets in a token
+    sizes: tuple[int, ...]  # merged feature axes; the last counts packets
+    strides: tuple[tuple[int, ...], ...]  # for each operand, in elements
+    lanes: tuple[int, ...]  # for each operand, the elements it holds of a packet: 1 where it broadcasts
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_walk(features: tuple[int, ...], itemsize: int, *operands: tuple[int, tuple[int, ...]]) -> Walk:
+    """Merge feature axes where every operand allows it, and find the widest packet.
+
+    An operand is the low four bits of its leading strides, or-ed together, and its feature strides.
+    Whole leading strides would change with every batch and defeat the cache.
+    """
+    axes: list[tuple[int, list[int]]] = []
+    for axis, size in enumerate(features):
+        steps = [strides[axis] for _, strides in operands]
+        if axes and axes[-1][1] == [step * size for step in steps]:
+            axes[-1] = (axes[-1][0] * size, steps)
+        elif size != 1:
+            axes.append((size, steps))
+    inner_size, inner_steps = axes.pop() if axes else (1, [1] * len(operands))
+
+    vector = math.gcd(PACKET_BYTES // itemsize, inner_size)
+    for index, (leading_bits, _) in enumerate(operands):
+        if inner_steps[index] == 1:
+            vector = math.gcd(vector, leading_bits, *(steps[index] for _, steps in axes))
+        elif inner_steps[index] != 0:
+            vector = 1
+    axes.append((inner_size // vector, [step * vector for step in inner_steps]))
+
+    sizes, steps_by_axis = zip(*axes, strict=True)
+    lanes = tuple(vector if step else 1 for step in inner_steps)
+    return Walk(vector, math.prod(sizes), sizes, tuple(zip(*steps_by_axis, strict=True)), lanes)
+
+
+def common_vector(itemsize: int, *counts: int) -> int:
+    """The most elements per packet that divide all these widths and strides."""
+    return math.gcd(PACKET_BYTES // itemsize, *counts)
+
+
+def as_words(tensor: torch.Tensor) -> torch.Tensor:
+    """View complex128, which no integer can hold, as pairs of 8-byte words."""
+    return torch.view_as_real(tensor) if tensor.dtype is torch.complex128 else tensor
+
+
+def as_matrix(tensor: torch.Tensor, leading: tuple[int, ...]) -> torch.Tensor:
+    """Reshape to `[*leading, width]` with unit stride along the width; copies if the strides demand it."""
+    matrix = tensor.reshape(*leading, -1 if tensor.numel() else 0)
+    return matrix if matrix.stride(-1) == 1 or matrix.size(-1) == 1 else matrix.contiguous()
+
+
+@triton.jit
+def in_range(index, limit):
+    """`0 <= index < limit`, by one unsigned comparison."""
+    UNSIGNED: tl.constexpr = tl.uint64 if limit.dtype == tl.int64 else tl.uint32
+    return index.to(UNSIGNED) < limit.to(UNSIGNED)
+
+
+@triton.jit
+def divide_span(first, divisor, BLOCK: tl.constexpr):
+    """Quotients and remainders of `first + arange(BLOCK)`, for one true division per program.
+
+    Within a block the quotient grows by less than BLOCK, so the growth fits a 32-bit multiplication
+    by the reciprocal. A divisor above BLOCK is crossed at most once, and is treated as BLOCK.
+    """
+    base = first // divisor
+    rest = first - base * divisor
+    period = tl.minimum(divisor, BLOCK)
+    phase = tl.maximum(period - (divisor - rest), 0).to(tl.uint32)
+    reciprocal = tl.full((), 1 << 31, tl.uint32) // period.to(tl.uint32) + 1
+    lane = tl.arange(0, BLOCK)
+    growth = tl.umulhi((phase + lane.to(tl.uint32)) * 2, reciprocal).to(first.dtype)
+    return base + growth, rest + lane - growth * divisor
+
+
+@triton.jit
+def split_packets(first, width, SCALAR: tl.constexpr, BLOCK: tl.constexpr):
+    """The token, and the packet within it, of each of BLOCK packets. SCALAR promises a width of 1."""
+    if SCALAR:
+        token = first + tl.arange(0, BLOCK)
+        packet = tl.full((BLOCK,), 0, first.dtype)
+    else:
+        token, packet = divide_span(first, width, BLOCK)
+    return token, packet
+
+
+@triton.jit
+def feature_offset(packet, sizes, strides, RANK: tl.constexpr):
+    """The distance, in elements, from a token's start to one of its packets."""
+    offset = packet * 0
+    for axis in tl.static_range(RANK - 1, 0, -1):
+        outer = packet // sizes[axis]
+        offset += (packet - outer * sizes[axis]) * strides[axis]
+        packet = outer
+    return offset + packet * strides[0]
+
+
+@triton.jit
+def load_span(ptr, first, count, VECTOR: tl.constexpr, BLOCK: tl.constexpr):
+    """BLOCK packets of a contiguous array of `count`. Whole spans go unmasked, which vectorises them."""
+    packet = first + tl.arange(0, BLOCK)
+    source = packet_lanes(ptr, packet * VECTOR, VECTOR)
+    if first + BLOCK <= count:
+        data = tl.load(source)
+    else:
+        data = tl.load(source, mask=(packet < count)[:, None])
+    return data
+
+
+@triton.jit
+def store_span(ptr, first, count, data, VECTOR: tl.constexpr, BLOCK: tl.constexpr):
+    """The counterpart of `load_span`."""
+    packet = first + tl.arange(0, BLOCK)
+    target = packet_lanes(ptr, packet * VECTOR, VECTOR)
+    if first + BLOCK <= count:
+        tl.store(target, data)
+    else:
+        tl.store(target, data, mask=(packet < count)[:, None])
+
+
+@triton.jit
+def packet_lanes(ptr, offset, LANES: tl.constexpr):
+    """Pointers to the packets at `offset`, along a new last axis."""
+    # The rounding changes nothing; it proves to the compiler that one wide access is aligned.
+    return ptr + tl.expand_dims(offset // LANES * LANES, -1) + tl.arange(0, LANES)
