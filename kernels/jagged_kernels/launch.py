@@ -35,6 +35,7 @@ TRITON_DTYPES = {
 }
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WIDEST_ACCESS = 16
+INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
 class Variant(NamedTuple):
@@ -57,7 +58,6 @@ class Kernel:
     def __init__(self, function: Any, bits: tuple[str, ...] = ()) -> None:
         self.function = function
         self.bits = bits
-        self.interpreted = not isinstance(function, triton.JITFunction)
         self.compiled: dict[tuple[int, Variant], CompiledKernel] = {}
         self._by_call: dict[tuple[Any, ...], CompiledKernel] = {}
 
@@ -86,7 +86,7 @@ class Kernel:
             addresses.append(address if tensor is pointer else tuple(slots))
             dtypes.append(tensor.dtype)
         alignment, wide = low_bits & -low_bits, extent >= tuning.active.narrow_index_limit
-        if self.interpreted:
+        if INTERPRETED:
             return self._interpret(programs, pointers, numbers, constants, wide)
 
         device = tensor.get_device()

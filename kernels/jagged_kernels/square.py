@@ -6,7 +6,7 @@ import triton.language as tl
 
 from jagged_kernels import tuning
 from jagged_kernels.arithmetic import compute_type
-from jagged_kernels.combine_bwd import row_groups
+from jagged_kernels.dense_grad import row_groups
 from jagged_kernels.inverse import find_rows
 from jagged_kernels.launch import kernel
 from jagged_kernels.packets import divide_span, in_range, load_span, store_span

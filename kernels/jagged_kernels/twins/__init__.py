@@ -2,3 +2,24 @@
 
 They serve every device that Triton does not. None loops over rows, and none reads from the device.
 """
+
+from jagged_kernels.twins.cat import cat_fwd
+from jagged_kernels.twins.cat_rows import cat_rows_bwd, cat_rows_fwd
+from jagged_kernels.twins.dense_grad import combine_bwd
+from jagged_kernels.twins.from_dense import combine_fwd, from_dense_fwd
+from jagged_kernels.twins.inverse import inverse_offsets_fwd
+from jagged_kernels.twins.square import square_mul_bwd, square_mul_fwd
+from jagged_kernels.twins.to_dense import to_dense_fwd
+
+__all__ = [
+    "cat_fwd",
+    "cat_rows_bwd",
+    "cat_rows_fwd",
+    "combine_bwd",
+    "combine_fwd",
+    "from_dense_fwd",
+    "inverse_offsets_fwd",
+    "square_mul_bwd",
+    "square_mul_fwd",
+    "to_dense_fwd",
+]

@@ -1,4 +1,4 @@
-"""Twin of `jagged_kernels.combine_bwd`."""
+"""Twin of `jagged_kernels.dense_grad`."""
 
 from typing import Any
 

@@ -1,0 +1,18 @@
+"""Batches of variable-length sequences that behave like tensors."""
+
+import importlib
+from types import ModuleType
+
+from jagged import _rules, _serialization, functional  # noqa: F401  (the first two register rules)
+from jagged._backend import backend
+from jagged._constructors import from_dense, from_lengths, from_rows
+from jagged._tensor import JaggedTensor
+
+__version__ = "0.1.0"
+__all__ = ["JaggedTensor", "backend", "from_dense", "from_lengths", "from_rows", "functional"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "testing":  # on first use, as it brings in Hypothesis
+        return importlib.import_module("jagged.testing")
+    raise AttributeError(f"module 'jagged' has no attribute {name!r}")

@@ -1,0 +1,68 @@
+"""Choose between the Triton kernels and their PyTorch twins."""
+
+import contextlib
+import contextvars
+import functools
+import importlib
+import importlib.util
+import os
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+
+from jagged_kernels import twins
+
+_NAMES = ("triton", "torch")
+
+
+def _checked(name: str | None, source: str) -> str | None:
+    if name is not None and name not in _NAMES:
+        raise ValueError(f"{source} must be 'triton' or 'torch', not {name!r}")
+    return name
+
+
+requested = contextvars.ContextVar(
+    "jagged_backend", default=_checked(os.environ.get("JAGGED_BACKEND") or None, "JAGGED_BACKEND")
+)
+
+
+@contextlib.contextmanager
+def backend(name: str | None) -> Iterator[None]:
+    """Run this thread's operators, and later their backward passes, on "triton" or on "torch".
+
+    None restores the automatic choice: Triton on CUDA, and PyTorch elsewhere. The variable
+    `JAGGED_BACKEND`, read at import, sets the choice for the whole process.
+
+    >>> with jagged.backend("torch"):
+    ...     jagged.from_rows([[1, 2], [3]]).to_dense().tolist()
+    [[1, 2], [3, 0]]
+    """
+    token = requested.set(_checked(name, "the backend"))
+    try:
+        yield
+    finally:
+        requested.reset(token)
+
+
+@functools.cache
+def _triton_launchers() -> ModuleType | None:
+    return importlib.import_module("jagged_kernels.launchers") if importlib.util.find_spec("triton") else None
+
+
+def launchers_for(tensor: torch.Tensor) -> ModuleType:
+    """The launchers that serve `tensor`: `jagged_kernels.launchers` or its twin."""
+    name = requested.get()
+    if name is None:
+        return (tensor.is_cuda and _triton_launchers()) or twins
+    if name == "torch":
+        return twins
+    launchers = _triton_launchers()
+    if launchers is None:
+        raise RuntimeError("the 'triton' backend needs Triton: install it, or choose the 'torch' backend")
+    if not (tensor.is_cuda or (tensor.is_cpu and launchers.INTERPRETED)):
+        raise RuntimeError(
+            f"the 'triton' backend cannot run on {tensor.device}: move the tensor to a GPU, choose the 'torch' "
+            "backend, or set TRITON_INTERPRET=1 before Python starts"
+        )
+    return launchers

@@ -1,0 +1,192 @@
+"""Build a JaggedTensor from rows, from lengths, or from a padded tensor."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from jagged import _layout, _offsets
+from jagged._arguments import require_same_device, require_side, require_size, require_tensor
+from jagged._layout import STANDARD_AXES
+from jagged._ops import padding
+from jagged._tensor import JaggedTensor, borrow, require_values, wrap
+
+Lengths = torch.Tensor | Sequence[int]
+
+
+@torch.compiler.disable
+def from_rows(
+    rows: Iterable[Any],
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | int | None = None,
+    requires_grad: bool = False,
+) -> JaggedTensor:
+    """Copy rows `[L_i, *F]`, which may be tensors, arrays or lists, into a `[B, j, *F]` tensor.
+
+    The dtype is the rows' promotion, in which an empty list takes no part. Gradients flow back to tensors.
+
+    >>> from_rows([[1, 2], [], [3]]).offsets()
+    tensor([0, 2, 2, 3])
+    """
+    rows = list(rows)
+    try:
+        lengths = [len(row) for row in rows]
+    except TypeError:
+        raise ValueError("every row needs at least one axis, its ragged one; wrap a lone number in a list") from None
+    values = _join(rows, dtype).to(device=device, dtype=dtype)
+    x = wrap(values, _host_layout(_as_lengths(lengths), values.size(0), values.device, None))
+    if requires_grad:
+        x.requires_grad_()
+    return x
+
+
+def _join(rows: list[Any], dtype: torch.dtype | None) -> torch.Tensor:
+    """The rows end to end, in new memory."""
+    if all(isinstance(row, (list, tuple, range)) and not (row and isinstance(row[0], torch.Tensor)) for row in rows):
+        try:
+            return torch.tensor([item for row in rows for item in row], dtype=dtype)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"rows may differ only in their first axis, and must hold numbers: {error}") from error
+
+    tensors = {index: _as_row(row, dtype) for index, row in enumerate(rows) if hasattr(row, "shape") or len(row)}
+    # An empty row of shape [0] says nothing about the features.
+    model_index = next((index for index, row in tensors.items() if row.shape != (0,)), next(iter(tensors)))
+    model = tensors[model_index]
+    for index, row in tensors.items():
+        if isinstance(row, JaggedTensor):
+            raise ValueError(f"row {index} is a JaggedTensor, and rows of rows are not supported; use torch.cat")
+        if row.shape[1:] != model.shape[1:] and row.shape != (0,):
+            raise ValueError(
+                f"rows may differ only in their first axis, but row {model_index} has shape {list(model.shape)} "
+                f"and row {index} has {list(row.shape)}"
+            )
+    parts = [row if isinstance(rows[index], torch.Tensor) else row.to(model.device) for index, row in tensors.items()]
+    require_same_device("from_rows", parts)
+    return torch.cat(parts)
+
+
+def _as_row(row: Any, dtype: torch.dtype | None) -> torch.Tensor:
+    if isinstance(row, torch.Tensor):
+        return row.to(dtype=dtype)
+    if isinstance(row, (list, tuple)) and isinstance(row[0], torch.Tensor):
+        return torch.stack(list(row)).to(dtype=dtype)
+    # Torch takes neither read-only arrays nor ones with negative strides.
+    return torch.as_tensor(row.copy() if hasattr(row, "__array_interface__") else row, dtype=dtype)
+
+
+def _as_lengths(lengths: Lengths) -> torch.Tensor:
+    tensor = lengths if isinstance(lengths, torch.Tensor) else torch.tensor(lengths, device="cpu")
+    if tensor.dim() != 1:
+        raise ValueError(f"lengths must be 1-D, not of shape {list(tensor.shape)}")
+    if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool):
+        raise ValueError(f"lengths must be integers, not {tensor.dtype}; convert with .long()")
+    return tensor.long()
+
+
+def _running_sums(lengths: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+
+
+def _host_layout(lengths: torch.Tensor, total: int | None, device: torch.device, max_len: int | None) -> _layout.Layout:
+    """Reads `lengths` if they are on a device. A total of None is whatever they add up to."""
+    lengths = lengths.cpu()
+    if (negative := (lengths < 0).nonzero()).numel():
+        row = int(negative[0])
+        raise ValueError(f"lengths must not be negative, but row {row} has length {int(lengths[row])}")
+    host = _running_sums(lengths)
+    if total is not None and host[-1] != total:
+        raise ValueError(f"lengths must add up to the number of values, {total}, but their sum is {int(host[-1])}")
+    return _layout.from_host(host, int(host[-1]), device, max_len, "lengths")
+
+
+@torch.compiler.allow_in_graph
+def from_lengths(values: torch.Tensor, lengths: Lengths, max_len: int | None = None) -> JaggedTensor:
+    """Cut `values [total, *F]` into rows of these lengths, sharing its memory and history.
+
+    >>> from_lengths(torch.tensor([1, 2, 3]), [2, 0, 1]).tolist()
+    [[1, 2], [], [3]]
+    """
+    require_values(values)
+    lengths = _as_lengths(lengths)
+    if not _offsets.is_readable(lengths):
+        return JaggedTensor(values, _running_sums(lengths).to(values.device), max_len)
+    max_len = None if max_len is None else require_size(max_len, "max_len")
+    return borrow(values, _host_layout(lengths, values.size(0), values.device, max_len))
+
+
+def from_dense(
+    dense: torch.Tensor,
+    lengths: Lengths | None = None,
+    *,
+    mask: torch.Tensor | None = None,
+    like: JaggedTensor | None = None,
+    padding_side: str = "right",
+) -> JaggedTensor:
+    """Copy the real values out of `dense [B, S, *F]`. Exactly one argument says which those are.
+
+    `lengths [B]`, or the rows of `like`, count them from the side opposite the padding. `mask [B, S]` marks them
+    one by one, with true or any non-zero integer, and may have gaps.
+
+    >>> dense = torch.tensor([[1, 2, 3], [4, 5, 6]])
+    >>> from_dense(dense, [2, 1], padding_side="left").tolist()
+    [[2, 3], [6]]
+    >>> from_dense(dense, mask=dense % 2 == 1).tolist()
+    [[1, 3], [5]]
+    """
+    if sum(argument is not None for argument in (lengths, mask, like)) != 1:
+        raise ValueError("from_dense needs exactly one of lengths, mask and like")
+    if isinstance(dense, JaggedTensor):
+        raise ValueError("dense is already a JaggedTensor")
+    require_tensor(dense, "dense", 2)
+    require_side(padding_side)
+    if like is not None:
+        return _from_like(dense, like, padding_side)
+    return _from_mask(dense, mask) if lengths is None else _from_lengths(dense, lengths, padding_side)
+
+
+@torch.compiler.allow_in_graph
+def _from_like(dense: torch.Tensor, like: JaggedTensor, side: str) -> JaggedTensor:
+    if not isinstance(like, JaggedTensor):
+        raise TypeError(f"like must be a JaggedTensor, not {type(like).__name__}")
+    require_same_device("from_dense", (dense, like._values))
+    # As in `with_values`: `like.to_dense()` comes back with its axes where they were.
+    layout = like._layout if dense.dim() == like._values.dim() + 1 else like._layout.moved(*STANDARD_AXES)
+    return _gather(layout.standardize(dense), layout, like._offsets, like._values.size(0), side)
+
+
+@torch.compiler.disable
+def _from_lengths(dense: torch.Tensor, lengths: Lengths, side: str) -> JaggedTensor:
+    layout = _host_layout(_as_lengths(lengths), None, dense.device, None)
+    return _gather(dense, layout, layout.offsets, _offsets.summarize(layout.offsets, "lengths")[0], side)
+
+
+def _gather(dense: torch.Tensor, layout: _layout.Layout, offsets: torch.Tensor, total: int, side: str) -> JaggedTensor:
+    rows, columns = dense.shape[:2]
+    if rows != layout.rows:
+        raise ValueError(f"from_dense: dense has {rows} rows, but {layout.rows} lengths were given")
+    if columns < layout.max_len:
+        longest = _offsets.summarize(offsets, "offsets")[1] if _offsets.is_readable(offsets) else layout.max_len
+        if columns < longest:
+            raise ValueError(
+                f"from_dense: dense is too short: it has {columns} columns, but a row has length {longest}; "
+                "pad it, or clamp the lengths"
+            )
+    return wrap(padding.from_dense(dense, offsets, total, side), layout)
+
+
+@torch.compiler.disable
+def _from_mask(dense: torch.Tensor, mask: torch.Tensor) -> JaggedTensor:
+    if require_tensor(mask, "mask", 0).shape != dense.shape[:2]:
+        raise ValueError(f"mask must have the shape {list(dense.shape[:2])}, not {list(mask.shape)}")
+    if mask.is_floating_point() or mask.is_complex():
+        raise ValueError(f"mask must be bool or integer, not {mask.dtype}; compare it, as in mask != 0")
+    mask = mask.bool()
+    # One read fetches the lengths, and whether the mask is plain padding, which the kernel can take.
+    steps = mask.to(torch.int8).diff(dim=1)
+    report = torch.cat([mask.sum(1), (steps > 0).any().view(1), (steps < 0).any().view(1)]).cpu()
+    lengths, (rises, falls) = report[:-2], report[-2:].tolist()
+    if not (rises and falls):
+        return _from_lengths(dense, lengths, "left" if rises else "right")
+    marked = torch.nonzero_static(mask, size=int(lengths.sum())).to(dense.device)
+    return wrap(dense[marked.unbind(1)], _host_layout(lengths, None, dense.device, None))

@@ -1,0 +1,127 @@
+"""`x.view(-1, C)`: the real values as a dense tensor that can be viewed as rows again.
+
+A plain tensor would do until a model views it as `[B, T, -1]`, as many do around a matrix product. That would
+fail, or worse succeed when the sizes happen to divide. So results that keep one entry for each value remember
+the rows. In every other respect, shape included, a FoldedTensor is its values, so torch's derivatives are right.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from jagged import _layout, _offsets, _routing, _torch
+from jagged._layout import Layout
+from jagged._tensor import JaggedTensor, borrow, build
+from jagged._wrapper import Wrapper
+
+_RESHAPES = frozenset({"view", "reshape", "_unsafe_view", "unflatten"})
+# These reach for memory without passing through dispatch, which a wrapper does not have.
+_NEED_MEMORY = frozenset(
+    {"tolist", "numpy", "data_ptr", "untyped_storage", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__"}
+    | {"__repr__", "__format__"}
+)
+
+
+class FoldedTensor(Wrapper):
+    """Values `[total, *F]` that came from the rows of `_layout`."""
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["_values", "_offsets"], (self._layout.axes, self._layout.max_len)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor], form: Any, shape: Sequence[int], strides: Sequence[int]
+    ) -> "FoldedTensor":
+        offsets, (axes, max_len) = _layout.with_visible_edits(inner["_offsets"]), form
+        layout = Layout(offsets, offsets.size(0) - 1, max_len, axes)
+        return FoldedTensor._around(inner["_values"], layout, shape, strides)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = _routing.name_of(func), kwargs or {}
+        if JaggedTensor in types or name in _NEED_MEMORY:
+            args, kwargs = _torch.tree_map_only(FoldedTensor, _Unfold.apply, (args, kwargs))
+            return func(*args, **kwargs)
+        with _torch.no_torch_function():
+            if name in _RESHAPES and (features := _unfolded_features(name, *args, *kwargs.values())) is not None:
+                return borrow(args[0].reshape(args[0].size(0), *features), args[0]._layout)
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        leaves = _torch.tree_leaves((args, kwargs))
+        source = next(leaf for leaf in leaves if isinstance(leaf, FoldedTensor))
+        total, name = source._values.size(0), _routing.name_of(func)
+        # Gradients stay plain, but a checkpoint's recomputation must go as the first pass did.
+        remembers = torch.is_grad_enabled() or not _torch.in_backward()
+
+        def rewrap(out: torch.Tensor) -> torch.Tensor:
+            same = next((leaf for leaf in leaves if isinstance(leaf, Wrapper) and leaf._values is out), None)
+            if same is not None:
+                return same
+            per_value = not isinstance(out, Wrapper) and out.dim() > 0 and statically_known_true(out.size(0) == total)
+            return _around(out, source._layout) if per_value and remembers else out
+
+        # Torch makes a view share its base's version counter, which an inference tensor cannot.
+        keeps_versions = func.is_view and not source.is_inference()
+        with _offsets.counting_edits(keeps_versions), _torch.below_autograd():
+            if name in _RESHAPES and (features := _unfolded_features(name, *args)) is not None:
+                return build(source._values.view(total, *features), source._layout)
+            args, kwargs = _torch.tree_map_only(FoldedTensor, Wrapper._plain, (args, kwargs or {}))
+            return _torch.tree_map_only(torch.Tensor, rewrap, func(*args, **kwargs))
+
+
+def _around(values: torch.Tensor, layout: Layout) -> FoldedTensor:
+    return FoldedTensor._around(values, layout, values.shape, values.stride())
+
+
+def _unfolded_features(name: str, flat: FoldedTensor, *arguments: Any) -> list[int] | None:
+    """The feature sizes if this reshape splits the first axis into the batch and ragged axes again."""
+    shape = list(arguments[-1]) if isinstance(arguments[-1], (list, tuple)) else list(arguments)
+    if name == "unflatten":
+        if arguments[0] not in (0, -flat.dim()):
+            return None
+        shape += flat.shape[1:]
+    layout, width = flat._layout, math.prod(flat.shape[1:])
+    leading = layout.arrange(layout.rows, layout.max_len, ())
+    if len(shape) < 2 or not all(size in (-1, expected) for size, expected in zip(shape, leading, strict=False)):
+        return None
+    features = shape[2:]
+    if -1 in features:
+        features[features.index(-1)] = width // max(-math.prod(features), 1)
+    # With -1 in front, a shape that is no longer than the tensor's is an ordinary reshape of the values.
+    splits = len(shape) > flat.dim() or -1 not in shape[:2]
+    return features if splits and math.prod(features) == width else None
+
+
+def fold(values: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """`values`, a view of a JaggedTensor's whose first two axes are its structural ones."""
+    return _Fold.apply(values, layout)
+
+
+class _Fold(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, layout: Layout) -> torch.Tensor:
+        # torch refuses to edit a view that was made inside a Function, as the JaggedTensor would not learn of it.
+        return torch.ops.aten.alias.default(_around(values.detach(), layout))
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return _Unfold.apply(grad) if isinstance(grad, FoldedTensor) else grad, None
+
+
+class _Unfold(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, flat: FoldedTensor) -> torch.Tensor:
+        return flat._values.view_as(flat._values)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return grad

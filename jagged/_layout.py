@@ -1,0 +1,138 @@
+"""How flat values `[total, *F]` appear as a tensor with a batch axis and a ragged axis."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from jagged import _offsets, _torch
+
+T = TypeVar("T")
+
+STANDARD_AXES = (0, 1)
+
+
+class Layout(NamedTuple):
+    """The row structure of a JaggedTensor. Results share their operand's Layout object whenever they can.
+
+    Axis 0 of the values stands for all the structural axes, whose logical positions are `axes`; the other
+    axes of the values are the remaining logical ones, in order. A further ragged axis, or rows of rows,
+    would add a position there and its own offsets.
+    """
+
+    offsets: torch.Tensor
+    rows: int
+    max_len: int
+    axes: tuple[int, int] = STANDARD_AXES  # the batch axis, then the ragged axis
+
+    def arrange(self, batch: T, ragged: T, features: Iterable[T]) -> list[T]:
+        """Put one item for each axis, such as its size, into logical order."""
+        items = list(features)
+        for position, item in sorted(zip(self.axes, (batch, ragged), strict=True), key=lambda pair: pair[0]):
+            items.insert(position, item)
+        return items
+
+    def features(self, items: Sequence[T]) -> list[T]:
+        """Of one item for each logical axis, those of the feature axes."""
+        return [item for position, item in enumerate(items) if position not in self.axes]
+
+    def values_dim(self, dim: int) -> int:
+        """The axis of the values that holds logical axis `dim`."""
+        return 0 if dim in self.axes else 1 + dim - sum(axis < dim for axis in self.axes)
+
+    def moved(self, batch: int, ragged: int) -> "Layout":
+        return self if self.axes == (batch, ragged) else self._replace(axes=(batch, ragged))
+
+    def inserting(self, dim: int, count: int = 1) -> "Layout":
+        """The layout after `count` feature axes appear at logical position `dim`."""
+        return self.moved(*(axis + count * (axis >= dim) for axis in self.axes))
+
+    def removing(self, dims: Sequence[int]) -> "Layout":
+        """The layout after these feature axes disappear."""
+        return self.moved(*(axis - sum(dim < axis for dim in dims) for axis in self.axes))
+
+    def standardize(self, dense: torch.Tensor) -> torch.Tensor:
+        """View a dense tensor with this layout's axes as `[B, S, *F]`."""
+        return dense if self.axes == STANDARD_AXES else dense.movedim(self.axes, STANDARD_AXES)
+
+    def restore(self, dense: torch.Tensor) -> torch.Tensor:
+        """The inverse of `standardize`."""
+        return dense if self.axes == STANDARD_AXES else dense.movedim(STANDARD_AXES, self.axes)
+
+    def current_offsets(self, values: torch.Tensor) -> torch.Tensor:
+        """The offsets, checked again if they were edited in place."""
+        knowledge = _offsets.known(self.offsets)
+        if knowledge.edited and not knowledge.trusted and _offsets.is_readable(self.offsets):
+            if self.offsets.shape != (self.rows + 1,):
+                raise ValueError("offsets were resized in place; build a new JaggedTensor on them")
+            check_rows(self.offsets, values.size(0), self.max_len, "offsets, which were edited in place,", knowledge)
+        return self.offsets
+
+    def require_same_rows(self, other: "Layout", op: str) -> None:
+        if self.offsets is other.offsets:
+            return
+        if self.offsets.device != other.offsets.device:
+            raise ValueError(
+                f"{op}: the operands are on {self.offsets.device} and {other.offsets.device}; move one with .to()"
+            )
+        if self.rows != other.rows:
+            raise ValueError(f"{op}: the left has {self.rows} rows and the right {other.rows}; both need the same")
+        _offsets.require_equal(self.offsets, other.offsets, op)
+
+
+def check_rows(
+    offsets: torch.Tensor, total: int, max_len: int | None, name: str, knowledge: _offsets.Knowledge
+) -> int:
+    """Check `offsets` against the number of values and the bound, and return the longest row."""
+    end, longest = _offsets.summarize(offsets, name, knowledge)
+    if end != total:
+        raise ValueError(f"{name} must end at the number of values, {total}, but the rows add up to {end}")
+    if max_len is not None and max_len < longest:
+        raise ValueError(
+            f"max_len is {max_len} but the {name} describe a row of length {longest}; "
+            "build the tensor with a larger max_len, or leave it out"
+        )
+    return longest
+
+
+def describe(values: torch.Tensor, offsets: torch.Tensor, max_len: int | None, check: bool) -> Layout:
+    """The layout of a user's offsets. Costs one read, or none with `max_len` and no `check`."""
+    offsets = with_visible_edits(_offsets.usable(offsets, values.device, "offsets"))
+    if offsets.size(0) == 0:
+        raise ValueError("offsets need one entry more than there are rows, so at least [0]")
+    total = values.size(0)
+    if not _offsets.is_readable(offsets):
+        if max_len is None:
+            raise ValueError("inside a compiled or captured graph the longest row cannot be read; pass max_len")
+        if check:
+            fits = (offsets[-1] == total) & (offsets.diff() <= max_len).all()
+            _offsets.assert_valid(offsets, fits, "offsets must rise from 0 to the total in steps of at most max_len")
+    elif check or max_len is None:
+        knowledge = _offsets.reread(offsets)
+        longest = check_rows(offsets, total, max_len, "offsets", knowledge)
+        knowledge.trusted, max_len = False, longest if max_len is None else max_len
+    else:
+        _offsets.track(offsets).trusted = True
+    return Layout(offsets, offsets.size(0) - 1, max_len)
+
+
+def with_visible_edits(offsets: torch.Tensor) -> torch.Tensor:
+    """Tracked `offsets`; or a copy of an inference tensor, whose edits would go unseen and leave caches stale."""
+    if not _torch.is_traced(offsets) and offsets.is_inference():
+        return _offsets.copied(offsets, torch.clone)
+    _offsets.track(offsets)
+    return offsets
+
+
+def from_host(
+    host: torch.Tensor,
+    total: int,
+    device: torch.device,
+    max_len: int | None,
+    name: str,
+    dtype: torch.dtype = torch.int64,
+) -> Layout:
+    """The checked layout of offsets that the host already has, as int64. Reads nothing from the device."""
+    offsets = _offsets.from_host(host, device, dtype)
+    longest = check_rows(offsets, total, max_len, name, _offsets.known(offsets))
+    return Layout(offsets, host.size(0) - 1, longest if max_len is None else max_len)

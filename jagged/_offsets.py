@@ -1,0 +1,206 @@
+"""What is known about an offsets tensor: its host copy, its inverse, and which other offsets equal it.
+
+The knowledge lives in a weak map beside the tensor, so every JaggedTensor and every plain-tensor call on
+those offsets shares it. An in-place edit, which torch counts, throws it away.
+"""
+
+import contextlib
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from jagged import _torch
+
+OFFSET_DTYPES = (torch.int32, torch.int64)
+
+_serials = itertools.count()
+
+
+class Knowledge:
+    """Facts about one version of one offsets tensor."""
+
+    def __init__(self, version: int = -1) -> None:
+        self.version = version
+        self.serial = next(_serials)  # shared by offsets that are known to be equal
+        self.host: torch.Tensor | None = None
+        self.pending: Callable[[], torch.Tensor] | None = None  # makes `host` without a device read
+        self.summary: tuple[int, int] | None = None  # total and longest row, once `host` is found valid
+        self.built: dict[Hashable, tuple[torch.Tensor, int]] = {}
+        self.squared_into = -1  # for a tensor of lengths: the serial of square offsets found to match it
+        self.edited = False
+        self.trusted = False  # the caller asked for no checks
+        self.captured = False  # a CUDA graph uses these offsets, and its replays edit without counting
+
+    def host_if_known(self) -> torch.Tensor | None:
+        if self.host is None and self.pending is not None:
+            self.host, self.pending = self.pending(), None
+        return self.host
+
+
+_known: dict[int, tuple[weakref.ref[torch.Tensor], Knowledge]] = {}
+
+
+def known(offsets: torch.Tensor) -> Knowledge:
+    """The current facts about `offsets`, or blank ones that are not kept if `track` never saw it.
+
+    Registered ops must not start tracking: a compiled graph reuses its buffers without counting edits.
+    """
+    entry = _known.get(id(offsets))
+    if entry is None:
+        return Knowledge()
+    reference, old = entry
+    if old.version == _torch.version_of(offsets) and not old.captured:
+        return old
+    new = Knowledge(_torch.version_of(offsets))
+    new.edited, new.trusted, new.captured = old.edited or old.version != new.version, old.trusted, old.captured
+    _known[id(offsets)] = reference, new
+    return new
+
+
+def track(offsets: torch.Tensor) -> Knowledge:
+    """Keep facts about `offsets` for as long as it lives, if its edits can be seen."""
+    key = id(offsets)
+    if key not in _known and not (_torch.is_traced(offsets) or offsets.is_inference()):
+        forget = functools.partial(_known.pop, key)
+        _known[key] = weakref.ref(offsets, forget), Knowledge(_torch.version_of(offsets))
+    return known(offsets)
+
+
+def counting_edits(wanted: bool = True) -> AbstractContextManager[Any]:
+    """Tensors made in this context have a version counter, even under inference mode."""
+    return torch.inference_mode(False) if wanted and torch.is_inference_mode_enabled() else contextlib.nullcontext()
+
+
+def cached(offsets: torch.Tensor, key: Hashable, build: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """An index that depends only on `offsets` and `key`, built at most once for each stream."""
+    if _torch.is_traced(offsets):
+        return build()
+    knowledge = known(offsets)
+    if _torch.is_capturing(offsets):
+        knowledge.captured = True
+        return build()
+    key = key, _torch.stream_of(offsets)
+    entry = knowledge.built.get(key)
+    if entry is None or _torch.version_of(entry[0]) != entry[1]:
+        with counting_edits():
+            index = build()
+        entry = knowledge.built[key] = index, _torch.version_of(index)
+    return entry[0]
+
+
+def is_readable(offsets: torch.Tensor) -> bool:
+    """Whether the host can read `offsets` now. In a graph it cannot, and checks must run on the device."""
+    return not (_torch.is_traced(offsets) or _torch.is_capturing(offsets))
+
+
+def host_copy(offsets: torch.Tensor, knowledge: Knowledge | None = None) -> torch.Tensor:
+    """`offsets` as int64 on the CPU. Reads the device unless that is already known."""
+    knowledge = knowledge or known(offsets)
+    host = knowledge.host_if_known()
+    if host is None:
+        host = knowledge.host = offsets.to("cpu", torch.int64, copy=True)
+    return host
+
+
+def reread(offsets: torch.Tensor) -> Knowledge:
+    """Read `offsets` afresh, which also catches edits that torch cannot count, such as NumPy's."""
+    knowledge = track(offsets)
+    host, before = offsets.to("cpu", torch.int64, copy=True), knowledge.host_if_known()
+    if before is None or not torch.equal(host, before):
+        knowledge.serial, knowledge.host, knowledge.summary = next(_serials), host, None
+        knowledge.built.clear()
+    return knowledge
+
+
+def summarize(offsets: torch.Tensor, name: str, knowledge: Knowledge | None = None) -> tuple[int, int]:
+    """The total and the longest row. Raises unless `offsets` start at 0 and never decrease."""
+    knowledge = knowledge or known(offsets)
+    if knowledge.summary is None:
+        host = host_copy(offsets, knowledge)
+        if host[0] != 0:
+            raise ValueError(f"{name} must start at 0, not at {int(host[0])}; subtract that and slice the values")
+        lengths = host.diff()
+        shortest, longest = map(int, lengths.aminmax()) if lengths.numel() else (0, 0)
+        if shortest < 0:
+            row = int((lengths < 0).nonzero()[0])
+            raise ValueError(
+                f"{name} must never decrease, but row {row} runs from {int(host[row])} to {int(host[row + 1])}; "
+                "offsets are the running sums of the lengths"
+            )
+        knowledge.summary = int(host[-1]), longest
+    return knowledge.summary
+
+
+def assert_valid(offsets: torch.Tensor, fits: torch.Tensor, message: str) -> None:
+    """The checks of `summarize`, and the caller's `fits`, as one assertion on the device."""
+    _torch.assert_on_device((offsets[0] == 0) & (offsets.diff() >= 0).all() & fits, message)
+
+
+def usable(offsets: object, device: torch.device, name: str) -> torch.Tensor:
+    """Check what needs no read, and return `offsets` as contiguous int32 or int64."""
+    if not isinstance(offsets, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(offsets).__name__}")
+    dtype = offsets.dtype
+    if dtype not in OFFSET_DTYPES and dtype is not torch.uint32:
+        raise ValueError(f"{name} must be int32, int64 or uint32, not {dtype}; convert with .long()")
+    if offsets.dim() != 1:
+        raise ValueError(f"{name} must be 1-D, not of shape {list(offsets.shape)}")
+    if offsets.device != device:
+        raise ValueError(f"{name} are on {offsets.device} but the data is on {device}; move them with .to()")
+    track(offsets)
+    if dtype is torch.uint32 or not offsets.is_contiguous():
+        offsets = cached(offsets, "usable", offsets.long if dtype is torch.uint32 else offsets.contiguous)
+        track(offsets)
+    return offsets
+
+
+def from_host(host: torch.Tensor, device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    """Offsets on `device` that remember `host`, an int64 CPU tensor that nobody else will edit."""
+    with counting_edits():
+        offsets = host.to(device, dtype, non_blocking=device.type == "cuda", copy=True)
+    track(offsets).host = host
+    return offsets
+
+
+def derive(combine: Callable[..., torch.Tensor], parents: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    """`combine(parents, dtype)` as new offsets, whose host copy comes from the parents' if it is ever wanted."""
+    with counting_edits():
+        offsets = combine(parents, dtype)
+    hosts = [known(parent).host_if_known() for parent in parents]
+    knowledge = track(offsets)
+    if not any(host is None for host in hosts):
+        knowledge.pending = functools.partial(combine, hosts, torch.int64)
+    return offsets
+
+
+def copied(offsets: torch.Tensor, copy: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """`copy(offsets)`, such as a move to another device, with all that the host knows carried over."""
+    with counting_edits():
+        result = copy(offsets)
+    if result is not offsets:
+        source, target = known(offsets), track(result)
+        target.host, target.summary, target.serial = source.host_if_known(), source.summary, source.serial
+    return result
+
+
+def require_equal(left: torch.Tensor, right: torch.Tensor, op: str) -> None:
+    """Raise unless two offsets of one size describe the same rows. Compares once, then remembers."""
+    first, second = known(left), known(right)
+    if first.serial == second.serial and not _torch.is_capturing(left):
+        return
+    if not is_readable(left):
+        _torch.assert_on_device((left == right).all(), f"{op}: the operands' rows differ in length")
+        return
+    ours, theirs = host_copy(left, first), host_copy(right, second)
+    if not torch.equal(ours, theirs):
+        row = max(int((ours != theirs).nonzero()[0]) - 1, 0)
+        raise ValueError(
+            f"{op}: row {row} has length {int(ours.diff()[row])} on the left and {int(theirs.diff()[row])} "
+            "on the right; both need the same lengths"
+        )
+    first.serial = second.serial = min(first.serial, second.serial)

@@ -1,0 +1,78 @@
+"""Register kernels with torch, and call them by the shortest route that is still correct."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from jagged import _backend, _torch
+
+_library = torch.library.Library("jagged", "DEF")
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+
+# What the kernels can compute in. They copy every dtype.
+ARITHMETIC_DTYPES = frozenset(
+    {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+    | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+)
+
+
+def _needs_dispatcher(arguments: Any) -> bool:
+    for argument in arguments:
+        if isinstance(argument, torch.Tensor):
+            if type(argument) not in _PLAIN or argument.is_meta or argument.is_conj() or argument.is_neg():
+                return True
+        elif type(argument) is list and _needs_dispatcher(argument):
+            return True
+    return False
+
+
+def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Define `torch.ops.jagged.<name>`, whose shapes `fake` gives, from a function on real tensors.
+
+    The returned function goes through the dispatcher only when a tracer, a mode, a subclass or a lazy
+    conjugation needs it to. Otherwise it spares that cost, a fifth of a small call.
+    """
+
+    def register(run: Callable[..., Any]) -> Callable[..., Any]:
+        name = _library.define(schema)
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"jagged::{name}", fake, lib=_library)
+        op = getattr(torch.ops.jagged, name).default
+
+        @functools.wraps(run)
+        def call(*arguments: Any) -> Any:
+            return op(*arguments) if _torch.active_dispatch_modes() or _needs_dispatcher(arguments) else run(*arguments)
+
+        return call
+
+    return register
+
+
+def needs_history(*tensors: torch.Tensor) -> bool:
+    """Whether autograd must see an operator. Forward mode must, so that it is refused and not dropped."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor.requires_grad:
+                return True
+    return _torch.in_forward_ad()
+
+
+def save(ctx: Any, *tensors: torch.Tensor | None) -> None:
+    """Save tensors, and the choice of backend, for a backward pass marked `on_saved_backend`."""
+    ctx.backend = _backend.requested.get()
+    ctx.save_for_backward(*tensors)
+
+
+def on_saved_backend(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Autograd runs CUDA backward passes in its own thread, which does not see the caller's choice."""
+
+    @functools.wraps(backward)
+    def run(ctx: Any, *grads: torch.Tensor) -> Any:
+        if ctx.backend == _backend.requested.get():
+            return backward(ctx, *grads)
+        with _backend.backend(ctx.backend):
+            return backward(ctx, *grads)
+
+    return run

@@ -1,0 +1,84 @@
+"""Start a backward pass from JaggedTensors.
+
+Left alone, these functions would run the whole pass with `__torch_function__` off, and a checkpoint would
+recompute by another route than it first took. They are called again on values and gradient edges instead.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+from jagged import _torch
+from jagged._routing import implements
+from jagged._tensor import JaggedTensor, gradient_values, unwrap
+
+
+def _listed(items: Any) -> list[Any]:
+    if isinstance(items, dict):
+        return list(items.values())
+    return list(items) if type(items) in (list, tuple) else [items]
+
+
+def _on_values(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
+    outputs = _listed(outputs)
+    grads = [None] * len(outputs) if grads is None else _listed(grads)
+    for index, (output, grad) in enumerate(zip(outputs, grads, strict=True)):
+        if isinstance(output, JaggedTensor):
+            with torch.enable_grad():
+                outputs[index] = unwrap(output)
+                if grad is not None:
+                    _require_fit(output, grad)
+                    grads[index] = gradient_values(grad, output._layout, output._values.shape)
+        elif isinstance(grad, JaggedTensor):
+            raise ValueError("backward: the gradient of a dense output must be dense, not a JaggedTensor")
+    return outputs, grads
+
+
+def _require_fit(output: JaggedTensor, grad: torch.Tensor) -> None:
+    shape = list(grad.shape)
+    if isinstance(grad, JaggedTensor) and len(shape) == output.dim():
+        shape[grad._layout.axes[1]] = output.max_len
+    if shape != list(output.shape) or grad.device != output.device:
+        raise ValueError(
+            f"backward: the output is {list(output.shape)} on {output.device}, "
+            f"but its gradient is {list(grad.shape)} on {grad.device}"
+        )
+
+
+def _edges(inputs: Sequence[Any]) -> list[Any]:
+    return [get_gradient_edge(tensor) if isinstance(tensor, JaggedTensor) else tensor for tensor in inputs]
+
+
+@implements("backward", dispatch=False)
+def backward(func: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
+    """`Tensor.backward` and `torch.autograd.backward`."""
+    grads = args[0] if args else kwargs.pop("gradient", kwargs.pop("grad_tensors", None))
+    outputs, grads = _on_values(outputs, grads)
+    if kwargs.get("inputs") is not None:
+        inputs = _listed(kwargs["inputs"])
+        for tensor in inputs:
+            if isinstance(tensor, JaggedTensor):
+                tensor.retain_grad()
+        kwargs["inputs"] = _edges(inputs)
+    with _torch.torch_function_on():
+        torch.autograd.backward(outputs, grads, *args[1:], **kwargs)
+
+
+@implements("grad", dispatch=False)
+def grad(
+    func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads: bool = False, **kwargs: Any
+) -> Any:
+    """`torch.autograd.grad`."""
+    outputs, grads = _on_values(outputs, grad_outputs)
+    tensors = _listed(inputs)
+    edges = _edges(tensors)
+    with _torch.torch_function_on():
+        found = func(outputs, edges, grads, **kwargs)
+    if materialize_grads:
+        found = tuple(
+            torch.zeros_like(tensor, requires_grad=kwargs.get("create_graph", False)) if gradient is None else gradient
+            for tensor, gradient in zip(tensors, found, strict=True)
+        )
+    return dict(zip(inputs, found, strict=True)) if isinstance(inputs, dict) else found

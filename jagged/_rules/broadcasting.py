@@ -1,0 +1,118 @@
+"""Bring jagged and dense operands onto common rows, so that an operator can run on their values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from jagged._layout import Layout
+from jagged._ops import padding
+from jagged._routing import name_of, unsupported
+from jagged._tensor import JaggedTensor, unwrap, wrap
+
+
+def common_layout(func: Any, operands: Sequence[Any]) -> tuple[JaggedTensor, Layout, int]:
+    """The first jagged operand, and the layout and rank that all operands broadcast to."""
+    jagged = [operand for operand in operands if isinstance(operand, JaggedTensor)]
+    rank = max(operand.dim() for operand in operands if isinstance(operand, torch.Tensor))
+    layout, *others = (x._layout.inserting(0, rank - x.dim()) for x in jagged)
+    for other in others:
+        if other.axes != layout.axes:
+            shapes = " and ".join(str(list(x.shape)) for x in jagged)
+            raise unsupported(func, f"when the operands' batch and ragged axes do not line up, as in {shapes}")
+        layout.require_same_rows(other, name_of(func))
+        if other.max_len is not layout.max_len:
+            layout = layout._replace(max_len=torch.sym_max(layout.max_len, other.max_len))
+    return jagged[0], layout, rank
+
+
+def place_dense(func: Any, dense: torch.Tensor, layout: Layout, rank: int) -> tuple[torch.Tensor, str | None]:
+    """View a dense operand as `[B or 1, S or 1, *F]`, and name its placement: None if it is the same for all."""
+    if dense.device != layout.offsets.device:
+        raise ValueError(
+            f"{name_of(func)}: the operands are on {layout.offsets.device} and {dense.device}; move one with .to()"
+        )
+    missing = rank - dense.dim()
+    placed = layout.standardize(dense[(None,) * missing] if missing else dense)
+    rows, columns = placed.shape[:2]
+    if rows != 1 and rows != layout.rows:
+        raise ValueError(
+            f"{name_of(func)}: the dense operand {list(dense.shape)} has size {rows} along the batch axis, "
+            f"but the JaggedTensor has {layout.rows} rows; it needs that size or 1"
+        )
+    if columns == 1:
+        return placed, None if rows == 1 else "row"
+    if columns < layout.max_len:
+        raise ValueError(
+            f"{name_of(func)}: the dense operand {list(dense.shape)} is too short: it has size {columns} along the "
+            f"ragged axis, and needs 1 or at least max_len, {layout.max_len}; pad it, or shorten the rows"
+        )
+    return placed, "right" if rows == layout.rows else "column"
+
+
+def gather_dense(func: Any, dense: torch.Tensor, x: JaggedTensor, layout: Layout, rank: int) -> torch.Tensor:
+    """A dense operand's entry for each value of `x`: `[total, *F]`, or `[1, *F]` if they all share one."""
+    placed, placement = place_dense(func, dense, layout, rank)
+    if placement is None:
+        return placed.squeeze(0)
+    return padding.from_dense(placed, x._offsets, x._values.size(0), placement, layout.max_len)
+
+
+def values_at_rank(x: JaggedTensor, rank: int) -> torch.Tensor:
+    """The values of `x` after it gains leading axes, which are feature axes, to reach `rank`."""
+    values = unwrap(x)
+    missing = rank - 1 - values.dim()
+    return values[(slice(None), *[None] * missing)] if missing else values
+
+
+def align(func: Any, operands: Sequence[Any]) -> tuple[Layout, list[Any]]:
+    """The result's layout, and the operands as plain tensors that broadcast along `[total, *F]`."""
+    layout, values_rank, dense_rank, simple = None, 0, 0, True
+    for operand in operands:
+        if isinstance(operand, JaggedTensor):
+            if layout is None:
+                layout, values_rank = operand._layout, operand._values.dim()
+            elif operand._layout is not layout or operand._values.dim() != values_rank:
+                simple = False
+        elif isinstance(operand, torch.Tensor):
+            dense_rank = max(dense_rank, operand.dim())
+    if layout is None:
+        raise unsupported(func, "in this position")
+    if simple and dense_rank <= values_rank - max(layout.axes):
+        return layout, [unwrap(operand) if isinstance(operand, JaggedTensor) else operand for operand in operands]
+
+    x, layout, rank = common_layout(func, operands)
+    trailing = rank - 1 - max(layout.axes)
+    aligned = []
+    for operand in operands:
+        if isinstance(operand, JaggedTensor):
+            operand = values_at_rank(operand, rank)
+        elif isinstance(operand, torch.Tensor) and operand.dim() > trailing:
+            operand = gather_dense(func, operand, x, layout, rank)
+        aligned.append(operand)
+    return layout, aligned
+
+
+def align_call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Layout, list[Any], dict[str, Any]]:
+    """`align` over positional and keyword operands."""
+    if not kwargs:
+        return *align(func, args), kwargs
+    layout, aligned = align(func, [*args, *kwargs.values()])
+    return layout, aligned[: len(args)], dict(zip(kwargs, aligned[len(args) :], strict=True))
+
+
+def require_only_first(func: Any, x: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    for other in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(other, JaggedTensor):
+            raise unsupported(func, "other than as its first operand")
+    if not isinstance(x, JaggedTensor):
+        raise unsupported(func, "other than as its first operand")
+
+
+def wrap_all(result: Any, layout: Layout) -> Any:
+    """Wrap a tensor, or each tensor of a tuple of any kind."""
+    if isinstance(result, torch.Tensor):
+        return wrap(result, layout)
+    if result is NotImplemented:  # Python's way to decline an operand, as in `x == None`
+        return result
+    return type(result)([wrap(item, layout) for item in result])

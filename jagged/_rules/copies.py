@@ -1,0 +1,115 @@
+"""Copies, conversions between dtypes and devices, and tensors made in the likeness of a JaggedTensor."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from jagged import _offsets, _torch
+from jagged._layout import Layout
+from jagged._routing import Builtin, implements, unsupported
+from jagged._tensor import JaggedTensor, build, unwrap, wrap
+
+dispatch_rule = functools.partial(implements, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
+
+
+def _layout_on(x: JaggedTensor, device: torch.device, non_blocking: bool) -> Layout:
+    offsets = x._offsets
+    if offsets.device == device:
+        return x._layout
+    # The host reads CPU offsets without waiting for a stream, so a copy to it must have finished.
+    move = functools.partial(torch.Tensor.to, device=device, non_blocking=non_blocking and device.type != "cpu")
+    return x._layout._replace(offsets=_offsets.copied(offsets, move))
+
+
+@dispatch_rule("clone", "_to_copy")
+def copy(func: Any, x: JaggedTensor, *args: Any, memory_format: Any = None, **kwargs: Any) -> JaggedTensor:
+    if memory_format not in (None, torch.preserve_format, torch.contiguous_format):
+        raise unsupported(func, f"with {memory_format}")
+    contiguous = memory_format is torch.contiguous_format or x.is_contiguous()
+    values = func(x._values, *args, memory_format=torch.contiguous_format if contiguous else None, **kwargs)
+    layout = _layout_on(x, values.device, kwargs.get("non_blocking", False))
+    return build(values, layout, _torch.contiguous_strides(x.shape) if contiguous else None)
+
+
+dispatch_rule(
+    *(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
+    derivative=Builtin.ABSENT,
+)(copy)
+
+
+@dispatch_rule("_conj", "_neg_view")
+def resolve_lazy_view(func: Any, x: JaggedTensor) -> JaggedTensor:
+    """A copy, since the flag that makes these lazy is ignored inside dispatch."""
+    return build(x._values.conj_physical() if func is torch.ops.aten._conj.default else -x._values, x._layout)
+
+
+@dispatch_rule("new_empty", "new_zeros", "new_ones", "new_full", derivative=Builtin.ABSENT)
+def new_dense(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return func(x._values, *args, **kwargs)
+
+
+@dispatch_rule("new_empty_strided", derivative=Builtin.ABSENT)
+def new_gradient(func: Any, x: JaggedTensor, size: Sequence[int], stride: Sequence[int], **kwargs: Any) -> torch.Tensor:
+    """Autograd asks for this, with a base's strides, to store a gradient and to replay views on it."""
+    if list(size) != list(x.shape):
+        return func(x._values, size, stride, **kwargs)
+    feature_strides = x._layout.features(stride)
+    order = sorted(range(len(feature_strides)), key=lambda axis: -feature_strides[axis])
+    values = torch.empty_permuted(
+        x._values.shape, [0, *(axis + 1 for axis in order)], dtype=kwargs.get("dtype") or x.dtype, device=x.device
+    )
+    return build(values, x._layout, stride)
+
+
+@implements("repeat", dispatch=False)
+def repeat(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> JaggedTensor:
+    given = [*listed, *named.values()]
+    counts = given[0] if isinstance(given[0], (list, tuple)) else given
+    if len(counts) != x.dim() or any(counts[axis] != 1 for axis in x._layout.axes):
+        raise unsupported(func, "except along its feature axes")
+    return wrap(unwrap(x).repeat(1, *x._layout.features(counts)), x._layout)
+
+
+@implements("is_pinned", derivative=Builtin.ABSENT)
+def is_pinned(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> bool:
+    return bool(func(x._values, *args, **kwargs) and func(x._offsets, *args, **kwargs))
+
+
+@implements("pin_memory", "_pin_memory", derivative=Builtin.SOUND_WITHIN_ROWS)
+def pin_memory(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
+    if is_pinned(torch.Tensor.is_pinned, x):
+        return x
+    offsets = _offsets.copied(x._offsets, torch.Tensor.pin_memory)
+    values = unwrap(x).clone() if x._values.is_pinned() else unwrap(x)
+    return wrap(values.pin_memory(), x._layout._replace(offsets=offsets))
+
+
+@implements("record_stream", "share_memory_", derivative=Builtin.ABSENT)
+def on_both_parts(func: Any, x: JaggedTensor, *args: Any) -> Any:
+    func(x._values, *args)
+    return None if func(x._offsets, *args) is None else x
+
+
+@dispatch_rule("detach_", derivative=Builtin.ABSENT)
+def detach_in_place(func: Any, x: JaggedTensor) -> JaggedTensor:
+    return x
+
+
+@implements("is_shared", dispatch=False)
+def is_shared(func: Any, x: JaggedTensor) -> bool:
+    return x._values.is_shared()
+
+
+@implements("data.__set__", dispatch=False)
+def set_data(func: Any, x: torch.Tensor, data: torch.Tensor) -> None:
+    if not (isinstance(x, JaggedTensor) and isinstance(data, JaggedTensor)):
+        raise ValueError("`.data` cannot turn a dense tensor into a JaggedTensor or back; assign the tensor itself")
+    func(x, data)
+    x._values, x._layout = data._values, data._layout
+
+
+@implements("numpy", "__array__", "__dlpack__", dispatch=False)
+def export_memory(func: Any, *args: Any, **kwargs: Any) -> Any:
+    raise unsupported(func)

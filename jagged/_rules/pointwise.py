@@ -1,0 +1,146 @@
+"""Operators that treat every element alone. Most are recognised by ATen's tag; the rest are listed here."""
+
+import functools
+from typing import Any
+
+import torch
+
+from jagged._ops.combine import combine, fused_dtype
+from jagged._routing import POINTWISE, POINTWISE_IN_PLACE, Builtin, implements, name_of, unsupported
+from jagged._rules.broadcasting import align, align_call, place_dense, wrap_all
+from jagged._tensor import JaggedTensor, borrow, build, mutate, unwrap, wrap
+
+_SOUND = Builtin.SOUND_WITHIN_ROWS
+
+# Aliases, composites, activations and random draws that some supported version of torch leaves untagged.
+_UNTAGGED = """
+    absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh clip fix negative floor_divide float_power ldexp
+    greater greater_equal less less_equal not_equal heaviside isclose isfinite isreal complex polar masked_fill fill
+    celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid mish relu relu6 rrelu selu silu
+    softplus softshrink softsign tanhshrink threshold _threshold _prelu_kernel dropout alpha_dropout native_dropout
+    bernoulli poisson binomial normal _standard_gamma
+    special_digamma special_erf special_erfc special_erfinv special_exp2 special_expit special_expm1 special_gammainc
+    special_gammaincc special_gammaln special_i0 special_log1p special_logit special_multigammaln special_ndtr
+    special_polygamma special_psi special_round special_sinc special_xlogy
+    elu_backward gelu_backward hardshrink_backward hardsigmoid_backward hardswish_backward hardtanh_backward
+    leaky_relu_backward mish_backward softplus_backward softshrink_backward native_dropout_backward
+""".split()
+_FILLS = "copy_ zero_ cauchy_ exponential_ geometric_ log_normal_ random_ uniform_".split()
+_BINARY_DUNDERS = "and or xor lshift rshift floordiv mod pow".split()
+_DUNDERS = [f"__{name}__" for name in "eq ne lt le gt ge abs neg pos invert".split()]
+_DUNDERS += [f"__{side}{name}__" for name in _BINARY_DUNDERS for side in ("", "r")]
+_IN_PLACE_DUNDERS = [f"__i{name}__" for name in (*_BINARY_DUNDERS, "add", "sub", "mul", "div", "truediv")]
+
+# What the fused kernel computes when the jagged operand comes first, and when it comes second.
+_FUSED = {
+    ("add", "add"): ("add", "__add__", "__radd__"),
+    ("sub", "rsub"): ("sub", "subtract", "__sub__"),
+    ("rsub", "sub"): ("rsub", "__rsub__"),
+    ("mul", "mul"): ("mul", "multiply", "__mul__", "__rmul__"),
+    ("div", "rdiv"): ("div", "divide", "true_divide", "__div__", "__truediv__"),
+    ("rdiv", "div"): ("__rdiv__", "__rtruediv__"),
+}
+
+
+@implements(POINTWISE, *_UNTAGGED, *_DUNDERS, derivative=_SOUND)
+def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs and kwargs.get("inplace"):
+        return pointwise_in_place(func, *args, **kwargs)
+    layout, operands, options = align_call(func, args, kwargs)
+    result = func(*operands, **options)
+    # Dropout in evaluation, for one, returns its operand; a second wrapper would hide that they alias.
+    return args[0] if args and result is operands[0] and isinstance(args[0], JaggedTensor) else wrap_all(result, layout)
+
+
+@implements(
+    POINTWISE_IN_PLACE,
+    *(f"{name}_" for name in (*_UNTAGGED, "multiply", "subtract", "divide") if hasattr(torch.ops.aten, f"{name}_")),
+    *_FILLS,
+    *_IN_PLACE_DUNDERS,
+    derivative=_SOUND,
+)
+def pointwise_in_place(func: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(target, JaggedTensor):
+        if not any(isinstance(operand, JaggedTensor) for operand in (*args, *kwargs.values())):
+            return func(target, *args, **kwargs)
+        raise ValueError(
+            f"{name_of(func)}: a jagged result cannot be written into a dense tensor; "
+            "use the out-of-place operator, or to_dense() the JaggedTensor"
+        )
+    # The target joins only to fix the rows; its values reach `func` through `mutate`.
+    frame = build(target._values, target._layout) if target.requires_grad else target
+    _, (_, *operands), options = align_call(func, (frame, *args), kwargs)
+    return mutate(target, lambda values: func(values, *operands, **options), (*operands, *options.values()))
+
+
+def arithmetic(ops: tuple[str, str], func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Fuse with a dense operand that varies by row or by position, rather than gather it first."""
+    if len(args) == 2 and not kwargs:
+        reflected = not isinstance(args[0], JaggedTensor)
+        x, dense = args[::-1] if reflected else args
+        if isinstance(dense, torch.Tensor) and not isinstance(dense, JaggedTensor):
+            result = _fused(func, ops[reflected], x, dense)
+            if result is not None:
+                return result
+    return pointwise(func, *args, **kwargs)
+
+
+for _ops, _names in _FUSED.items():
+    implements(*_names, derivative=_SOUND)(functools.partial(arithmetic, _ops))
+
+
+def _fused(func: Any, op: str, x: JaggedTensor, dense: torch.Tensor) -> JaggedTensor | None:
+    layout, shape = x._layout, x._values.shape
+    if not len(shape) - max(layout.axes) < dense.dim() <= len(shape) + 1:
+        return None
+    placed, placement = place_dense(func, dense, layout, len(shape) + 1)
+    dtype = fused_dtype(x._values, dense, op)
+    if placement is None or dtype is None:
+        return None
+    values, features = unwrap(x), placed.shape[2:]
+    if features != shape[1:]:
+        values = values.expand(shape[0], *torch.broadcast_shapes(shape[1:], features))
+    return wrap(combine(values, placed, x._offsets, op, placement, dtype, layout.max_len), layout)
+
+
+@implements("where", derivative=_SOUND)
+def where(func: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) + len(kwargs) == 1:
+        raise unsupported(func, "with a condition alone")
+    return pointwise(func, *args, **kwargs)
+
+
+@implements("prelu", dispatch=False)
+def prelu(func: Any, x: torch.Tensor, weight: torch.Tensor) -> Any:
+    """The weight runs along axis 1, unlike an operand that broadcasts."""
+    return pointwise(torch.ops.aten._prelu_kernel.default, x, weight.to(x.dtype).view(-1, *[1] * (x.dim() - 2)))
+
+
+@implements("equal", derivative=Builtin.ABSENT)
+def equal(func: Any, left: torch.Tensor, other: torch.Tensor) -> bool:
+    """The same rows with the same values, whatever the bounds. Reads the device."""
+    if not (isinstance(left, JaggedTensor) and isinstance(other, JaggedTensor)):
+        raise unsupported(func, "and a dense tensor")
+    same_rows = left._layout.axes == other._layout.axes and torch.equal(left._offsets, other._offsets)
+    return same_rows and torch.equal(left._values, other._values)
+
+
+@implements("allclose", derivative=Builtin.ABSENT)
+def allclose(func: Any, *args: Any, **kwargs: Any) -> bool:
+    _, operands, options = align_call(func, args, kwargs)
+    return bool(func(*operands, **options))
+
+
+@implements("broadcast_tensors", dispatch=False)
+def broadcast_tensors(func: Any, *tensors: Any) -> tuple[JaggedTensor, ...]:
+    layout, operands = align(func, tensors[0] if isinstance(tensors[0], (list, tuple)) else tensors)
+    return tuple(borrow(values, layout) for values in torch.broadcast_tensors(*operands))
+
+
+@implements("expand_as", dispatch=False)
+def expand_as(func: Any, source: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """A dense source turns jagged: expanded to the padded shape, it would count padding as values."""
+    if isinstance(source, JaggedTensor):
+        return source.expand(other.shape)
+    layout, (values, target) = align(func, (source, other.detach()))
+    return borrow(values.expand_as(target), layout)

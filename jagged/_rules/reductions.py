@@ -1,0 +1,92 @@
+"""Reductions over feature axes, and over all real values at once."""
+
+import functools
+from typing import Any
+
+import torch
+
+from jagged._ops import padding
+from jagged._routing import Builtin, implements, name_of, unsupported
+from jagged._rules.broadcasting import require_only_first
+from jagged._rules.cat import stack
+from jagged._rules.features import DimArgument, along_features, axis_name
+from jagged._rules.pointwise import pointwise
+from jagged._tensor import JaggedTensor, unwrap
+
+_SOUND = Builtin.SOUND_WITHIN_ROWS
+_FIRST, _SECOND = DimArgument(1), DimArgument(2)
+
+
+def reduce(dim: DimArgument, func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
+    """The result is jagged if it reduces only features, and dense if it reduces the batch and ragged axes."""
+    require_only_first(func, x, args, kwargs)
+    layout, operands = x._layout, (unwrap(x), *args)
+    dims = dim.read(func, operands, kwargs, x.dim())
+    if dims == [] and name_of(func) not in ("any", "all"):  # only for these two does no axis mean none
+        dims = None
+    if dims is None:
+        result = func(*operands, **kwargs)
+    elif all(axis in dims for axis in layout.axes):
+        result = dim.call(func, operands, kwargs, [layout.values_dim(axis) for axis in dims if axis != layout.axes[0]])
+    else:
+        return along_features(func, dim, operands, kwargs, layout, dims)
+
+    def with_both_axes(reduced: torch.Tensor) -> torch.Tensor:
+        return layout.restore(reduced.unsqueeze(0)) if reduced.dim() == x._values.dim() else reduced
+
+    return with_both_axes(result) if isinstance(result, torch.Tensor) else type(result)(list(map(with_both_axes, result)))
+
+
+implements(
+    *"mean prod amax amin aminmax argmax argmin any all count_nonzero logsumexp special_logsumexp".split(),
+    *"var std var_mean std_mean nansum nanmean median nanmedian".split(),
+    derivative=_SOUND,
+)(functools.partial(reduce, _FIRST))
+implements("mode", derivative=_SOUND)(functools.partial(reduce, DimArgument(1, -1)))
+implements("linalg_vector_norm", derivative=_SOUND)(functools.partial(reduce, _SECOND))
+
+
+@implements("max", "min", derivative=_SOUND)
+def extreme(func: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if "other" in kwargs or (args and isinstance(args[0], torch.Tensor)):
+        return pointwise(func, x, *args, **kwargs)
+    return reduce(_FIRST, func, x, *args, **kwargs)  # type: ignore[arg-type]
+
+
+@implements("norm", "linalg_norm", derivative=_SOUND)
+def norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
+    order = args[0] if args else kwargs.get("ord", kwargs.get("p"))
+    dims = _SECOND.read(func, (x, *args), kwargs, x.dim())
+    of_matrix = order == "nuc" or (name_of(func) == "linalg_norm" and order is not None)
+    if of_matrix and (dims is None or any(axis in dims for axis in x._layout.axes)):
+        raise unsupported(func, f"as a matrix norm {axis_name(x._layout, dims)}")
+    return reduce(_SECOND, func, x, *args, **kwargs)
+
+
+@implements("quantile", "nanquantile", dispatch=False)
+def quantile(func: Any, x: JaggedTensor, q: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(q, torch.Tensor) and q.dim():
+        return stack(torch.stack, [reduce(_SECOND, func, x, level, *args, **kwargs) for level in q])
+    return reduce(_SECOND, func, x, q, *args, **kwargs)
+
+
+@implements("sum", derivative=_SOUND)
+def sum_(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
+    """Also along the ragged or the batch axis alone, as autograd does to the gradient of a broadcast operand."""
+    layout, dims = x._layout, _FIRST.read(func, (x, *args), kwargs, x.dim()) or []
+    over_batch, over_ragged = (axis in dims for axis in layout.axes)
+    if over_batch == over_ragged:
+        return reduce(_FIRST, func, x, *args, **kwargs)
+    values = unwrap(x)
+    dtype = kwargs.get("dtype") or (values.dtype if values.is_floating_point() or values.is_complex() else torch.int64)
+    values = values.to(dtype)
+    if feature_dims := [layout.values_dim(dim) for dim in dims if dim not in layout.axes]:
+        values = values.sum(feature_dims, keepdim=True, dtype=_accumulator(dtype))
+    columns, placement = (1, "row") if over_ragged else (layout.max_len, "column")
+    sums = layout.restore(padding.to_dense(values, x._offsets, columns, placement, layout.max_len)).to(dtype)
+    keepdim = args[1] if len(args) > 1 else kwargs.get("keepdim", kwargs.get("keepdims", False))
+    return sums if keepdim else sums.squeeze(dims)
+
+
+def _accumulator(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype

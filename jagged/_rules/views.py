@@ -1,0 +1,299 @@
+"""Views. None copies; a transpose moves only the logical position of an axis.
+
+A view with one output goes through dispatch, so that autograd knows it for a view of the wrapper and follows
+in-place edits through it. A view whose built-in derivative would allocate a padded tensor is taken at the front.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from jagged import _offsets, _torch
+from jagged._arguments import positive_dim
+from jagged._folded import fold
+from jagged._layout import Layout
+from jagged._routing import Builtin, implements, name_of, unsupported
+from jagged._rules.features import axis_name
+from jagged._rules.indexing import row_of, rows_of
+from jagged._tensor import JaggedTensor, borrow, build, is_recorded, unwrap
+
+view_rule = functools.partial(implements, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
+front_rule = functools.partial(implements, dispatch=False)
+
+
+def view_of(
+    x: JaggedTensor, values: torch.Tensor, layout: Layout | None = None, strides: Sequence[int] | None = None
+) -> JaggedTensor:
+    # Torch makes a view share its base's version counter, which an inference tensor cannot.
+    with _offsets.counting_edits(not x.is_inference()):
+        view = build(values, layout or x._layout, strides)
+    if _torch.is_traced(values):
+        _torch.share_storage(view, x)
+    return view
+
+
+def feature_dim(func: Any, x: JaggedTensor, dim: int) -> tuple[int, int]:
+    """A feature axis as a logical position and as an axis of the values."""
+    dim = positive_dim(dim, x.dim(), name_of(func))
+    if dim in x._layout.axes:
+        raise unsupported(func, axis_name(x._layout, [dim]))
+    return dim, x._layout.values_dim(dim)
+
+
+@view_rule("alias")
+def alias(func: Any, x: JaggedTensor) -> JaggedTensor:
+    return view_of(x, x._values, strides=x.stride())
+
+
+@view_rule("detach", derivative=Builtin.ABSENT)
+def detach(func: Any, x: JaggedTensor) -> JaggedTensor:
+    # Autograd adopts a gradient that nobody else holds, but cannot see that other wrappers share its values.
+    return view_of(x, x._values.clone() if _torch.is_accumulating() else x._values.detach(), strides=x.stride())
+
+
+@view_rule("view_as_real", "view_as_complex")
+def reinterpret(func: Any, x: JaggedTensor) -> JaggedTensor:
+    if name_of(func) == "view_as_complex":
+        feature_dim(func, x, -1)
+    return view_of(x, func(x._values))
+
+
+@view_rule("permute")
+def permute(func: Any, x: JaggedTensor, dims: Sequence[int]) -> JaggedTensor:
+    layout, order = x._layout, [positive_dim(dim, x.dim(), "permute") for dim in dims]
+    if sorted(order) != list(range(x.dim())):
+        raise ValueError(f"permute: {list(dims)} must name each of the {x.dim()} axes once")
+    values = x._values.permute(0, *(layout.values_dim(dim) for dim in order if dim not in layout.axes))
+    return view_of(x, values, layout.moved(*map(order.index, layout.axes)), [x.stride(dim) for dim in order])
+
+
+@view_rule("transpose", "t")
+def transpose(func: Any, x: JaggedTensor, dim0: int = 0, dim1: int = 1) -> JaggedTensor:
+    if name_of(func) == "t" and x.dim() != 2:
+        raise ValueError(f"t: expected 2 axes, but the shape is {list(x.shape)}; use transpose")
+    order = list(range(x.dim()))
+    dim0, dim1 = (positive_dim(dim, x.dim(), "transpose") for dim in (dim0, dim1))
+    order[dim0], order[dim1] = dim1, dim0
+    return permute(func, x, order)
+
+
+@view_rule("unsqueeze")
+def unsqueeze(func: Any, x: JaggedTensor, dim: int) -> JaggedTensor:
+    dim = positive_dim(dim, x.dim() + 1, "unsqueeze")
+    layout, strides = x._layout.inserting(dim), list(x.stride())
+    strides.insert(dim, x.size(dim) * strides[dim] if dim < x.dim() else 1)
+    return view_of(x, x._values.unsqueeze(layout.values_dim(dim)), layout, strides)
+
+
+def _squeezed_dims(x: JaggedTensor, dim: int | Sequence[int] | None) -> list[int]:
+    named = range(x.dim()) if dim is None else [dim] if isinstance(dim, int) else dim
+    return [axis for axis in (positive_dim(axis, x.dim(), "squeeze") for axis in named) if x.size(axis) == 1]
+
+
+@view_rule("squeeze")
+def squeeze(func: Any, x: JaggedTensor, dim: int | Sequence[int] | None = None) -> JaggedTensor:
+    layout = x._layout
+    dims = [axis for axis in _squeezed_dims(x, dim) if axis not in layout.axes]
+    strides = [stride for axis, stride in enumerate(x.stride()) if axis not in dims]
+    return view_of(x, x._values.squeeze([layout.values_dim(axis) for axis in dims]), layout.removing(dims), strides)
+
+
+@front_rule("squeeze")
+def squeeze_features(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Tensor:
+    """The ragged axis stays even at size 1, and the batch axis goes only if it is named."""
+    given = [*listed, *named.values()]
+    dim = given[0] if len(given) == 1 else given or None
+    dims = _squeezed_dims(x, dim)
+    features = [axis for axis in dims if axis not in x._layout.axes]
+    squeezed: Any = torch.ops.aten.squeeze.dims(x, features)
+    return row_of(squeezed, 0) if dim is not None and x._layout.axes[0] in dims else squeezed
+
+
+@view_rule("expand")
+def expand(func: Any, x: JaggedTensor, size: Sequence[int], implicit: bool = False) -> JaggedTensor:
+    extra = len(size) - x.dim()
+    layout = x._layout.inserting(0, extra)
+    if extra < 0 or any(size[axis] not in (-1, x.size(axis - extra)) for axis in layout.axes):
+        raise ValueError(f"expand: {list(x.shape)} cannot become {list(size)}; only feature axes broadcast")
+    values = x._values[(slice(None), *[None] * extra)].expand(-1, *layout.features(size))
+    same = values.shape == x._values.shape
+    return view_of(x, values, layout, x.stride() if same else None)
+
+
+@view_rule("slice")
+def slice_(
+    func: Any, x: JaggedTensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> JaggedTensor:
+    if step == 1 and start in (None, 0) and (end is None or end >= x.size(dim)):
+        return alias(func, x)
+    return view_of(x, func(x._values, feature_dim(func, x, dim)[1], start, end, step))
+
+
+@view_rule("select")
+def select(func: Any, x: JaggedTensor, dim: int, index: int) -> torch.Tensor:
+    if positive_dim(dim, x.dim(), "select") == x._layout.axes[0]:
+        return row_of(x, index)
+    dim, values_dim = feature_dim(func, x, dim)
+    return view_of(x, x._values.select(values_dim, index), x._layout.removing([dim]))
+
+
+@front_rule("select")
+def select_row(func: Any, x: JaggedTensor, dim: int, index: int) -> torch.Tensor:
+    return row_of(x, index) if positive_dim(dim, x.dim(), "select") == x._layout.axes[0] else func(x, dim, index)
+
+
+@view_rule("slice_backward", "select_backward")
+def scatter_into_zeros(func: Any, grad: JaggedTensor, sizes: Sequence[int], dim: int, *where: int) -> JaggedTensor:
+    dim %= len(sizes)
+    layout = grad._layout.inserting(dim, len(sizes) - grad.dim())
+    if dim in layout.axes:  # only a slice of the whole axis gets this far
+        return grad.clone()  # type: ignore[return-value]
+    values_sizes = [grad._values.size(0), *layout.features(sizes)]
+    return build(func(grad._values, values_sizes, layout.values_dim(dim), *where), layout)
+
+
+def _pieces(x: JaggedTensor, values: Sequence[torch.Tensor], layout: Layout) -> list[JaggedTensor]:
+    return [borrow(piece, layout) if is_recorded(x) else view_of(x, piece, layout) for piece in values]
+
+
+@implements("split", "split_with_sizes", "chunk", "tensor_split", "unsafe_split", "unsafe_chunk")
+def split(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
+    """At the front because an unused piece would get a padded gradient of zeros."""
+    dim = args[1] if len(args) > 1 else kwargs.pop("dim", 0)
+    pieces = func(unwrap(x), *args[:1], **kwargs, dim=feature_dim(func, x, dim)[1])
+    return type(pieces)(_pieces(x, pieces, x._layout))
+
+
+@implements("unbind")
+def unbind(func: Any, x: JaggedTensor, dim: int = 0) -> tuple[torch.Tensor, ...]:
+    if positive_dim(dim, x.dim(), "unbind") == x._layout.axes[0]:
+        return rows_of(x)
+    dim, values_dim = feature_dim(func, x, dim)
+    return tuple(_pieces(x, unwrap(x).unbind(values_dim), x._layout.removing([dim])))
+
+
+@implements("unfold")
+def unfold(func: Any, x: JaggedTensor, dimension: int, size: int, step: int) -> JaggedTensor:
+    return _pieces(x, [unwrap(x).unfold(feature_dim(func, x, dimension)[1], size, step)], x._layout)[0]
+
+
+@implements("diagonal")
+def diagonal(func: Any, x: JaggedTensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> JaggedTensor:
+    dims, values_dims = zip(*(feature_dim(func, x, dim) for dim in (dim1, dim2)), strict=True)
+    return _pieces(x, [unwrap(x).diagonal(offset, *values_dims)], x._layout.removing(dims))[0]
+
+
+def _resolve(sizes: Sequence[int], count: int) -> list[int] | None:
+    """`sizes`, with any -1 worked out, if they can hold exactly `count` elements."""
+    known = math.prod(size for size in sizes if size != -1)
+    if -1 in sizes and known != 0 and count % known == 0:
+        return [count // known if size == -1 else size for size in sizes]
+    return list(sizes) if -1 not in sizes and known == count else None
+
+
+def _reshaped(x: JaggedTensor, shape: Sequence[int]) -> tuple[Layout, list[int]] | None:
+    """The layout and feature sizes under which `shape` keeps both structural axes whole, if there are any.
+
+    Plain integers cannot tell an axis of size 1 from its neighbours of size 1. Such an axis keeps its place
+    counted from the left if it can, and else from the right.
+    """
+    layout, old = x._layout, x.shape
+    first, second = sorted(layout.axes)
+    groups = [math.prod(old[:first]), math.prod(old[first + 1 : second]), math.prod(old[second + 1 :])]
+    shift = len(shape) - len(old)
+    preferred = [(first, second), (first, second + shift), (first + shift, second + shift)]
+    for i, j in (*preferred, *itertools.combinations(range(len(shape)), 2)):
+        if 0 <= i < j < len(shape) and shape[i] in (-1, old[first]) and shape[j] in (-1, old[second]):
+            parts = list(map(_resolve, (shape[:i], shape[i + 1 : j], shape[j + 1 :]), groups))
+            if all(part is not None for part in parts):
+                features = [size for part in parts for size in part or ()]
+                return layout.moved(*((i, j) if layout.axes[0] == first else (j, i))), features
+    return None
+
+
+def _folded(x: JaggedTensor, values: torch.Tensor, shape: Sequence[int], copy: bool) -> torch.Tensor | None:
+    """The real values, if `shape` merges the batch and ragged axes into its first."""
+    layout, width = x._layout, math.prod(values.shape[1:])
+    if not shape or (sorted(layout.axes) != [0, 1] and len(shape) > 1):
+        return None
+    reshape, slots = values.reshape if copy else values.view, layout.rows * layout.max_len
+    features = _resolve(shape[1:], width)
+    if features is not None and shape[0] in (-1, slots):
+        return fold(reshape(values.size(0), *features), layout)
+    rest = math.prod(shape[1:])
+    if sorted(layout.axes) == [0, 1] and rest > 0 and width % rest == 0 and shape[0] in (-1, slots * width // rest):
+        return reshape(values.size(0) * (width // rest), *shape[1:])
+    return None
+
+
+def _cannot_reshape(func: Any, x: JaggedTensor, shape: Sequence[int]) -> Exception:
+    if _resolve(shape, x.numel()) is None:
+        return ValueError(f"{name_of(func)}: shape {list(shape)} is invalid for a tensor of shape {list(x.shape)}")
+    return unsupported(func, f"from {list(x.shape)} to {list(shape)}, which mixes the batch or ragged axis with others")
+
+
+@view_rule("view", "_unsafe_view", "_reshape_alias")
+def view(func: Any, x: JaggedTensor, shape: Any, strides: Any = None) -> torch.Tensor:
+    if isinstance(shape, torch.dtype):
+        if shape.itemsize != x.itemsize:
+            feature_dim(func, x, -1)
+        return view_of(x, x._values.view(shape))
+    if (reshaped := _reshaped(x, shape)) is not None:
+        layout, features = reshaped
+        values = x._values.view(x._values.size(0), *features)
+        shape = layout.arrange(layout.rows, layout.max_len, features)
+        return view_of(x, values, layout, _torch.contiguous_strides(shape) if x.is_contiguous() else None)
+    if (folded := _folded(x, x._values, shape, copy=False)) is not None:
+        return folded
+    raise _cannot_reshape(func, x, shape)
+
+
+@front_rule("view", "reshape")
+def reshape(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Tensor:
+    """Folding is taken here, since its result is shorter than the built-in derivative expects."""
+    given = [*listed, *named.values()]
+    shape = given[0] if len(given) == 1 and isinstance(given[0], (list, tuple, torch.dtype)) else given
+    if isinstance(shape, torch.dtype):
+        return torch.ops.aten.view.dtype(x, shape)
+    if list(shape).count(-1) > 1:
+        raise ValueError(f"{name_of(func)}: only one size can be -1, but the shape is {list(shape)}")
+    reshaped, copy = _reshaped(x, shape), name_of(func) == "reshape"
+    if reshaped is None or (shape[0] == -1 and len(shape) < x.dim()):
+        if (folded := _folded(x, x.values(), shape, copy)) is not None:
+            return folded
+    if reshaped is None:
+        raise _cannot_reshape(func, x, shape)
+    layout, features = reshaped
+    shape = layout.arrange(layout.rows, layout.max_len, features)
+    return x.reshape(shape) if copy else x.view(shape)
+
+
+@front_rule("flatten", "ravel")
+def flatten(func: Any, x: JaggedTensor, start_dim: int = 0, end_dim: int = -1) -> torch.Tensor:
+    start, end = (positive_dim(dim, x.dim(), "flatten") for dim in (start_dim, end_dim))
+    merged = [axis for axis in x._layout.axes if start <= axis <= end]
+    if start >= end or not merged:
+        return x.flatten(start, end)
+    shape = [*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :]]
+    if len(merged) == 2 and start == 0:
+        if (folded := _folded(x, x.values(), shape, copy=True)) is not None:
+            return folded
+    elif len(merged) == 1 and math.prod(x.shape[dim] for dim in range(start, end + 1) if dim not in merged) == 1:
+        return torch.ops.aten.squeeze.dims(x, [dim for dim in range(start, end + 1) if dim not in merged])
+    raise _cannot_reshape(func, x, shape)
+
+
+@front_rule("view_as", "reshape_as")
+def reshape_as(func: Any, source: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """A dense source with one element for each of `other`'s real ones turns jagged."""
+    reshaper = torch.Tensor.view if name_of(func) == "view_as" else torch.Tensor.reshape
+    if isinstance(source, JaggedTensor):
+        return reshape(reshaper, source, other.shape)
+    assert isinstance(other, JaggedTensor)
+    if source.numel() == other._values.numel() and sorted(other._layout.axes) == [0, 1] and source.shape != other.shape:
+        return borrow(reshaper(source, other._values.shape), other._layout)
+    return reshaper(source, other.shape)

@@ -1,0 +1,377 @@
+"""The JaggedTensor class, and the bridge that carries autograd history between it and its values."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from jagged import _layout, _printing, _routing, _torch
+from jagged._arguments import require_side, require_size, require_tensor
+from jagged._layout import STANDARD_AXES, Layout
+from jagged._ops import indices, padding
+from jagged._routing import Builtin
+from jagged._wrapper import Wrapper
+
+
+class JaggedTensor(Wrapper):
+    """A batch of rows of different lengths, shaped `[B, max_len, *F]` and stored without padding.
+
+    Row i is `values[offsets[i] : offsets[i + 1]]`, for `values [total, *F]` and `offsets [B + 1]`. The tensor
+    shares the memory and the autograd history of `values`. `max_len` is a bound on the lengths, by default
+    the longest. Checking the offsets reads the device once; with `max_len` and `check=False` nothing is read.
+
+    An operator gives what it would give on each row alone, as a dense batch of one.
+
+    >>> x = JaggedTensor(torch.tensor([1, 2, 3]), torch.tensor([0, 2, 2, 3]))
+    >>> x * torch.tensor([[10], [20], [30]])
+    JaggedTensor([[10, 20],
+                  [],
+                  [90]], shape=(3, 2), dtype=torch.int64)
+    """
+
+    @staticmethod
+    def __new__(
+        cls: type["JaggedTensor"],
+        values: torch.Tensor,
+        offsets: torch.Tensor,
+        max_len: int | None = None,
+        *,
+        check: bool = True,
+    ) -> "JaggedTensor":
+        require_values(values)
+        max_len = None if max_len is None else require_size(max_len, "max_len")
+        return borrow(values, _layout.describe(values, offsets, max_len, check))
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def values(self) -> torch.Tensor:
+        """The rows end to end, `[total, *F]`. A view, through which gradients flow."""
+        if is_recorded(self):
+            return _UnwrapView.apply(self)
+        # As a view made without gradients it refuses an edit that needs them, which `self` would not learn of.
+        with torch.no_grad():
+            return self._values.view_as(self._values)
+
+    def offsets(self) -> torch.Tensor:
+        """Where each row starts in `values()`, then the total: `[B + 1]`."""
+        return self._offsets
+
+    def lengths(self) -> torch.Tensor:
+        """The length of each row, `[B]`."""
+        return self._offsets.diff()
+
+    @property
+    def max_len(self) -> int:
+        """The size of the ragged axis: a bound on the lengths, which no row needs to reach."""
+        return self._layout.max_len
+
+    def inverse_offsets(self) -> torch.Tensor:
+        """The row of each value, int32 `[total]`. Built on first use, and shared by all tensors on these offsets.
+
+        >>> jagged.from_rows([[5, 6], [], [7]]).inverse_offsets().tolist()
+        [0, 0, 2]
+        """
+        return indices.inverse_offsets(self._offsets, self._values.size(0))
+
+    def positions(self) -> "JaggedTensor":
+        """0, 1, 2, ... in each row, as int64 `[B, j]`.
+
+        >>> jagged.from_rows([[5, 6], [], [7]]).positions().tolist()
+        [[0, 1], [], [0]]
+        """
+        table = torch.arange(self.max_len, device=self._values.device)[None]
+        values = padding.from_dense(table, self._offsets, self._values.size(0), "column")
+        return build(values, self._layout.moved(*STANDARD_AXES))
+
+    def mask(self) -> torch.Tensor:
+        """Bool `[B, max_len]`: true where `to_dense()` holds a real value.
+
+        >>> jagged.from_rows([[5, 6], [7]]).mask().tolist()
+        [[True, True], [True, False]]
+        """
+        return torch.arange(self.max_len, device=self._values.device) < self.lengths()[:, None]
+
+    def with_values(self, values: torch.Tensor) -> "JaggedTensor":
+        """The same rows around other values `[total, *G]`, whose memory and history the result shares.
+
+        The batch and ragged axes keep their places if the values keep their rank, and otherwise come first.
+
+        >>> x = jagged.from_rows([[5, 6], [7]])
+        >>> x.with_values(x.values().flip(0)).tolist()
+        [[7, 6], [5]]
+        """
+        own = self._values
+        if require_values(values).size(0) != own.size(0):
+            raise ValueError(f"with_values: the rows hold {own.size(0)} values, but {values.size(0)} were given")
+        if values.device != own.device:
+            raise ValueError(f"with_values: the rows are on {own.device} but the values on {values.device}")
+        return borrow(values, self._layout if values.dim() == own.dim() else self._layout.moved(*STANDARD_AXES))
+
+    def to_dense(  # type: ignore[override]
+        self, padding_value: complex | torch.Tensor = 0, length: int | None = None, *, padding_side: str = "right"
+    ) -> torch.Tensor:
+        """Pad every row to `length`, by default `max_len`. A longer row loses values on the padding's side.
+
+        A tensor as `padding_value` broadcasts against the result, and gets its gradient.
+
+        >>> jagged.from_rows([[1, 2, 3], [4]]).to_dense(-1, 2, padding_side="left").tolist()
+        [[2, 3], [-1, 4]]
+        """
+        layout, values, side = self._layout, unwrap(self), require_side(padding_side)
+        columns = layout.max_len if length is None else require_size(length, "length")
+        if type(padding_value) in (int, float, bool, complex):
+            return layout.restore(padding.to_dense(values, self._offsets, columns, side, fill=padding_value))  # type: ignore[arg-type]
+        real = values.new_ones((values.size(0), *[1] * (values.dim() - 1)), dtype=torch.bool)
+        real, dense = (layout.restore(padding.to_dense(t, self._offsets, columns, side)) for t in (real, values))
+        return torch.where(real, dense, torch.as_tensor(padding_value).to(dense).expand_as(dense))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        with _torch.no_torch_function():
+            return _printing.describe(self)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor], axes: tuple[int, int], shape: Sequence[int], strides: Sequence[int]
+    ) -> "JaggedTensor":
+        # The bound comes from the shape, where it can be symbolic; as metadata it would recompile each batch.
+        layout = Layout(_layout.with_visible_edits(inner["_offsets"]), shape[axes[0]], shape[axes[1]], axes)
+        return JaggedTensor._around(inner["_values"], layout, shape, strides)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[int, int]]:
+        return ["_values", "_offsets"], self._layout.axes
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        for kind in types:
+            if kind is not JaggedTensor and kind is not torch.Tensor:
+                return NotImplemented
+        rule = _routing.front_rule_for[func]
+        with _torch.no_torch_function():
+            if rule is None:
+                return _pass_through(func, args, kwargs or {})
+            return _run_rule(rule, func, args, kwargs) if kwargs else rule(func, *args)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if not all(issubclass(kind, (JaggedTensor, *_torch.TRACING_TENSORS)) for kind in types):
+            return NotImplemented
+        entry, kwargs, recording = _routing.dispatch_rule_for[func], kwargs or {}, torch.is_grad_enabled()
+        with _torch.below_autograd():
+            if entry is None:
+                # Inference mode skips the autograd layer, where composite operators normally come apart.
+                result = func.decompose(*args, **kwargs)
+                if result is NotImplemented:
+                    raise _routing.unsupported(func)
+                return result
+            result = _run_rule(entry.rule, func, args, kwargs)
+            if recording and entry.derivative is not Builtin.ABSENT:
+                _require_sound_derivative(func, entry.derivative, (args, kwargs), result)
+            return result
+
+
+def _pass_through(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        return func(*args, **kwargs)
+    except NotImplementedError as error:
+        name = _routing.name_of(func)
+        if str(error).startswith(f"{name} ") or "JaggedTensor" not in str(error):
+            raise
+        raise _routing.unsupported(func) from error
+
+
+def _run_rule(rule: _routing.Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Spare rules two spellings: a first operand given by keyword, and `out=`."""
+    kwargs = dict(kwargs)
+    if not args:
+        args = [kwargs.pop(key) for key in ("condition", "input", "self", "tensors") if key in kwargs][:1] or args
+    out = kwargs.pop("out", None)
+    if out is None:
+        return rule(func, *args, **kwargs)
+    result = rule(getattr(func, "overloadpacket", func), *args, **kwargs)
+    if not isinstance(result, torch.Tensor) or isinstance(result, JaggedTensor) != isinstance(out, JaggedTensor):
+        raise _routing.unsupported(func, "unless `out` is one tensor, jagged exactly when the result is")
+    if result.shape != out.shape or not torch.can_cast(result.dtype, out.dtype):
+        raise ValueError(
+            f"{_routing.name_of(func)}: the result, {result.dtype} {list(result.shape)}, does not fit `out`, "
+            f"{out.dtype} {list(out.shape)}"
+        )
+    return _routing.front_rules["copy_"](torch.Tensor.copy_, out, result)
+
+
+def _require_sound_derivative(func: Any, derivative: Builtin, arguments: Any, result: Any) -> None:
+    """Refuse an operator that reached dispatch under autograd if torch would differentiate it as padded."""
+    operands = [leaf for leaf in _torch.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    tracked = [operand for operand in operands if operand.requires_grad]
+    outputs = [
+        leaf
+        for leaf in _torch.tree_leaves(result)
+        if isinstance(leaf, torch.Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+    ]
+    if not (tracked and outputs):
+        return
+    if derivative is Builtin.SOUND_WITHIN_ROWS and all(isinstance(output, JaggedTensor) for output in outputs):
+        bound, ragged_dim = outputs[0].max_len, outputs[0]._layout.axes[1] - outputs[0].dim()
+
+        def keeps_its_form(operand: torch.Tensor) -> bool:
+            if isinstance(operand, JaggedTensor):
+                return operand.max_len == bound
+            # A dense operand's gradient turns dense only when autograd sums it over the ragged axis.
+            return operand.dim() < -ragged_dim or (operand.size(ragged_dim) == 1 and bound != 1)
+
+        if all(map(keeps_its_form, tracked)):
+            return
+    raise _routing.unsupported(func, "with gradients inside another operator, or while __torch_function__ is off")
+
+
+def require_values(values: torch.Tensor) -> torch.Tensor:
+    if isinstance(values, JaggedTensor):
+        raise ValueError("values must be a plain tensor, not a JaggedTensor; pass its values()")
+    return require_tensor(values, "values", 1)
+
+
+def build(values: torch.Tensor, layout: Layout, strides: Sequence[int] | None = None) -> JaggedTensor:
+    """A wrapper with no history around values with none. Its strides mirror theirs, as if it were padded."""
+    if layout.axes == STANDARD_AXES:
+        shape = [layout.rows, layout.max_len, *values.shape[1:]]
+        if strides is None and values.is_contiguous():
+            return JaggedTensor._around(values, layout, shape, None)
+    else:
+        shape = layout.arrange(layout.rows, layout.max_len, values.shape[1:])
+    if strides is None:
+        token_stride, *feature_strides = values.stride()
+        strides = layout.arrange(token_stride * layout.max_len, token_stride, feature_strides)
+    return JaggedTensor._around(values, layout, shape, strides)
+
+
+def is_recorded(x: torch.Tensor) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    with _torch.no_torch_function():
+        return x.requires_grad
+
+
+def wrap(values: torch.Tensor, layout: Layout) -> JaggedTensor:
+    """Wrap values that nobody else holds, with their history."""
+    return _apply_wrap(values, layout) if values.requires_grad else build(values, layout)
+
+
+def borrow(values: torch.Tensor, layout: Layout) -> JaggedTensor:
+    """Wrap values that live on elsewhere. An edit of either side that autograd would miss is an error."""
+    values = values.resolve_conj().resolve_neg()
+    if is_recorded(values) or _torch.in_forward_ad():
+        return _Borrow.apply(values, layout)
+    return build(Wrapper._plain(values).detach(), layout)
+
+
+def unwrap(x: JaggedTensor) -> torch.Tensor:
+    """The values with `x`'s history, for a rule to read. Neither edit them nor hand out a view of them."""
+    return _apply_unwrap(x) if is_recorded(x) else x._values
+
+
+def mutate(x: JaggedTensor, edit: Callable[[torch.Tensor], object], operands: Sequence[Any] = ()) -> JaggedTensor:
+    """Run `edit` in place on the values, and move `x`'s history and version along as torch would."""
+    if not any(isinstance(tensor, torch.Tensor) and is_recorded(tensor) for tensor in (x, *operands)):
+        edit(x._values)
+        torch.autograd.graph.increment_version(x)
+        return x
+    if _torch.refuses_edits(x):
+        raise RuntimeError(
+            "this JaggedTensor is a view of values that autograd cannot follow through an inplace edit; "
+            "clone() it first, or use the out-of-place operator"
+        )
+    if x.requires_grad and _torch.view_base(x).is_leaf:
+        raise RuntimeError("a leaf JaggedTensor that requires grad, or a view of one, is used in an in-place operation")
+    values = _apply_unwrap(x)
+    edit(values)
+    return _Rebase.apply(x, values)
+
+
+def gradient_values(grad: torch.Tensor, layout: Layout, shape: torch.Size) -> torch.Tensor:
+    """A gradient for a tensor of this layout, jagged or padded, as values of `shape`."""
+    if not isinstance(grad, JaggedTensor):
+        return padding.from_dense(layout.standardize(grad), layout.offsets, shape[0], "right")
+    if grad._layout is layout:
+        return unwrap(grad)
+    layout.require_same_rows(grad._layout, "backward")
+    # Undoing a reshape may put a batch or ragged axis of size 1 on a neighbour of size 1.
+    if grad._layout.axes != layout.axes and 1 not in (layout.rows, layout.max_len):
+        raise ValueError(f"backward: the batch and ragged axes are {layout.axes}, but {grad._layout.axes} in the gradient")
+    values = unwrap(grad)
+    return values if values.shape == shape else values.reshape(shape)
+
+
+class _Wrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, layout: Layout) -> JaggedTensor:
+        ctx.form = layout, values.shape
+        return build(values.detach(), layout)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return gradient_values(grad, *ctx.form), None
+
+
+class _Borrow(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, layout: Layout) -> torch.Tensor:
+        ctx.form, ctx.probe = (layout, values.shape), None
+        # A leaf is only ever edited without history, by an optimiser, and that does no harm.
+        if not (_torch.view_base(values).is_leaf or _torch.is_traced(values)):
+            ctx.probe = _torch.version_probe(Wrapper._plain(values))
+            ctx.version = _torch.version_of(ctx.probe)
+        # torch refuses to edit a view that was made inside a Function.
+        return torch.ops.aten.alias.default(build(Wrapper._plain(values).detach(), layout))
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        if ctx.probe is not None and _torch.version_of(ctx.probe) != ctx.version:
+            raise RuntimeError(
+                "the values under a JaggedTensor were modified by an inplace operation that its history does not "
+                "include; build the JaggedTensor after the edit, or on a clone()"
+            )
+        return gradient_values(grad, *ctx.form), None
+
+
+class _Unwrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: JaggedTensor) -> torch.Tensor:
+        ctx.layout = x._layout
+        return x._values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        grad = grad.resolve_conj().resolve_neg()
+        return wrap(grad, ctx.layout) if torch.is_grad_enabled() else build(grad, ctx.layout)
+
+
+class _UnwrapView(_Unwrap):
+    """For values that a user gets: torch refuses to edit a view that was made inside a Function."""
+
+    @staticmethod
+    def forward(ctx: Any, x: JaggedTensor) -> torch.Tensor:
+        ctx.layout = x._layout
+        return x._values.view_as(x._values)
+
+
+class _Rebase(torch.autograd.Function):
+    """Make the history of `x`'s edited values the history of `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: JaggedTensor, values: torch.Tensor) -> JaggedTensor:
+        ctx.mark_dirty(x)
+        ctx.form, ctx.is_view = (x._layout, values.shape), _torch.view_base(x) is not x
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        # The old contents get their gradient through `values`; in a view's base that part must be cleared.
+        return torch.zeros_like(grad) if ctx.is_view else None, gradient_values(grad, *ctx.form)
+
+
+_apply_wrap, _apply_unwrap = _torch.direct_apply(_Wrap), _torch.direct_apply(_Unwrap)
+torch.compiler.allow_in_graph(JaggedTensor)

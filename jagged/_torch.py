@@ -1,0 +1,105 @@
+"""Every private PyTorch API that the package relies on. `tests/test_torch.py` pins their behaviour."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._prims_common import make_contiguous_strides_for
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = ["OpOverload", "OpOverloadPacket", "tree_leaves", "tree_map", "tree_map_only"]
+
+TRACING_TENSORS = (FakeTensor, FunctionalTensor)
+
+no_torch_function = torch._C.DisableTorchFunctionSubclass
+torch_function_on = torch._C._EnableTorchFunction
+make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+active_dispatch_modes = torch._C._len_torch_dispatch_stack
+assert_on_device = torch._assert_async
+contiguous_strides: Callable[..., Any] = make_contiguous_strides_for
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is a compiler's stand-in, which has no data."""
+    return type(tensor) is not torch.Tensor and isinstance(tensor, TRACING_TENSORS)
+
+
+def is_capturing(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch._C._cuda_isCurrentStreamCapturing()
+
+
+def stream_of(tensor: torch.Tensor) -> int:
+    return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count of in-place edits. Inference tensors have none."""
+    return tensor._version
+
+
+def version_probe(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that counts `tensor`'s in-place edits without keeping its memory alive."""
+    probe = tensor.detach()
+    probe.data = probe.new_empty(0)
+    return probe
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that autograd takes `tensor` for a view of, or itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def refuses_edits(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is a view whose in-place edits autograd cannot follow."""
+    autograd: Any = torch._C._autograd
+    return tensor._is_view() and autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT
+
+
+def share_storage(view: torch.Tensor, base: torch.Tensor) -> None:
+    """Give two wrappers one storage object, which is how the compiler learns that they alias."""
+    torch._functionalize_unsafe_set(view, base)  # type: ignore[attr-defined]
+
+
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_accumulating() -> bool:
+    """Whether autograd is storing a gradient in a leaf's `.grad`."""
+    node = torch._C._current_autograd_node()
+    return node is not None and node.name() == "torch::autograd::AccumulateGrad"
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python preamble, which serves only `torch.func` and costs microseconds."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
+@contextlib.contextmanager
+def below_autograd() -> Iterator[None]:
+    """Inside `__torch_dispatch__`: record no history, but let inner views and edits share version counters."""
+    tracking = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
+    with no_torch_function(), torch.no_grad(), tracking:
+        yield
+
+
+def tensor_contents(tensor: torch.Tensor) -> str:
+    """The bracketed part of a tensor's repr, under torch's print options."""
+    return torch._tensor_str._tensor_str(tensor, 0)
+
+
+def op_name(op: OpOverload | OpOverloadPacket) -> tuple[str, str]:
+    """An operator's namespace and its name without the overload."""
+    packet = op.overloadpacket if isinstance(op, OpOverload) else op
+    namespace, name = packet._qualified_op_name.split("::")
+    return namespace, name

@@ -1,0 +1,24 @@
+"""Every Triton launcher, under the same names as in `jagged_kernels.twins`."""
+
+from jagged_kernels.cat import cat_fwd
+from jagged_kernels.cat_rows import cat_rows_bwd, cat_rows_fwd
+from jagged_kernels.dense_grad import combine_bwd
+from jagged_kernels.from_dense import combine_fwd, from_dense_fwd
+from jagged_kernels.inverse import inverse_offsets_fwd
+from jagged_kernels.launch import INTERPRETED
+from jagged_kernels.square import square_mul_bwd, square_mul_fwd
+from jagged_kernels.to_dense import to_dense_fwd
+
+__all__ = [
+    "INTERPRETED",
+    "cat_fwd",
+    "cat_rows_bwd",
+    "cat_rows_fwd",
+    "combine_bwd",
+    "combine_fwd",
+    "from_dense_fwd",
+    "inverse_offsets_fwd",
+    "square_mul_bwd",
+    "square_mul_fwd",
+    "to_dense_fwd",
+]
