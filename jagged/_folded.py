@@ -69,13 +69,15 @@ class FoldedTensor(Wrapper):
             per_value = not isinstance(out, Wrapper) and out.dim() > 0 and statically_known_true(out.size(0) == total)
             return _around(out, source._layout) if per_value and remembers else out
 
-        # Torch makes a view share its base's version counter, which an inference tensor cannot.
-        keeps_versions = func.is_view and not source.is_inference()
-        with _offsets.counting_edits(keeps_versions), _torch.below_autograd():
+        def run() -> Any:
             if name in _RESHAPES and (features := _unfolded_features(name, *args)) is not None:
                 return build(source._values.view(total, *features), source._layout)
-            args, kwargs = _torch.tree_map_only(FoldedTensor, Wrapper._plain, (args, kwargs or {}))
-            return _torch.tree_map_only(torch.Tensor, rewrap, func(*args, **kwargs))
+            plain_args, plain_kwargs = _torch.tree_map_only(FoldedTensor, Wrapper._plain, (args, kwargs or {}))
+            return _torch.tree_map_only(torch.Tensor, rewrap, func(*plain_args, **plain_kwargs))
+
+        # Torch makes a view share its base's version counter, which an inference tensor cannot.
+        with _offsets.counting_edits(func.is_view and not source.is_inference()):
+            return _torch.below_autograd(run)
 
 
 def _around(values: torch.Tensor, layout: Layout) -> FoldedTensor:

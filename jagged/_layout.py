@@ -27,9 +27,9 @@ class Layout(NamedTuple):
 
     def arrange(self, batch: T, ragged: T, features: Iterable[T]) -> list[T]:
         """Put one item for each axis, such as its size, into logical order."""
-        items = list(features)
-        for position, item in sorted(zip(self.axes, (batch, ragged), strict=True), key=lambda pair: pair[0]):
-            items.insert(position, item)
+        items, (batch_dim, ragged_dim) = list(features), self.axes
+        items.insert(batch_dim - (ragged_dim < batch_dim), batch)
+        items.insert(ragged_dim, ragged)
         return items
 
     def features(self, items: Sequence[T]) -> list[T]:
@@ -38,10 +38,11 @@ class Layout(NamedTuple):
 
     def values_dim(self, dim: int) -> int:
         """The axis of the values that holds logical axis `dim`."""
-        return 0 if dim in self.axes else 1 + dim - sum(axis < dim for axis in self.axes)
+        batch, ragged = self.axes
+        return 0 if dim in self.axes else 1 + dim - (batch < dim) - (ragged < dim)
 
     def moved(self, batch: int, ragged: int) -> "Layout":
-        return self if self.axes == (batch, ragged) else self._replace(axes=(batch, ragged))
+        return self if self.axes == (batch, ragged) else Layout(self.offsets, self.rows, self.max_len, (batch, ragged))
 
     def inserting(self, dim: int, count: int = 1) -> "Layout":
         """The layout after `count` feature axes appear at logical position `dim`."""

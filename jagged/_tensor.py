@@ -118,10 +118,11 @@ class JaggedTensor(Wrapper):
         >>> jagged.from_rows([[1, 2, 3], [4]]).to_dense(-1, 2, padding_side="left").tolist()
         [[2, 3], [-1, 4]]
         """
-        layout, values, side = self._layout, unwrap(self), require_side(padding_side)
+        with _torch.no_torch_function():
+            layout, values, side = self._layout, unwrap(self), require_side(padding_side)
         columns = layout.max_len if length is None else require_size(length, "length")
-        if type(padding_value) in (int, float, bool, complex):
-            return layout.restore(padding.to_dense(values, self._offsets, columns, side, fill=padding_value))  # type: ignore[arg-type]
+        if isinstance(padding_value, (int, float, complex)):
+            return layout.restore(padding.to_dense(values, self._offsets, columns, side, 0, padding_value))
         real = values.new_ones((values.size(0), *[1] * (values.dim() - 1)), dtype=torch.bool)
         real, dense = (layout.restore(padding.to_dense(t, self._offsets, columns, side)) for t in (real, values))
         return torch.where(real, dense, torch.as_tensor(padding_value).to(dense).expand_as(dense))
@@ -160,18 +161,29 @@ class JaggedTensor(Wrapper):
     ) -> Any:
         if not all(issubclass(kind, (JaggedTensor, *_torch.TRACING_TENSORS)) for kind in types):
             return NotImplemented
-        entry, kwargs, recording = _routing.dispatch_rule_for[func], kwargs or {}, torch.is_grad_enabled()
-        with _torch.below_autograd():
-            if entry is None:
-                # Inference mode skips the autograd layer, where composite operators normally come apart.
-                result = func.decompose(*args, **kwargs)
-                if result is NotImplemented:
-                    raise _routing.unsupported(func)
-                return result
-            result = _run_rule(entry.rule, func, args, kwargs)
-            if recording and entry.derivative is not Builtin.ABSENT:
-                _require_sound_derivative(func, entry.derivative, (args, kwargs), result)
-            return result
+        return _torch.below_autograd(_dispatch, func, args, kwargs or {}, torch.is_grad_enabled())
+
+
+def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: bool) -> Any:
+    entry = _routing.dispatch_rule_for[func]
+    if entry is None:
+        # Inference mode skips the autograd layer, where composite operators normally come apart.
+        result = func.decompose(*args, **kwargs)
+        if result is NotImplemented:
+            raise _routing.unsupported(func)
+        return result
+    result = _run_rule(entry.rule, func, args, kwargs) if kwargs else entry.rule(func, *args)
+    if recording and entry.derivative is not Builtin.ABSENT:
+        tracked = [operand for operand in _tensors_in((*args, *kwargs.values())) if operand.requires_grad]
+        if tracked:
+            _require_sound_derivative(func, entry.derivative, tracked, result)
+    return result
+
+
+def _tensors_in(items: Sequence[Any]) -> list[torch.Tensor]:
+    """An ATen operator's tensors, which stand alone or in flat lists."""
+    flat = [leaf for item in items for leaf in (item if isinstance(item, (list, tuple)) else (item,))]
+    return [leaf for leaf in flat if isinstance(leaf, torch.Tensor)]
 
 
 def _pass_through(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -203,16 +215,10 @@ def _run_rule(rule: _routing.Rule, func: Any, args: Sequence[Any], kwargs: dict[
     return _routing.front_rules["copy_"](torch.Tensor.copy_, out, result)
 
 
-def _require_sound_derivative(func: Any, derivative: Builtin, arguments: Any, result: Any) -> None:
+def _require_sound_derivative(func: Any, derivative: Builtin, tracked: list[torch.Tensor], result: Any) -> None:
     """Refuse an operator that reached dispatch under autograd if torch would differentiate it as padded."""
-    operands = [leaf for leaf in _torch.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
-    tracked = [operand for operand in operands if operand.requires_grad]
-    outputs = [
-        leaf
-        for leaf in _torch.tree_leaves(result)
-        if isinstance(leaf, torch.Tensor) and (leaf.is_floating_point() or leaf.is_complex())
-    ]
-    if not (tracked and outputs):
+    outputs: list[Any] = [out for out in _tensors_in((result,)) if out.is_floating_point() or out.is_complex()]
+    if not outputs:
         return
     if derivative is Builtin.SOUND_WITHIN_ROWS and all(isinstance(output, JaggedTensor) for output in outputs):
         bound, ragged_dim = outputs[0].max_len, outputs[0]._layout.axes[1] - outputs[0].dim()
@@ -249,10 +255,7 @@ def build(values: torch.Tensor, layout: Layout, strides: Sequence[int] | None = 
 
 
 def is_recorded(x: torch.Tensor) -> bool:
-    if not torch.is_grad_enabled():
-        return False
-    with _torch.no_torch_function():
-        return x.requires_grad
+    return torch.is_grad_enabled() and x.requires_grad
 
 
 def wrap(values: torch.Tensor, layout: Layout) -> JaggedTensor:
@@ -270,7 +273,7 @@ def borrow(values: torch.Tensor, layout: Layout) -> JaggedTensor:
 
 def unwrap(x: JaggedTensor) -> torch.Tensor:
     """The values with `x`'s history, for a rule to read. Neither edit them nor hand out a view of them."""
-    return _apply_unwrap(x) if is_recorded(x) else x._values
+    return _apply_unwrap(x) if x.requires_grad and torch.is_grad_enabled() else x._values
 
 
 def mutate(x: JaggedTensor, edit: Callable[[torch.Tensor], object], operands: Sequence[Any] = ()) -> JaggedTensor:

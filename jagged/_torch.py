@@ -1,7 +1,6 @@
 """Every private PyTorch API that the package relies on. `tests/test_torch.py` pins their behaviour."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -85,12 +84,15 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
-@contextlib.contextmanager
-def below_autograd() -> Iterator[None]:
-    """Inside `__torch_dispatch__`: record no history, but let inner views and edits share version counters."""
-    tracking = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
-    with no_torch_function(), torch.no_grad(), tracking:
-        yield
+def below_autograd(function: Callable[..., Any], *args: Any) -> Any:
+    """Call from `__torch_dispatch__`: record no history, but let inner views and edits share version counters."""
+    recording = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)
+    try:
+        with no_torch_function(), torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+            return function(*args)
+    finally:
+        torch._C._set_grad_enabled(recording)
 
 
 def tensor_contents(tensor: torch.Tensor) -> str:

@@ -25,7 +25,7 @@ class Wrapper(torch.Tensor):
     def _around(
         cls: type[W], values: torch.Tensor, layout: Layout, shape: Sequence[int], strides: Sequence[int] | None
     ) -> W:
-        wrapper = _torch.make_wrapper(cls, shape, strides, dtype=values.dtype, device=values.device)
+        wrapper = _torch.make_wrapper(cls, shape, strides, None, None, values.dtype, torch.strided, values.device)
         wrapper._values = values
         wrapper._layout = layout
         return wrapper

@@ -67,20 +67,25 @@ def values_at_rank(x: JaggedTensor, rank: int) -> torch.Tensor:
 
 def align(func: Any, operands: Sequence[Any]) -> tuple[Layout, list[Any]]:
     """The result's layout, and the operands as plain tensors that broadcast along `[total, *F]`."""
-    layout, values_rank, dense_rank, simple = None, 0, 0, True
+    layout, values_rank, dense_rank, aligned = None, 0, 0, []
     for operand in operands:
-        if isinstance(operand, JaggedTensor):
+        if type(operand) is JaggedTensor:
             if layout is None:
                 layout, values_rank = operand._layout, operand._values.dim()
             elif operand._layout is not layout or operand._values.dim() != values_rank:
-                simple = False
+                return _align_generally(func, operands)
+            operand = unwrap(operand)
         elif isinstance(operand, torch.Tensor):
             dense_rank = max(dense_rank, operand.dim())
+        aligned.append(operand)
     if layout is None:
         raise unsupported(func, "in this position")
-    if simple and dense_rank <= values_rank - max(layout.axes):
-        return layout, [unwrap(operand) if isinstance(operand, JaggedTensor) else operand for operand in operands]
+    if dense_rank and dense_rank > values_rank - max(layout.axes):
+        return _align_generally(func, operands)
+    return layout, aligned
 
+
+def _align_generally(func: Any, operands: Sequence[Any]) -> tuple[Layout, list[Any]]:
     x, layout, rank = common_layout(func, operands)
     trailing = rank - 1 - max(layout.axes)
     aligned = []
@@ -102,10 +107,7 @@ def align_call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[
 
 
 def require_only_first(func: Any, x: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    for other in (*args, *kwargs.values()) if kwargs else args:
-        if isinstance(other, JaggedTensor):
-            raise unsupported(func, "other than as its first operand")
-    if not isinstance(x, JaggedTensor):
+    if type(x) is not JaggedTensor or JaggedTensor in map(type, (*args, *kwargs.values())):
         raise unsupported(func, "other than as its first operand")
 
 

@@ -44,12 +44,18 @@ _FUSED = {
 
 @implements(POINTWISE, *_UNTAGGED, *_DUNDERS, derivative=_SOUND)
 def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs and kwargs.get("inplace"):
+    if not kwargs:
+        layout, operands = align(func, args)
+        result = func(*operands)
+    elif kwargs.get("inplace"):
         return pointwise_in_place(func, *args, **kwargs)
-    layout, operands, options = align_call(func, args, kwargs)
-    result = func(*operands, **options)
+    else:
+        layout, operands, options = align_call(func, args, kwargs)
+        result = func(*operands, **options)
+    if type(result) is not torch.Tensor:
+        return wrap_all(result, layout)
     # Dropout in evaluation, for one, returns its operand; a second wrapper would hide that they alias.
-    return args[0] if args and result is operands[0] and isinstance(args[0], JaggedTensor) else wrap_all(result, layout)
+    return args[0] if args and result is operands[0] and type(args[0]) is JaggedTensor else wrap(result, layout)
 
 
 @implements(
@@ -75,10 +81,10 @@ def pointwise_in_place(func: Any, target: Any, *args: Any, **kwargs: Any) -> Any
 
 def arithmetic(ops: tuple[str, str], func: Any, *args: Any, **kwargs: Any) -> Any:
     """Fuse with a dense operand that varies by row or by position, rather than gather it first."""
-    if len(args) == 2 and not kwargs:
-        reflected = not isinstance(args[0], JaggedTensor)
+    if len(args) == 2 and type(args[0]) is not type(args[1]) and not kwargs:
+        reflected = type(args[0]) is not JaggedTensor
         x, dense = args[::-1] if reflected else args
-        if isinstance(dense, torch.Tensor) and not isinstance(dense, JaggedTensor):
+        if isinstance(dense, torch.Tensor):
             result = _fused(func, ops[reflected], x, dense)
             if result is not None:
                 return result

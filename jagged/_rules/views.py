@@ -64,11 +64,16 @@ def reinterpret(func: Any, x: JaggedTensor) -> JaggedTensor:
 
 @view_rule("permute")
 def permute(func: Any, x: JaggedTensor, dims: Sequence[int]) -> JaggedTensor:
-    layout, order = x._layout, [positive_dim(dim, x.dim(), "permute") for dim in dims]
+    order = [positive_dim(dim, x.dim(), "permute") for dim in dims]
     if sorted(order) != list(range(x.dim())):
         raise ValueError(f"permute: {list(dims)} must name each of the {x.dim()} axes once")
-    values = x._values.permute(0, *(layout.values_dim(dim) for dim in order if dim not in layout.axes))
-    return view_of(x, values, layout.moved(*map(order.index, layout.axes)), [x.stride(dim) for dim in order])
+    return _permuted(x, order)
+
+
+def _permuted(x: JaggedTensor, order: list[int]) -> JaggedTensor:
+    layout, strides = x._layout, x.stride()
+    values = x._values.permute([0, *[layout.values_dim(dim) for dim in order if dim not in layout.axes]])
+    return view_of(x, values, layout.moved(*map(order.index, layout.axes)), [strides[dim] for dim in order])
 
 
 @view_rule("transpose", "t")
@@ -78,7 +83,7 @@ def transpose(func: Any, x: JaggedTensor, dim0: int = 0, dim1: int = 1) -> Jagge
     order = list(range(x.dim()))
     dim0, dim1 = (positive_dim(dim, x.dim(), "transpose") for dim in (dim0, dim1))
     order[dim0], order[dim1] = dim1, dim0
-    return permute(func, x, order)
+    return _permuted(x, order)
 
 
 @view_rule("unsqueeze")

@@ -1,0 +1,1 @@
+"""Speed against the copy floor and the peers. Run `python -m benchmarks`."""

@@ -1,0 +1,151 @@
+"""Time each operator beside a plain copy of as many bytes, and beside its peers. Answers are checked first."""
+
+import argparse
+import importlib.metadata
+import json
+import pathlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from benchmarks import cat, host, multiply, padding
+from benchmarks.case import Case, Peer, fbgemm
+from benchmarks.timing import Time, call_time, device_time
+from benchmarks.workloads import WORKLOADS, Batch
+from jagged import JaggedTensor
+
+PEERS = ("indexed", "nested", "padded", "fbgemm")
+PEER_MARGIN = 1.03
+
+
+def values_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.values() if isinstance(tensor, JaggedTensor) else tensor
+
+
+def floor_time(byte_count: int, device: str, timer: Callable[..., Time]) -> float:
+    """A copy that reads and writes `byte_count` bytes in all."""
+    source = torch.randint(256, (byte_count // 2,), dtype=torch.uint8, device=device)
+    return timer(source.clone, device).median
+
+
+def extra_memory(run: Callable[[], torch.Tensor], device: str) -> int | None:
+    """The peak allocation of a call, beyond its result."""
+    if device == "cpu":
+        return None
+    torch.cuda.reset_peak_memory_stats()
+    result = run()
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del result
+    return extra
+
+
+def measure_forward(case: Case, device: str) -> dict[str, Any]:
+    plain = [values_of(tensor) for tensor in case.inputs]
+    expected = case.reference(*plain)
+    torch.testing.assert_close(values_of(case.run(*case.inputs)), expected, rtol=0, atol=0)
+    peers: dict[str, float | str] = {}
+    for name, peer in {"indexed": Peer(lambda: case.reference(*plain)), **case.peers}.items():
+        if name == "fbgemm" and fbgemm() is None:
+            continue
+        try:
+            torch.testing.assert_close(peer.read(peer.run()), expected)
+        except AssertionError:
+            peers[name] = "wrong"
+        except (RuntimeError, ValueError):
+            peers[name] = "fails"
+        else:
+            peers[name] = call_time(peer.run, device).median
+    return {
+        "ours": call_time(lambda: case.run(*case.inputs), device),
+        "floor": floor_time(case.bytes_moved, device, call_time),
+        "bytes": case.bytes_moved,
+        "extra_bytes": extra_memory(lambda: case.run(*case.inputs), device),
+        "peers": peers,
+    }
+
+
+def measure_backward(case: Case, device: str) -> dict[str, Any]:
+    inputs = [tensor.detach().requires_grad_() for tensor in case.inputs]
+    output = case.run(*inputs)
+    grad = torch.randn_like(output)
+
+    def backward() -> tuple[torch.Tensor, ...]:
+        return torch.autograd.grad(output, inputs, grad, retain_graph=True)
+
+    exact = [values_of(tensor).float().detach().requires_grad_() for tensor in case.inputs]
+    expected = torch.autograd.grad(case.reference(*exact), exact, values_of(grad).float())
+    for found, wanted in zip(backward(), expected, strict=True):
+        tolerance = max(torch.finfo(found.dtype).eps, 1e-5)
+        torch.testing.assert_close(values_of(found).float(), wanted, rtol=tolerance, atol=1e-2)
+    del exact, expected, found, wanted
+    return {
+        "ours": device_time(backward, device),
+        "floor": floor_time(case.backward_bytes, device, device_time),
+        "bytes": case.backward_bytes,
+        "peers": {},
+    }
+
+
+def measure_kernels(name: str, device: str, shrink: int) -> Iterator[dict[str, Any]]:
+    batch = Batch(WORKLOADS[name], device, shrink)
+    for family in (padding, multiply, cat):
+        for case in family.cases(batch):
+            about = {"workload": name, "bar": case.bars[batch.workload.is_narrow]}
+            yield {**about, "operator": case.name, **measure_forward(case, device)}
+            if case.backward_bytes:
+                yield {**about, "operator": f"{case.name}, backward", **measure_backward(case, device)}
+
+
+def cell(value: float | str | None, width: int = 9) -> str:
+    return f"{value:{width}.1f}" if isinstance(value, (int, float)) else f"{value or '':>{width}}"
+
+
+def kernel_line(record: dict[str, Any]) -> str:
+    ours, peers = record["ours"].median, record["peers"]
+    ratio = ours / record["floor"]
+    fastest = min((time for time in peers.values() if isinstance(time, float)), default=ours)
+    verdict = "over the bar" if ratio > record["bar"] else "behind a peer" if ours > PEER_MARGIN * fastest else ""
+    return (
+        f"{record['operator']:26}{cell(ours)}{cell(record['floor'])}{ratio:7.2f}{record['bar']:6.2f}"
+        f"{record['bytes'] / ours / 1e3:7.0f}{''.join(cell(peers.get(name)) for name in PEERS)}  {verdict}"
+    ).rstrip()
+
+
+def host_line(record: dict[str, Any]) -> str:
+    verdict = "over the bar" if record["bar"] and record["ours"] > record["bar"] else ""
+    cells = "".join(cell(record.get(label)) for label in ("ours", "plain", "nested", "bar"))
+    return f"{record['call']:26}{cells}  {verdict}".rstrip()
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(WORKLOADS)}, host (default: all)")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cuda", "cpu"])
+    parser.add_argument("--shrink", type=int, default=1, help="divide rows and lengths by this, for a quick trial")
+    parser.add_argument("--json", type=pathlib.Path, help="also save every figure, with its spread, to this file")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.parts) - {*WORKLOADS, "host"}:
+        parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
+
+    machine = {"device": "CPU", "torch": torch.__version__}
+    if options.device == "cuda":
+        machine |= {"device": torch.cuda.get_device_name(), "triton": importlib.metadata.version("triton")}
+    print(", ".join(f"{key} {value}" for key, value in machine.items()), "(times in microseconds)")
+    records = []
+    for part in options.parts or [*WORKLOADS, "host"]:
+        if part == "host":
+            print(f"\n{'host time':26}{''.join(map(cell, ('ours', 'plain', 'nested', 'bar')))}")
+            lines, measured = host_line, host.measure(options.device)
+        else:
+            print(f"\n{part:26}{cell('ours')}{cell('floor')}  ratio   bar   GB/s{''.join(map(cell, PEERS))}")
+            lines, measured = kernel_line, measure_kernels(part, options.device, options.shrink)
+        for record in measured:
+            print(lines(record), flush=True)
+            records.append(record)
+    if options.json:
+        options.json.write_text(json.dumps({**machine, "records": records}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""What one line of the benchmark compares."""
+
+import dataclasses
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+@dataclasses.dataclass(frozen=True)
+class Peer:
+    run: Callable[[], Any]
+    read: Callable[[Any], torch.Tensor] = lambda result: result  # untimed: into the form of `Case.expected`
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    run: Callable[..., torch.Tensor]  # the public call, on `inputs`
+    inputs: tuple[torch.Tensor, ...]
+    reference: Callable[..., torch.Tensor]  # plain torch on the inputs' values: the answer, and a peer
+    bytes_moved: int
+    backward_bytes: int  # 0 if the backward pass only makes views
+    bars: tuple[float, float] = (1.10, 1.5)  # times the floor: for wide tokens, and for narrow ones
+    peers: dict[str, Peer] = dataclasses.field(default_factory=dict)
+
+
+@functools.cache
+def fbgemm() -> Any:
+    """FBGEMM's operators, or None if it is not installed."""
+    if importlib.util.find_spec("fbgemm_gpu") is None:
+        return None
+    importlib.import_module("fbgemm_gpu")
+    importlib.import_module("fbgemm_gpu.sll")
+    return torch.ops.fbgemm

@@ -1,0 +1,55 @@
+"""Host time for each call on a tiny input, where the device is never the limit."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import jagged
+from benchmarks.timing import host_time
+
+_OVERHEAD_BAR, _KERNEL_BAR = 15, 45
+_ROUNDS, _CALLS = 15, 200
+
+
+def _contenders(device: str, requires_grad: bool) -> Iterator[tuple[str, dict[str, Callable[[], Any]]]]:
+    def random(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=device, requires_grad=requires_grad)
+
+    values, weight, bias, c = random(17, 64), random(64, 64), random(64), random(4, 1, 64)
+    x = jagged.from_lengths(values, [3, 5, 2, 7])
+    nested: Any = torch.nested.nested_tensor_from_jagged(values, x.offsets(), min_seqlen=2, max_seqlen=7)
+    calls: dict[str, Callable[[torch.Tensor], Any]] = {
+        "add": lambda t: t + t,
+        "linear": lambda t: F.linear(t, weight, bias),
+        "layer_norm": lambda t: F.layer_norm(t, (64,), bias, bias),
+    }
+    for name, call in calls.items():
+        forms = {"ours": x, "plain": values, "nested": nested}
+        yield name, {label: lambda call=call, form=form: call(form) for label, form in forms.items()}  # type: ignore[misc]
+    yield "to_dense", {"ours": lambda: x.to_dense(), "nested": lambda: nested.to_padded_tensor(0.0)}
+    yield "x * c", {"ours": lambda: x * c, "nested": lambda: nested * c}
+    yield "cat, ragged", {"ours": lambda: torch.cat([x, x], 1)}
+    yield "transpose", {"ours": lambda: x.transpose(1, 2), "plain": lambda: values.transpose(0, 1)}
+
+
+def measure(device: str) -> Iterator[dict[str, Any]]:
+    """The bars are for calls that record no history; the same calls with history are shown without one."""
+    for requires_grad in (False, True):
+        for name, contenders in _contenders(device, requires_grad):
+            results = {label: run() for label, run in contenders.items()}
+            for label in set(results) - {"ours"} if name != "transpose" else ():
+                torch.testing.assert_close(_values(results["ours"]), _values(results[label]))
+            # Taking turns spreads any drift of the machine evenly over the contenders.
+            rounds = [{label: host_time(run, _CALLS) for label, run in contenders.items()} for _ in range(_ROUNDS)]
+            times = {label: statistics.median(times[label] for times in rounds) for label in contenders}
+            bar = None
+            if not requires_grad and "nested" in times:
+                bar = times["plain"] + _OVERHEAD_BAR if "plain" in times else _KERNEL_BAR
+            yield {"call": name + ", with history" * requires_grad, **times, "bar": bar}
+
+
+def _values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.values() if tensor.is_nested or isinstance(tensor, jagged.JaggedTensor) else tensor

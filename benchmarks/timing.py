@@ -1,0 +1,55 @@
+"""Timers. Each returns microseconds: the median, then the 20th and 80th percentiles."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+_CACHE_BYTES = 256 << 20
+_HEAD_START_CYCLES = 1_500_000
+
+
+class Time(NamedTuple):
+    median: float
+    low: float
+    high: float
+
+
+def _summarize(samples: list[float]) -> Time:
+    fifths = statistics.quantiles(samples, n=5)
+    return Time(statistics.median(samples), fifths[0], fifths[-1])
+
+
+def call_time(run: Callable[[], object], device: str) -> Time:
+    """One call with a cold cache, allocation included; host time counts once the device has to wait for it."""
+    if device == "cpu":
+        return _summarize([host_time(run, 1) for _ in range(5)])
+    from triton.testing import do_bench
+
+    return Time(*(ms * 1e3 for ms in do_bench(run, warmup=5, rep=25, quantiles=(0.5, 0.2, 0.8))))
+
+
+def device_time(run: Callable[[], object], device: str) -> Time:
+    """As `call_time`, but the host is given a head start, since starting autograd's engine outlasts small kernels."""
+    if device == "cpu":
+        return call_time(run, device)
+    cache = torch.empty(_CACHE_BYTES // 4, dtype=torch.int32, device=device)
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(25)]
+    for start, stop in events:
+        torch.cuda._sleep(_HEAD_START_CYCLES)
+        cache.zero_()
+        start.record()
+        run()
+        stop.record()
+    torch.cuda.synchronize()
+    return _summarize([start.elapsed_time(stop) * 1e3 for start, stop in events])
+
+
+def host_time(run: Callable[[], object], calls: int) -> float:
+    """Wall time for each of several calls in a row."""
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    return (time.perf_counter() - start) / calls * 1e6
