@@ -1,0 +1,44 @@
+# Each target first sets up $(VENV) if it has to. Pin versions with, say, `make test TORCH=torch==2.11.0`.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?=
+TRITON ?=
+MAX_WORKERS ?= 4
+ARGS ?=
+
+BIN := $(VENV)/bin
+PINS := $(foreach pin,$(TORCH) $(TRITON),'$(pin)')
+# The stamps are named after the pins, so that other pins install again.
+STAMP := $(VENV)/.installed-$(firstword $(shell echo $(PINS) | cksum))
+
+.PHONY: demo test lint bench
+# Two installs into one environment must not overlap.
+.NOTPARALLEL:
+
+demo: $(STAMP)-base
+	$(BIN)/python -m jagged $(if $(FILE),"$(FILE)")
+
+test: $(STAMP)-dev
+	$(BIN)/python -m pytest -n auto --maxprocesses $(MAX_WORKERS) $(ARGS)
+
+lint: $(STAMP)-dev
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy
+
+bench: $(STAMP)-base
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# The library does not need NumPy, but torch warns at import without it.
+$(STAMP)-base: pyproject.toml | $(BIN)/pip
+	rm -f $(VENV)/.installed-*
+	$(BIN)/python -m pip install $(PINS) numpy -e .
+	touch $@
+
+$(STAMP)-dev: pyproject.toml | $(BIN)/pip
+	rm -f $(VENV)/.installed-*
+	$(BIN)/python -m pip install $(PINS) -e ".[dev]"
+	touch $@ $(STAMP)-base
