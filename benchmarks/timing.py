@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 _CACHE_BYTES = 256 << 20
-_HEAD_START_CYCLES = 1_500_000
+_HEAD_START_CYCLES = 10_000_000
 
 
 class Time(NamedTuple):
@@ -36,7 +36,7 @@ def device_time(run: Callable[[], object], device: str) -> Time:
     if device == "cpu":
         return call_time(run, device)
     cache = torch.empty(_CACHE_BYTES // 4, dtype=torch.int32, device=device)
-    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(25)]
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(15)]
     for start, stop in events:
         torch.cuda._sleep(_HEAD_START_CYCLES)
         cache.zero_()

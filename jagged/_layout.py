@@ -81,6 +81,18 @@ class Layout(NamedTuple):
         _offsets.require_equal(self.offsets, other.offsets, op)
 
 
+def larger(first: int, second: int) -> int:
+    """`max`, without fixing the order of two symbolic sizes."""
+    return max(first, second) if type(first) is type(second) is int else torch.sym_max(first, second)
+
+
+def contiguous_strides(shape: Sequence[int]) -> list[int]:
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.append(strides[-1] * larger(size, 1))
+    return strides[::-1]
+
+
 def check_rows(
     offsets: torch.Tensor, total: int, max_len: int | None, name: str, knowledge: _offsets.Knowledge
 ) -> int:

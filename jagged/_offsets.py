@@ -78,13 +78,13 @@ def counting_edits(wanted: bool = True) -> AbstractContextManager[Any]:
 
 def cached(offsets: torch.Tensor, key: Hashable, build: Callable[[], torch.Tensor]) -> torch.Tensor:
     """An index that depends only on `offsets` and `key`, built at most once for each stream."""
-    if _torch.is_traced(offsets):
+    if id(offsets) not in _known:
         return build()
-    knowledge = known(offsets)
-    if _torch.is_capturing(offsets):
+    knowledge, stream = known(offsets), _torch.stream_of(offsets)
+    if stream and _torch.is_capturing(offsets):  # the default stream cannot be captured
         knowledge.captured = True
         return build()
-    key = key, _torch.stream_of(offsets)
+    key = key, stream
     entry = knowledge.built.get(key)
     if entry is None or _torch.version_of(entry[0]) != entry[1]:
         with counting_edits():

@@ -153,7 +153,9 @@ class JaggedTensor(Wrapper):
         with _torch.no_torch_function():
             if rule is None:
                 return _pass_through(func, args, kwargs or {})
-            return _run_rule(rule, func, args, kwargs) if kwargs else rule(func, *args)
+            if not kwargs:
+                return rule(func, *args)
+            return rule(func, *args, **kwargs) if args and "out" not in kwargs else _run_rule(rule, func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

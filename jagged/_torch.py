@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -20,7 +19,6 @@ torch_function_on = torch._C._EnableTorchFunction
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 active_dispatch_modes = torch._C._len_torch_dispatch_stack
 assert_on_device = torch._assert_async
-contiguous_strides: Callable[..., Any] = make_contiguous_strides_for
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
@@ -98,6 +96,11 @@ def below_autograd(function: Callable[..., Any], *args: Any) -> Any:
 def tensor_contents(tensor: torch.Tensor) -> str:
     """The bracketed part of a tensor's repr, under torch's print options."""
     return torch._tensor_str._tensor_str(tensor, 0)
+
+
+def tensor_parameters(op: OpOverload) -> list[tuple[int, str]]:
+    """The position and name of each parameter that takes a tensor, an optional one or a list of them."""
+    return [(place, arg.name) for place, arg in enumerate(op._schema.arguments) if "Tensor" in str(arg.type)]
 
 
 def op_name(op: OpOverload | OpOverloadPacket) -> tuple[str, str]:

@@ -150,7 +150,7 @@ def dense_to_jagged(
         if inverse is not None:
             _require_room(offsets, "offsets", inverse.size(0), "the length of inverse_offsets")
     if inverse is not None and inverse.size(0) != total:
-        inverse = torch.nn.functional.pad(inverse, (0, total - inverse.size(0)), value=-1)
+        inverse = torch.nn.functional.pad(inverse, (0, total - inverse.size(0)), value=dense.size(0))
     return _padding.from_dense(dense, offsets, total, "right", inverse=inverse)
 
 
@@ -225,4 +225,4 @@ def cat(tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
     plain = _tensor_list(tensors, "tensors", 1)
     if not plain:
         raise ValueError("cat: tensors must not be empty")
-    return _cat.cat(plain, dim)
+    return _cat.checked_cat(plain, dim)

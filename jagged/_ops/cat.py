@@ -93,25 +93,34 @@ def is_placeholder(tensor: torch.Tensor) -> bool:
     return tensor.dim() == 1 and tensor.size(0) == 0
 
 
-def require_same_sizes(shapes: Sequence[Sequence[int]], free_dims: Sequence[int]) -> None:
-    first = shapes[0]
-    for index, shape in enumerate(shapes):
-        if len(shape) != len(first) or any(shape[d] != first[d] for d in range(len(first)) if d not in free_dims):
+def require_same_sizes(tensors: Sequence[torch.Tensor], free_dims: Sequence[int]) -> None:
+    first = list(tensors[0].shape)
+    for index in range(1, len(tensors)):
+        shape = list(tensors[index].shape)
+        if len(shape) == len(first):
+            for dim in free_dims:
+                shape[dim] = first[dim]
+        if shape != first:
             raise ValueError(
-                f"cat: tensors must agree in every size but the joined one; tensor 0 has shape {list(first)} "
-                f"and tensor {index} has {list(shape)}"
+                f"cat: tensors must agree in every size but the joined one; tensor 0 has shape {first} "
+                f"and tensor {index} has {list(tensors[index].shape)}"
             )
 
 
-def cat(tensors: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
-    """`torch.cat` for plain tensors, with its checks."""
+def checked_cat(tensors: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
+    """`torch.cat` for plain tensors, with its checks and promotion."""
     require_same_device("cat", tensors)
     tensors = promoted(tensors)
     model = next((tensor for tensor in tensors if not is_placeholder(tensor)), tensors[0])
     dim = positive_dim(dim, model.dim(), "cat")
     empty = (*model.shape[:dim], 0, *model.shape[dim + 1 :])
     tensors = [tensor.view(empty) if is_placeholder(tensor) else tensor for tensor in tensors]
-    require_same_sizes([tensor.shape for tensor in tensors], (dim,))
+    require_same_sizes(tensors, (dim,))
+    return cat(tensors, dim)
+
+
+def cat(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
+    """The tensors share a dtype and every size but `dim`, which is not negative."""
     return _Cat.apply(dim, *tensors) if needs_history(*tensors) else _cat(tensors, dim)
 
 

@@ -34,10 +34,7 @@ def fused_dtype(values: torch.Tensor, dense: torch.Tensor, op: str) -> torch.dty
 def _combine(
     values: torch.Tensor, dense: torch.Tensor, offsets: torch.Tensor, op: str, placement: str, dtype: torch.dtype
 ) -> torch.Tensor:
-    shape, dense_shape = values.shape, dense.shape
-    if dense_shape[2:] != shape[1:]:
-        dense = dense.expand(*dense_shape[:2], *shape[1:])
-    inverse = inverse_offsets(offsets, shape[0])
+    inverse = inverse_offsets(offsets, values.size(0))
     return launchers_for(values).combine_fwd(values, dense, offsets, inverse, op, placement, dtype)
 
 

@@ -18,14 +18,10 @@ ARITHMETIC_DTYPES = frozenset(
 )
 
 
-def _needs_dispatcher(arguments: Any) -> bool:
-    for argument in arguments:
-        if isinstance(argument, torch.Tensor):
-            if type(argument) not in _PLAIN or argument.is_meta or argument.is_conj() or argument.is_neg():
-                return True
-        elif type(argument) is list and _needs_dispatcher(argument):
-            return True
-    return False
+def _is_unusual(operand: Any) -> bool:
+    if type(operand) in _PLAIN:
+        return operand.is_conj() or operand.is_neg()
+    return any(map(_is_unusual, operand)) if type(operand) is list else operand is not None
 
 
 def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -40,10 +36,15 @@ def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[...,
         _library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"jagged::{name}", fake, lib=_library)
         op = getattr(torch.ops.jagged, name).default
+        # Offsets are plain whenever the data that they describe is.
+        operands = [place for place, name in _torch.tensor_parameters(op) if place == 0 or name != "offsets"]
 
         @functools.wraps(run)
         def call(*arguments: Any) -> Any:
-            return op(*arguments) if _torch.active_dispatch_modes() or _needs_dispatcher(arguments) else run(*arguments)
+            for place in operands:
+                if _is_unusual(arguments[place]):
+                    return op(*arguments)
+            return op(*arguments) if _torch.active_dispatch_modes() else run(*arguments)
 
         return call
 
@@ -52,10 +53,9 @@ def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[...,
 
 def needs_history(*tensors: torch.Tensor) -> bool:
     """Whether autograd must see an operator. Forward mode must, so that it is refused and not dropped."""
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor.requires_grad:
-                return True
+    for tensor in tensors:
+        if tensor.requires_grad and torch.is_grad_enabled():
+            return True
     return _torch.in_forward_ad()
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from jagged._layout import Layout
+from jagged._layout import Layout, larger
 from jagged._ops import padding
 from jagged._routing import name_of, unsupported
 from jagged._tensor import JaggedTensor, unwrap, wrap
@@ -15,14 +15,14 @@ def common_layout(func: Any, operands: Sequence[Any]) -> tuple[JaggedTensor, Lay
     """The first jagged operand, and the layout and rank that all operands broadcast to."""
     jagged = [operand for operand in operands if isinstance(operand, JaggedTensor)]
     rank = max(operand.dim() for operand in operands if isinstance(operand, torch.Tensor))
-    layout, *others = (x._layout.inserting(0, rank - x.dim()) for x in jagged)
+    layout, *others = [x._layout if x.dim() == rank else x._layout.inserting(0, rank - x.dim()) for x in jagged]
     for other in others:
         if other.axes != layout.axes:
             shapes = " and ".join(str(list(x.shape)) for x in jagged)
             raise unsupported(func, f"when the operands' batch and ragged axes do not line up, as in {shapes}")
         layout.require_same_rows(other, name_of(func))
         if other.max_len is not layout.max_len:
-            layout = layout._replace(max_len=torch.sym_max(layout.max_len, other.max_len))
+            layout = layout._replace(max_len=larger(layout.max_len, other.max_len))
     return jagged[0], layout, rank
 
 
@@ -34,7 +34,8 @@ def place_dense(func: Any, dense: torch.Tensor, layout: Layout, rank: int) -> tu
         )
     missing = rank - dense.dim()
     placed = layout.standardize(dense[(None,) * missing] if missing else dense)
-    rows, columns = placed.shape[:2]
+    shape = placed.shape
+    rows, columns = shape[0], shape[1]
     if rows != 1 and rows != layout.rows:
         raise ValueError(
             f"{name_of(func)}: the dense operand {list(dense.shape)} has size {rows} along the batch axis, "

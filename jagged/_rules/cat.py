@@ -9,7 +9,7 @@ import torch
 
 from jagged import _offsets
 from jagged._arguments import positive_dim, require_same_device
-from jagged._layout import Layout
+from jagged._layout import Layout, larger
 from jagged._ops import cat as kernels
 from jagged._ops.indices import uniform_offsets
 from jagged._routing import implements, unsupported
@@ -30,7 +30,7 @@ def cat(func: Any, tensors: Sequence[torch.Tensor], dim: int = 0, axis: int | No
         raise ValueError("cat: the tensors have their batch and ragged axes in different places; transpose them alike")
     batch, ragged = layout.axes
     free_dims = (ragged,) if dim == ragged else (dim, ragged, batch)
-    kernels.require_same_sizes([tensor.shape for tensor in tensors], free_dims)
+    kernels.require_same_sizes(tensors, free_dims)
     if dim not in layout.axes:
         return _cat_features(func, tensors, dim)
 
@@ -43,7 +43,7 @@ def cat(func: Any, tensors: Sequence[torch.Tensor], dim: int = 0, axis: int | No
         return wrap(kernels.cat_rows(list(parts), list(offsets)), Layout(joined, layout.rows, sum(bounds), layout.axes))
     appended = _offsets.derive(functools.partial(_append_offsets, totals), offsets, dtype)
     rows = sum(tensor.size(batch) for tensor in tensors)
-    return wrap(kernels.cat(parts, 0), Layout(appended, rows, functools.reduce(torch.sym_max, bounds), layout.axes))
+    return wrap(kernels.cat(list(parts), 0), Layout(appended, rows, functools.reduce(larger, bounds), layout.axes))
 
 
 def _cat_features(func: Any, tensors: Sequence[torch.Tensor], dim: int) -> JaggedTensor:

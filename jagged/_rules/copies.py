@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from jagged import _offsets, _torch
-from jagged._layout import Layout
+from jagged import _offsets
+from jagged._layout import Layout, contiguous_strides
 from jagged._routing import Builtin, implements, unsupported
 from jagged._tensor import JaggedTensor, build, unwrap, wrap
 
@@ -30,7 +30,7 @@ def copy(func: Any, x: JaggedTensor, *args: Any, memory_format: Any = None, **kw
     contiguous = memory_format is torch.contiguous_format or x.is_contiguous()
     values = func(x._values, *args, memory_format=torch.contiguous_format if contiguous else None, **kwargs)
     layout = _layout_on(x, values.device, kwargs.get("non_blocking", False))
-    return build(values, layout, _torch.contiguous_strides(x.shape) if contiguous else None)
+    return build(values, layout, contiguous_strides(x.shape) if contiguous else None)
 
 
 dispatch_rule(

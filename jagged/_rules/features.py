@@ -122,12 +122,18 @@ def trailing_features(x: JaggedTensor) -> int:
     return x._values.dim() - max(x._layout.axes)
 
 
-def last_axes(count: int, func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
+def _on_last_axes(count: int, func: Any, x: JaggedTensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """An operator that reads the last `count` axes, and may replace them."""
     require_only_first(func, x, args, kwargs)
-    if count > trailing_features(x):
+    layout = x._layout
+    if count > x._values.dim() - max(layout.axes):
         raise unsupported(func, "when the last axes, on which it acts, include the batch or the ragged axis")
-    return wrap_all(func(unwrap(x), *args, **kwargs), x._layout)
+    result = func(unwrap(x), *args, **kwargs)
+    return wrap(result, layout) if type(result) is torch.Tensor else wrap_all(result, layout)
+
+
+def last_axes(count: int, func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
+    return _on_last_axes(count, func, x, args, kwargs)
 
 
 for _count, _names in enumerate(("one_hot bucketize isin", "linear diag_embed", "tril triu")):
@@ -135,8 +141,8 @@ for _count, _names in enumerate(("one_hot bucketize isin", "linear diag_embed", 
 
 
 @implements("layer_norm", "rms_norm", "native_layer_norm", "_fused_rms_norm")
-def norm_over_last_axes(func: Any, x: JaggedTensor, normalized_shape: Any, *args: Any, **kwargs: Any) -> Any:
-    return last_axes(len(normalized_shape), func, x, normalized_shape, *args, **kwargs)
+def norm_over_last_axes(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
+    return _on_last_axes(len(args[0] if args else kwargs["normalized_shape"]), func, x, args, kwargs)
 
 
 @implements("embedding")

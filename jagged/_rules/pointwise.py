@@ -96,16 +96,17 @@ for _ops, _names in _FUSED.items():
 
 
 def _fused(func: Any, op: str, x: JaggedTensor, dense: torch.Tensor) -> JaggedTensor | None:
-    layout, shape = x._layout, x._values.shape
-    if not len(shape) - max(layout.axes) < dense.dim() <= len(shape) + 1:
+    layout, (total, *features) = x._layout, x._values.shape
+    rank = len(features) + 2
+    if not rank - max(layout.axes) <= dense.dim() <= rank:
         return None
-    placed, placement = place_dense(func, dense, layout, len(shape) + 1)
+    placed, placement = place_dense(func, dense, layout, rank)
     dtype = fused_dtype(x._values, dense, op)
     if placement is None or dtype is None:
         return None
-    values, features = unwrap(x), placed.shape[2:]
-    if features != shape[1:]:
-        values = values.expand(shape[0], *torch.broadcast_shapes(shape[1:], features))
+    values, (_, _, *dense_features) = unwrap(x), placed.shape
+    if dense_features != features and any(b != 1 and a != b for a, b in zip(features, dense_features, strict=True)):
+        values = values.expand(total, *torch.broadcast_shapes(features, dense_features))
     return wrap(combine(values, placed, x._offsets, op, placement, dtype, layout.max_len), layout)
 
 

@@ -15,7 +15,7 @@ import torch
 from jagged import _offsets, _torch
 from jagged._arguments import positive_dim
 from jagged._folded import fold
-from jagged._layout import Layout
+from jagged._layout import Layout, contiguous_strides
 from jagged._routing import Builtin, implements, name_of, unsupported
 from jagged._rules.features import axis_name
 from jagged._rules.indexing import row_of, rows_of
@@ -251,7 +251,7 @@ def view(func: Any, x: JaggedTensor, shape: Any, strides: Any = None) -> torch.T
         layout, features = reshaped
         values = x._values.view(x._values.size(0), *features)
         shape = layout.arrange(layout.rows, layout.max_len, features)
-        return view_of(x, values, layout, _torch.contiguous_strides(shape) if x.is_contiguous() else None)
+        return view_of(x, values, layout, contiguous_strides(shape) if x.is_contiguous() else None)
     if (folded := _folded(x, x._values, shape, copy=False)) is not None:
         return folded
     raise _cannot_reshape(func, x, shape)
@@ -297,6 +297,8 @@ def reshape_as(func: Any, source: torch.Tensor, other: torch.Tensor) -> torch.Te
     """A dense source with one element for each of `other`'s real ones turns jagged."""
     reshaper = torch.Tensor.view if name_of(func) == "view_as" else torch.Tensor.reshape
     if isinstance(source, JaggedTensor):
+        if source.shape == other.shape:
+            return torch.ops.aten.alias.default(source)
         return reshape(reshaper, source, other.shape)
     assert isinstance(other, JaggedTensor)
     if source.numel() == other._values.numel() and sorted(other._layout.axes) == [0, 1] and source.shape != other.shape:

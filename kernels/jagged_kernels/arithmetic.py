@@ -16,8 +16,9 @@ def compute_type(dtype: torch.dtype) -> tl.dtype:
 
 
 @triton.jit
-def promote(operand, RESULT: tl.constexpr, COMPUTE: tl.constexpr):
-    """Round to the result's dtype, which torch does before it computes, and widen to COMPUTE."""
+def promote(operand, RESULT: tl.constexpr):
+    """Round to the result's dtype, which torch does before it computes, and widen as `compute_type` does."""
+    COMPUTE: tl.constexpr = tl.float32 if RESULT == tl.float16 or RESULT == tl.bfloat16 else RESULT
     if operand.dtype != RESULT:
         operand = operand.to(COMPUTE).to(RESULT)
     return operand.to(COMPUTE)

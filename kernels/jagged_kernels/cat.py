@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from jagged_kernels import tuning
-from jagged_kernels.launch import kernel
+from jagged_kernels.launch import extent_of, kernel
 from jagged_kernels.packets import as_matrix, as_words, common_vector, divide_span, packet_lanes, store_span
 
 MOST_SLOTS = 8
@@ -62,7 +62,7 @@ def cat_fwd(tensors: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
         return out
     height = math.prod(shape[:dim])
     sources = [as_matrix(as_words(tensor), (height,)) for tensor in tensors if tensor.numel()]
-    target = as_words(out).view(height, -1)
+    target = as_matrix(as_words(out), (height,))
     column = 0
     for index in range(0, len(sources), MOST_SLOTS):
         group = sources[index : index + MOST_SLOTS]
@@ -86,4 +86,5 @@ def _launch(sources: list[torch.Tensor], widths: list[int], out: torch.Tensor) -
         (len(sources), height, width, (*starts, *[0] * spare), (*strides, *[0] * spare), out_stride),
         (out.is_contiguous(), slots, vector, block),
         tuning.active.warps,
+        extent_of(*sources, out),
     )

@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 
 from jagged_kernels import tuning
-from jagged_kernels.launch import kernel
-from jagged_kernels.packets import as_matrix, as_words, common_vector, in_range, load_span, packet_lanes, split_packets
+from jagged_kernels.inverse import token_rows
+from jagged_kernels.launch import extent_of, kernel
+from jagged_kernels.packets import as_matrix, as_words, common_vector, in_range, packet_lanes, split_packets
 
 MOST_SLOTS = 4
 
@@ -30,6 +31,7 @@ def _cat_rows_kernel(
     joined_stride,
     SPLIT: tl.constexpr,
     SCALAR: tl.constexpr,
+    SEARCH: tl.constexpr,
     SLOTS: tl.constexpr,
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -42,16 +44,14 @@ def _cat_rows_kernel(
     """
     first = tl.program_id(0).to(width.dtype) * BLOCK
     token, packet = split_packets(first, width, SCALAR, BLOCK)
+    first_token, last_token = first // width, (first + BLOCK - 1) // width
     for slot in tl.static_range(SLOTS):
         if first < totals[slot] * width:
             inside = token < totals[slot]
             part = packet_lanes(parts_ptr[slot], (token * strides[slot] + packet) * VECTOR, VECTOR)
             if not SPLIT:
                 data = tl.load(part, mask=inside[:, None])
-            if SCALAR:
-                row = load_span(inverses_ptr[slot], first, totals[slot], 1, BLOCK).reshape(BLOCK)
-            else:
-                row = tl.load(inverses_ptr[slot] + token, mask=inside)
+            row = token_rows(inverses_ptr[slot], offsets_ptr[slot], token, first_token, last_token, totals[slot], rows, SEARCH)
             row = tl.minimum(row.to(tl.uint32), (rows - 1).to(tl.uint32)).to(tl.int32)
             moved = token
             if others_ptr is not None:
@@ -100,6 +100,7 @@ def _move(
     matrices = [as_matrix(as_words(part), (part.size(0),)) if part.numel() else joined[:0] for part in parts]
     vector = common_vector(joined.itemsize, joined.size(1), *[matrix.stride(0) for matrix in (*matrices, joined)])
     width, block = joined.size(1) // vector, tuning.active.packets(vector * joined.itemsize)
+    extent = extent_of(joined, *matrices) | rows
     size = 2 if len(parts) <= 2 else MOST_SLOTS
     running = torch.stack(list(offsets)).cumsum(0) if len(parts) > size else None
 
@@ -108,18 +109,19 @@ def _move(
         others = None
         if running is not None:
             others = (running[-1] - running[end - 1])[:-1] + (running[begin - 1, 1:] if begin else 0)
-        slots = [min(slot, end - 1) for slot in range(begin, begin + size)]
-        totals = tuple([matrices[slot].size(0) if slot < end else 0 for slot in range(begin, begin + size)])
+        spare = size - (end - begin)
+        totals = (*[matrix.size(0) for matrix in matrices[begin:end]], *[0] * spare)
         if not any(totals):
             continue
-        offsets_slots, inverse_slots, part_slots = (
-            tuple([tensors[slot] for slot in slots]) for tensors in (offsets, inverses, matrices)
-        )
+        offsets_slots, inverse_slots, part_slots = [
+            (*tensors[begin:end], *[tensors[begin]] * spare) for tensors in (offsets, inverses, matrices)
+        ]
         strides = tuple([part.stride(0) // vector for part in part_slots])
         _cat_rows_kernel.launch(
             tuning.ceil_div(max(totals) * width, block),
             (offsets_slots, inverse_slots, others, part_slots, joined),
             (end - begin, rows, width, totals, joined.size(0), strides, joined.stride(0) // vector),
-            (split, width == 1, size, vector, block),
+            (split, width == 1, width <= tuning.active.search_width, size, vector, block),
             tuning.active.warps,
+            extent,
         )

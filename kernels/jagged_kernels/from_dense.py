@@ -10,14 +10,18 @@ A placement says which entry of `dense [B, S, *F]` token p of row i meets:
 A token that has no such entry meets 0.
 """
 
+import functools
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
 from jagged_kernels import tuning
-from jagged_kernels.arithmetic import apply, compute_type, promote
-from jagged_kernels.launch import Kernel
-from jagged_kernels.packets import as_words, feature_offset, in_range, load_span, packet_lanes, plan_walk, split_packets, store_span
+from jagged_kernels.arithmetic import apply, promote
+from jagged_kernels.inverse import token_rows
+from jagged_kernels.launch import Kernel, extent_of
+from jagged_kernels.packets import Operand, as_words, feature_offset, in_range, load_span, packet_lanes, plan_walk, split_packets, store_span
 
 
 @triton.jit
@@ -32,10 +36,10 @@ def _from_dense_fwd_kernel(
     values_strides,
     dense_strides,
     OP: tl.constexpr,
-    COMPUTE: tl.constexpr,
     PLACEMENT: tl.constexpr,
     RANK: tl.constexpr,
     SCALAR: tl.constexpr,
+    SEARCH: tl.constexpr,
     VALUES_FLAT: tl.constexpr,
     VALUES_LANES: tl.constexpr,
     DENSE_LANES: tl.constexpr,
@@ -58,10 +62,7 @@ def _from_dense_fwd_kernel(
             source = token * values_strides[0] + feature_offset(packet, sizes, values_strides[1:], RANK)
             x = tl.load(packet_lanes(values_ptr, source, VALUES_LANES), mask=inside[:, None])
 
-    if SCALAR:
-        row = load_span(inverse_ptr, first, total, 1, BLOCK).reshape(BLOCK)
-    else:
-        row = tl.load(inverse_ptr + token, mask=inside)
+    row = token_rows(inverse_ptr, offsets_ptr, token, first // width, (first + BLOCK - 1) // width, total, rows, SEARCH)
     found = inside & in_range(row, rows)
     entry = feature_offset(packet, sizes, dense_strides[2:], RANK)
     if PLACEMENT != "column":
@@ -77,7 +78,7 @@ def _from_dense_fwd_kernel(
 
     if OP is not None:
         RESULT: tl.constexpr = out_ptr.dtype.element_ty
-        result = apply(promote(x, RESULT, COMPUTE), promote(result, RESULT, COMPUTE), OP)
+        result = apply(promote(x, RESULT), promote(result, RESULT), OP)
     store_span(out_ptr, first, total * width, result, VECTOR, BLOCK)
 
 
@@ -87,9 +88,8 @@ _computing_kernel = Kernel(_from_dense_fwd_kernel)
 
 def from_dense_fwd(dense: torch.Tensor, offsets: torch.Tensor, inverse: torch.Tensor, placement: str) -> torch.Tensor:
     """The entry of `dense [B, S, *F]` that each token meets, as `[T, *F]`. Bit-exact."""
-    out = dense.new_empty((inverse.size(0), *dense.shape[2:]))
-    if out.numel():
-        _launch(None, as_words(dense), offsets, inverse, as_words(out), None, placement)
+    out = dense.new_empty((inverse.numel(), *dense.shape[2:]))
+    _launch(_copying_kernel, None, as_words(dense), offsets, inverse, as_words(out), None, placement)
     return out
 
 
@@ -102,14 +102,17 @@ def combine_fwd(
     placement: str,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    """`values [T, *F]` combined by `op` with the entry of `dense [B, S, *F]` that each token meets."""
-    out = values.new_empty(values.shape, dtype=dtype)
-    if out.numel():
-        _launch(values, dense, offsets, inverse, out, op, placement)
+    """`values [T, *F]` combined by `op` with the entry of `dense [B, S, *F]` that each token meets.
+
+    A feature axis of `dense` may have size 1, and then broadcasts.
+    """
+    out = torch.empty_like(values, dtype=dtype, memory_format=torch.contiguous_format)
+    _launch(_computing_kernel, values, dense, offsets, inverse, out, op, placement)
     return out
 
 
 def _launch(
+    launcher: Kernel,
     values: torch.Tensor | None,
     dense: torch.Tensor,
     offsets: torch.Tensor,
@@ -118,24 +121,52 @@ def _launch(
     op: str | None,
     placement: str,
 ) -> None:
-    shape, strides, itemsize = tuple(dense.shape), dense.stride(), out.itemsize
-    dense_operand = ((strides[0] | strides[1]) & 15, strides[2:])
-    if values is None:
-        launcher, compute, flat = _copying_kernel, None, True
-        walk = plan_walk(shape[2:], itemsize, dense_operand)
-        values_strides: tuple[int, ...] = (0, 0)
-    else:
-        launcher, compute, flat = _computing_kernel, compute_type(out.dtype), values.is_contiguous()
-        steps = values.stride()
-        walk = plan_walk(shape[2:], itemsize, dense_operand, (steps[0] & 15, steps[1:]))
-        values_strides = (steps[0], *walk.strides[1])
-    vector, width, sizes, feature_strides, lanes = walk
-    total, settings = inverse.size(0), tuning.active
-    block = settings.packets(vector * itemsize)
-    launcher.launch(
-        tuning.ceil_div(total * width, block),
-        (values, dense, offsets, inverse, out),
-        ((total, offsets.size(0) - 1, shape[1], width), sizes, values_strides, strides[:2] + feature_strides[0]),
-        (op, compute, placement, len(sizes), width == 1, flat, lanes[-1], lanes[0], vector, block),
-        settings.warps,
+    count = out.numel()
+    if not count:
+        return
+    total, *features = out.shape
+    _, columns, *dense_features = dense.shape
+    row_stride, column_stride, *dense_steps = dense.stride()
+    if dense_features != features:
+        dense_steps = [step * (size != 1) for step, size in zip(dense_steps, dense_features, strict=True)]
+    extent, rows = count | extent_of(dense), offsets.numel() - 1
+    token_stride, values_operand = 0, None
+    if values is not None and not values.is_contiguous():
+        token_stride, *steps = values.stride()
+        values_operand = token_stride & 15, tuple(steps)
+        extent |= extent_of(values)
+    dense_operand = (row_stride | column_stride) & 15, tuple(dense_steps)
+    width, sizes, dense_strides, values_strides, constants = _plan(
+        tuple(features), out.itemsize, dense_operand, values_operand, op, placement, tuning.active
     )
+    launcher.launch(
+        -(-total * width // constants[-1]),
+        (values, dense, offsets, inverse, out),
+        (
+            (total, rows, columns, width),
+            sizes,
+            (token_stride, *values_strides),
+            (row_stride, column_stride, *dense_strides),
+        ),
+        constants,
+        tuning.active.warps,
+        extent | rows,
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    features: tuple[int, ...],
+    itemsize: int,
+    dense: Operand,
+    values: Operand | None,
+    op: str | None,
+    placement: str,
+    settings: tuning.Tuning,
+) -> tuple[Any, ...]:
+    """All of a launch that stays the same from batch to batch. `values` is None if they are contiguous."""
+    vector, width, sizes, strides, lanes = plan_walk(features, itemsize, *([dense, values] if values else [dense]))
+    search = width <= settings.search_width
+    block = settings.packets(vector * itemsize)
+    constants = op, placement, len(sizes), width == 1, search, values is None, lanes[-1], lanes[0], vector, block
+    return width, sizes, strides[0], strides[-1], constants

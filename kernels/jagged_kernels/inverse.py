@@ -16,9 +16,26 @@ def find_rows(offsets_ptr, position, low, high):
     count = high - low + 1
     while count > 1:
         half = count // 2
-        row = tl.where(tl.load(offsets_ptr + (row + half)) <= position, row + half, row)
+        row = tl.where(tl.load(offsets_ptr + half + row).to(position.dtype) <= position, row + half, row)
         count -= half
     return row
+
+
+@triton.jit
+def token_rows(inverse_ptr, offsets_ptr, token, first_token, last_token, total, rows, SEARCH: tl.constexpr):
+    """The row of each of a tile's tokens; undefined for those at or past `total`.
+
+    Beside a token of a few bytes, its 4-byte entry of the inverse would be a large part of the traffic. With
+    SEARCH only the two ends of the tile are read, and the rows between them are found in the offsets.
+    """
+    if SEARCH:
+        last_row = rows.to(tl.int32)
+        low = tl.load(inverse_ptr + first_token).to(tl.int32)
+        high = tl.load(inverse_ptr + tl.minimum(last_token, total - 1)).to(tl.int32)
+        low = tl.minimum(tl.maximum(low, 0), last_row)
+        return find_rows(offsets_ptr, token, low, tl.minimum(tl.maximum(high, low), last_row))
+    else:
+        return tl.load(inverse_ptr + token, mask=token < total)
 
 
 @triton.jit
@@ -60,5 +77,6 @@ def inverse_offsets_fwd(offsets: torch.Tensor, count: int, step: int = 1) -> tor
             (offsets.size(0) - 1, count, step),
             (block,),
             tuning.active.warps,
+            count | offsets.size(0),
         )
     return out

@@ -8,6 +8,8 @@ All integers of a launch have one width, and a kernel does its address arithmeti
 bits unless every tensor is small enough for 32, which halves the instructions of a narrow copy.
 """
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -64,44 +66,49 @@ class Kernel:
     def launch(
         self,
         programs: int,
-        pointers: tuple[Pointer, ...],
+        pointers: tuple[Any, ...],
         numbers: tuple[Number, ...],
         constants: tuple[Any, ...],
         warps: int,
+        extent: int,
     ) -> None:
-        addresses: list[Any] = []
-        dtypes: list[torch.dtype | None] = []
-        low_bits, extent = _WIDEST_ACCESS, 0
-        for pointer in pointers:
-            if pointer is None:
-                addresses.append(None)
-                dtypes.append(None)
-                continue
-            slots = []
-            for tensor in pointer if isinstance(pointer, tuple) else (pointer,):
-                address = tensor.data_ptr()
-                slots.append(address)
-                low_bits |= address
-                extent |= tensor.untyped_storage().nbytes() | tensor.numel()
-            addresses.append(address if tensor is pointer else tuple(slots))
-            dtypes.append(tensor.dtype)
-        alignment, wide = low_bits & -low_bits, extent >= tuning.active.narrow_index_limit
+        """Run on the current stream of the last pointer's device. `extent` bounds every index: see `extent_of`."""
+        wide = extent >= tuning.active.narrow_index_limit
         if INTERPRETED:
             return self._interpret(programs, pointers, numbers, constants, wide)
-
-        device = tensor.get_device()
+        device = pointers[-1].get_device()
         if device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
-                return self.launch(programs, pointers, numbers, constants, warps)
-        key = (device, alignment, wide, warps, constants, *dtypes)
-        compiled = self._by_call.get(key)
+                return self.launch(programs, pointers, numbers, constants, warps, extent)
+
+        addresses: list[Any] = []
+        key: list[Any] = [device, wide, warps, constants]
+        low_bits = _WIDEST_ACCESS
+        for pointer in pointers:
+            if pointer is None:
+                address, dtype = None, None
+            elif type(pointer) is tuple:
+                address, dtype = tuple([tensor.data_ptr() for tensor in pointer]), pointer[0].dtype
+                low_bits |= functools.reduce(operator.or_, address)
+            else:
+                address, dtype = pointer.data_ptr(), pointer.dtype
+                low_bits |= address
+            addresses.append(address)
+            key.append(dtype)
+        alignment = low_bits & -low_bits
+        compiled = self._by_call.get((alignment, *key))
         if compiled is None:
             variant = Variant(self.signature(pointers, numbers, wide), alignment, constants, warps)
             if (device, variant) not in self.compiled:
                 self.compiled[device, variant] = self.compile(variant)
-            compiled = self._by_call[key] = self.compiled[device, variant]
+            compiled = self._by_call[(alignment, *key)] = self.compiled[device, variant]
+
         stream = torch._C._cuda_getCurrentRawStream(device)
-        compiled[programs, 1, 1](*addresses, *numbers, *constants, stream=stream)
+        if _has_launch_hooks():
+            compiled[programs, 1, 1](*addresses, *numbers, *constants, stream=stream)
+        else:  # as above, less the metadata that only hooks read
+            run, binary, metadata = compiled.run, compiled.function, compiled.packed_metadata
+            run(programs, 1, 1, stream, binary, metadata, None, None, None, *addresses, *numbers, *constants)
 
     def signature(self, pointers: tuple[Pointer, ...], numbers: tuple[Number, ...], wide: bool) -> tuple[Any, ...]:
         """Triton's type for each pointer and integer."""
@@ -169,6 +176,22 @@ class Kernel:
         # Masked-off lanes compute with zeros, which is harmless on a GPU but makes NumPy warn.
         with np.errstate(all="ignore"):
             self.function[(programs,)](*self._convert((*pointers, *numbers), wide, pointer, number), *constants)
+
+
+def _has_launch_hooks() -> bool:
+    hooks = triton.knobs.runtime.launch_enter_hook
+    return bool(getattr(hooks, "calls", hooks))
+
+
+def extent_of(*tensors: torch.Tensor | None) -> int:
+    """A bound, within a factor of two, on the sizes of these tensors and on any index into them."""
+    extent = 0
+    for tensor in tensors:
+        if tensor is not None:
+            extent |= tensor.numel()
+            if not tensor.is_contiguous():
+                extent |= tensor.untyped_storage().nbytes() // tensor.itemsize
+    return extent
 
 
 def kernel(*bits: str) -> Callable[[Any], Kernel]:

@@ -14,6 +14,10 @@ import triton.language as tl
 
 PACKET_BYTES = 16
 
+# The low four bits of a tensor's leading strides, or-ed together, and its feature strides.
+# Whole leading strides would change with every batch, and defeat the caching of plans.
+Operand = tuple[int, tuple[int, ...]]
+
 
 class Walk(NamedTuple):
     """How to visit the features of several operands together."""
@@ -26,12 +30,8 @@ class Walk(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_walk(features: tuple[int, ...], itemsize: int, *operands: tuple[int, tuple[int, ...]]) -> Walk:
-    """Merge feature axes where every operand allows it, and find the widest packet.
-
-    An operand is the low four bits of its leading strides, or-ed together, and its feature strides.
-    Whole leading strides would change with every batch and defeat the cache.
-    """
+def plan_walk(features: tuple[int, ...], itemsize: int, *operands: Operand) -> Walk:
+    """Merge feature axes where every operand allows it, and find the widest packet."""
     axes: list[tuple[int, list[int]]] = []
     for axis, size in enumerate(features):
         steps = [strides[axis] for _, strides in operands]
@@ -66,7 +66,8 @@ def as_words(tensor: torch.Tensor) -> torch.Tensor:
 
 def as_matrix(tensor: torch.Tensor, leading: tuple[int, ...]) -> torch.Tensor:
     """Reshape to `[*leading, width]` with unit stride along the width; copies if the strides demand it."""
-    matrix = tensor.reshape(*leading, -1 if tensor.numel() else 0)
+    shaped = tensor.dim() == len(leading) + 1 and tensor.size(0) == leading[0]
+    matrix = tensor if shaped else tensor.reshape(*leading, -1 if tensor.numel() else 0)
     return matrix if matrix.stride(-1) == 1 or matrix.size(-1) == 1 else matrix.contiguous()
 
 

@@ -6,9 +6,9 @@ import triton.language as tl
 
 from jagged_kernels import tuning
 from jagged_kernels.arithmetic import compute_type
-from jagged_kernels.dense_grad import row_groups
+from jagged_kernels.column_sum import row_groups
 from jagged_kernels.inverse import find_rows
-from jagged_kernels.launch import kernel
+from jagged_kernels.launch import extent_of, kernel
 from jagged_kernels.packets import divide_span, in_range, load_span, store_span
 
 
@@ -117,6 +117,7 @@ def square_mul_fwd(
         (count, rows, tuple(y.shape), y.stride()),
         (compute_type(torch.promote_types(x.dtype, y.dtype)), tile),
         tuning.active.warps,
+        count | rows | extent_of(y),
     )
     return out
 
@@ -139,7 +140,7 @@ def square_mul_bwd(
     if not (count and rows and height and width):
         return x.new_zeros((height, width), dtype=accumulator)
     settings = tuning.active
-    block, block_rows = settings.column_sum_width, 4 * settings.column_sum_rows
+    block, block_rows = settings.column_sum_width, 8 * settings.column_sum_rows
     groups = row_groups(count, height * width, rows, block_rows)
     partials = x.new_empty((groups, height, width), dtype=accumulator)
     _square_mul_bwd_kernel.launch(
@@ -147,6 +148,7 @@ def square_mul_bwd(
         (grad.contiguous(), x.contiguous(), lengths, offsets, order, partials),
         (count, rows, (height, width), groups),
         (block_rows, block),
-        settings.warps,
+        settings.column_sum_warps,
+        count | rows | partials.numel(),
     )
     return partials.sum(0) if groups > 1 else partials[0]

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from jagged_kernels import tuning
-from jagged_kernels.launch import kernel
-from jagged_kernels.packets import as_words, feature_offset, packet_lanes, plan_walk, split_packets
+from jagged_kernels.launch import extent_of, kernel
+from jagged_kernels.packets import PACKET_BYTES, as_words, feature_offset, in_range, packet_lanes, plan_walk, split_packets
 
 
 @triton.jit
@@ -36,11 +36,10 @@ def plan_dense_tiles(rows: int, row_packets: int, packet_bytes: int) -> tuple[in
 
     Short rows take one of a few narrower tiles, so that a new padded length seldom compiles.
     """
-    settings = tuning.active
-    packets = min(settings.dense_tile_bytes // packet_bytes, settings.dense_tile_packets)
-    block = min(packets, settings.dense_tile_width)
+    block = tuning.active.dense_tile_packets
+    packets = block
     if packet_bytes < 8:
-        block //= 2
+        packets, block = 2 * packets, block // 2
     while block >= 4 and row_packets <= block // 4:
         block //= 4
     block_rows = packets // block
@@ -94,26 +93,74 @@ def _to_dense_fwd_kernel(
         tl.store(target, tl.where(real[:, :, None], data, fill[None, None, :]), mask=inside[:, :, None])
 
 
+@kernel("values_ptr", "out_ptr", "fill_word")
+@triton.jit
+def _to_dense_runs_fwd_kernel(
+    values_ptr, offsets_ptr, out_ptr, shape, fill_word, LEFT: tl.constexpr, VECTOR: tl.constexpr, BLOCK: tl.constexpr
+):
+    """As `_to_dense_fwd_kernel`, for contiguous `values [T, width]` whose width allows no wide packet.
+
+    A row is then one run of elements on both sides. A program owns BLOCK whole packets of the output, which
+    it fills element by element. A padded row holds at least one packet, so a packet meets at most two rows.
+    """
+    total, rows, columns, width = shape
+    pitch = columns * width
+    first = tl.program_id(0).to(total.dtype) * BLOCK
+    row = (first + tl.arange(0, BLOCK)) * VECTOR // pitch
+    along = (first + tl.arange(0, BLOCK)) * VECTOR - row * pitch
+    data = tl.full((BLOCK, VECTOR), 0, out_ptr.dtype.element_ty) + fill_word.to(out_ptr.dtype.element_ty)
+    lane = tl.arange(0, VECTOR)[None, :]
+    for later in tl.static_range(2):
+        start, stop = row_bounds(offsets_ptr, row + later, (row + later < rows) & (along + VECTOR > later * pitch), total)
+        run = tl.minimum(stop - start, columns) * width
+        # The lane at which the row's run begins, and the run's first element.
+        lead = later * pitch - along + (pitch - run if LEFT else 0)
+        source = (stop * width - run if LEFT else start * width) - lead
+        data = tl.load((values_ptr + source)[:, None] + lane, mask=in_range(lane - lead[:, None], run[:, None]), other=data)
+    element = (first + tl.arange(0, BLOCK))[:, None] * VECTOR + lane
+    whole = rows * pitch // VECTOR * VECTOR  # as a bound, this lets the store be vectorised
+    tl.store(out_ptr + element, data, mask=element < whole)
+    if (first + BLOCK) * VECTOR > whole:
+        tl.store(out_ptr + element, data, mask=(element >= whole) & (element < rows * pitch))
+
+
 def to_dense_fwd(
     values: torch.Tensor, offsets: torch.Tensor, columns: int, placement: str, fill: complex
 ) -> torch.Tensor:
     """Pad `values [T, *F]` to `[B, columns, *F]`. A long row loses tokens on the padding's side. Bit-exact."""
-    rows = offsets.size(0) - 1
+    rows = offsets.numel() - 1
     out = values.new_empty((rows, columns, *values.shape[1:]))
-    if not out.numel():
+    count = out.numel()
+    if not count:
         return out
     # The repr keeps 0.0 and -0.0 apart in the cache.
     fill_words = _words_of(fill, repr(fill), values.dtype)
-    values = as_words(values)
+    values, left, settings = as_words(values), placement == "left", tuning.active
     shape, strides, itemsize = tuple(values.shape), values.stride(), values.itemsize
     vector, width, sizes, feature_strides, lanes = plan_walk(shape[1:], itemsize, (strides[0] & 15, strides[1:]))
+    pointers = values, offsets, as_words(out)
+    extent = rows * columns * width * vector | extent_of(values)
+
+    if vector * itemsize < 8 and columns * width * vector * itemsize >= PACKET_BYTES and values.is_contiguous():
+        whole, block = PACKET_BYTES // itemsize, settings.run_tile_packets
+        _to_dense_runs_fwd_kernel.launch(
+            tuning.ceil_div(count, whole * block),
+            pointers,
+            ((shape[0], rows, columns, width * vector), fill_words[0]),
+            (left, whole, block),
+            settings.warps,
+            extent,
+        )
+        return out
+
     programs, block_rows, block = plan_dense_tiles(rows, columns * width, vector * itemsize)
     _to_dense_fwd_kernel.launch(
         programs,
-        (values, offsets, as_words(out)),
+        pointers,
         ((shape[0], rows, columns, width), sizes, strides[0], feature_strides[0], fill_words),
-        (placement == "left", len(sizes), width == 1, lanes[0], vector, block_rows, block),
-        tuning.active.warps,
+        (left, len(sizes), width == 1, lanes[0], vector, block_rows, block),
+        settings.warps,
+        extent,
     )
     return out
 

@@ -5,30 +5,31 @@ import dataclasses
 from collections.abc import Iterator
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)  # hashed by identity, as part of the key of cached plans
 class Tuning:
     """Tile sizes are in packets, the up to 16 bytes that a thread moves at once."""
 
-    narrow_index_limit: int = 1 << 30  # bytes; half of int32's range, which leaves room for sums of indices
+    narrow_index_limit: int = 1 << 30  # half of int32's range, which leaves room for sums of indices
     warps: int = 4
     tile_bytes: int = 4096
     tile_packets: int = 512
-    dense_tile_bytes: int = 8192
-    dense_tile_packets: int = 2048
-    dense_tile_width: int = 512
+    search_width: int = 1  # tokens of this many packets or fewer look up their row rather than read it
+    dense_tile_packets: int = 512
+    run_tile_packets: int = 256
     inverse_tile: int = 1024
     square_tile: int = 1024
-    row_sum_warps: int = 4
-    row_sum_packets: int = 128
+    row_sum_warps: int = 2
+    row_sum_packets: int = 64
     row_sum_width: int = 16
     row_sum_depth: int = 32
-    row_sum_stages: int = 3
+    row_sum_stages: int = 4
     row_sum_pieces: int = 8192
     row_sum_min_piece: int = 128
     merge_fan_in: int = 32
-    column_sum_rows: int = 4
+    column_sum_warps: int = 2
+    column_sum_rows: int = 2
     column_sum_width: int = 64
-    column_sum_min_depth: int = 64
+    column_sum_scratch: int = 1 << 21  # elements; more if the input is over 16 times as large
 
     def packets(self, packet_bytes: int) -> int:
         """How many packets one program of a token-driven kernel moves."""

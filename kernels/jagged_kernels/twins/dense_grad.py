@@ -36,7 +36,7 @@ def combine_bwd(
     inverse = row_index if placement == "row" else inverse_offsets_fwd(offsets, grad.size(0))
     assert inverse is not None
     met = None if dense is None else from_dense_fwd(dense, offsets, inverse, placement)
-    wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    wide = grad.float() if grad.dtype in (torch.float16, torch.bfloat16) else grad
     values_grad, met_grad = differentiate(wide, values, met, op)
     if placement == "right":
         dense_grad = to_dense_fwd(met_grad.to(grad.dtype), offsets, columns, placement, 0)

@@ -41,4 +41,4 @@ def combine_fwd(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     met = from_dense_fwd(dense, offsets, inverse, placement).to(dtype)
-    return OPERATIONS[op](values.to(dtype), met, out=met)
+    return OPERATIONS[op](values.to(dtype), met, out=met if met.shape == values.shape else None).contiguous()

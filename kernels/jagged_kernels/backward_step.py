@@ -1,0 +1,59 @@
+"""What the three kernels behind `combine_bwd` share: their operands, and the work for one tile of tokens."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from jagged_kernels.arithmetic import differentiate
+from jagged_kernels.packets import packet_lanes
+
+
+class Backward(NamedTuple):
+    """The arguments that lead each kernel's own. Tensors are matrices with unit stride along the features."""
+
+    inputs: tuple[torch.Tensor | None, ...]  # the gradient, values, dense operand and offsets
+    values_grad: torch.Tensor | None
+    strides: tuple[int, ...]  # of the gradient's and values' tokens, and of the dense operand's rows and columns
+    constants: tuple[Any, ...]  # OP, COMPUTE and VECTOR
+    total: int
+    rows: int
+    width: int  # in packets
+    vector: int
+    accumulator: torch.dtype
+    extent: int
+
+
+@triton.jit
+def load_packets(ptr, offset, mask, COMPUTE: tl.constexpr, VECTOR: tl.constexpr):
+    """Load packets, or stand in for an operand that the derivative does not use."""
+    if ptr is None:
+        return tl.full((), 0, COMPUTE)
+    else:
+        return tl.load(packet_lanes(ptr, offset, VECTOR), mask=tl.expand_dims(mask, -1), other=0).to(COMPUTE)
+
+
+@triton.jit
+def backward_step(
+    grad_ptr,
+    values_ptr,
+    d,
+    values_grad_ptr,
+    token,
+    packet,
+    real,
+    width,
+    strides,
+    OP: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    VECTOR: tl.constexpr,
+):
+    """Store the gradient of some tokens, and return what they add to the dense operand's."""
+    grad = load_packets(grad_ptr, token * strides[0] + packet * VECTOR, real, COMPUTE, VECTOR)
+    x = load_packets(values_ptr, token * strides[1] + packet * VECTOR, real, COMPUTE, VECTOR)
+    values_grad, dense_grad = differentiate(grad, x, d, OP)
+    mask = tl.expand_dims(real, -1)
+    if values_grad_ptr is not None:
+        tl.store(packet_lanes(values_grad_ptr, (token * width + packet) * VECTOR, VECTOR), values_grad, mask=mask)
+    return tl.where(mask, dense_grad, 0)
