@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import jagged
+import jagged.testing
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -45,4 +46,5 @@ def test_the_readme_lists_every_page():
 
 def test_the_reference_names_every_public_function():
     reference = text_of(ROOT / "docs" / "reference.md")
-    assert [name for name in (*jagged.__all__, *jagged.functional.__all__) if name not in reference] == []
+    public = *jagged.__all__, *jagged.functional.__all__, *jagged.testing.__all__
+    assert [name for name in public if name not in reference] == []
