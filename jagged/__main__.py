@@ -186,7 +186,8 @@ def main(argv: list[str] | None = None) -> int:
     except OSError as error:
         parser.error(f"cannot read {source}: {error.strerror}")
     if not any(rows):
-        parser.error(f"found no text in {source}; give a file with one sequence a line")
+        where = f"the first {len(rows):,} lines of {source}" if notes else source
+        parser.error(f"found no text in {where}; give a file with one sequence a line")
 
     total, longest = sum(map(len, rows)), max(map(len, rows))
     print(f"Text:   {source}", *(f"        ({note})" for note in notes), sep="\n")

@@ -80,7 +80,9 @@ def test_a_late_long_line_cannot_inflate_the_padded_batch():
     assert len(notes) == 1
 
 
-@pytest.mark.parametrize("content", [b"", b"\n\r\n", codecs.BOM_UTF8])
+@pytest.mark.parametrize(
+    "content", [b"", b"\n\r\n", codecs.BOM_UTF8, b"\n" * 5000 + b"late"], ids=["empty", "blank", "BOM", "blank batch"]
+)
 def test_a_file_without_text_is_refused(content, text_file, capsys):
     with pytest.raises(SystemExit, match="2"):
         demo.main([text_file(content)])
