@@ -74,7 +74,7 @@ def as_matrix(tensor: torch.Tensor, leading: tuple[int, ...]) -> torch.Tensor:
 @triton.jit
 def in_range(index, limit):
     """`0 <= index < limit`, by one unsigned comparison."""
-    UNSIGNED: tl.constexpr = tl.uint64 if limit.dtype == tl.int64 else tl.uint32
+    UNSIGNED: tl.constexpr = tl.uint64 if index.dtype == tl.int64 or limit.dtype == tl.int64 else tl.uint32
     return index.to(UNSIGNED) < limit.to(UNSIGNED)
 
 

@@ -1,0 +1,82 @@
+"""Without a GPU, the real kernels run in Triton's interpreter, with every access checked against its tensors."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+
+from hypothesis import HealthCheck, settings
+
+import jagged
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+# The `backend` fixture only selects code, so examples can share it.
+_relaxed = {"deadline": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=30, derandomize=True, database=None, **_relaxed)
+settings.register_profile("thorough", max_examples=500, derandomize=False, **_relaxed)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA device")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _common(doctest_namespace):
+    doctest_namespace.update(torch=torch, jagged=jagged)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["triton", "torch"])
+def backend(request, monkeypatch):
+    if request.param == "triton":
+        if not HAS_TRITON:
+            pytest.skip("needs Triton")
+        if not torch.cuda.is_available():
+            _check_accesses(monkeypatch)
+    with jagged.backend(request.param):
+        yield request.param
+
+
+def _check_accesses(monkeypatch):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    from jagged_kernels.launch import Kernel
+
+    spans = []
+    interpret, load, store = Kernel._interpret, InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+
+    def note_spans(self, programs, pointers, *rest):
+        tensors = [t for p in pointers for t in (p if isinstance(p, tuple) else (p,)) if t is not None and t.numel()]
+        last = [sum((size - 1) * step for size, step in zip(t.shape, t.stride(), strict=True)) for t in tensors]
+        spans[:] = [(t.data_ptr(), t.data_ptr() + end * t.itemsize) for t, end in zip(tensors, last, strict=True)]
+        return interpret(self, programs, pointers, *rest)
+
+    def check(pointers, mask):
+        addresses = pointers.data[mask.data.astype(bool)]
+        for first, last in spans:
+            addresses = addresses[(addresses < first) | (addresses > last)]
+        assert not addresses.size, "a kernel reached outside its tensors"
+
+    def checked_load(self, pointers, mask, *rest):
+        check(pointers, mask)
+        return load(self, pointers, mask, *rest)
+
+    def checked_store(self, pointers, value, mask, *rest):
+        check(pointers, mask)
+        return store(self, pointers, value, mask, *rest)
+
+    monkeypatch.setattr(Kernel, "_interpret", note_spans)
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", checked_load)
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_store", checked_store)

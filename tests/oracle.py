@@ -1,0 +1,86 @@
+"""The judge of every operator: the dense operator on each row alone, in float64."""
+
+import contextlib
+
+import torch
+from hypothesis import strategies as st
+
+import jagged
+from jagged_kernels import tuning
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+ALL_DTYPES = [*FLOATS, torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64]
+ALL_DTYPES += [torch.complex64, torch.complex128, torch.float8_e4m3fn, torch.uint16]
+
+# Relative to the size of the terms, a few roundings each. Data lies in [0.5, 2), so zeros always fail.
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-6, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}
+
+# Tiles so small that a few dozen tokens cross every tile boundary and reach every level of a tree sum.
+TINY_TILES = {
+    "tile_packets": 64,
+    "dense_tile_packets": 64,
+    "run_tile_packets": 16,
+    "inverse_tile": 32,
+    "square_tile": 64,
+    "row_sum_min_piece": 8,
+    "merge_fan_in": 2,
+    "column_sum_rows": 1,
+}
+tunings = st.sampled_from([{}, TINY_TILES, {**TINY_TILES, "narrow_index_limit": 0}])
+
+
+@contextlib.contextmanager
+def kernels_under(settings):
+    """Force launch settings, and poison new memory so that an element left unwritten shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with tuning.forced(**settings):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def tensor(data, **options):
+    return torch.tensor(data, device=DEVICE, **options)
+
+
+def randn(*shape, requires_grad=False):
+    return torch.randn(shape, dtype=torch.float64, device=DEVICE, requires_grad=requires_grad)
+
+
+def random_rows(lengths, *features, requires_grad=False):
+    x = jagged.from_lengths(randn(sum(lengths), *features), lengths)
+    return x.requires_grad_(requires_grad)
+
+
+def split(values, x):
+    return list(values.split(x.lengths().tolist())) if len(x) else []
+
+
+def exact(leaf):
+    return leaf.detach().double().requires_grad_()
+
+
+def bits(dense):
+    return dense.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).tolist() if dense.numel() else []
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert bits(actual) == bits(expected)
+
+
+def assert_near(actual, expected, dtype=None, size=1.0):
+    """`size` is the magnitude of the terms behind an element, for a sum in which they may cancel."""
+    tolerance = TOLERANCE[dtype or actual.dtype]
+    torch.testing.assert_close(actual.double(), expected.double(), rtol=tolerance, atol=tolerance * size)
+
+
+def gradients(outputs, weights, leaves):
+    """The gradients of a weighted sum of outputs, with zeros for a leaf that it does not reach."""
+    loss = sum((output * weight).sum() for output, weight in zip(outputs, weights, strict=True))
+    if not (torch.is_tensor(loss) and loss.requires_grad):
+        return [torch.zeros_like(leaf) for leaf in leaves]
+    return torch.autograd.grad(loss, leaves, materialize_grads=True)

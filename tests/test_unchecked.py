@@ -1,0 +1,49 @@
+"""Offsets that nobody checked may give wrong numbers, but no access outside a tensor.
+
+The interpreter checks each access. On a GPU, run this file under compute-sanitizer.
+"""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jagged import JaggedTensor, functional
+from tests.oracle import DEVICE, kernels_under, tensor, tunings
+
+pytestmark = pytest.mark.parametrize("backend", ["triton"], indirect=True)
+
+garbage = st.integers(-5, 50) | st.sampled_from([-(2**31), 2**31 - 1, 2**32 + 3, 2**62, -(2**63)])
+
+
+def garbage_of(size):
+    return st.lists(garbage, min_size=size, max_size=size).map(tensor)
+
+
+def ones(*shape):
+    return torch.ones(shape, device=DEVICE, requires_grad=True)
+
+
+def assert_finishes(result, leaves):
+    grads = torch.autograd.grad(result, leaves, torch.ones_like(result))
+    assert [grad.cpu().shape for grad in grads] == [leaf.shape for leaf in leaves]
+
+
+@given(garbage_of(5), garbage_of(5), st.sampled_from([1, 3, 8]), st.sampled_from(["left", "right"]), tunings)
+def test_tensor_operators(backend, offsets, others, width, side, settings):
+    values = ones(40, width)
+    x, z = (JaggedTensor(values, bad, 20, check=False) for bad in (offsets, others))
+    with kernels_under(settings):
+        assert_finishes(x.to_dense(padding_side=side), [values])
+        assert_finishes(torch.cat([x, z], 1).values(), [values])
+        for dense in (ones(4, 20, width), ones(4, 1, width), ones(20, width)):
+            assert_finishes((x * dense).values(), [values, dense])
+
+
+@given(garbage_of(5), garbage_of(4), garbage_of(12), st.sampled_from([1, 8]), tunings)
+def test_functional_operators(backend, offsets, lengths, inverse, width, settings):
+    dense, x, y = ones(4, 5, width), ones(200), ones(9, 9)
+    with kernels_under(settings):
+        assert_finishes(functional.dense_to_jagged(dense, offsets, inverse, check=False), [dense])
+        square_mul = functional.jagged_dense_elementwise_mul_jagged_out
+        assert_finishes(square_mul(x, y, lengths, offsets, 9, check=False), [x, y])
