@@ -55,7 +55,11 @@ def _check_accesses(monkeypatch):
     from jagged_kernels.launch import Kernel
 
     spans = []
-    interpret, load, store = Kernel._interpret, InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+    interpret, load, store = (
+        Kernel._interpret,
+        InterpreterBuilder.create_masked_load,
+        InterpreterBuilder.create_masked_store,
+    )
 
     def note_spans(self, programs, pointers, *rest):
         tensors = [t for p in pointers for t in (p if isinstance(p, tuple) else (p,)) if t is not None and t.numel()]

@@ -22,9 +22,8 @@ def _checked(name: str | None, source: str) -> str | None:
     return name
 
 
-requested = contextvars.ContextVar(
-    "jagged_backend", default=_checked(os.environ.get("JAGGED_BACKEND") or None, "JAGGED_BACKEND")
-)
+_FROM_ENVIRONMENT = _checked(os.environ.get("JAGGED_BACKEND") or None, "JAGGED_BACKEND")
+requested = contextvars.ContextVar("jagged_backend", default=_FROM_ENVIRONMENT)
 
 
 @contextlib.contextmanager

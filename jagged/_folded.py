@@ -14,13 +14,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from jagged import _layout, _offsets, _routing, _torch
 from jagged._layout import Layout
-from jagged._tensor import JaggedTensor, borrow, build
+from jagged._tensor import JaggedTensor, borrow
 from jagged._wrapper import Wrapper
 
-_RESHAPES = frozenset({"view", "reshape", "_unsafe_view", "unflatten"})
-# These reach for memory without passing through dispatch, which a wrapper does not have.
+_RESHAPES = frozenset({"view", "reshape", "unflatten"})
+# These reach for memory without passing through dispatch, and refuse a subclass.
 _NEED_MEMORY = frozenset(
-    {"tolist", "numpy", "data_ptr", "untyped_storage", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__"}
+    {"tolist", "numpy", "data_ptr", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__"}
     | {"__repr__", "__format__"}
 )
 
@@ -59,19 +59,22 @@ class FoldedTensor(Wrapper):
         leaves = _torch.tree_leaves((args, kwargs))
         source = next(leaf for leaf in leaves if isinstance(leaf, FoldedTensor))
         total, name = source._values.size(0), _routing.name_of(func)
+        if torch.Tag.inplace_view in func.tags and name != "detach_":
+            raise NotImplementedError(f"{name} cannot reshape folded values in place; use the out-of-place operator")
         # Gradients stay plain, but a checkpoint's recomputation must go as the first pass did.
-        remembers = torch.is_grad_enabled() or not _torch.in_backward()
+        remembers = torch.is_grad_enabled() or not _torch.in_backward() or name == "alias"
 
         def rewrap(out: torch.Tensor) -> torch.Tensor:
             same = next((leaf for leaf in leaves if isinstance(leaf, Wrapper) and leaf._values is out), None)
             if same is not None:
                 return same
             per_value = not isinstance(out, Wrapper) and out.dim() > 0 and statically_known_true(out.size(0) == total)
-            return _around(out, source._layout) if per_value and remembers else out
+            if per_value and remembers:
+                return _around(out, source._layout)
+            # Torch is about to make this a view of the wrapper, so it must not be one of the values already.
+            return out.data if func.is_view and not isinstance(out, Wrapper) else out
 
         def run() -> Any:
-            if name in _RESHAPES and (features := _unfolded_features(name, *args)) is not None:
-                return build(source._values.view(total, *features), source._layout)
             plain_args, plain_kwargs = _torch.tree_map_only(FoldedTensor, Wrapper._plain, (args, kwargs or {}))
             return _torch.tree_map_only(torch.Tensor, rewrap, func(*plain_args, **plain_kwargs))
 
@@ -81,7 +84,12 @@ class FoldedTensor(Wrapper):
 
 
 def _around(values: torch.Tensor, layout: Layout) -> FoldedTensor:
-    return FoldedTensor._around(values, layout, values.shape, values.stride())
+    if type(values) is not torch.Tensor:
+        return FoldedTensor._around(values, layout, values.shape, values.stride())
+    # Unlike a wrapper, this shares the version counter of the values, and so of the JaggedTensor's.
+    flat = _torch.sharing_versions(FoldedTensor, values)
+    flat._values, flat._layout = values, layout
+    return flat
 
 
 def _unfolded_features(name: str, flat: FoldedTensor, *arguments: Any) -> list[int] | None:

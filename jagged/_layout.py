@@ -93,9 +93,7 @@ def contiguous_strides(shape: Sequence[int]) -> list[int]:
     return strides[::-1]
 
 
-def check_rows(
-    offsets: torch.Tensor, total: int, max_len: int | None, name: str, knowledge: _offsets.Knowledge
-) -> int:
+def check_rows(offsets: torch.Tensor, total: int, max_len: int | None, name: str, knowledge: _offsets.Knowledge) -> int:
     """Check `offsets` against the number of values and the bound, and return the longest row."""
     end, longest = _offsets.summarize(offsets, name, knowledge)
     if end != total:

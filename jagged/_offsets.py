@@ -173,7 +173,7 @@ def derive(combine: Callable[..., torch.Tensor], parents: Sequence[torch.Tensor]
         offsets = combine(parents, dtype)
     hosts = [known(parent).host_if_known() for parent in parents]
     knowledge = track(offsets)
-    if not any(host is None for host in hosts):
+    if all(host is not None for host in hosts):
         knowledge.pending = functools.partial(combine, hosts, torch.int64)
     return offsets
 

@@ -127,7 +127,7 @@ class JaggedTensor(Wrapper):
         real, dense = (layout.restore(padding.to_dense(t, self._offsets, columns, side)) for t in (real, values))
         return torch.where(real, dense, torch.as_tensor(padding_value).to(dense).expand_as(dense))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         with _torch.no_torch_function():
             return _printing.describe(self)
 
@@ -155,7 +155,9 @@ class JaggedTensor(Wrapper):
                 return _pass_through(func, args, kwargs or {})
             if not kwargs:
                 return rule(func, *args)
-            return rule(func, *args, **kwargs) if args and "out" not in kwargs else _run_rule(rule, func, args, kwargs)
+            if args and "out" not in kwargs and "axis" not in kwargs:
+                return rule(func, *args, **kwargs)
+            return _run_rule(rule, func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -167,10 +169,12 @@ class JaggedTensor(Wrapper):
 
 
 def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: bool) -> Any:
+    if _torch.in_functional_grad():  # it hides the subclass from the front, and differentiates as if padded
+        raise NotImplementedError("torch.func cannot differentiate through a JaggedTensor; use torch.autograd.grad")
     entry = _routing.dispatch_rule_for[func]
     if entry is None:
         # Inference mode skips the autograd layer, where composite operators normally come apart.
-        result = func.decompose(*args, **kwargs)
+        result = _torch.decompose(func, *args, **kwargs)
         if result is NotImplemented:
             raise _routing.unsupported(func)
         return result
@@ -199,13 +203,15 @@ def _pass_through(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 
 
 def _run_rule(rule: _routing.Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Spare rules two spellings: a first operand given by keyword, and `out=`."""
-    kwargs = dict(kwargs)
-    if not args:
-        args = [kwargs.pop(key) for key in ("condition", "input", "self", "tensors") if key in kwargs][:1] or args
+    """Spare rules three spellings: a first operand given by keyword, `axis=` for `dim=`, and `out=`."""
+    kwargs = {"dim" if key == "axis" else key: value for key, value in kwargs.items()}
+    if not args and (first := next((key for key in ("condition", "input", "self", "tensors") if key in kwargs), None)):
+        args = [kwargs.pop(first)]
     out = kwargs.pop("out", None)
     if out is None:
         return rule(func, *args, **kwargs)
+    if not any(isinstance(operand, JaggedTensor) for operand in _tensors_in((*args, *kwargs.values()))):
+        raise _routing.unsupported(func, "as the `out` of dense operands")
     result = rule(getattr(func, "overloadpacket", func), *args, **kwargs)
     if not isinstance(result, torch.Tensor) or isinstance(result, JaggedTensor) != isinstance(out, JaggedTensor):
         raise _routing.unsupported(func, "unless `out` is one tensor, jagged exactly when the result is")
@@ -305,7 +311,9 @@ def gradient_values(grad: torch.Tensor, layout: Layout, shape: torch.Size) -> to
     layout.require_same_rows(grad._layout, "backward")
     # Undoing a reshape may put a batch or ragged axis of size 1 on a neighbour of size 1.
     if grad._layout.axes != layout.axes and 1 not in (layout.rows, layout.max_len):
-        raise ValueError(f"backward: the batch and ragged axes are {layout.axes}, but {grad._layout.axes} in the gradient")
+        raise ValueError(
+            f"backward: the batch and ragged axes are {layout.axes}, but {grad._layout.axes} in the gradient"
+        )
     values = unwrap(grad)
     return values if values.shape == shape else values.reshape(shape)
 
@@ -326,7 +334,8 @@ class _Borrow(torch.autograd.Function):
     def forward(ctx: Any, values: torch.Tensor, layout: Layout) -> torch.Tensor:
         ctx.form, ctx.probe = (layout, values.shape), None
         # A leaf is only ever edited without history, by an optimiser, and that does no harm.
-        if not (_torch.view_base(values).is_leaf or _torch.is_traced(values)):
+        base = _torch.view_base(values)
+        if not ((base.is_leaf and base.requires_grad) or _torch.is_traced(values)):
             ctx.probe = _torch.version_probe(Wrapper._plain(values))
             ctx.version = _torch.version_of(ctx.probe)
         # torch refuses to edit a view that was made inside a Function.
@@ -350,7 +359,7 @@ class _Unwrap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        grad = grad.resolve_conj().resolve_neg()
+        grad = torch.zeros_like(grad) if _torch.is_zero_tensor(grad) else grad.resolve_conj().resolve_neg()
         return wrap(grad, ctx.layout) if torch.is_grad_enabled() else build(grad, ctx.layout)
 
 

@@ -58,9 +58,19 @@ def refuses_edits(tensor: torch.Tensor) -> bool:
     return tensor._is_view() and autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT
 
 
-def share_storage(view: torch.Tensor, base: torch.Tensor) -> None:
-    """Give two wrappers one storage object, which is how the compiler learns that they alias."""
-    torch._functionalize_unsafe_set(view, base)  # type: ignore[attr-defined]
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Whether this is autograd's stand-in for zeros, which has no memory."""
+    return tensor._is_zerotensor()
+
+
+def sharing_versions(cls: type[torch.Tensor], tensor: torch.Tensor) -> Any:
+    """`tensor` as an instance of `cls`, with the same memory and version counter."""
+    return torch.Tensor._make_subclass(cls, tensor)
+
+
+def in_functional_grad() -> bool:
+    """Whether `torch.func.grad` or its kin is running. Below dispatch, their only trace is this message."""
+    return "torch.func" in (torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() or "")
 
 
 def in_forward_ad() -> bool:
@@ -91,6 +101,14 @@ def below_autograd(function: Callable[..., Any], *args: Any) -> Any:
             return function(*args)
     finally:
         torch._C._set_grad_enabled(recording)
+
+
+def decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Run a composite operator as its parts, or return NotImplemented."""
+    key = torch._C.DispatchKey.ADInplaceOrView
+    # One that marks its result as a view, such as `narrow`, must get a result that is not marked yet.
+    with torch._C._SetExcludeDispatchKeyGuard(key, op.has_kernel_for_dispatch_key(key)):
+        return op.decompose(*args, **kwargs)
 
 
 def tensor_contents(tensor: torch.Tensor) -> str:

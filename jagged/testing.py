@@ -6,7 +6,7 @@ and contents come from a drawn seed, so examples are quick to make and shrink to
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
@@ -20,7 +20,7 @@ from jagged._tensor import JaggedTensor
 __all__ = ["assert_close", "jagged_tensors", "lengths", "offsets", "tensors"]
 
 T = TypeVar("T")
-Given = T | st.SearchStrategy[T]
+Given: TypeAlias = T | st.SearchStrategy[T]
 
 _FLOATS = st.sampled_from([torch.float32, torch.float64, torch.float16, torch.bfloat16])
 _OFFSET_DTYPES = st.sampled_from([torch.int64, torch.int32])
@@ -40,7 +40,9 @@ def lengths(draw: st.DrawFn, rows: Given[int] | None = None, *, min_len: int = 0
     count = draw(st.integers(0, 9)) if rows is None else _draw(draw, rows)
     kind = draw(st.sampled_from(["short", "sparse", "giant", "blocks", "equal"]))
     spare = max(max_total - count * min_len, 0)
-    around_blocks = st.builds(lambda power, step: 2**power + step, st.integers(1, spare.bit_length() + 1), st.integers(-1, 1))
+    around_blocks = st.builds(
+        lambda power, step: 2**power + step, st.integers(1, spare.bit_length() + 1), st.integers(-1, 1)
+    )
     length = {"sparse": st.sampled_from([0, 0, 0, 1, 5]), "giant": st.integers(0, 2), "blocks": around_blocks}
     if kind == "equal":
         wanted = [draw(st.integers(0, min(spare // max(count, 1), 9))) + min_len] * count
@@ -118,7 +120,9 @@ def _random(count: int, dtype: torch.dtype, generator: torch.Generator) -> torch
         signs = torch.randint(2, (count,), generator=generator) * 2 - 1
         return ((torch.rand(count, generator=generator, dtype=torch.float64) * 1.5 + 0.5) * signs).to(dtype)
     limit = 2 if dtype is torch.bool else 256
-    return torch.randint(limit, ((count + 1) * dtype.itemsize,), generator=generator, dtype=torch.uint8).view(dtype)[:count]
+    return torch.randint(limit, ((count + 1) * dtype.itemsize,), generator=generator, dtype=torch.uint8).view(dtype)[
+        :count
+    ]
 
 
 @st.composite
@@ -152,7 +156,9 @@ def assert_close(actual: Any, expected: Any, **options: Any) -> None:
         return torch.testing.assert_close(actual, expected, **options)
     if any(dense):
         raise AssertionError("one side is a dense tensor and the other has rows; convert one, or pass unbind()")
-    found, wanted = (side.unbind(side._layout.axes[0]) if isinstance(side, JaggedTensor) else side for side in (actual, expected))
+    found, wanted = (
+        side.unbind(side._layout.axes[0]) if isinstance(side, JaggedTensor) else side for side in (actual, expected)
+    )
     if len(found) != len(wanted):
         raise AssertionError(f"there are {len(found)} rows, but {len(wanted)} were expected")
     for index, (row, model) in enumerate(zip(found, wanted, strict=True)):

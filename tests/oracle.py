@@ -64,7 +64,9 @@ def exact(leaf):
 
 
 def bits(dense):
-    return dense.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).tolist() if dense.numel() else []
+    return (
+        dense.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).tolist() if dense.numel() else []
+    )
 
 
 def assert_same_bits(actual, expected):

@@ -8,7 +8,17 @@ from hypothesis import strategies as st
 import jagged
 from jagged import JaggedTensor, testing
 from jagged.functional import cat
-from tests.oracle import ALL_DTYPES, DEVICE, assert_same_bits, gradients, kernels_under, randn, random_rows, tensor, tunings
+from tests.oracle import (
+    ALL_DTYPES,
+    DEVICE,
+    assert_same_bits,
+    gradients,
+    kernels_under,
+    randn,
+    random_rows,
+    tensor,
+    tunings,
+)
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -32,7 +42,9 @@ def test_plain_cat_promotes_and_differentiates():
     assert cat([tensor([1, 2]), tensor([])]).dtype == torch.float32
     leaves = [tensor([], requires_grad=True), randn(2, 1, requires_grad=True), randn(2, 3).half().requires_grad_()]
     weights = randn(2, 4)
-    torch.testing.assert_close(gradients([cat(leaves, -1)], [weights], leaves), gradients([torch.cat(leaves, 1)], [weights], leaves))
+    torch.testing.assert_close(
+        gradients([cat(leaves, -1)], [weights], leaves), gradients([torch.cat(leaves, 1)], [weights], leaves)
+    )
 
 
 def test_plain_cat_of_hundreds_and_of_one():

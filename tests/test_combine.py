@@ -54,7 +54,11 @@ def test_values_and_gradients(kind, broadcast, data, x, op, extra, settings):
     assert_near(result.values(), torch.cat(rows) if rows else twins[0])
     for index, gradient in zip(wanted, found, strict=True):
         assert type(gradient) is torch.Tensor
-        terms = max(x.max_len, len(x), 1) * max(grad[:1].numel(), 1) if broadcast else max(x.max_len, 9) * (kind != "padded")
+        terms = (
+            max(x.max_len, len(x), 1) * max(grad[:1].numel(), 1)
+            if broadcast
+            else max(x.max_len, 9) * (kind != "padded")
+        )
         assert_near(gradient, expected[index], size=1 + 2 * terms**0.5 if index else 1)
 
 
@@ -110,7 +114,10 @@ def test_second_derivative(kind, op):
 @pytest.mark.parametrize("kind", LEADING)
 def test_complex_gradients(kind):
     x = random_rows([2, 0, 3], 2)
-    leaves = [torch.randn_like(t, dtype=torch.complex128).requires_grad_() for t in (x.values(), randn(*LEADING[kind](3, 3), 2))]
+    leaves = [
+        torch.randn_like(t, dtype=torch.complex128).requires_grad_()
+        for t in (x.values(), randn(*LEADING[kind](3, 3), 2))
+    ]
     assert torch.autograd.gradcheck(lambda v, d: (x.with_values(v) * d).values(), leaves, fast_mode=True)
 
 

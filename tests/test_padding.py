@@ -63,7 +63,9 @@ def test_to_dense_is_bit_exact(x, side, extra, settings):
     assert_same_bits(dense, padded(x.values(), x.lengths().tolist(), columns, side, fill))
 
 
-@given(testing.lengths(), st.sampled_from([1, 3, 5]), st.sampled_from([torch.uint8, torch.half, torch.int]), sides, tunings)
+@given(
+    testing.lengths(), st.sampled_from([1, 3, 5]), st.sampled_from([torch.uint8, torch.half, torch.int]), sides, tunings
+)
 @example([7, 0, 1, 7], 1, torch.half, "left", {})
 def test_to_dense_of_narrow_contiguous_values(lengths, width, dtype, side, settings):
     values = (torch.arange(sum(lengths) * width, device=DEVICE) % 100 + 1).to(dtype).view(-1, width)

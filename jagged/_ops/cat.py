@@ -31,7 +31,7 @@ def _indices(offsets: list[torch.Tensor], totals: Sequence[int]) -> tuple[list[t
 
 @registered("cat_rows(Tensor[] parts, Tensor[] offsets) -> Tensor", lambda parts, offsets: _fake_cat(parts, 0))
 def _cat_rows(parts: list[torch.Tensor], offsets: list[torch.Tensor]) -> torch.Tensor:
-    return launchers_for(parts[0]).cat_rows_fwd(parts, *_indices(offsets, [part.size(0) for part in parts]))
+    return launchers_for(parts[0]).cat_rows_fwd(parts, *_indices(offsets, [part.shape[0] for part in parts]))
 
 
 @registered(

@@ -13,9 +13,8 @@ from jagged_kernels.twins.dense_grad import differentiate
 _LINEAR = ("add", "sub", "rsub")
 
 
-def fused_dtype(values: torch.Tensor, dense: torch.Tensor, op: str) -> torch.dtype | None:
+def fused_dtype(dtype: torch.dtype, other: torch.dtype, op: str) -> torch.dtype | None:
     """The result's dtype, or None if the kernel does not compute this case."""
-    dtype, other = values.dtype, dense.dtype
     if dtype is not other:
         if op in ("sub", "rsub") and torch.bool in (dtype, other):
             return None
@@ -34,7 +33,7 @@ def fused_dtype(values: torch.Tensor, dense: torch.Tensor, op: str) -> torch.dty
 def _combine(
     values: torch.Tensor, dense: torch.Tensor, offsets: torch.Tensor, op: str, placement: str, dtype: torch.dtype
 ) -> torch.Tensor:
-    inverse = inverse_offsets(offsets, values.size(0))
+    inverse = inverse_offsets(offsets, values.shape[0])
     return launchers_for(values).combine_fwd(values, dense, offsets, inverse, op, placement, dtype)
 
 

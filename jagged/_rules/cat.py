@@ -13,57 +13,76 @@ from jagged._layout import Layout, larger
 from jagged._ops import cat as kernels
 from jagged._ops.indices import uniform_offsets
 from jagged._routing import implements, unsupported
-from jagged._rules.broadcasting import common_layout, gather_dense
+from jagged._rules.broadcasting import align
 from jagged._tensor import JaggedTensor, unwrap, wrap
 
 _INT32_LIMIT = 2**31
 
 
 @implements("cat", "concat", "concatenate")
-def cat(func: Any, tensors: Sequence[torch.Tensor], dim: int = 0, axis: int | None = None) -> torch.Tensor:
+def cat(func: Any, tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
     """Along the batch or the ragged axis, a dense tensor counts as rows of one length."""
-    require_same_device("cat", tensors)
-    x = next(tensor for tensor in tensors if isinstance(tensor, JaggedTensor))
-    layout, dim = x._layout, positive_dim(dim if axis is None else axis, x.dim(), "cat")
-    tensors = [tensor for tensor in kernels.promoted(tensors) if not kernels.is_placeholder(tensor)]
-    if any(isinstance(tensor, JaggedTensor) and tensor._layout.axes != layout.axes for tensor in tensors):
-        raise ValueError("cat: the tensors have their batch and ragged axes in different places; transpose them alike")
-    batch, ragged = layout.axes
-    free_dims = (ragged,) if dim == ragged else (dim, ragged, batch)
-    kernels.require_same_sizes(tensors, free_dims)
-    if dim not in layout.axes:
-        return _cat_features(func, tensors, dim)
-
-    parts, offsets = zip(*(_as_rows(tensor, x) for tensor in tensors), strict=True)
-    totals, bounds = [part.size(0) for part in parts], [tensor.size(ragged) for tensor in tensors]
-    narrow = x._offsets.dtype is torch.int32 and sum(totals) < _INT32_LIMIT
-    dtype = torch.int32 if narrow else torch.int64
-    if dim == ragged:
-        joined = _offsets.derive(_add_offsets, offsets, dtype)
-        return wrap(kernels.cat_rows(list(parts), list(offsets)), Layout(joined, layout.rows, sum(bounds), layout.axes))
-    appended = _offsets.derive(functools.partial(_append_offsets, totals), offsets, dtype)
-    rows = sum(tensor.size(batch) for tensor in tensors)
-    return wrap(kernels.cat(list(parts), 0), Layout(appended, rows, functools.reduce(larger, bounds), layout.axes))
+    x = tensors[list(map(type, tensors)).index(JaggedTensor)]
+    assert isinstance(x, JaggedTensor)
+    dim = positive_dim(dim, x.dim(), "cat")
+    tensors = _alike(tensors, x, dim)
+    if dim == x._layout.axes[1]:
+        return _cat_ragged(tensors, x)
+    return _cat_batch(tensors, x) if dim == x._layout.axes[0] else _cat_features(func, tensors, x, dim)
 
 
-def _cat_features(func: Any, tensors: Sequence[torch.Tensor], dim: int) -> JaggedTensor:
-    x, layout, rank = common_layout(func, tensors)
-    parts = []
+def _alike(tensors: Sequence[torch.Tensor], x: JaggedTensor, dim: int) -> list[torch.Tensor]:
+    """The tensors in one dtype and without placeholders, once they are found to fit together."""
+    axes, dtype, device, regular = x._layout.axes, x.dtype, x.device, True
     for tensor in tensors:
-        if isinstance(tensor, JaggedTensor):
-            parts.append(unwrap(tensor))
-        else:
-            part = gather_dense(func, tensor, x, layout, rank)
-            parts.append(part.expand(x._values.size(0), *part.shape[1:]))
+        regular = regular and tensor.dtype is dtype and tensor.device == device and tensor.dim() != 1
+        if type(tensor) is JaggedTensor and tensor._layout.axes != axes:
+            raise ValueError("cat: the tensors have their batch and ragged axes in different places; transpose alike")
+    if not regular:
+        require_same_device("cat", tensors)
+        tensors = [tensor for tensor in kernels.promoted(tensors) if not kernels.is_placeholder(tensor)]
+    kernels.require_same_sizes(tensors, (dim,) if dim == axes[1] else (dim, *axes))
+    return list(tensors)
+
+
+def _cat_features(func: Any, tensors: list[torch.Tensor], x: JaggedTensor, dim: int) -> JaggedTensor:
+    layout, parts = align(func, tensors)
+    total = x._values.shape[0]
+    for index, tensor in enumerate(tensors):
+        if type(tensor) is not JaggedTensor:  # one entry may stand for all values
+            parts[index] = parts[index].expand(total, *parts[index].shape[1:])
     return wrap(kernels.cat(parts, layout.values_dim(dim)), layout)
 
 
-def _as_rows(tensor: torch.Tensor, x: JaggedTensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Values and offsets."""
-    if isinstance(tensor, JaggedTensor):
-        return unwrap(tensor), tensor._offsets
-    dense = x._layout.standardize(tensor)
-    return dense.flatten(0, 1), uniform_offsets(x._offsets, dense.size(0), dense.size(1))
+def _cat_ragged(tensors: list[torch.Tensor], x: JaggedTensor) -> JaggedTensor:
+    parts, offsets, dtype = _as_rows(tensors, x)
+    bound = sum([tensor.shape[x._layout.axes[1]] for tensor in tensors])
+    layout = Layout(_offsets.derive(_add_offsets, offsets, dtype), x._layout.rows, bound, x._layout.axes)
+    return wrap(kernels.cat_rows(parts, offsets), layout)
+
+
+def _cat_batch(tensors: list[torch.Tensor], x: JaggedTensor) -> JaggedTensor:
+    parts, offsets, dtype = _as_rows(tensors, x)
+    rows, bounds = ([tensor.shape[axis] for tensor in tensors] for axis in x._layout.axes)
+    appended = _offsets.derive(functools.partial(_append_offsets, [part.shape[0] for part in parts]), offsets, dtype)
+    return wrap(kernels.cat(parts, 0), Layout(appended, sum(rows), functools.reduce(larger, bounds), x._layout.axes))
+
+
+def _as_rows(
+    tensors: list[torch.Tensor], x: JaggedTensor
+) -> tuple[list[torch.Tensor], list[torch.Tensor], torch.dtype]:
+    """Each tensor's values and offsets, and a dtype for the result's offsets: `x`'s if the total fits it."""
+    parts, offsets, like = [], [], x._layout.offsets
+    for tensor in tensors:
+        if type(tensor) is JaggedTensor:
+            parts.append(unwrap(tensor))
+            offsets.append(tensor._offsets)
+        else:
+            dense = x._layout.standardize(tensor)
+            parts.append(dense.flatten(0, 1))
+            offsets.append(uniform_offsets(like, dense.size(0), dense.size(1)))
+    narrow = like.dtype is torch.int32 and sum([part.shape[0] for part in parts]) < _INT32_LIMIT
+    return parts, offsets, torch.int32 if narrow else torch.int64
 
 
 def _add_offsets(offsets: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
@@ -79,9 +98,8 @@ def _append_offsets(totals: Sequence[int], offsets: Sequence[torch.Tensor], dtyp
 
 
 @implements("stack")
-def stack(func: Any, tensors: Sequence[torch.Tensor], dim: int = 0, axis: int | None = None) -> torch.Tensor:
+def stack(func: Any, tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
     """The new axis is a feature axis, wherever it stands."""
-    dim = dim if axis is None else axis
     if not any(isinstance(tensor, JaggedTensor) for tensor in tensors):
         return torch.stack(list(tensors), dim)
     if len({tensor.dim() for tensor in tensors}) != 1:

@@ -8,7 +8,7 @@ import torch
 
 from jagged import _offsets
 from jagged._layout import Layout, contiguous_strides
-from jagged._routing import Builtin, implements, unsupported
+from jagged._routing import Builtin, implements, name_of, unsupported
 from jagged._tensor import JaggedTensor, build, unwrap, wrap
 
 dispatch_rule = functools.partial(implements, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
@@ -63,10 +63,12 @@ def new_gradient(func: Any, x: JaggedTensor, size: Sequence[int], stride: Sequen
     return build(values, x._layout, stride)
 
 
-@implements("repeat", dispatch=False)
+@implements("repeat", "tile", dispatch=False)
 def repeat(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> JaggedTensor:
     given = [*listed, *named.values()]
     counts = given[0] if isinstance(given[0], (list, tuple)) else given
+    if name_of(func) == "tile":
+        counts = [*[1] * (x.dim() - len(counts)), *counts]
     if len(counts) != x.dim() or any(counts[axis] != 1 for axis in x._layout.axes):
         raise unsupported(func, "except along its feature axes")
     return wrap(unwrap(x).repeat(1, *x._layout.features(counts)), x._layout)

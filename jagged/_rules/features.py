@@ -20,10 +20,10 @@ class DimArgument(NamedTuple):
     """Where an operator takes its axes: its position among the arguments, and its default."""
 
     position: int
-    default: int | None = None
+    default: int | tuple[int, ...] | None = None
 
     def keyword(self, kwargs: dict[str, Any]) -> str:
-        return next((key for key in ("axis", "dims") if key in kwargs), "dim")
+        return "dims" if "dims" in kwargs else "dim"
 
     def read(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], rank: int) -> list[int] | None:
         """The logical axes of a call, or None if it names none."""
@@ -35,7 +35,7 @@ class DimArgument(NamedTuple):
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], dims: Sequence[int]) -> Any:
         """Repeat a call with other axes, as a list if the caller gave a list."""
-        given = args[self.position] if len(args) > self.position else kwargs.get(self.keyword(kwargs))
+        given = args[self.position] if len(args) > self.position else kwargs.get(self.keyword(kwargs), self.default)
         replacement = list(dims) if isinstance(given, (list, tuple)) else dims[0]
         if len(args) > self.position:
             return func(*args[: self.position], replacement, *args[self.position + 1 :], **kwargs)
@@ -60,13 +60,13 @@ def along_features(
     return wrap_all(result, layout.removing(dims) if dropped else layout)
 
 
-def one_operand(dim: DimArgument, func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
+def one_operand(dim: DimArgument, func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
     require_only_first(func, x, args, kwargs)
     dims = dim.read(func, (x, *args), kwargs, x.dim())
     return along_features(func, dim, (unwrap(x), *args), kwargs, x._layout, dims)
 
 
-def several_operands(dim: DimArgument, func: Any, *args: Any, **kwargs: Any) -> Any:
+def several_operands(dim: DimArgument, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Every tensor operand has an entry for each value; these operators do not all broadcast one."""
     x, _, rank = common_layout(func, [*args, *kwargs.values()])
     dims = dim.read(func, args, kwargs, rank)
@@ -82,7 +82,7 @@ def several_operands(dim: DimArgument, func: Any, *args: Any, **kwargs: Any) -> 
     return along_features(func, dim, list(map(per_value, operands)), options, layout, dims)
 
 
-def in_place(name: str, rule: Any, func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
+def in_place(name: str, rule: Any, func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
     """Compute beside `x` and copy back. The derivative may need the old values, so it gets its own."""
     source = x.clone() if any(isinstance(t, torch.Tensor) and is_recorded(t) for t in (x, *args)) else x
     return pointwise_in_place(torch.Tensor.copy_, x, rule(getattr(torch.ops.aten, name), source, *args, **kwargs))
@@ -95,11 +95,13 @@ _ALONG = [
     (one_operand, DimArgument(1), "cumsum cumprod cummax cummin logcumsumexp index_select index_fill"),
     (one_operand, DimArgument(1, -1), "sort argsort glu"),
     (one_operand, DimArgument(2, -1), f"topk kthvalue diff {_FFTS}"),
+    (one_operand, DimArgument(2, (-2, -1)), "fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2"),
+    (one_operand, DimArgument(2), "fft_fftn fft_ifftn fft_rfftn fft_irfftn"),
     (one_operand, DimArgument(2, 1), "normalize"),
     (one_operand, DimArgument(2), "roll repeat_interleave"),
     (one_operand, DimArgument(4, -1), "gumbel_softmax"),
     (several_operands, DimArgument(1), "gather scatter scatter_add scatter_reduce"),
-    (several_operands, DimArgument(2), "take_along_dim _softmax_backward_data _log_softmax_backward_data"),
+    (several_operands, DimArgument(2), "cross take_along_dim _softmax_backward_data _log_softmax_backward_data"),
     (several_operands, DimArgument(2, 1), "cosine_similarity"),
     (several_operands, DimArgument(2, -1), "linalg_cross linalg_vecdot"),
 ]
@@ -108,6 +110,22 @@ for _rule, _dim, _names in _ALONG:
         _bound = implements(_name, derivative=_SOUND)(functools.partial(_rule, _dim))
         if hasattr(torch.Tensor, f"{_name}_"):
             implements(f"{_name}_")(functools.partial(in_place, _name, _bound))
+
+
+@implements("index_add", "index_copy", dispatch=False)
+def index_update(func: Any, x: JaggedTensor, dim: int, index: torch.Tensor, source: torch.Tensor, **kwargs: Any) -> Any:
+    """The index is shared by all values, so it must not be aligned with the rows."""
+    if isinstance(index, JaggedTensor):
+        raise unsupported(func, "as the index")
+    return several_operands(DimArgument(2), _with_index(func, index), x, source, dim, **kwargs)
+
+
+def _with_index(func: Any, index: torch.Tensor) -> Any:
+    def call(x: torch.Tensor, source: torch.Tensor, dim: int, **kwargs: Any) -> torch.Tensor:
+        return func(x, dim, index, source, **kwargs)
+
+    call.__name__, call.__module__ = name_of(func), "torch"
+    return call
 
 
 @implements("flip", derivative=_SOUND)
@@ -136,8 +154,16 @@ def last_axes(count: int, func: Any, x: JaggedTensor, *args: Any, **kwargs: Any)
     return _on_last_axes(count, func, x, args, kwargs)
 
 
-for _count, _names in enumerate(("one_hot bucketize isin", "linear diag_embed", "tril triu")):
+for _count, _names in enumerate(("one_hot bucketize isin", "linear", "tril triu")):
     implements(*_names.split())(functools.partial(last_axes, _count))
+
+
+@implements("diag_embed")
+def diag_embed(func: Any, x: JaggedTensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Any:
+    dims = [positive_dim(dim, x.dim() + 1, "diag_embed") for dim in (dim1, dim2)]
+    if min(dims) <= max(x._layout.axes):
+        raise unsupported(func, "unless dim1 and dim2 follow the batch and ragged axes")
+    return last_axes(1, func, x, offset, *(dim - x.dim() - 1 for dim in dims))
 
 
 @implements("layer_norm", "rms_norm", "native_layer_norm", "_fused_rms_norm")

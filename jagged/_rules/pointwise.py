@@ -7,7 +7,7 @@ import torch
 
 from jagged._ops.combine import combine, fused_dtype
 from jagged._routing import POINTWISE, POINTWISE_IN_PLACE, Builtin, implements, name_of, unsupported
-from jagged._rules.broadcasting import align, align_call, place_dense, wrap_all
+from jagged._rules.broadcasting import align, align_call, common_layout, place_dense, wrap_all
 from jagged._tensor import JaggedTensor, borrow, build, mutate, unwrap, wrap
 
 _SOUND = Builtin.SOUND_WITHIN_ROWS
@@ -75,6 +75,9 @@ def pointwise_in_place(func: Any, target: Any, *args: Any, **kwargs: Any) -> Any
         )
     # The target joins only to fix the rows; its values reach `func` through `mutate`.
     frame = build(target._values, target._layout) if target.requires_grad else target
+    for operand in (*args, *kwargs.values()):
+        if isinstance(operand, torch.Tensor) and operand.dim() > target.dim():
+            raise ValueError(f"{name_of(func)}: {list(operand.shape)} does not broadcast to {list(target.shape)}")
     _, (_, *operands), options = align_call(func, (frame, *args), kwargs)
     return mutate(target, lambda values: func(values, *operands, **options), (*operands, *options.values()))
 
@@ -96,17 +99,17 @@ for _ops, _names in _FUSED.items():
 
 
 def _fused(func: Any, op: str, x: JaggedTensor, dense: torch.Tensor) -> JaggedTensor | None:
-    layout, (total, *features) = x._layout, x._values.shape
-    rank = len(features) + 2
+    layout, shape = x._layout, x._values.shape
+    rank = len(shape) + 1
     if not rank - max(layout.axes) <= dense.dim() <= rank:
         return None
     placed, placement = place_dense(func, dense, layout, rank)
-    dtype = fused_dtype(x._values, dense, op)
+    dtype = fused_dtype(x._values.dtype, dense.dtype, op)
     if placement is None or dtype is None:
         return None
-    values, (_, _, *dense_features) = unwrap(x), placed.shape
-    if dense_features != features and any(b != 1 and a != b for a, b in zip(features, dense_features, strict=True)):
-        values = values.expand(total, *torch.broadcast_shapes(features, dense_features))
+    values, features = unwrap(x), placed.shape[2:]
+    if features != shape[1:] and any(b != 1 and a != b for a, b in zip(shape[1:], features, strict=True)):
+        values = values.expand(shape[0], *torch.broadcast_shapes(shape[1:], features))
     return wrap(combine(values, placed, x._offsets, op, placement, dtype, layout.max_len), layout)
 
 
@@ -148,6 +151,9 @@ def broadcast_tensors(func: Any, *tensors: Any) -> tuple[JaggedTensor, ...]:
 def expand_as(func: Any, source: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     """A dense source turns jagged: expanded to the padded shape, it would count padding as values."""
     if isinstance(source, JaggedTensor):
-        return source.expand(other.shape)
+        sizes = list(other.shape)
+        if isinstance(other, JaggedTensor):
+            sizes[common_layout(func, (source, other))[1].axes[1]] = -1
+        return source.expand(sizes)
     layout, (values, target) = align(func, (source, other.detach()))
     return borrow(values.expand_as(target), layout)

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from jagged._layout import STANDARD_AXES
 from jagged._ops import padding
 from jagged._routing import Builtin, implements, name_of, unsupported
-from jagged._rules.broadcasting import require_only_first
+from jagged._rules.broadcasting import align, require_only_first
 from jagged._rules.cat import stack
 from jagged._rules.features import DimArgument, along_features, axis_name
 from jagged._rules.pointwise import pointwise
@@ -17,13 +18,15 @@ _SOUND = Builtin.SOUND_WITHIN_ROWS
 _FIRST, _SECOND = DimArgument(1), DimArgument(2)
 
 
-def reduce(dim: DimArgument, func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
+def reduce(dim: DimArgument, func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
     """The result is jagged if it reduces only features, and dense if it reduces the batch and ragged axes."""
     require_only_first(func, x, args, kwargs)
     layout, operands = x._layout, (unwrap(x), *args)
     dims = dim.read(func, operands, kwargs, x.dim())
     if dims == [] and name_of(func) not in ("any", "all"):  # only for these two does no axis mean none
         dims = None
+    if dims is None and name_of(func) in ("argmax", "argmin") and layout.axes != STANDARD_AXES:
+        raise unsupported(func, "without `dim` after a transpose, since it counts along the values")
     if dims is None:
         result = func(*operands, **kwargs)
     elif all(axis in dims for axis in layout.axes):
@@ -34,7 +37,9 @@ def reduce(dim: DimArgument, func: Any, x: JaggedTensor, *args: Any, **kwargs: A
     def with_both_axes(reduced: torch.Tensor) -> torch.Tensor:
         return layout.restore(reduced.unsqueeze(0)) if reduced.dim() == x._values.dim() else reduced
 
-    return with_both_axes(result) if isinstance(result, torch.Tensor) else type(result)(list(map(with_both_axes, result)))
+    return (
+        with_both_axes(result) if isinstance(result, torch.Tensor) else type(result)(list(map(with_both_axes, result)))
+    )
 
 
 implements(
@@ -61,6 +66,11 @@ def norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     if of_matrix and (dims is None or any(axis in dims for axis in x._layout.axes)):
         raise unsupported(func, f"as a matrix norm {axis_name(x._layout, dims)}")
     return reduce(_SECOND, func, x, *args, **kwargs)
+
+
+@implements("dist", dispatch=False)
+def dist(func: Any, x: torch.Tensor, other: torch.Tensor, p: float = 2) -> torch.Tensor:
+    return func(*align(func, (x, other))[1], p)
 
 
 @implements("quantile", "nanquantile", dispatch=False)

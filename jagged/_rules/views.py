@@ -30,10 +30,7 @@ def view_of(
 ) -> JaggedTensor:
     # Torch makes a view share its base's version counter, which an inference tensor cannot.
     with _offsets.counting_edits(not x.is_inference()):
-        view = build(values, layout or x._layout, strides)
-    if _torch.is_traced(values):
-        _torch.share_storage(view, x)
-    return view
+        return build(values, layout or x._layout, strides)
 
 
 def feature_dim(func: Any, x: JaggedTensor, dim: int) -> tuple[int, int]:
@@ -162,7 +159,14 @@ def scatter_into_zeros(func: Any, grad: JaggedTensor, sizes: Sequence[int], dim:
 
 
 def _pieces(x: JaggedTensor, values: Sequence[torch.Tensor], layout: Layout) -> list[JaggedTensor]:
-    return [borrow(piece, layout) if is_recorded(x) else view_of(x, piece, layout) for piece in values]
+    if is_recorded(x):
+        return [borrow(piece, layout) for piece in values]
+    pieces = [view_of(x, piece, layout) for piece in values]
+    if not torch.is_grad_enabled():
+        return pieces
+    # As views made without gradients they refuse an edit that needs them, which `x` would not learn of.
+    with torch.no_grad():
+        return [torch.ops.aten.alias.default(piece) for piece in pieces]
 
 
 @implements("split", "split_with_sizes", "chunk", "tensor_split", "unsafe_split", "unsafe_chunk")
@@ -182,8 +186,11 @@ def unbind(func: Any, x: JaggedTensor, dim: int = 0) -> tuple[torch.Tensor, ...]
 
 
 @implements("unfold")
-def unfold(func: Any, x: JaggedTensor, dimension: int, size: int, step: int) -> JaggedTensor:
-    return _pieces(x, [unwrap(x).unfold(feature_dim(func, x, dimension)[1], size, step)], x._layout)[0]
+def unfold(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
+    if func is torch.nn.functional.unfold:  # a different operator of the same name
+        raise unsupported(func)
+    dim, *window = args or [kwargs.pop("dimension")]
+    return _pieces(x, [unwrap(x).unfold(feature_dim(func, x, dim)[1], *window, **kwargs)], x._layout)[0]
 
 
 @implements("diagonal")
@@ -252,8 +259,7 @@ def view(func: Any, x: JaggedTensor, shape: Any, strides: Any = None) -> torch.T
         values = x._values.view(x._values.size(0), *features)
         shape = layout.arrange(layout.rows, layout.max_len, features)
         return view_of(x, values, layout, contiguous_strides(shape) if x.is_contiguous() else None)
-    if (folded := _folded(x, x._values, shape, copy=False)) is not None:
-        return folded
+    # No folding here: a composite operator that asks for it goes on to count with the padded sizes.
     raise _cannot_reshape(func, x, shape)
 
 
@@ -267,9 +273,9 @@ def reshape(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Ten
     if list(shape).count(-1) > 1:
         raise ValueError(f"{name_of(func)}: only one size can be -1, but the shape is {list(shape)}")
     reshaped, copy = _reshaped(x, shape), name_of(func) == "reshape"
-    if reshaped is None or (shape[0] == -1 and len(shape) < x.dim()):
-        if (folded := _folded(x, x.values(), shape, copy)) is not None:
-            return folded
+    may_fold = reshaped is None or (shape[0] == -1 and len(shape) < x.dim())
+    if may_fold and (folded := _folded(x, x.values(), shape, copy)) is not None:
+        return folded
     if reshaped is None:
         raise _cannot_reshape(func, x, shape)
     layout, features = reshaped

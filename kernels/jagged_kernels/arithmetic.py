@@ -16,16 +16,16 @@ def compute_type(dtype: torch.dtype) -> tl.dtype:
 
 
 @triton.jit
-def promote(operand, RESULT: tl.constexpr):
+def promote(operand: tl.tensor, RESULT: tl.constexpr) -> tl.tensor:
     """Round to the result's dtype, which torch does before it computes, and widen as `compute_type` does."""
-    COMPUTE: tl.constexpr = tl.float32 if RESULT == tl.float16 or RESULT == tl.bfloat16 else RESULT
+    COMPUTE: tl.constexpr = tl.float32 if tl.float16 == RESULT or tl.bfloat16 == RESULT else RESULT
     if operand.dtype != RESULT:
         operand = operand.to(COMPUTE).to(RESULT)
     return operand.to(COMPUTE)
 
 
 @triton.jit
-def divide(numerator, denominator):
+def divide(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
     # Triton's `/` is approximate in float32, and torch's is not.
     if numerator.dtype == tl.float32:
         numerator, denominator = tl.broadcast(numerator, denominator)
@@ -35,7 +35,7 @@ def divide(numerator, denominator):
 
 
 @triton.jit
-def apply(x, d, OP: tl.constexpr):
+def apply(x: tl.tensor, d: tl.tensor, OP: tl.constexpr) -> tl.tensor:
     if OP == "add":
         return x + d
     elif OP == "sub":
@@ -51,7 +51,7 @@ def apply(x, d, OP: tl.constexpr):
 
 
 @triton.jit
-def differentiate(grad, x, d, OP: tl.constexpr):
+def differentiate(grad: tl.tensor, x: tl.tensor, d: tl.tensor, OP: tl.constexpr) -> tl.tuple:
     """The gradients of `apply` for `x` and for `d`."""
     if OP == "add":
         return grad, grad

@@ -26,7 +26,9 @@ class Backward(NamedTuple):
 
 
 @triton.jit
-def load_packets(ptr, offset, mask, COMPUTE: tl.constexpr, VECTOR: tl.constexpr):
+def load_packets(
+    ptr: tl.tensor, offset: tl.tensor, mask: tl.tensor, COMPUTE: tl.constexpr, VECTOR: tl.constexpr
+) -> tl.tensor:
     """Load packets, or stand in for an operand that the derivative does not use."""
     if ptr is None:
         return tl.full((), 0, COMPUTE)
@@ -36,19 +38,19 @@ def load_packets(ptr, offset, mask, COMPUTE: tl.constexpr, VECTOR: tl.constexpr)
 
 @triton.jit
 def backward_step(
-    grad_ptr,
-    values_ptr,
-    d,
-    values_grad_ptr,
-    token,
-    packet,
-    real,
-    width,
-    strides,
+    grad_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    d: tl.tensor,
+    values_grad_ptr: tl.tensor,
+    token: tl.tensor,
+    packet: tl.tensor,
+    real: tl.tensor,
+    width: tl.tensor,
+    strides: tl.tuple,
     OP: tl.constexpr,
     COMPUTE: tl.constexpr,
     VECTOR: tl.constexpr,
-):
+) -> tl.tensor:
     """Store the gradient of some tokens, and return what they add to the dense operand's."""
     grad = load_packets(grad_ptr, token * strides[0] + packet * VECTOR, real, COMPUTE, VECTOR)
     x = load_packets(values_ptr, token * strides[1] + packet * VECTOR, real, COMPUTE, VECTOR)

@@ -9,7 +9,7 @@ import triton.language as tl
 from jagged_kernels import tuning
 from jagged_kernels.inverse import token_rows
 from jagged_kernels.launch import extent_of, kernel
-from jagged_kernels.packets import as_matrix, as_words, common_vector, in_range, packet_lanes, split_packets
+from jagged_kernels.packets import as_matrix, common_vector, in_range, packet_lanes, split_packets
 
 MOST_SLOTS = 4
 
@@ -17,26 +17,26 @@ MOST_SLOTS = 4
 @kernel("parts_ptr", "joined_ptr")
 @triton.jit
 def _cat_rows_kernel(
-    offsets_ptr,
-    inverses_ptr,
-    others_ptr,
-    parts_ptr,
-    joined_ptr,
-    count,
-    rows,
-    width,
-    totals,
-    joined_total,
-    strides,
-    joined_stride,
+    offsets_ptr: tl.tuple,
+    inverses_ptr: tl.tuple,
+    others_ptr: tl.tensor,
+    parts_ptr: tl.tuple,
+    joined_ptr: tl.tensor,
+    count: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    totals: tl.tuple,
+    joined_total: tl.tensor,
+    strides: tl.tuple,
+    joined_stride: tl.tensor,
     SPLIT: tl.constexpr,
     SCALAR: tl.constexpr,
     SEARCH: tl.constexpr,
     SLOTS: tl.constexpr,
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
-):
-    """Copy `count` parts `[T_k, D]` into `joined [sum T_k, D]`, or back if SPLIT; sizes are in packets.
+) -> None:
+    """Copy `count` parts `[T_k, D]` into `joined [sum T_k, D]`, or back if SPLIT; `width` is in packets.
 
     A token moves up by the tokens that the other parts put before it: through its own row for earlier
     parts, and up to that row for later ones. `others [B]` holds that count for parts outside this launch.
@@ -48,10 +48,12 @@ def _cat_rows_kernel(
     for slot in tl.static_range(SLOTS):
         if first < totals[slot] * width:
             inside = token < totals[slot]
-            part = packet_lanes(parts_ptr[slot], (token * strides[slot] + packet) * VECTOR, VECTOR)
+            part = packet_lanes(parts_ptr[slot], token * strides[slot] + packet * VECTOR, VECTOR)
             if not SPLIT:
                 data = tl.load(part, mask=inside[:, None])
-            row = token_rows(inverses_ptr[slot], offsets_ptr[slot], token, first_token, last_token, totals[slot], rows, SEARCH)
+            row = token_rows(
+                inverses_ptr[slot], offsets_ptr[slot], token, first_token, last_token, totals[slot], rows, SEARCH
+            )
             row = tl.minimum(row.to(tl.uint32), (rows - 1).to(tl.uint32)).to(tl.int32)
             moved = token
             if others_ptr is not None:
@@ -61,7 +63,7 @@ def _cat_rows_kernel(
                     if other < count:
                         moved += tl.load(offsets_ptr[other] + (1 if other < slot else 0) + row).to(width.dtype)
             lands = (inside & in_range(moved, joined_total))[:, None]
-            joined = packet_lanes(joined_ptr, (moved * joined_stride + packet) * VECTOR, VECTOR)
+            joined = packet_lanes(joined_ptr, moved * joined_stride + packet * VECTOR, VECTOR)
             if SPLIT:
                 tl.store(part, tl.load(joined, mask=lands, other=0), mask=inside[:, None])
             else:
@@ -72,7 +74,7 @@ def cat_rows_fwd(
     parts: Sequence[torch.Tensor], offsets: Sequence[torch.Tensor], inverses: Sequence[torch.Tensor]
 ) -> torch.Tensor:
     """Values whose row i is row i of every part `[T_k, *F]` in turn. Offsets share a dtype. Bit-exact."""
-    joined = parts[0].new_empty((sum([part.size(0) for part in parts]), *parts[0].shape[1:]))
+    joined = parts[0].new_empty(sum([part.shape[0] for part in parts]), *parts[0].shape[1:])
     _move(parts, joined, offsets, inverses, split=False)
     return joined
 
@@ -93,35 +95,49 @@ def _move(
     inverses: Sequence[torch.Tensor],
     split: bool,
 ) -> None:
-    rows = offsets[0].size(0) - 1
+    rows, count, settings = offsets[0].numel() - 1, len(parts), tuning.active
     if not (joined.numel() and rows):
         return
-    joined = as_matrix(as_words(joined), (joined.size(0),))
-    matrices = [as_matrix(as_words(part), (part.size(0),)) if part.numel() else joined[:0] for part in parts]
-    vector = common_vector(joined.itemsize, joined.size(1), *[matrix.stride(0) for matrix in (*matrices, joined)])
-    width, block = joined.size(1) // vector, tuning.active.packets(vector * joined.itemsize)
+    joined = as_matrix(joined, joined.shape[:1])
+    matrices = [as_matrix(part, part.shape[:1]) if part.numel() else joined[:0] for part in parts]
+    (joined_total, features), joined_stride = joined.shape, joined.stride()[0]
+    totals, strides = [matrix.shape[0] for matrix in matrices], [matrix.stride()[0] for matrix in matrices]
+    vector = common_vector(joined.itemsize, features, joined_stride, *strides)
+    width, block, slots = (
+        features // vector,
+        settings.packets(vector * joined.itemsize),
+        2 if count <= 2 else MOST_SLOTS,
+    )
     extent = extent_of(joined, *matrices) | rows
-    size = 2 if len(parts) <= 2 else MOST_SLOTS
-    running = torch.stack(list(offsets)).cumsum(0) if len(parts) > size else None
+    running = torch.stack(list(offsets)).cumsum(0) if count > slots else None
 
-    for begin in range(0, len(parts), size):
-        end = min(begin + size, len(parts))
+    for begin in range(0, count, slots):
+        group, spare = slice(begin, begin + slots), max(begin + slots - count, 0)
+        longest = max(totals[group])
+        if not longest:
+            continue
         others = None
         if running is not None:
-            others = (running[-1] - running[end - 1])[:-1] + (running[begin - 1, 1:] if begin else 0)
-        spare = size - (end - begin)
-        totals = (*[matrix.size(0) for matrix in matrices[begin:end]], *[0] * spare)
-        if not any(totals):
-            continue
-        offsets_slots, inverse_slots, part_slots = [
-            (*tensors[begin:end], *[tensors[begin]] * spare) for tensors in (offsets, inverses, matrices)
-        ]
-        strides = tuple([part.stride(0) // vector for part in part_slots])
+            others = (running[-1] - running[group][-1])[:-1] + (running[begin - 1, 1:] if begin else 0)
         _cat_rows_kernel.launch(
-            tuning.ceil_div(max(totals) * width, block),
-            (offsets_slots, inverse_slots, others, part_slots, joined),
-            (end - begin, rows, width, totals, joined.size(0), strides, joined.stride(0) // vector),
-            (split, width == 1, width <= tuning.active.search_width, size, vector, block),
-            tuning.active.warps,
+            tuning.ceil_div(longest * width, block),
+            (
+                (*offsets[group], *[offsets[0]] * spare),
+                (*inverses[group], *[inverses[0]] * spare),
+                others,
+                (*matrices[group], *[joined] * spare),
+                joined,
+            ),
+            (
+                slots - spare,
+                rows,
+                width,
+                (*totals[group], *[0] * spare),
+                joined_total,
+                (*strides[group], *[0] * spare),
+                joined_stride,
+            ),
+            (split, width == 1, width <= settings.search_width, slots, vector, block),
+            settings.warps,
             extent,
         )

@@ -15,23 +15,23 @@ from jagged_kernels.tuning import ceil_div
 @kernel()
 @triton.jit
 def _column_sum_bwd_kernel(
-    grad_ptr,
-    values_ptr,
-    dense_ptr,
-    offsets_ptr,
-    order_ptr,
-    values_grad_ptr,
-    partial_ptr,
-    shape,
-    groups,
-    strides,
+    grad_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    dense_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    values_grad_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    shape: tl.tuple,
+    groups: tl.tensor,
+    strides: tl.tuple,
     OP: tl.constexpr,
     COMPUTE: tl.constexpr,
     VECTOR: tl.constexpr,
     SCALAR: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """`grad [T, D]` to `partial [groups, S, D]`, whose sum over groups is the table's gradient.
 
     A program owns BLOCK packets of the table for one group of rows. It takes them longest first and

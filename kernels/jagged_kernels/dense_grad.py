@@ -22,21 +22,21 @@ from jagged_kernels.to_dense import dense_tile, plan_dense_tiles, row_bounds
 @kernel()
 @triton.jit
 def _padded_bwd_kernel(
-    grad_ptr,
-    values_ptr,
-    dense_ptr,
-    offsets_ptr,
-    values_grad_ptr,
-    dense_grad_ptr,
-    shape,
-    strides,
+    grad_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    dense_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    values_grad_ptr: tl.tensor,
+    dense_grad_ptr: tl.tensor,
+    shape: tl.tuple,
+    strides: tl.tuple,
     OP: tl.constexpr,
     COMPUTE: tl.constexpr,
     VECTOR: tl.constexpr,
     SCALAR: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """`grad [T, D]` to `dense_grad [B, S, D]`, which is 0 in the padding. A program owns a tile of that."""
     total, rows, columns, width = shape
     row, first, flat, inside = dense_tile(rows, columns * width, BLOCK_ROWS, BLOCK)

@@ -21,20 +21,29 @@ from jagged_kernels import tuning
 from jagged_kernels.arithmetic import apply, promote
 from jagged_kernels.inverse import token_rows
 from jagged_kernels.launch import Kernel, extent_of
-from jagged_kernels.packets import Operand, as_words, feature_offset, in_range, load_span, packet_lanes, plan_walk, split_packets, store_span
+from jagged_kernels.packets import (
+    as_words,
+    feature_offset,
+    in_range,
+    load_span,
+    packet_lanes,
+    plan_walk,
+    split_packets,
+    store_span,
+)
 
 
 @triton.jit
 def _from_dense_fwd_kernel(
-    values_ptr,
-    dense_ptr,
-    offsets_ptr,
-    inverse_ptr,
-    out_ptr,
-    shape,
-    sizes,
-    values_strides,
-    dense_strides,
+    values_ptr: tl.tensor,
+    dense_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    inverse_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    shape: tl.tuple,
+    sizes: tl.tuple,
+    values_strides: tl.tuple,
+    dense_strides: tl.tuple,
     OP: tl.constexpr,
     PLACEMENT: tl.constexpr,
     RANK: tl.constexpr,
@@ -45,7 +54,7 @@ def _from_dense_fwd_kernel(
     DENSE_LANES: tl.constexpr,
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """`dense [B, S, *F]`, and `values [T, *F]` if there is an OP, to a contiguous `out [T, *F]`.
 
     A program owns BLOCK consecutive packets of the output, so row lengths do not affect the balance.
@@ -88,7 +97,7 @@ _computing_kernel = Kernel(_from_dense_fwd_kernel)
 
 def from_dense_fwd(dense: torch.Tensor, offsets: torch.Tensor, inverse: torch.Tensor, placement: str) -> torch.Tensor:
     """The entry of `dense [B, S, *F]` that each token meets, as `[T, *F]`. Bit-exact."""
-    out = dense.new_empty((inverse.numel(), *dense.shape[2:]))
+    out = dense.new_empty(inverse.numel(), *dense.shape[2:])
     _launch(_copying_kernel, None, as_words(dense), offsets, inverse, as_words(out), None, placement)
     return out
 
@@ -121,52 +130,46 @@ def _launch(
     op: str | None,
     placement: str,
 ) -> None:
-    count = out.numel()
-    if not count:
+    extent = out.numel()
+    if not extent:
         return
-    total, *features = out.shape
-    _, columns, *dense_features = dense.shape
-    row_stride, column_stride, *dense_steps = dense.stride()
-    if dense_features != features:
-        dense_steps = [step * (size != 1) for step, size in zip(dense_steps, dense_features, strict=True)]
-    extent, rows = count | extent_of(dense), offsets.numel() - 1
-    token_stride, values_operand = 0, None
+    values_strides = None
     if values is not None and not values.is_contiguous():
-        token_stride, *steps = values.stride()
-        values_operand = token_stride & 15, tuple(steps)
-        extent |= extent_of(values)
-    dense_operand = (row_stride | column_stride) & 15, tuple(dense_steps)
-    width, sizes, dense_strides, values_strides, constants = _plan(
-        tuple(features), out.itemsize, dense_operand, values_operand, op, placement, tuning.active
+        values_strides, extent = values.stride(), extent | extent_of(values)
+    rows, settings = offsets.numel() - 1, tuning.active
+    programs, numbers, constants = _plan(
+        out.shape, out.itemsize, rows, dense.shape, dense.stride(), values_strides, op, placement, settings
     )
-    launcher.launch(
-        -(-total * width // constants[-1]),
-        (values, dense, offsets, inverse, out),
-        (
-            (total, rows, columns, width),
-            sizes,
-            (token_stride, *values_strides),
-            (row_stride, column_stride, *dense_strides),
-        ),
-        constants,
-        tuning.active.warps,
-        extent | rows,
-    )
+    pointers = values, dense, offsets, inverse, out
+    launcher.launch(programs, pointers, numbers, constants, settings.warps, extent | rows | extent_of(dense))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=256)
 def _plan(
-    features: tuple[int, ...],
+    shape: torch.Size,
     itemsize: int,
-    dense: Operand,
-    values: Operand | None,
+    rows: int,
+    dense_shape: torch.Size,
+    dense_strides: tuple[int, ...],
+    values_strides: tuple[int, ...] | None,
     op: str | None,
     placement: str,
     settings: tuning.Tuning,
-) -> tuple[Any, ...]:
-    """All of a launch that stays the same from batch to batch. `values` is None if they are contiguous."""
-    vector, width, sizes, strides, lanes = plan_walk(features, itemsize, *([dense, values] if values else [dense]))
-    search = width <= settings.search_width
-    block = settings.packets(vector * itemsize)
-    constants = op, placement, len(sizes), width == 1, search, values is None, lanes[-1], lanes[0], vector, block
-    return width, sizes, strides[0], strides[-1], constants
+) -> tuple[int, tuple[Any, ...], tuple[Any, ...]]:
+    """The program count, integers and constants, which every layer that sees a batch shares.
+
+    `values_strides` is None if the values are contiguous.
+    """
+    total, features = shape[0], shape[1:]
+    dense_steps = tuple([step * (size != 1) for step, size in zip(dense_strides[2:], dense_shape[2:], strict=True)])
+    operands = [((dense_strides[0] | dense_strides[1]) & 15, dense_steps)]
+    if values_strides:
+        operands.append((values_strides[0] & 15, values_strides[1:]))
+    vector, width, sizes, strides, lanes = plan_walk(features, itemsize, *operands)
+    block, search, flat = settings.packets(vector * itemsize), width <= settings.search_width, not values_strides
+    token_stride = values_strides[0] if values_strides else 0
+    return (
+        tuning.ceil_div(total * width, block),
+        ((total, rows, dense_shape[1], width), sizes, (token_stride, *strides[-1]), dense_strides[:2] + strides[0]),
+        (op, placement, len(sizes), width == 1, search, flat, lanes[-1], lanes[0], vector, block),
+    )

@@ -10,7 +10,7 @@ from jagged_kernels.packets import store_span
 
 
 @triton.jit
-def find_rows(offsets_ptr, position, low, high):
+def find_rows(offsets_ptr: tl.tensor, position: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     """For each position, the last row in `[low, high]` that starts at or before it, else `low`."""
     row = tl.full(position.shape, 0, tl.int32) + low
     count = high - low + 1
@@ -22,7 +22,16 @@ def find_rows(offsets_ptr, position, low, high):
 
 
 @triton.jit
-def token_rows(inverse_ptr, offsets_ptr, token, first_token, last_token, total, rows, SEARCH: tl.constexpr):
+def token_rows(
+    inverse_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    token: tl.tensor,
+    first_token: tl.tensor,
+    last_token: tl.tensor,
+    total: tl.tensor,
+    rows: tl.tensor,
+    SEARCH: tl.constexpr,
+) -> tl.tensor:
     """The row of each of a tile's tokens; undefined for those at or past `total`.
 
     Beside a token of a few bytes, its 4-byte entry of the inverse would be a large part of the traffic. With
@@ -39,7 +48,9 @@ def token_rows(inverse_ptr, offsets_ptr, token, first_token, last_token, total, 
 
 
 @triton.jit
-def _bracket_rows(offsets_ptr, first, last, rows, PROBES: tl.constexpr):
+def _bracket_rows(
+    offsets_ptr: tl.tensor, first: tl.tensor, last: tl.tensor, rows: tl.tensor, PROBES: tl.constexpr
+) -> tl.tuple:
     """The rows of two positions. Many probes a step cut the chain of dependent loads to three or four."""
     position = tl.where(tl.arange(0, 2) == 0, first, last)
     row = tl.full((2,), 0, tl.int32)
@@ -54,7 +65,9 @@ def _bracket_rows(offsets_ptr, first, last, rows, PROBES: tl.constexpr):
 
 @kernel()
 @triton.jit
-def _inverse_offsets_fwd_kernel(offsets_ptr, out_ptr, rows, count, step, BLOCK: tl.constexpr):
+def _inverse_offsets_fwd_kernel(
+    offsets_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, count: tl.tensor, step: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     """`offsets [B + 1]` to `out [count]`. A program owns BLOCK entries, however many rows they span.
 
     It searches all rows for its two ends, then only the rows between them for each entry.

@@ -125,7 +125,7 @@ class Kernel:
         names = self.function.arg_names
         types = (*variant.signature, *["constexpr"] * len(variant.constants))
         constants = dict(zip(names[len(variant.signature) :], variant.constants, strict=True))
-        aligned = {}
+        aligned: dict[tuple[int, ...], Any] = {}
         for index, kind in enumerate(variant.signature):
             if kind == "constexpr":
                 constants[names[index]] = None

@@ -65,21 +65,21 @@ def as_words(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def as_matrix(tensor: torch.Tensor, leading: tuple[int, ...]) -> torch.Tensor:
-    """Reshape to `[*leading, width]` with unit stride along the width; copies if the strides demand it."""
-    shaped = tensor.dim() == len(leading) + 1 and tensor.size(0) == leading[0]
-    matrix = tensor if shaped else tensor.reshape(*leading, -1 if tensor.numel() else 0)
-    return matrix if matrix.stride(-1) == 1 or matrix.size(-1) == 1 else matrix.contiguous()
+    """Reshape to `[*leading, width]` words with unit stride along the width; copies if the strides demand it."""
+    if tensor.shape[:-1] != leading or tensor.dtype is torch.complex128:
+        tensor = as_words(tensor).reshape(*leading, -1 if tensor.numel() else 0)
+    return tensor if tensor.stride()[-1] == 1 or tensor.shape[-1] == 1 else tensor.contiguous()
 
 
 @triton.jit
-def in_range(index, limit):
+def in_range(index: tl.tensor, limit: tl.tensor) -> tl.tensor:
     """`0 <= index < limit`, by one unsigned comparison."""
     UNSIGNED: tl.constexpr = tl.uint64 if index.dtype == tl.int64 or limit.dtype == tl.int64 else tl.uint32
     return index.to(UNSIGNED) < limit.to(UNSIGNED)
 
 
 @triton.jit
-def divide_span(first, divisor, BLOCK: tl.constexpr):
+def divide_span(first: tl.tensor, divisor: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     """Quotients and remainders of `first + arange(BLOCK)`, for one true division per program.
 
     Within a block the quotient grows by less than BLOCK, so the growth fits a 32-bit multiplication
@@ -96,7 +96,7 @@ def divide_span(first, divisor, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def split_packets(first, width, SCALAR: tl.constexpr, BLOCK: tl.constexpr):
+def split_packets(first: tl.tensor, width: tl.tensor, SCALAR: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """The token, and the packet within it, of each of BLOCK packets. SCALAR promises a width of 1."""
     if SCALAR:
         token = first + tl.arange(0, BLOCK)
@@ -107,7 +107,7 @@ def split_packets(first, width, SCALAR: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def feature_offset(packet, sizes, strides, RANK: tl.constexpr):
+def feature_offset(packet: tl.tensor, sizes: tl.tuple, strides: tl.tuple, RANK: tl.constexpr) -> tl.tensor:
     """The distance, in elements, from a token's start to one of its packets."""
     offset = packet * 0
     for axis in tl.static_range(RANK - 1, 0, -1):
@@ -118,7 +118,9 @@ def feature_offset(packet, sizes, strides, RANK: tl.constexpr):
 
 
 @triton.jit
-def load_span(ptr, first, count, VECTOR: tl.constexpr, BLOCK: tl.constexpr):
+def load_span(
+    ptr: tl.tensor, first: tl.tensor, count: tl.tensor, VECTOR: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
     """BLOCK packets of a contiguous array of `count`. Whole spans go unmasked, which vectorises them."""
     packet = first + tl.arange(0, BLOCK)
     source = packet_lanes(ptr, packet * VECTOR, VECTOR)
@@ -130,7 +132,9 @@ def load_span(ptr, first, count, VECTOR: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def store_span(ptr, first, count, data, VECTOR: tl.constexpr, BLOCK: tl.constexpr):
+def store_span(
+    ptr: tl.tensor, first: tl.tensor, count: tl.tensor, data: tl.tensor, VECTOR: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     """The counterpart of `load_span`."""
     packet = first + tl.arange(0, BLOCK)
     target = packet_lanes(ptr, packet * VECTOR, VECTOR)
@@ -141,7 +145,7 @@ def store_span(ptr, first, count, data, VECTOR: tl.constexpr, BLOCK: tl.constexp
 
 
 @triton.jit
-def packet_lanes(ptr, offset, LANES: tl.constexpr):
+def packet_lanes(ptr: tl.tensor, offset: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
     """Pointers to the packets at `offset`, along a new last axis."""
     # The rounding changes nothing; it proves to the compiler that one wide access is aligned.
     return ptr + tl.expand_dims(offset // LANES * LANES, -1) + tl.arange(0, LANES)

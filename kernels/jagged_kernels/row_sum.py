@@ -13,7 +13,7 @@ from jagged_kernels.tuning import ceil_div, power_of_two
 
 
 @triton.jit
-def _head_pieces(start, piece):
+def _head_pieces(start: tl.tensor, piece: tl.tensor) -> tl.tensor:
     """A row's head runs to the first multiple of `piece` that is a whole piece past its start."""
     return (start + 2 * piece - 1) // piece
 
@@ -21,16 +21,16 @@ def _head_pieces(start, piece):
 @kernel()
 @triton.jit
 def _row_sum_bwd_kernel(
-    grad_ptr,
-    values_ptr,
-    dense_ptr,
-    offsets_ptr,
-    inverse_ptr,
-    values_grad_ptr,
-    partial_ptr,
-    dense_grad_ptr,
-    shape,
-    strides,
+    grad_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    dense_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    inverse_ptr: tl.tensor,
+    values_grad_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    dense_grad_ptr: tl.tensor,
+    shape: tl.tuple,
+    strides: tl.tuple,
     OP: tl.constexpr,
     COMPUTE: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -38,7 +38,7 @@ def _row_sum_bwd_kernel(
     BLOCK_TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
-):
+) -> None:
     """`grad [T, D]` to `dense_grad [B, D]`; an empty row gives 0.
 
     A program owns BLOCK packets of BLOCK_ROWS spans. The first B spans are the rows' heads. The rest
@@ -85,17 +85,17 @@ def _row_sum_bwd_kernel(
 @kernel()
 @triton.jit
 def _merge_partials_kernel(
-    offsets_ptr,
-    inverse_ptr,
-    partial_ptr,
-    dense_grad_ptr,
-    shape,
-    gap,
+    offsets_ptr: tl.tensor,
+    inverse_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    dense_grad_ptr: tl.tensor,
+    shape: tl.tuple,
+    gap: tl.tensor,
     VECTOR: tl.constexpr,
     FAN_IN: tl.constexpr,
     BLOCK_TERMS: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """One level of a tree sum over each row's entries of `partial`, which stand `gap` apart.
 
     A program owns one entry, and adds FAN_IN into it if it leads them. A row's last sum goes to `dense_grad`.

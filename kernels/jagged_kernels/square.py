@@ -15,19 +15,19 @@ from jagged_kernels.packets import divide_span, in_range, load_span, store_span
 @kernel()
 @triton.jit
 def _square_mul_fwd_kernel(
-    x_ptr,
-    y_ptr,
-    lengths_ptr,
-    offsets_ptr,
-    tile_rows_ptr,
-    out_ptr,
-    count,
-    rows,
-    y_shape,
-    y_strides,
+    x_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    tile_rows_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    count: tl.tensor,
+    rows: tl.tensor,
+    y_shape: tl.tuple,
+    y_strides: tl.tuple,
     COMPUTE: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """`x [count]` times `y [M, N]` to `out [count]`, which is 0 where `y` has no entry.
 
     A program owns BLOCK consecutive elements. Most tiles lie inside one square that `y` covers, and need
@@ -60,19 +60,19 @@ def _square_mul_fwd_kernel(
 @kernel()
 @triton.jit
 def _square_mul_bwd_kernel(
-    grad_ptr,
-    x_ptr,
-    lengths_ptr,
-    offsets_ptr,
-    order_ptr,
-    partial_ptr,
-    count,
-    rows,
-    y_shape,
-    groups,
+    grad_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    count: tl.tensor,
+    rows: tl.tensor,
+    y_shape: tl.tuple,
+    groups: tl.tensor,
     BLOCK_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """`grad * x`, both `[count]`, to `partial [groups, M, N]`, whose sum over groups is `y`'s gradient.
 
     A program owns BLOCK entries of one line of `y` for one group of squares, and takes those largest

@@ -8,11 +8,19 @@ import triton.language as tl
 
 from jagged_kernels import tuning
 from jagged_kernels.launch import extent_of, kernel
-from jagged_kernels.packets import PACKET_BYTES, as_words, feature_offset, in_range, packet_lanes, plan_walk, split_packets
+from jagged_kernels.packets import (
+    PACKET_BYTES,
+    as_words,
+    feature_offset,
+    in_range,
+    packet_lanes,
+    plan_walk,
+    split_packets,
+)
 
 
 @triton.jit
-def row_bounds(offsets_ptr, row, exists, total):
+def row_bounds(offsets_ptr: tl.tensor, row: tl.tensor, exists: tl.tensor, total: tl.tensor) -> tl.tuple:
     """Where rows start and stop, forced into `[0, total]` so that bad offsets cannot reach outside."""
     start = tl.load(offsets_ptr + row, mask=exists, other=0).to(total.dtype)
     stop = tl.load(offsets_ptr + row + 1, mask=exists, other=0).to(total.dtype)
@@ -21,7 +29,7 @@ def row_bounds(offsets_ptr, row, exists, total):
 
 
 @triton.jit
-def dense_tile(rows, row_packets, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def dense_tile(rows: tl.tensor, row_packets: tl.tensor, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """This program's tile of `[B, row_packets]`: its rows, its first packet, flat indices and a mask."""
     tiles = ((row_packets + BLOCK - 1) // BLOCK).to(tl.int32)
     row = (tl.program_id(0) // tiles).to(rows.dtype) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
@@ -49,14 +57,14 @@ def plan_dense_tiles(rows: int, row_packets: int, packet_bytes: int) -> tuple[in
 @kernel("values_ptr", "out_ptr", "fill_words")
 @triton.jit
 def _to_dense_fwd_kernel(
-    values_ptr,
-    offsets_ptr,
-    out_ptr,
-    shape,
-    sizes,
-    token_stride,
-    feature_strides,
-    fill_words,
+    values_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    shape: tl.tuple,
+    sizes: tl.tuple,
+    token_stride: tl.tensor,
+    feature_strides: tl.tuple,
+    fill_words: tl.tuple,
     LEFT: tl.constexpr,
     RANK: tl.constexpr,
     SCALAR: tl.constexpr,
@@ -64,7 +72,7 @@ def _to_dense_fwd_kernel(
     VECTOR: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """`values [T, *F]` to a contiguous `out [B, S, *F]`. An empty row is all padding.
 
     A program owns a tile of the output. An address is a term for the row plus a term for the column,
@@ -96,8 +104,15 @@ def _to_dense_fwd_kernel(
 @kernel("values_ptr", "out_ptr", "fill_word")
 @triton.jit
 def _to_dense_runs_fwd_kernel(
-    values_ptr, offsets_ptr, out_ptr, shape, fill_word, LEFT: tl.constexpr, VECTOR: tl.constexpr, BLOCK: tl.constexpr
-):
+    values_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    shape: tl.tuple,
+    fill_word: tl.tensor,
+    LEFT: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """As `_to_dense_fwd_kernel`, for contiguous `values [T, width]` whose width allows no wide packet.
 
     A row is then one run of elements on both sides. A program owns BLOCK whole packets of the output, which
@@ -111,12 +126,16 @@ def _to_dense_runs_fwd_kernel(
     data = tl.full((BLOCK, VECTOR), 0, out_ptr.dtype.element_ty) + fill_word.to(out_ptr.dtype.element_ty)
     lane = tl.arange(0, VECTOR)[None, :]
     for later in tl.static_range(2):
-        start, stop = row_bounds(offsets_ptr, row + later, (row + later < rows) & (along + VECTOR > later * pitch), total)
+        start, stop = row_bounds(
+            offsets_ptr, row + later, (row + later < rows) & (along + VECTOR > later * pitch), total
+        )
         run = tl.minimum(stop - start, columns) * width
         # The lane at which the row's run begins, and the run's first element.
         lead = later * pitch - along + (pitch - run if LEFT else 0)
         source = (stop * width - run if LEFT else start * width) - lead
-        data = tl.load((values_ptr + source)[:, None] + lane, mask=in_range(lane - lead[:, None], run[:, None]), other=data)
+        data = tl.load(
+            (values_ptr + source)[:, None] + lane, mask=in_range(lane - lead[:, None], run[:, None]), other=data
+        )
     element = (first + tl.arange(0, BLOCK))[:, None] * VECTOR + lane
     whole = rows * pitch // VECTOR * VECTOR  # as a bound, this lets the store be vectorised
     tl.store(out_ptr + element, data, mask=element < whole)
@@ -129,7 +148,7 @@ def to_dense_fwd(
 ) -> torch.Tensor:
     """Pad `values [T, *F]` to `[B, columns, *F]`. A long row loses tokens on the padding's side. Bit-exact."""
     rows = offsets.numel() - 1
-    out = values.new_empty((rows, columns, *values.shape[1:]))
+    out = values.new_empty(rows, columns, *values.shape[1:])
     count = out.numel()
     if not count:
         return out

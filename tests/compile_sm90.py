@@ -1,0 +1,45 @@
+"""Build every kernel for sm_90 without a GPU, and print for each launch its name, constants and widest accesses.
+
+Run by test_sm90.py, in a process that has no TRITON_INTERPRET.
+"""
+
+import json
+import re
+
+import torch
+from triton.backends.compiler import GPUTarget
+
+import jagged
+from jagged import functional
+from jagged_kernels import launch, launchers, tuning
+
+
+def compile_instead(self, programs, pointers, numbers, constants, warps, extent):
+    signature = self.signature(pointers, numbers, extent >= tuning.active.narrow_index_limit)
+    ptx = self.compile(launch.Variant(signature, 16, constants, warps), GPUTarget("cuda", 90, 32)).asm["ptx"]
+    stores = sorted(set(re.findall(r"st\.global\.(\S+)", ptx)))
+    print(json.dumps({"kernel": self.function.__name__, "workload": workload, "stores": stores}))
+
+
+def exercise(dtype, width):
+    x = jagged.from_lengths(torch.ones(303, width, dtype=dtype), [3, 0, 300]).requires_grad_()
+    results = [x.to_dense(), torch.cat([x, x], 1), torch.cat([x, x], 2)]
+    for op, shape in ((torch.mul, (3, 300)), (torch.div, (3, 1)), (torch.sub, (300,))):
+        results.append(op(x, torch.ones(*shape, width, dtype=dtype, requires_grad=True)))
+    flat, y = (torch.ones(shape, dtype=dtype, requires_grad=True) for shape in ((4,), (2, 2)))
+    results.append(
+        functional.jagged_dense_elementwise_mul_jagged_out(flat, y, torch.tensor([2]), torch.tensor([0, 4]), 2)
+    )
+    for result in results:
+        result.backward(torch.ones_like(result))
+
+
+if __name__ == "__main__":
+    launch.Kernel.launch = compile_instead
+    launchers.INTERPRETED = True  # lets the launchers take CPU tensors
+    with jagged.backend("triton"):
+        workload = "wide"
+        exercise(torch.bfloat16, 256)
+        workload = "narrow, 64-bit"
+        with tuning.forced(narrow_index_limit=0):
+            exercise(torch.float32, 1)

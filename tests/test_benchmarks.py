@@ -1,0 +1,24 @@
+"""The benchmark runs, and its check of the answers can fail."""
+
+import dataclasses
+import json
+
+import pytest
+
+from benchmarks import __main__ as runner
+from benchmarks import padding
+from benchmarks.workloads import WORKLOADS, Batch
+
+
+def test_a_shrunken_run(tmp_path, capsys):
+    runner.main(["history", "--shrink", "32", "--device", "cpu", "--json", str(tmp_path / "figures.json")])
+    records = json.loads((tmp_path / "figures.json").read_text())["records"]
+    assert {"from_dense", "cat, ragged, backward", "square multiply"} <= {record["operator"] for record in records}
+    assert not any(time == "wrong" for record in records for time in record["peers"].values())
+    assert "floor" in capsys.readouterr().out
+
+
+def test_a_wrong_answer_is_not_timed():
+    case = next(padding.cases(Batch(WORKLOADS["history"], "cpu", shrink=32)))
+    with pytest.raises(AssertionError):
+        runner.measure_forward(dataclasses.replace(case, run=lambda dense: case.run(dense) * 0), "cpu")
