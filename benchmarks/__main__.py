@@ -73,11 +73,11 @@ def measure_backward(case: Case, device: str) -> dict[str, Any]:
     def backward() -> tuple[torch.Tensor, ...]:
         return torch.autograd.grad(output, inputs, grad, retain_graph=True)
 
-    exact = [values_of(tensor).float().detach().requires_grad_() for tensor in case.inputs]
-    expected = torch.autograd.grad(case.reference(*exact), exact, values_of(grad).float())
+    exact = [values_of(tensor).double().detach().requires_grad_() for tensor in case.inputs]
+    expected = torch.autograd.grad(case.reference(*exact), exact, values_of(grad).double())
     for found, wanted in zip(backward(), expected, strict=True):
         tolerance = max(torch.finfo(found.dtype).eps, 1e-5)
-        torch.testing.assert_close(values_of(found).float(), wanted, rtol=tolerance, atol=1e-2)
+        torch.testing.assert_close(values_of(found).double(), wanted, rtol=tolerance, atol=1e-2)
     del exact, expected, found, wanted
     return {
         "ours": device_time(backward, device),
@@ -91,7 +91,7 @@ def measure_kernels(name: str, device: str, shrink: int) -> Iterator[dict[str, A
     batch = Batch(WORKLOADS[name], device, shrink)
     for family in (padding, multiply, cat):
         for case in family.cases(batch):
-            about = {"workload": name, "bar": case.bars[batch.workload.is_narrow]}
+            about = {"workload": name, "bar": case.bars and case.bars[batch.workload.is_narrow]}
             yield {**about, "operator": case.name, **measure_forward(case, device)}
             if case.backward_bytes:
                 yield {**about, "operator": f"{case.name}, backward", **measure_backward(case, device)}
@@ -105,9 +105,10 @@ def kernel_line(record: dict[str, Any]) -> str:
     ours, peers = record["ours"].median, record["peers"]
     ratio = ours / record["floor"]
     fastest = min((time for time in peers.values() if isinstance(time, float)), default=ours)
-    verdict = "over the bar" if ratio > record["bar"] else "behind a peer" if ours > PEER_MARGIN * fastest else ""
+    bar = record["bar"]
+    verdict = "over the bar" if bar and ratio > bar else "behind a peer" if ours > PEER_MARGIN * fastest else ""
     return (
-        f"{record['operator']:26}{cell(ours)}{cell(record['floor'])}{ratio:7.2f}{record['bar']:6.2f}"
+        f"{record['operator']:26}{cell(ours)}{cell(record['floor'])}{ratio:7.2f}{f'{bar:.2f}' if bar else '':>6}"
         f"{record['bytes'] / ours / 1e3:7.0f}{''.join(cell(peers.get(name)) for name in PEERS)}  {verdict}"
     ).rstrip()
 

@@ -23,7 +23,7 @@ class Case:
     reference: Callable[..., torch.Tensor]  # plain torch on the inputs' values: the answer, and a peer
     bytes_moved: int
     backward_bytes: int  # 0 if the backward pass only makes views
-    bars: tuple[float, float] = (1.10, 1.5)  # times the floor: for wide tokens, and for narrow ones
+    bars: tuple[float, float] | None = (1.10, 1.5)  # times the floor: for wide tokens, and for narrow ones
     peers: dict[str, Peer] = dataclasses.field(default_factory=dict)
 
 

@@ -62,3 +62,14 @@ def cases(b: Batch) -> Iterator[Case]:
         scatter_bytes,
         gather_bytes,
     )
+
+    # Paid once for each batch. The other cases find it in the cache.
+    yield Case(
+        "inverse offsets",
+        lambda values: jagged.JaggedTensor(values, b.offsets.clone(), b.columns, check=False).inverse_offsets(),
+        (b.values,),
+        lambda _: torch.repeat_interleave(b.lengths.int(), output_size=b.total),
+        4 * b.total + b.offsets.nbytes,
+        0,
+        bars=None,
+    )

@@ -171,9 +171,9 @@ def derive(combine: Callable[..., torch.Tensor], parents: Sequence[torch.Tensor]
     """`combine(parents, dtype)` as new offsets, whose host copy comes from the parents' if it is ever wanted."""
     with counting_edits():
         offsets = combine(parents, dtype)
-    hosts = [known(parent).host_if_known() for parent in parents]
     knowledge = track(offsets)
-    if all(host is not None for host in hosts):
+    hosts = [host for parent in parents if (host := known(parent).host_if_known()) is not None]
+    if len(hosts) == len(parents):
         knowledge.pending = functools.partial(combine, hosts, torch.int64)
     return offsets
 

@@ -74,6 +74,11 @@ def test_sums_are_exact_across_pieces_and_groups(kind, width, lengths):
     assert torch.equal(found, squares.sum(1, keepdim=True) if kind == "row" else squares.sum(0))
 
 
+def test_a_long_sum_keeps_its_precision():
+    x = jagged.from_lengths(torch.full((3000, 1), 0.1, device=DEVICE), [3000])
+    assert_near(x.sum(1), x.values().double().sum(0, keepdim=True))
+
+
 dtypes = st.sampled_from([*FLOATS, torch.bool, torch.uint8, torch.int32, torch.int64, torch.complex64])
 
 

@@ -163,6 +163,14 @@ def test_worked_examples():
         assert dense_to_jagged(grid[:, :1], offsets, inverse, 5).tolist() == [1, 0, 7, 0, 0]
 
 
+def test_an_axis_of_size_1_may_have_any_stride():
+    dense = tensor([1.0, 2.0, 3.0]).as_strided((1, 1, 3), (2**40, 2**33 + 1, 1))
+    x = jagged.from_lengths(dense[0], [1])
+    for result in (jagged.from_dense(dense, [1]), x.to_dense(), torch.cat([x, x[..., :0]], 2), torch.maximum(x, dense)):
+        assert result.tolist() == [[[1, 2, 3]]]
+    assert torch.cat([x, dense], 1).tolist() == [[[1, 2, 3]] * 2]
+
+
 def test_lazy_conjugates_are_resolved():
     dense = tensor([[1 + 2j, 3 + 4j]]).conj()
     assert jagged.from_dense(dense, [1]).tolist() == [[1 - 2j]]

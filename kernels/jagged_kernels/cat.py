@@ -82,7 +82,7 @@ def _launch(sources: list[torch.Tensor], widths: tuple[int, ...], out: torch.Ten
         ((*sources, *[out] * spare), out),
         (len(sources), height, width, *layout),
         constants,
-        settings.warps,
+        settings.tile_warps,
         extent_of(*sources, out),
     )
 

@@ -1,6 +1,9 @@
 """Join row i of several ragged inputs into one row, and split such rows again."""
 
+import functools
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -95,49 +98,42 @@ def _move(
     inverses: Sequence[torch.Tensor],
     split: bool,
 ) -> None:
-    rows, count, settings = offsets[0].numel() - 1, len(parts), tuning.active
+    rows, settings = offsets[0].numel() - 1, tuning.active
     if not (joined.numel() and rows):
         return
     joined = as_matrix(joined, joined.shape[:1])
     matrices = [as_matrix(part, part.shape[:1]) if part.numel() else joined[:0] for part in parts]
-    (joined_total, features), joined_stride = joined.shape, joined.stride()[0]
-    totals, strides = [matrix.shape[0] for matrix in matrices], [matrix.stride()[0] for matrix in matrices]
-    vector = common_vector(joined.itemsize, features, joined_stride, *strides)
-    width, block, slots = (
-        features // vector,
-        settings.packets(vector * joined.itemsize),
-        2 if count <= 2 else MOST_SLOTS,
-    )
+    forms = tuple([(matrix.shape[0], matrix.stride()[0]) for matrix in (*matrices, joined)])
     extent = extent_of(joined, *matrices) | rows
-    running = torch.stack(list(offsets)).cumsum(0) if count > slots else None
+    running = torch.stack(list(offsets)).cumsum(0) if len(parts) > MOST_SLOTS else None
 
-    for begin in range(0, count, slots):
-        group, spare = slice(begin, begin + slots), max(begin + slots - count, 0)
-        longest = max(totals[group])
-        if not longest:
-            continue
+    for group, pick, programs, numbers, constants in _plan(forms, rows, joined.shape[1], joined.itemsize, settings):
         others = None
         if running is not None:
-            others = (running[-1] - running[group][-1])[:-1] + (running[begin - 1, 1:] if begin else 0)
-        _cat_rows_kernel.launch(
-            tuning.ceil_div(longest * width, block),
-            (
-                (*offsets[group], *[offsets[0]] * spare),
-                (*inverses[group], *[inverses[0]] * spare),
-                others,
-                (*matrices[group], *[joined] * spare),
-                joined,
-            ),
-            (
-                slots - spare,
-                rows,
-                width,
-                (*totals[group], *[0] * spare),
-                joined_total,
-                (*strides[group], *[0] * spare),
-                joined_stride,
-            ),
-            (split, width == 1, width <= settings.search_width, slots, vector, block),
-            settings.warps,
-            extent,
-        )
+            others = (running[-1] - running[group[-1]])[:-1] + (running[group[0] - 1, 1:] if group[0] else 0)
+        pointers = pick(offsets), pick(inverses), others, pick(matrices), joined
+        _cat_rows_kernel.launch(programs, pointers, numbers, (split, *constants), settings.tile_warps, extent)
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(
+    forms: tuple[tuple[int, int], ...], rows: int, features: int, itemsize: int, settings: tuning.Tuning
+) -> list[tuple[Any, ...]]:
+    """For each launch: its parts, a getter of their slots, and its program count, integers and constants.
+
+    `forms` holds the token count and stride of each part, then of the joined values.
+    """
+    (*totals, joined_total), (*strides, joined_stride) = zip(*forms, strict=True)
+    vector = common_vector(itemsize, features, joined_stride, *strides)
+    width, block, slots = features // vector, settings.packets(vector * itemsize), 2 if len(totals) <= 2 else MOST_SLOTS
+    constants = width == 1, features * itemsize <= settings.search_token_bytes, slots, vector, block
+    launches = []
+    for begin in range(0, len(totals), slots):
+        group = range(begin, min(begin + slots, len(totals)))
+        spare = slots - len(group)
+        pick = operator.itemgetter(*group, *[begin] * spare)
+        counts = (*[totals[part] for part in group], *[0] * spare)
+        if any(counts):
+            numbers = len(group), rows, width, counts, joined_total, pick(strides), joined_stride
+            launches.append((group, pick, tuning.ceil_div(max(counts) * width, block), numbers, constants))
+    return launches

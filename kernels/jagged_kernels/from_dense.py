@@ -141,7 +141,7 @@ def _launch(
         out.shape, out.itemsize, rows, dense.shape, dense.stride(), values_strides, op, placement, settings
     )
     pointers = values, dense, offsets, inverse, out
-    launcher.launch(programs, pointers, numbers, constants, settings.warps, extent | rows | extent_of(dense))
+    launcher.launch(programs, pointers, numbers, constants, settings.tile_warps, extent | rows | extent_of(dense))
 
 
 @functools.lru_cache(maxsize=256)
@@ -166,7 +166,9 @@ def _plan(
     if values_strides:
         operands.append((values_strides[0] & 15, values_strides[1:]))
     vector, width, sizes, strides, lanes = plan_walk(features, itemsize, *operands)
-    block, search, flat = settings.packets(vector * itemsize), width <= settings.search_width, not values_strides
+    block, flat = settings.packets(vector * itemsize), not values_strides
+    # With one entry for a row, the offsets are not otherwise needed, and the inverse is the cheaper read.
+    search = placement != "row" and width * vector * itemsize <= settings.search_token_bytes
     token_stride = values_strides[0] if values_strides else 0
     return (
         tuning.ceil_div(total * width, block),

@@ -184,11 +184,13 @@ def _has_launch_hooks() -> bool:
 
 
 def extent_of(*tensors: torch.Tensor | None) -> int:
-    """A bound, within a factor of two, on the sizes of these tensors and on any index into them."""
+    """A bound, within a factor of two, on the sizes and strides of these tensors and on any index into them."""
     extent = 0
     for tensor in tensors:
         if tensor is not None:
             extent |= tensor.numel()
+            for stride in tensor.stride():  # an axis of size 1 may have any
+                extent |= stride
             if not tensor.is_contiguous():
                 extent |= tensor.untyped_storage().nbytes() // tensor.itemsize
     return extent

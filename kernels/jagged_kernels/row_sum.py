@@ -125,9 +125,7 @@ def _merge_partials_kernel(
 def row_sum_bwd(job: Backward, inverse: torch.Tensor, dense_grad: torch.Tensor, max_len: int) -> None:
     """Fill the contiguous `dense_grad [B, 1, *F]`. No row may be longer than `max_len`."""
     settings = tuning.active
-    block = power_of_two(job.width, settings.row_sum_width)
-    block_tokens = min(settings.row_sum_packets // block, settings.row_sum_depth)
-    block_rows = settings.row_sum_packets // (block * block_tokens)
+    block_rows, block_tokens, block, warps, stages = settings.row_sum_tile(job.width, job.vector * dense_grad.itemsize)
     tiles, features = ceil_div(job.width, block), job.width * job.vector
     piece = max(job.total * tiles // settings.row_sum_pieces, settings.row_sum_min_piece)
     pieces = ceil_div(job.total, piece) if max_len > piece else 0
@@ -136,8 +134,8 @@ def row_sum_bwd(job: Backward, inverse: torch.Tensor, dense_grad: torch.Tensor, 
         ceil_div(job.rows + pieces, block_rows) * tiles,
         (*job.inputs, inverse, job.values_grad, partial, dense_grad),
         ((job.total, job.rows, job.width, piece, pieces), job.strides),
-        (*job.constants, block_rows, block_tokens, block, settings.row_sum_stages),
-        settings.row_sum_warps,
+        (*job.constants, block_rows, block_tokens, block, stages),
+        warps,
         job.extent,
     )
 

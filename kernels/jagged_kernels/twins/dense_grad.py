@@ -7,7 +7,7 @@ import torch
 from jagged_kernels.twins.from_dense import from_dense_fwd
 from jagged_kernels.twins.inverse import inverse_offsets_fwd
 from jagged_kernels.twins.to_dense import to_dense_fwd
-from jagged_kernels.twins.tokens import locate_tokens
+from jagged_kernels.twins.tokens import locate_tokens, sum_at
 
 
 def differentiate(grad: torch.Tensor, x: Any, d: Any, op: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -44,9 +44,10 @@ def combine_bwd(
         rows = offsets.size(0) - 1
         leading = (1, columns) if placement == "column" else (rows, 1)
         entries = leading[0] * leading[1]
-        sums = met_grad.new_zeros((entries + 1, *grad.shape[1:]))
         if rows and columns:
             row, column, exists = locate_tokens(offsets, inverse, columns, placement)
-            sums.index_add_(0, column.add_(row).masked_fill_(~exists, entries), met_grad)
-        dense_grad = sums.resize_(*leading, *grad.shape[1:]).to(grad.dtype)
+            sums = sum_at(column.add_(row).masked_fill_(~exists, entries), met_grad, entries)
+        else:
+            sums = met_grad.new_zeros(entries, *grad.shape[1:])
+        dense_grad = sums.to(grad.dtype).resize_(*leading, *grad.shape[1:])
     return values_grad.to(grad.dtype).contiguous() if values_need_grad else None, dense_grad

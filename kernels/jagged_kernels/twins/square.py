@@ -3,6 +3,7 @@
 import torch
 
 from jagged_kernels.twins.inverse import inverse_offsets_fwd
+from jagged_kernels.twins.tokens import sum_at
 
 
 def _entries(count: int, lengths: torch.Tensor, offsets: torch.Tensor, height: int, width: int) -> torch.Tensor:
@@ -37,5 +38,5 @@ def square_mul_bwd(
     width: int,
 ) -> torch.Tensor:
     products = grad.to(torch.promote_types(x.dtype, torch.float32)) * x
-    sums = products.new_zeros(height * width + 1)
-    return sums.index_add_(0, _entries(x.size(0), lengths, offsets, height, width), products).resize_(height, width)
+    entry = _entries(x.size(0), lengths, offsets, height, width)
+    return sum_at(entry, products, height * width).resize_(height, width)

@@ -32,6 +32,17 @@ def locate_tokens(
     return torch.zeros_like(row) if placement == "column" else row, column, exists.logical_and_(column == wanted)
 
 
+def sum_at(index: torch.Tensor, terms: torch.Tensor, entries: int) -> torch.Tensor:
+    """The sums of `terms [T, *F]` by `index [T]`, as `[entries, *F]`. An index of `entries` drops its term.
+
+    They add one after another, so rounding errors grow with the count: hence double precision where it exists.
+    """
+    is_inexact = terms.is_floating_point() or terms.is_complex()
+    wide = terms.to(torch.promote_types(terms.dtype, torch.float64)) if is_inexact and not terms.is_mps else terms
+    sums = wide.new_zeros(entries + 1, *terms.shape[1:]).index_add_(0, index, wide)
+    return sums[:entries].to(terms.dtype, copy=True)
+
+
 def known_all(flags: torch.Tensor) -> bool:
     """Whether every flag is set, where finding out costs no device read."""
     return flags.is_cpu and bool(flags.all())
