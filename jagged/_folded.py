@@ -20,8 +20,7 @@ from jagged._wrapper import Wrapper
 _RESHAPES = frozenset({"view", "reshape", "unflatten"})
 # These reach for memory without passing through dispatch, and refuse a subclass.
 _NEED_MEMORY = frozenset(
-    {"tolist", "numpy", "data_ptr", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__"}
-    | {"__repr__", "__format__"}
+    "tolist numpy data_ptr __array__ __dlpack__ __reduce_ex__ __deepcopy__ __repr__ __format__".split()
 )
 
 

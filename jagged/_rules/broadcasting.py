@@ -107,6 +107,13 @@ def align_call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[
     return layout, aligned[: len(args)], dict(zip(kwargs, aligned[len(args) :], strict=True))
 
 
+def per_value(operand: Any, x: JaggedTensor, rank: int) -> Any:
+    """Expand an aligned operand of full `rank` that all values share, for an operator that does not broadcast."""
+    total = x._values.shape[0]
+    shared = isinstance(operand, torch.Tensor) and operand.dim() == rank - 1 and operand.shape[0] != total
+    return operand.expand(total, *operand.shape[1:]) if shared else operand
+
+
 def require_only_first(func: Any, x: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     if type(x) is not JaggedTensor or JaggedTensor in map(type, (*args, *kwargs.values())):
         raise unsupported(func, "other than as its first operand")

@@ -13,7 +13,7 @@ from jagged._layout import Layout, larger
 from jagged._ops import cat as kernels
 from jagged._ops.indices import uniform_offsets
 from jagged._routing import implements, unsupported
-from jagged._rules.broadcasting import align
+from jagged._rules.broadcasting import align, per_value
 from jagged._tensor import JaggedTensor, unwrap, wrap
 
 _INT32_LIMIT = 2**31
@@ -47,11 +47,8 @@ def _alike(tensors: Sequence[torch.Tensor], x: JaggedTensor, dim: int) -> list[t
 
 def _cat_features(func: Any, tensors: list[torch.Tensor], x: JaggedTensor, dim: int) -> JaggedTensor:
     layout, parts = align(func, tensors)
-    total = x._values.shape[0]
-    for index, tensor in enumerate(tensors):
-        if type(tensor) is not JaggedTensor:  # one entry may stand for all values
-            parts[index] = parts[index].expand(total, *parts[index].shape[1:])
-    return wrap(kernels.cat(parts, layout.values_dim(dim)), layout)
+    rank = x.dim()
+    return wrap(kernels.cat([per_value(part, x, rank) for part in parts], layout.values_dim(dim)), layout)
 
 
 def _cat_ragged(tensors: list[torch.Tensor], x: JaggedTensor) -> JaggedTensor:

@@ -9,7 +9,7 @@ import torch
 from jagged._arguments import positive_dim
 from jagged._layout import Layout
 from jagged._routing import Builtin, implements, name_of, unsupported
-from jagged._rules.broadcasting import align, align_call, common_layout, require_only_first, wrap_all
+from jagged._rules.broadcasting import align, align_call, common_layout, per_value, require_only_first, wrap_all
 from jagged._rules.pointwise import pointwise_in_place
 from jagged._tensor import JaggedTensor, is_recorded, unwrap, wrap
 
@@ -73,13 +73,8 @@ def several_operands(dim: DimArgument, func: Any, /, *args: Any, **kwargs: Any) 
     if dims is None or any(axis + rank - x.dim() in dims for axis in x._layout.axes):
         raise unsupported(func, axis_name(x._layout.inserting(0, rank - x.dim()), dims))
     layout, operands, options = align_call(func, args, kwargs)
-
-    def per_value(operand: Any) -> Any:
-        shared = isinstance(operand, torch.Tensor) and operand.dim() == rank - 1
-        return operand.expand(x._values.size(0), *operand.shape[1:]) if shared else operand
-
-    options = {key: per_value(option) for key, option in options.items()}
-    return along_features(func, dim, list(map(per_value, operands)), options, layout, dims)
+    options = {key: per_value(option, x, rank) for key, option in options.items()}
+    return along_features(func, dim, [per_value(operand, x, rank) for operand in operands], options, layout, dims)
 
 
 def in_place(name: str, rule: Any, func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -117,15 +112,12 @@ def index_update(func: Any, x: JaggedTensor, dim: int, index: torch.Tensor, sour
     """The index is shared by all values, so it must not be aligned with the rows."""
     if isinstance(index, JaggedTensor):
         raise unsupported(func, "as the index")
-    return several_operands(DimArgument(2), _with_index(func, index), x, source, dim, **kwargs)
-
-
-def _with_index(func: Any, index: torch.Tensor) -> Any:
-    def call(x: torch.Tensor, source: torch.Tensor, dim: int, **kwargs: Any) -> torch.Tensor:
-        return func(x, dim, index, source, **kwargs)
-
-    call.__name__, call.__module__ = name_of(func), "torch"
-    return call
+    model, layout, rank = common_layout(func, (x, source))
+    dim = positive_dim(dim, rank, name_of(func))
+    if dim in layout.axes:
+        raise unsupported(func, axis_name(layout, [dim]))
+    values, source = (per_value(operand, model, rank) for operand in align(func, (x, source))[1])
+    return wrap(func(values, layout.values_dim(dim), index, source, **kwargs), layout)
 
 
 @implements("flip", derivative=_SOUND)

@@ -1,0 +1,86 @@
+"""Carry out a call on either route, and refuse one whose gradient torch would get wrong."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from jagged import _routing, _torch
+from jagged._routing import Builtin
+from jagged._wrapper import Wrapper
+
+
+def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: bool) -> Any:
+    """Run an ATen operator below autograd. `recording` says whether autograd is on above."""
+    if _torch.in_functional_grad():  # it hides the subclass from the front, and differentiates as if padded
+        raise NotImplementedError("torch.func cannot differentiate through a JaggedTensor; use torch.autograd.grad")
+    entry = _routing.dispatch_rule_for[func]
+    if entry is None:
+        # Inference mode skips the autograd layer, where composite operators normally come apart.
+        result = _torch.decompose(func, *args, **kwargs)
+        if result is NotImplemented:
+            raise _routing.unsupported(func)
+        return result
+    result = run_rule(entry.rule, func, args, kwargs) if kwargs else entry.rule(func, *args)
+    if recording and entry.derivative is not Builtin.ABSENT:
+        tracked = [operand for operand in _tensors_in((*args, *kwargs.values())) if operand.requires_grad]
+        if tracked:
+            _require_sound_derivative(func, entry.derivative, tracked, result)
+    return result
+
+
+def _tensors_in(items: Sequence[Any]) -> list[torch.Tensor]:
+    """An ATen operator's tensors, which stand alone or in flat lists."""
+    flat = [leaf for item in items for leaf in (item if isinstance(item, (list, tuple)) else (item,))]
+    return [leaf for leaf in flat if isinstance(leaf, torch.Tensor)]
+
+
+def pass_through(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Leave a call to dispatch. If a piece of it is unsupported, the error names what the user called."""
+    try:
+        return func(*args, **kwargs)
+    except NotImplementedError as error:
+        name = _routing.name_of(func)
+        if str(error).startswith(f"{name} ") or "JaggedTensor" not in str(error):
+            raise
+        raise _routing.unsupported(func) from error
+
+
+def run_rule(rule: _routing.Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Spare rules three spellings: a first operand given by keyword, `axis=` for `dim=`, and `out=`."""
+    kwargs = {"dim" if key == "axis" else key: value for key, value in kwargs.items()}
+    if not args and (first := next((key for key in ("condition", "input", "self", "tensors") if key in kwargs), None)):
+        args = [kwargs.pop(first)]
+    out = kwargs.pop("out", None)
+    if out is None:
+        return rule(func, *args, **kwargs)
+    if not any(isinstance(operand, Wrapper) for operand in _tensors_in((*args, *kwargs.values()))):
+        raise _routing.unsupported(func, "as the `out` of dense operands")
+    result = rule(getattr(func, "overloadpacket", func), *args, **kwargs)
+    if not isinstance(result, torch.Tensor) or isinstance(result, Wrapper) != isinstance(out, Wrapper):
+        raise _routing.unsupported(func, "unless `out` is one tensor, jagged exactly when the result is")
+    if result.shape != out.shape or not torch.can_cast(result.dtype, out.dtype):
+        raise ValueError(
+            f"{_routing.name_of(func)}: the result, {result.dtype} {list(result.shape)}, does not fit `out`, "
+            f"{out.dtype} {list(out.shape)}"
+        )
+    return _routing.front_rules["copy_"](torch.Tensor.copy_, out, result)
+
+
+def _require_sound_derivative(func: Any, derivative: Builtin, tracked: list[torch.Tensor], result: Any) -> None:
+    """Refuse an operator that reached dispatch under autograd if torch would differentiate it as padded."""
+    outputs: list[Any] = [out for out in _tensors_in((result,)) if out.is_floating_point() or out.is_complex()]
+    if not outputs:
+        return
+    if derivative is Builtin.SOUND_WITHIN_ROWS and all(isinstance(output, Wrapper) for output in outputs):
+        bound, ragged_dim = outputs[0]._layout.max_len, outputs[0]._layout.axes[1] - outputs[0].dim()
+
+        def keeps_its_form(operand: torch.Tensor) -> bool:
+            if isinstance(operand, Wrapper):
+                return operand._layout.max_len == bound
+            # A dense operand's gradient turns dense only when autograd sums it over the ragged axis.
+            return operand.dim() < -ragged_dim or (operand.size(ragged_dim) == 1 and bound != 1)
+
+        if all(map(keeps_its_form, tracked)):
+            return
+    raise _routing.unsupported(func, "with gradients inside another operator, or while __torch_function__ is off")
