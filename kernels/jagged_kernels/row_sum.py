@@ -125,8 +125,7 @@ def _merge_partials_kernel(
 def row_sum_bwd(job: Backward, inverse: torch.Tensor, dense_grad: torch.Tensor, max_len: int) -> None:
     """Fill the contiguous `dense_grad [B, 1, *F]`. No row may be longer than `max_len`."""
     settings = tuning.active
-    packet_bytes = job.vector * dense_grad.itemsize
-    block_rows, block_tokens, block, warps, stages = settings.row_sum_tile(job.width, packet_bytes, max_len)
+    block_rows, block_tokens, block, warps, stages = settings.row_sum_tile(job.width, job.vector * dense_grad.itemsize)
     tiles, features = ceil_div(job.width, block), job.width * job.vector
     piece = max(job.total * tiles // settings.row_sum_pieces, settings.row_sum_min_piece)
     pieces = ceil_div(job.total, piece) if max_len > piece else 0

@@ -40,16 +40,15 @@ class Tuning:
         """How many packets one program of a token-driven kernel moves."""
         return min(self.tile_bytes // packet_bytes, self.tile_packets)
 
-    def row_sum_tile(self, width: int, packet_bytes: int, max_len: int) -> RowSumTile:
+    def row_sum_tile(self, width: int, packet_bytes: int) -> RowSumTile:
         """Wide packets stream through a pipeline, one for each thread; narrow ones are loaded many at a time."""
         if packet_bytes < 8:
             packets = power_of_two(width, 32)
-            tokens = 64 if packets == 1 else min(256 // packets, 32)
+            tokens = min(256 // packets, 64)
             return RowSumTile(256 // (tokens * packets), tokens, packets, warps=1, stages=1)
         packets = power_of_two(width, 256 // packet_bytes)
-        # A second warp shortens the longest spans; where all are short, it only adds barriers.
-        warps = 2 if packets > 8 and max_len > self.row_sum_min_piece else 1
-        return RowSumTile(1, 32 * warps // packets, packets, warps, stages=4 if warps == 2 else 6)
+        warps = 1 if packets <= 8 else 2
+        return RowSumTile(1, 32 * warps // packets, packets, warps, stages=4 if packets == 16 else 5)
 
 
 active = Tuning()
