@@ -46,6 +46,8 @@ class FoldedTensor(Wrapper):
         if JaggedTensor in types or name in _NEED_MEMORY:
             args, kwargs = _torch.tree_map_only(FoldedTensor, _Unfold.apply, (args, kwargs))
             return func(*args, **kwargs)
+        if func is torch.Tensor.backward:  # with `__torch_function__` on, which a checkpoint's recomputation needs
+            return torch.autograd.backward(_Unfold.apply(args[0]), _plain_gradient(kwargs.pop("gradient")), **kwargs)
         with _torch.no_torch_function():
             if name in _RESHAPES and (features := _unfolded_features(name, *args, *kwargs.values())) is not None:
                 return borrow(args[0].reshape(args[0].size(0), *features), args[0]._layout)
@@ -115,6 +117,10 @@ def fold(values: torch.Tensor, layout: Layout) -> torch.Tensor:
     return _Fold.apply(values, layout)
 
 
+def _plain_gradient(grad: Any) -> Any:
+    return _Unfold.apply(grad) if isinstance(grad, FoldedTensor) else grad
+
+
 class _Fold(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, layout: Layout) -> torch.Tensor:
@@ -123,7 +129,7 @@ class _Fold(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return _Unfold.apply(grad) if isinstance(grad, FoldedTensor) else grad, None
+        return _plain_gradient(grad), None
 
 
 class _Unfold(torch.autograd.Function):

@@ -89,6 +89,8 @@ def cached(offsets: torch.Tensor, key: Hashable, build: Callable[[], torch.Tenso
     if entry is None or _torch.version_of(entry[0]) != entry[1]:
         with counting_edits():
             index = build()
+        if _torch.is_traced(index):  # real offsets, met while a tracer was running
+            return index
         entry = knowledge.built[key] = index, _torch.version_of(index)
     return entry[0]
 

@@ -8,9 +8,9 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["OpOverload", "OpOverloadPacket", "tree_leaves", "tree_map", "tree_map_only"]
+__all__ = ["OpOverload", "OpOverloadPacket", "tree_leaves", "tree_map_only"]
 
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 

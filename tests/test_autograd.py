@@ -81,6 +81,13 @@ def test_checkpoint(reentrant, from_jagged):
     torch.testing.assert_close(grads(checkpoint(block, x, use_reentrant=reentrant)), grads(block(x)))
 
 
+def test_backward_from_a_folded_output_of_a_checkpoint():
+    x = leaf(4)
+    folded = checkpoint(lambda x: (x * x).view(-1, 4).sin(), x, use_reentrant=False)
+    folded.backward(torch.ones_like(folded))
+    testing.assert_close(x.grad, 2 * x * (x * x).cos())
+
+
 def test_autocast_follows_the_dense_model():
     model = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.LayerNorm(8), nn.Linear(8, 2)).to(DEVICE)
     x = leaf(4).detach().float()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import jagged
 from jagged import JaggedTensor, _backend, _offsets, testing
@@ -136,6 +137,13 @@ def test_an_edit_that_breaks_the_bound_is_refused():
     x.offsets()[1] = 3
     with pytest.raises(ValueError, match="max_len is 2 but the offsets, which were edited in place"):
         x.to_dense()
+
+
+def test_a_tracer_leaves_nothing_in_the_cache():
+    x = random_rows([2, 1])
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        x.inverse_offsets()
+    assert x.inverse_offsets().tolist() == [0, 0, 1]
 
 
 def test_edits_that_torch_cannot_count():
