@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -36,6 +37,11 @@ def require_same_device(op: str, tensors: Sequence[torch.Tensor]) -> None:
     for tensor in tensors[1:]:
         if tensor.device != device:
             raise ValueError(f"{op}: the operands are on {device} and {tensor.device}; move one with .to()")
+
+
+def one_list(*given: Any) -> list[Any]:
+    """Sizes or axes, which a tensor's methods take either one by one or as one sequence."""
+    return list(given[0] if len(given) == 1 and isinstance(given[0], (list, tuple)) else given)
 
 
 def positive_dim(dim: int, rank: int, op: str) -> int:

@@ -16,13 +16,13 @@ from jagged_kernels import twins
 _NAMES = ("triton", "torch")
 
 
-def _checked(name: str | None, source: str) -> str | None:
+def require_name(name: str | None, source: str) -> str | None:
     if name is not None and name not in _NAMES:
         raise ValueError(f"{source} must be 'triton' or 'torch', not {name!r}")
     return name
 
 
-_FROM_ENVIRONMENT = _checked(os.environ.get("JAGGED_BACKEND") or None, "JAGGED_BACKEND")
+_FROM_ENVIRONMENT = require_name(os.environ.get("JAGGED_BACKEND") or None, "JAGGED_BACKEND")
 requested = contextvars.ContextVar("jagged_backend", default=_FROM_ENVIRONMENT)
 
 
@@ -37,7 +37,7 @@ def backend(name: str | None) -> Iterator[None]:
     ...     jagged.from_rows([[1, 2], [3]]).to_dense().tolist()
     [[1, 2], [3, 0]]
     """
-    token = requested.set(_checked(name, "the backend"))
+    token = requested.set(require_name(name, "the backend"))
     try:
         yield
     finally:

@@ -104,12 +104,9 @@ def _unfolded_features(name: str, flat: FoldedTensor, *arguments: Any) -> list[i
     leading = layout.arrange(layout.rows, layout.max_len, ())
     if len(shape) < 2 or not all(size in (-1, expected) for size, expected in zip(shape, leading, strict=False)):
         return None
-    features = shape[2:]
-    if -1 in features:
-        features[features.index(-1)] = width // max(-math.prod(features), 1)
     # With -1 in front, a shape that is no longer than the tensor's is an ordinary reshape of the values.
     splits = len(shape) > flat.dim() or -1 not in shape[:2]
-    return features if splits and math.prod(features) == width else None
+    return _layout.resolve_sizes(shape[2:], width) if splits else None
 
 
 def fold(values: torch.Tensor, layout: Layout) -> torch.Tensor:

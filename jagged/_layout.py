@@ -1,11 +1,13 @@
 """How flat values `[total, *F]` appear as a tensor with a batch axis and a ragged axis."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
 
 from jagged import _offsets, _torch
+from jagged._arguments import require_same_device
 
 T = TypeVar("T")
 
@@ -72,10 +74,7 @@ class Layout(NamedTuple):
     def require_same_rows(self, other: "Layout", op: str) -> None:
         if self.offsets is other.offsets:
             return
-        if self.offsets.device != other.offsets.device:
-            raise ValueError(
-                f"{op}: the operands are on {self.offsets.device} and {other.offsets.device}; move one with .to()"
-            )
+        require_same_device(op, (self.offsets, other.offsets))
         if self.rows != other.rows:
             raise ValueError(f"{op}: the left has {self.rows} rows and the right {other.rows}; both need the same")
         _offsets.require_equal(self.offsets, other.offsets, op)
@@ -91,6 +90,14 @@ def contiguous_strides(shape: Sequence[int]) -> list[int]:
     for size in shape[:0:-1]:
         strides.append(strides[-1] * larger(size, 1))
     return strides[::-1]
+
+
+def resolve_sizes(sizes: Sequence[int], count: int) -> list[int] | None:
+    """`sizes`, with any -1 worked out, if they can hold exactly `count` elements."""
+    known = math.prod(size for size in sizes if size != -1)
+    if -1 in sizes and known != 0 and count % known == 0:
+        return [count // known if size == -1 else size for size in sizes]
+    return list(sizes) if -1 not in sizes and known == count else None
 
 
 def check_rows(offsets: torch.Tensor, total: int, max_len: int | None, name: str, knowledge: _offsets.Knowledge) -> int:

@@ -197,7 +197,7 @@ def wrap(values: torch.Tensor, layout: Layout) -> JaggedTensor:
 
 
 def borrow(values: torch.Tensor, layout: Layout) -> JaggedTensor:
-    """Wrap values that live on elsewhere. An edit of either side that autograd would miss is an error."""
+    """Wrap values that live on elsewhere. If they have history, an edit that it would miss is an error."""
     values = values.resolve_conj().resolve_neg()
     if is_recorded(values) or _torch.in_forward_ad():
         return _Borrow.apply(values, layout)

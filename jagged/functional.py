@@ -35,9 +35,7 @@ def _tensor_list(tensors: object, name: str, least_dims: int) -> list[torch.Tens
 
 
 def _on_backend(name: str | None) -> AbstractContextManager[Any]:
-    if name not in (None, "triton", "torch"):
-        raise ValueError(f"kernel_backend must be 'triton', 'torch' or None, not {name!r}")
-    return contextlib.nullcontext() if name is None else _backend.backend(name)
+    return contextlib.nullcontext() if name is None else _backend.backend(_backend.require_name(name, "kernel_backend"))
 
 
 def _require_rows(offsets: torch.Tensor, name: str, rows: int, source: str) -> None:

@@ -68,22 +68,20 @@ def values_at_rank(x: JaggedTensor, rank: int) -> torch.Tensor:
 
 def align(func: Any, operands: Sequence[Any]) -> tuple[Layout, list[Any]]:
     """The result's layout, and the operands as plain tensors that broadcast along `[total, *F]`."""
-    layout, values_rank, dense_rank, aligned = None, 0, 0, []
+    layout, values_rank, dense_rank = None, 0, 0
     for operand in operands:
         if type(operand) is JaggedTensor:
             if layout is None:
                 layout, values_rank = operand._layout, operand._values.dim()
             elif operand._layout is not layout or operand._values.dim() != values_rank:
                 return _align_generally(func, operands)
-            operand = unwrap(operand)
         elif isinstance(operand, torch.Tensor):
             dense_rank = max(dense_rank, operand.dim())
-        aligned.append(operand)
     if layout is None:
         raise unsupported(func, "in this position")
     if dense_rank and dense_rank > values_rank - max(layout.axes):
         return _align_generally(func, operands)
-    return layout, aligned
+    return layout, [unwrap(operand) if type(operand) is JaggedTensor else operand for operand in operands]
 
 
 def _align_generally(func: Any, operands: Sequence[Any]) -> tuple[Layout, list[Any]]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from jagged import _offsets
+from jagged._arguments import one_list
 from jagged._layout import Layout, contiguous_strides
 from jagged._routing import Builtin, implements, name_of, unsupported
 from jagged._tensor import JaggedTensor, build, unwrap, wrap
@@ -65,8 +66,7 @@ def new_gradient(func: Any, x: JaggedTensor, size: Sequence[int], stride: Sequen
 
 @implements("repeat", "tile", dispatch=False)
 def repeat(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> JaggedTensor:
-    given = [*listed, *named.values()]
-    counts = given[0] if isinstance(given[0], (list, tuple)) else given
+    counts = one_list(*listed, *named.values())
     if name_of(func) == "tile":
         counts = [*[1] * (x.dim() - len(counts)), *counts]
     if len(counts) != x.dim() or any(counts[axis] != 1 for axis in x._layout.axes):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jagged._arguments import positive_dim
+from jagged._arguments import one_list, positive_dim
 from jagged._layout import Layout
 from jagged._routing import Builtin, implements, name_of, unsupported
 from jagged._rules.broadcasting import align, align_call, common_layout, per_value, require_only_first, wrap_all
@@ -48,16 +48,21 @@ def axis_name(layout: Layout, dims: Sequence[int] | None) -> str:
     return f"along the {'batch and ragged axes' if batch and ragged else 'ragged axis' if ragged else 'batch axis'}"
 
 
+def require_features(func: Any, layout: Layout, dims: list[int] | None) -> list[int]:
+    """The axes of the values that hold these logical axes, which must all be feature axes."""
+    if dims is None or any(axis in dims for axis in layout.axes):
+        raise unsupported(func, axis_name(layout, dims))
+    return [layout.values_dim(axis) for axis in dims]
+
+
 def along_features(
     func: Any, dim: DimArgument, args: Sequence[Any], kwargs: dict[str, Any], layout: Layout, dims: list[int] | None
 ) -> Any:
     """Run a call, whose operands are already values, along feature axes. It may drop those axes."""
-    if dims is None or any(axis in dims for axis in layout.axes):
-        raise unsupported(func, axis_name(layout, dims))
-    result = dim.call(func, args, kwargs, [layout.values_dim(axis) for axis in dims])
+    result = dim.call(func, args, kwargs, require_features(func, layout, dims))
     rank = max(arg.dim() for arg in args if isinstance(arg, torch.Tensor))
     dropped = (result if isinstance(result, torch.Tensor) else result[0]).dim() < rank
-    return wrap_all(result, layout.removing(dims) if dropped else layout)
+    return wrap_all(result, layout.removing(dims or ()) if dropped else layout)
 
 
 def one_operand(dim: DimArgument, func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -68,11 +73,10 @@ def one_operand(dim: DimArgument, func: Any, x: JaggedTensor, /, *args: Any, **k
 
 def several_operands(dim: DimArgument, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Every tensor operand has an entry for each value; these operators do not all broadcast one."""
-    x, _, rank = common_layout(func, [*args, *kwargs.values()])
+    x, layout, rank = common_layout(func, [*args, *kwargs.values()])
     dims = dim.read(func, args, kwargs, rank)
-    if dims is None or any(axis + rank - x.dim() in dims for axis in x._layout.axes):
-        raise unsupported(func, axis_name(x._layout.inserting(0, rank - x.dim()), dims))
-    layout, operands, options = align_call(func, args, kwargs)
+    require_features(func, layout, dims)  # first, or an operand's size would be blamed for an unsupported axis
+    _, operands, options = align_call(func, args, kwargs)
     options = {key: per_value(option, x, rank) for key, option in options.items()}
     return along_features(func, dim, [per_value(operand, x, rank) for operand in operands], options, layout, dims)
 
@@ -113,18 +117,14 @@ def index_update(func: Any, x: JaggedTensor, dim: int, index: torch.Tensor, sour
     if isinstance(index, JaggedTensor):
         raise unsupported(func, "as the index")
     model, layout, rank = common_layout(func, (x, source))
-    dim = positive_dim(dim, rank, name_of(func))
-    if dim in layout.axes:
-        raise unsupported(func, axis_name(layout, [dim]))
+    (values_dim,) = require_features(func, layout, [positive_dim(dim, rank, name_of(func))])
     values, source = (per_value(operand, model, rank) for operand in align(func, (x, source))[1])
-    return wrap(func(values, layout.values_dim(dim), index, source, **kwargs), layout)
+    return wrap(func(values, values_dim, index, source, **kwargs), layout)
 
 
 @implements("flip", derivative=_SOUND)
-def flip(func: Any, x: JaggedTensor, *listed: Any, dims: Any = None) -> Any:
-    dims = listed if dims is None else dims
-    dims = dims[0] if isinstance(dims, tuple) and dims and isinstance(dims[0], (list, tuple)) else dims
-    return one_operand(DimArgument(1), torch.flip, x, list(dims) if isinstance(dims, (list, tuple)) else [dims])
+def flip(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> Any:
+    return one_operand(DimArgument(1), torch.flip, x, one_list(*listed, *named.values()))
 
 
 def trailing_features(x: JaggedTensor) -> int:
@@ -136,7 +136,7 @@ def _on_last_axes(count: int, func: Any, x: JaggedTensor, args: Sequence[Any], k
     """An operator that reads the last `count` axes, and may replace them."""
     require_only_first(func, x, args, kwargs)
     layout = x._layout
-    if count > x._values.dim() - max(layout.axes):
+    if count > trailing_features(x):
         raise unsupported(func, "when the last axes, on which it acts, include the batch or the ragged axis")
     result = func(unwrap(x), *args, **kwargs)
     return wrap(result, layout) if type(result) is torch.Tensor else wrap_all(result, layout)

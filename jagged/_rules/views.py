@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from jagged import _offsets, _torch
-from jagged._arguments import positive_dim
+from jagged._arguments import one_list, positive_dim
 from jagged._folded import fold
-from jagged._layout import Layout, contiguous_strides
+from jagged._layout import Layout, contiguous_strides, resolve_sizes
 from jagged._routing import Builtin, implements, name_of, unsupported
-from jagged._rules.features import axis_name
+from jagged._rules.features import require_features
 from jagged._rules.indexing import row_of, rows_of
 from jagged._tensor import JaggedTensor, borrow, build, is_recorded, unwrap
 
@@ -36,9 +36,7 @@ def view_of(
 def feature_dim(func: Any, x: JaggedTensor, dim: int) -> tuple[int, int]:
     """A feature axis as a logical position and as an axis of the values."""
     dim = positive_dim(dim, x.dim(), name_of(func))
-    if dim in x._layout.axes:
-        raise unsupported(func, axis_name(x._layout, [dim]))
-    return dim, x._layout.values_dim(dim)
+    return dim, require_features(func, x._layout, [dim])[0]
 
 
 @view_rule("alias")
@@ -107,8 +105,7 @@ def squeeze(func: Any, x: JaggedTensor, dim: int | Sequence[int] | None = None) 
 @front_rule("squeeze")
 def squeeze_features(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Tensor:
     """The ragged axis stays even at size 1, and the batch axis goes only if it is named."""
-    given = [*listed, *named.values()]
-    dim = given[0] if len(given) == 1 else given or None
+    dim = one_list(*listed, *named.values()) if listed or named else None
     dims = _squeezed_dims(x, dim)
     features = [axis for axis in dims if axis not in x._layout.axes]
     squeezed: Any = torch.ops.aten.squeeze.dims(x, features)
@@ -199,14 +196,6 @@ def diagonal(func: Any, x: JaggedTensor, offset: int = 0, dim1: int = 0, dim2: i
     return _pieces(x, [unwrap(x).diagonal(offset, *values_dims)], x._layout.removing(dims))[0]
 
 
-def _resolve(sizes: Sequence[int], count: int) -> list[int] | None:
-    """`sizes`, with any -1 worked out, if they can hold exactly `count` elements."""
-    known = math.prod(size for size in sizes if size != -1)
-    if -1 in sizes and known != 0 and count % known == 0:
-        return [count // known if size == -1 else size for size in sizes]
-    return list(sizes) if -1 not in sizes and known == count else None
-
-
 def _reshaped(x: JaggedTensor, shape: Sequence[int]) -> tuple[Layout, list[int]] | None:
     """The layout and feature sizes under which `shape` keeps both structural axes whole, if there are any.
 
@@ -220,7 +209,7 @@ def _reshaped(x: JaggedTensor, shape: Sequence[int]) -> tuple[Layout, list[int]]
     preferred = [(first, second), (first, second + shift), (first + shift, second + shift)]
     for i, j in (*preferred, *itertools.combinations(range(len(shape)), 2)):
         if 0 <= i < j < len(shape) and shape[i] in (-1, old[first]) and shape[j] in (-1, old[second]):
-            parts = list(map(_resolve, (shape[:i], shape[i + 1 : j], shape[j + 1 :]), groups))
+            parts = list(map(resolve_sizes, (shape[:i], shape[i + 1 : j], shape[j + 1 :]), groups))
             if all(part is not None for part in parts):
                 features = [size for part in parts for size in part or ()]
                 return layout.moved(*((i, j) if layout.axes[0] == first else (j, i))), features
@@ -233,7 +222,7 @@ def _folded(x: JaggedTensor, values: torch.Tensor, shape: Sequence[int], copy: b
     if not shape or (sorted(layout.axes) != [0, 1] and len(shape) > 1):
         return None
     reshape, slots = values.reshape if copy else values.view, layout.rows * layout.max_len
-    features = _resolve(shape[1:], width)
+    features = resolve_sizes(shape[1:], width)
     if features is not None and shape[0] in (-1, slots):
         return fold(reshape(values.size(0), *features), layout)
     rest = math.prod(shape[1:])
@@ -243,7 +232,7 @@ def _folded(x: JaggedTensor, values: torch.Tensor, shape: Sequence[int], copy: b
 
 
 def _cannot_reshape(func: Any, x: JaggedTensor, shape: Sequence[int]) -> Exception:
-    if _resolve(shape, x.numel()) is None:
+    if resolve_sizes(shape, x.numel()) is None:
         return ValueError(f"{name_of(func)}: shape {list(shape)} is invalid for a tensor of shape {list(x.shape)}")
     return unsupported(func, f"from {list(x.shape)} to {list(shape)}, which mixes the batch or ragged axis with others")
 
@@ -266,11 +255,10 @@ def view(func: Any, x: JaggedTensor, shape: Any, strides: Any = None) -> torch.T
 @front_rule("view", "reshape")
 def reshape(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Tensor:
     """Folding is taken here, since its result is shorter than the built-in derivative expects."""
-    given = [*listed, *named.values()]
-    shape = given[0] if len(given) == 1 and isinstance(given[0], (list, tuple, torch.dtype)) else given
-    if isinstance(shape, torch.dtype):
-        return torch.ops.aten.view.dtype(x, shape)
-    if list(shape).count(-1) > 1:
+    shape = one_list(*listed, *named.values())
+    if shape and isinstance(shape[0], torch.dtype):
+        return torch.ops.aten.view.dtype(x, *shape)
+    if shape.count(-1) > 1:
         raise ValueError(f"{name_of(func)}: only one size can be -1, but the shape is {list(shape)}")
     reshaped, copy = _reshaped(x, shape), name_of(func) == "reshape"
     may_fold = reshaped is None or (shape[0] == -1 and len(shape) < x.dim())
