@@ -1,5 +1,7 @@
 """One module of rules for each family of operators. Importing a module registers its rules."""
 
-from jagged._rules import autograd, cat, copies, features, indexing, pointwise, reductions, views
+import importlib
+import pkgutil
 
-__all__ = ["autograd", "cat", "copies", "features", "indexing", "pointwise", "reductions", "views"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

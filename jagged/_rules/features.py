@@ -2,113 +2,33 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from jagged._arguments import one_list, positive_dim
-from jagged._layout import Layout
 from jagged._routing import Builtin, implements, name_of, unsupported
-from jagged._rules.broadcasting import align, align_call, common_layout, per_value, require_only_first, wrap_all
-from jagged._rules.pointwise import pointwise_in_place
-from jagged._tensor import JaggedTensor, is_recorded, unwrap, wrap
+from jagged._rules.axes import DimArgument, implements_along, one_operand, require_features, several_operands
+from jagged._rules.broadcasting import align, common_layout, per_value, require_only_first, wrap_all
+from jagged._tensor import JaggedTensor, unwrap, wrap
 
 _SOUND = Builtin.SOUND_WITHIN_ROWS
 
 
-class DimArgument(NamedTuple):
-    """Where an operator takes its axes: its position among the arguments, and its default."""
-
-    position: int
-    default: int | tuple[int, ...] | None = None
-
-    def keyword(self, kwargs: dict[str, Any]) -> str:
-        return "dims" if "dims" in kwargs else "dim"
-
-    def read(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], rank: int) -> list[int] | None:
-        """The logical axes of a call, or None if it names none."""
-        dims = args[self.position] if len(args) > self.position else kwargs.get(self.keyword(kwargs), self.default)
-        if dims is None or isinstance(dims, bool):  # `x.var(True)` gives `unbiased`
-            return None
-        listed = dims if isinstance(dims, (list, tuple)) else [dims]
-        return [positive_dim(int(dim), rank, name_of(func)) for dim in listed]
-
-    def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], dims: Sequence[int]) -> Any:
-        """Repeat a call with other axes, as a list if the caller gave a list."""
-        given = args[self.position] if len(args) > self.position else kwargs.get(self.keyword(kwargs), self.default)
-        replacement = list(dims) if isinstance(given, (list, tuple)) else dims[0]
-        if len(args) > self.position:
-            return func(*args[: self.position], replacement, *args[self.position + 1 :], **kwargs)
-        return func(*args, **{**kwargs, self.keyword(kwargs): replacement})
-
-
-def axis_name(layout: Layout, dims: Sequence[int] | None) -> str:
-    """For an error: which structural axes `dims` names."""
-    batch, ragged = (dims is None or axis in dims for axis in layout.axes)
-    return f"along the {'batch and ragged axes' if batch and ragged else 'ragged axis' if ragged else 'batch axis'}"
-
-
-def require_features(func: Any, layout: Layout, dims: list[int] | None) -> list[int]:
-    """The axes of the values that hold these logical axes, which must all be feature axes."""
-    if dims is None or any(axis in dims for axis in layout.axes):
-        raise unsupported(func, axis_name(layout, dims))
-    return [layout.values_dim(axis) for axis in dims]
-
-
-def along_features(
-    func: Any, dim: DimArgument, args: Sequence[Any], kwargs: dict[str, Any], layout: Layout, dims: list[int] | None
-) -> Any:
-    """Run a call, whose operands are already values, along feature axes. It may drop those axes."""
-    result = dim.call(func, args, kwargs, require_features(func, layout, dims))
-    rank = max(arg.dim() for arg in args if isinstance(arg, torch.Tensor))
-    dropped = (result if isinstance(result, torch.Tensor) else result[0]).dim() < rank
-    return wrap_all(result, layout.removing(dims or ()) if dropped else layout)
-
-
-def one_operand(dim: DimArgument, func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
-    require_only_first(func, x, args, kwargs)
-    dims = dim.read(func, (x, *args), kwargs, x.dim())
-    return along_features(func, dim, (unwrap(x), *args), kwargs, x._layout, dims)
-
-
-def several_operands(dim: DimArgument, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Every tensor operand has an entry for each value; these operators do not all broadcast one."""
-    x, layout, rank = common_layout(func, [*args, *kwargs.values()])
-    dims = dim.read(func, args, kwargs, rank)
-    require_features(func, layout, dims)  # first, or an operand's size would be blamed for an unsupported axis
-    _, operands, options = align_call(func, args, kwargs)
-    options = {key: per_value(option, x, rank) for key, option in options.items()}
-    return along_features(func, dim, [per_value(operand, x, rank) for operand in operands], options, layout, dims)
-
-
-def in_place(name: str, rule: Any, func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
-    """Compute beside `x` and copy back. The derivative may need the old values, so it gets its own."""
-    source = x.clone() if any(isinstance(t, torch.Tensor) and is_recorded(t) for t in (x, *args)) else x
-    return pointwise_in_place(torch.Tensor.copy_, x, rule(getattr(torch.ops.aten, name), source, *args, **kwargs))
-
-
 _FFTS = " ".join(f"fft_{name}" for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"))
 _ALONG = [
-    (one_operand, DimArgument(1), "softmax log_softmax softmin _softmax _log_softmax _safe_softmax"),
-    (one_operand, DimArgument(1), "special_softmax special_log_softmax"),
-    (one_operand, DimArgument(1), "cumsum cumprod cummax cummin logcumsumexp index_select index_fill"),
+    (one_operand, DimArgument(1), "index_select index_fill"),
     (one_operand, DimArgument(1, -1), "sort argsort glu"),
-    (one_operand, DimArgument(2, -1), f"topk kthvalue diff {_FFTS}"),
+    (one_operand, DimArgument(2, -1), f"topk diff {_FFTS}"),
     (one_operand, DimArgument(2, (-2, -1)), "fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2"),
     (one_operand, DimArgument(2), "fft_fftn fft_ifftn fft_rfftn fft_irfftn"),
-    (one_operand, DimArgument(2, 1), "normalize"),
     (one_operand, DimArgument(2), "roll repeat_interleave"),
-    (one_operand, DimArgument(4, -1), "gumbel_softmax"),
     (several_operands, DimArgument(1), "gather scatter scatter_add scatter_reduce"),
-    (several_operands, DimArgument(2), "cross take_along_dim _softmax_backward_data _log_softmax_backward_data"),
-    (several_operands, DimArgument(2, 1), "cosine_similarity"),
-    (several_operands, DimArgument(2, -1), "linalg_cross linalg_vecdot"),
+    (several_operands, DimArgument(2), "cross take_along_dim"),
+    (several_operands, DimArgument(2, -1), "linalg_cross"),
 ]
 for _rule, _dim, _names in _ALONG:
-    for _name in _names.split():
-        _bound = implements(_name, derivative=_SOUND)(functools.partial(_rule, _dim))
-        if hasattr(torch.Tensor, f"{_name}_"):
-            implements(f"{_name}_")(functools.partial(in_place, _name, _bound))
+    implements_along(_names)(functools.partial(_rule, _dim))
 
 
 @implements("index_add", "index_copy", dispatch=False)

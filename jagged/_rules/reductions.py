@@ -8,9 +8,9 @@ import torch
 from jagged._layout import STANDARD_AXES
 from jagged._ops import padding
 from jagged._routing import Builtin, implements, name_of, unsupported
+from jagged._rules.axes import DimArgument, along_features, axis_name
 from jagged._rules.broadcasting import align, require_only_first
 from jagged._rules.cat import stack
-from jagged._rules.features import DimArgument, along_features, axis_name
 from jagged._rules.pointwise import pointwise
 from jagged._tensor import JaggedTensor, unwrap
 

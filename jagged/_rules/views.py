@@ -17,7 +17,7 @@ from jagged._arguments import one_list, positive_dim
 from jagged._folded import fold
 from jagged._layout import Layout, contiguous_strides, resolve_sizes
 from jagged._routing import Builtin, implements, name_of, unsupported
-from jagged._rules.features import require_features
+from jagged._rules.axes import require_features
 from jagged._rules.indexing import row_of, rows_of
 from jagged._tensor import JaggedTensor, borrow, build, is_recorded, unwrap
 
