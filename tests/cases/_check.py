@@ -1,0 +1,87 @@
+"""Run a case on JaggedTensors, and compare its results and gradients with the oracle's."""
+
+import contextlib
+
+import torch
+
+from jagged import JaggedTensor, testing
+from tests.cases._operands import Operands
+from tests.oracle import gradients
+
+_CLOSE = {"equal_nan": True}
+
+
+def results_of(value):
+    """The results of an expression, with nested tuples such as an LSTM's taken apart."""
+    return [leaf for item in value for leaf in results_of(item)] if isinstance(value, tuple) else [value]
+
+
+def check(case, lengths, slack=0, context=contextlib.nullcontext, differentiate=True):
+    """`slack` is how far the bound exceeds the longest row. Only the library runs inside `context`."""
+    operands = Operands(case, case.fit(lengths), slack)
+    names = operands.as_jagged()
+    with context():
+        results = results_of(case.evaluate(case.expression, names))
+    oracle = _own_expression if case.expected else _joined if case.joined else _row_by_row
+
+    found, expected = [], []
+    for result, wanted in zip(results, oracle(case, operands, results), strict=True):
+        if isinstance(result, JaggedTensor):
+            _assert_well_formed(result)
+        if isinstance(wanted, list):
+            result = result if isinstance(result, list) else result.unbind(_batch_dim(result))
+            testing.assert_close(result, wanted, **_CLOSE)
+            found += result
+            expected += wanted
+        elif isinstance(wanted, torch.Tensor):
+            testing.assert_close(result, wanted, **_CLOSE)
+            found.append(result)
+            expected.append(wanted)
+        else:
+            assert result == wanted
+    if oracle is not _row_by_row:
+        torch.testing.assert_close(dict(operands.net.named_buffers()), dict(operands.oracle_net.named_buffers()))
+    if differentiate:
+        weights = [torch.randn(part.shape, device=part.device) for part in expected]
+        torch.testing.assert_close(
+            list(gradients(found, weights, operands.leaves(operands.net))),
+            list(gradients(expected, weights, operands.leaves(operands.oracle_net))),
+            **_CLOSE,
+        )
+    return expected
+
+
+def _batch_dim(result):
+    return result._layout.axes[0] if isinstance(result, JaggedTensor) else 0
+
+
+def _assert_well_formed(result):
+    offsets, lengths = result.offsets().tolist(), result.lengths().tolist()
+    assert (offsets[0], offsets[-1]) == (0, len(result.values()))
+    assert all(0 <= length <= result.max_len for length in lengths)
+
+
+def _own_expression(case, operands, results):
+    return results_of(case.evaluate(case.expected, operands.as_lists()))
+
+
+def _joined(case, operands, results):
+    wholes = results_of(case.evaluate(case.expression, operands.as_one_row()))
+    for result, whole in zip(results, wholes, strict=True):
+        if isinstance(result, JaggedTensor):
+            batch_dim, ragged_dim = result._layout.axes
+            yield [row.squeeze(batch_dim) for row in whole.split(operands.lengths, ragged_dim)]
+        else:
+            yield whole
+
+
+def _row_by_row(case, operands, results):
+    rows = []
+    for length, names in zip(operands.lengths, operands.each_row(), strict=True):
+        if length or case.empty is None:
+            alone = results_of(case.evaluate(case.expression, names))
+            rows.append([one.squeeze(_batch_dim(result)) for one, result in zip(alone, results, strict=True)])
+        else:
+            fills = case.empty if isinstance(case.empty, tuple) else [case.empty] * len(results)
+            rows.append([torch.full_like(result[0], fill) for result, fill in zip(results, fills, strict=True)])
+    return [list(column) for column in zip(*rows, strict=True)]

@@ -1,0 +1,78 @@
+"""Random operands for a case, and the forms in which the library and the oracle get them."""
+
+import copy
+import re
+
+import torch
+
+import jagged
+from tests.oracle import DEVICE, randn
+
+WIDTH = 6
+_TRANSPOSED = {"xt": "x", "yt": "y"}
+
+
+class Operands:
+    """Only those that the case names are made, since `d` takes rows times `max_len`."""
+
+    def __init__(self, case, lengths, slack=0):
+        torch.manual_seed(0)
+        words = set(re.findall(r"(?<![\w.])\w+", f"{case.expression} {case.expected}"))
+        words |= {source for name, source in _TRANSPOSED.items() if name in words}
+        self.lengths, self.slack = lengths, slack
+        self.transposed = {name: source for name, source in _TRANSPOSED.items() if name in words}
+        rows, columns = len(lengths), max(lengths, default=0) + slack + 2
+
+        others = [length + row % 2 for row, length in enumerate(reversed(lengths))]
+        self.lengths_of = {"x": lengths, "y": lengths, "z": others, "ids": lengths}
+        self.ragged = {
+            name: randn(sum(self.lengths_of[name]), WIDTH, requires_grad=True) for name in "xyz" if name in words
+        }
+        if "ids" in words:
+            self.ragged["ids"] = torch.randint(WIDTH, (sum(lengths),), device=DEVICE)
+
+        shapes = {"c": (rows, 1), "d": (rows, columns), "table": (columns,), "v": (), "m": (WIDTH,)}
+        self.dense = {name: randn(*shape, WIDTH, requires_grad=True) for name, shape in shapes.items() if name in words}
+        self.dense["picks"] = torch.tensor([5, 1], device=DEVICE)
+        self.dense["cut"] = (torch.rand(rows) * (torch.tensor(lengths) + 1)).long().to(DEVICE)
+
+        self.net = case.evaluate(case.net, {}).to(DEVICE, torch.float64) if case.net else torch.nn.Identity()
+        self.oracle_net = copy.deepcopy(self.net)
+
+    def leaves(self, net):
+        return [leaf for leaf in (*self.ragged.values(), *self.dense.values(), *net.parameters()) if leaf.requires_grad]
+
+    def as_jagged(self, build=jagged.from_lengths):
+        """What the library gets. `build` takes values, lengths and a bound."""
+        batches = {
+            name: build(values, self.lengths_of[name], max(self.lengths_of[name], default=0) + self.slack)
+            for name, values in self.ragged.items()
+        }
+        return self._with_transposed(batches) | self.dense | {"net": self.net}
+
+    def as_lists(self):
+        rows = {name: list(values.split(self.lengths_of[name])) for name, values in self.ragged.items()}
+        transposed = {name: [row.T for row in rows[source]] for name, source in self.transposed.items()}
+        return rows | transposed | self.dense | {"net": self.oracle_net}
+
+    def each_row(self):
+        """For each row, the operands of a dense batch of one."""
+        whole = self.as_lists()
+        for row, length in enumerate(self.lengths):
+            line = slice(row, row + 1)
+            parts = {"c": line, "cut": line, "d": (line, slice(length)), "table": slice(length)}
+            alone = self._with_transposed({name: whole[name][row][None] for name in self.ragged})
+            yield whole | alone | {name: whole[name][part] for name, part in parts.items() if name in whole}
+
+    def as_one_row(self):
+        """A dense batch of one that holds all the values, with each dense operand as those values meet it."""
+        counts = torch.tensor(self.lengths, device=DEVICE)
+        row = torch.repeat_interleave(counts)[None]
+        place = torch.arange(row.size(1), device=DEVICE) - (counts.cumsum(0) - counts)[row]
+        parts = {"c": (row, 0), "d": (row, place), "table": place[0]}
+        met = {name: self.dense[name][part] for name, part in parts.items() if name in self.dense}
+        joined = self._with_transposed({name: values[None] for name, values in self.ragged.items()})
+        return joined | self.dense | met | {"net": self.oracle_net}
+
+    def _with_transposed(self, batches):
+        return batches | {name: batches[source].transpose(1, 2) for name, source in self.transposed.items()}
