@@ -43,7 +43,9 @@ dispatch_rule(
 @dispatch_rule("_conj", "_neg_view")
 def resolve_lazy_view(func: Any, x: JaggedTensor) -> JaggedTensor:
     """A copy, since the flag that makes these lazy is ignored inside dispatch."""
-    return build(x._values.conj_physical() if func is torch.ops.aten._conj.default else -x._values, x._layout)
+    # Torch still takes it for a view, and makes it share a version counter, which an inference tensor cannot.
+    with _offsets.counting_edits(not x.is_inference()):
+        return build(x._values.conj_physical() if func is torch.ops.aten._conj.default else -x._values, x._layout)
 
 
 @dispatch_rule("new_empty", "new_zeros", "new_ones", "new_full", derivative=Builtin.ABSENT)
