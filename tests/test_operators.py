@@ -89,10 +89,9 @@ def test_dropout_draws_once_for_each_value():
 @pytest.mark.parametrize(
     "case",
     each("""
-    x.softmax(1); x.mean(1); x.amax(0); x.cumsum(1); x.flip(1); x[:, 1:]; x[:, 0]; x[1:]; x[x > 0]; x.flatten(1)
-    xt @ x; F.linear(xt, x[0].new_ones(2, 3)); F.layer_norm(x, (3, 6)); x.roll(1); xt.argmax(); torch.where(x > 0)
-    x[:, :, None] * x[:, None]; F.conv1d(xt, xt[0][None]); x.numpy(); x.nonzero(); torch.func.grad(torch.mean)(x)
-    F.embedding_bag(x[..., 0].long(), x[0]); x.diag_embed(0, 0, 2); torch.add(x[0], 1, out=x)
+    x.flatten(1); xt @ x; F.linear(xt, x[0].new_ones(2, 3)); x.roll(1); xt.argmax(); x[:, :, None] * x[:, None]
+    x.numpy(); x.__array__(); x.__dlpack__(); torch.func.grad(torch.mean)(x); x.diag_embed(0, 0, 2)
+    torch.add(x[0], 1, out=x); torch.fft.fft(x, dim=1); x.cumsum(0)
     """),
     ids=str,
 )
@@ -102,8 +101,8 @@ def test_what_is_not_supported_says_so(case):
 
 
 def test_an_error_names_the_operator_that_was_called():
-    with pytest.raises(NotImplementedError, match=r"^max_pool1d is not supported"):
-        torch.max_pool1d(random_rows([3, 2], 4).mT, 2)
+    with pytest.raises(NotImplementedError, match=r"^max_pool2d is not supported"):
+        torch.max_pool2d(random_rows([3, 2], 4).mT, 2)
 
 
 def test_operands_with_other_rows():

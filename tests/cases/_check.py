@@ -16,6 +16,15 @@ def results_of(value):
     return [leaf for item in value for leaf in results_of(item)] if isinstance(value, tuple) else [value]
 
 
+def run(case, names, leaves, expression=None):
+    """The forward and the backward pass, with nothing else that would allocate much, or read the device."""
+    results = results_of(case.evaluate(expression or case.expression, names))
+    parts = [part for result in results for part in (result if isinstance(result, list) else [result])]
+    tracked = [part for part in parts if isinstance(part, torch.Tensor) and part.requires_grad]
+    if tracked and torch.is_grad_enabled():
+        torch.autograd.grad(tracked, leaves, [torch.ones_like(part) for part in tracked], allow_unused=True)
+
+
 def check(case, lengths, slack=0, context=contextlib.nullcontext, differentiate=True):
     """`slack` is how far the bound exceeds the longest row. Only the library runs inside `context`."""
     operands = Operands(case, case.fit(lengths), slack)
@@ -28,7 +37,7 @@ def check(case, lengths, slack=0, context=contextlib.nullcontext, differentiate=
     for result, wanted in zip(results, oracle(case, operands, results), strict=True):
         if isinstance(result, JaggedTensor):
             _assert_well_formed(result)
-        if isinstance(wanted, list):
+        if isinstance(wanted, list) and all(map(torch.is_tensor, wanted)):
             result = result if isinstance(result, list) else result.unbind(_batch_dim(result))
             testing.assert_close(result, wanted, **_CLOSE)
             found += result
@@ -42,6 +51,7 @@ def check(case, lengths, slack=0, context=contextlib.nullcontext, differentiate=
     if oracle is not _row_by_row:
         torch.testing.assert_close(dict(operands.net.named_buffers()), dict(operands.oracle_net.named_buffers()))
     if differentiate:
+        found, expected = ([_as_real(part) for part in parts] for parts in (found, expected))
         weights = [torch.randn(part.shape, device=part.device) for part in expected]
         torch.testing.assert_close(
             list(gradients(found, weights, operands.leaves(operands.net))),
@@ -49,6 +59,10 @@ def check(case, lengths, slack=0, context=contextlib.nullcontext, differentiate=
             **_CLOSE,
         )
     return expected
+
+
+def _as_real(part):
+    return torch.view_as_real(part.resolve_conj()) if part.is_complex() else part
 
 
 def _batch_dim(result):

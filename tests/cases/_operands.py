@@ -6,7 +6,7 @@ import re
 import torch
 
 import jagged
-from tests.oracle import DEVICE, randn
+from tests.oracle import DEVICE
 
 WIDTH = 6
 _TRANSPOSED = {"xt": "x", "yt": "y"}
@@ -15,28 +15,29 @@ _TRANSPOSED = {"xt": "x", "yt": "y"}
 class Operands:
     """Only those that the case names are made, since `d` takes rows times `max_len`."""
 
-    def __init__(self, case, lengths, slack=0):
+    def __init__(self, case, lengths, slack=0, device=DEVICE):
+        def real(*shape):
+            return torch.randn(*shape, WIDTH, dtype=torch.float64).to(device).requires_grad_()
+
         torch.manual_seed(0)
         words = set(re.findall(r"(?<![\w.])\w+", f"{case.expression} {case.expected}"))
         words |= {source for name, source in _TRANSPOSED.items() if name in words}
-        self.lengths, self.slack = lengths, slack
+        self.lengths, self.slack, self.device = lengths, slack, device
         self.transposed = {name: source for name, source in _TRANSPOSED.items() if name in words}
         rows, columns = len(lengths), max(lengths, default=0) + slack + 2
 
         others = [length + row % 2 for row, length in enumerate(reversed(lengths))]
         self.lengths_of = {"x": lengths, "y": lengths, "z": others, "ids": lengths}
-        self.ragged = {
-            name: randn(sum(self.lengths_of[name]), WIDTH, requires_grad=True) for name in "xyz" if name in words
-        }
+        self.ragged = {name: real(sum(self.lengths_of[name])) for name in "xyz" if name in words}
         if "ids" in words:
-            self.ragged["ids"] = torch.randint(WIDTH, (sum(lengths),), device=DEVICE)
+            self.ragged["ids"] = torch.randint(WIDTH, (sum(lengths),)).to(device)
 
         shapes = {"c": (rows, 1), "d": (rows, columns), "table": (columns,), "v": (), "m": (WIDTH,)}
-        self.dense = {name: randn(*shape, WIDTH, requires_grad=True) for name, shape in shapes.items() if name in words}
-        self.dense["picks"] = torch.tensor([5, 1], device=DEVICE)
-        self.dense["cut"] = (torch.rand(rows) * (torch.tensor(lengths) + 1)).long().to(DEVICE)
+        self.dense = {name: real(*shape) for name, shape in shapes.items() if name in words}
+        self.dense["picks"] = torch.tensor([5, 1], device=device)
+        self.dense["cut"] = (torch.rand(rows) * (torch.tensor(lengths) + 1)).long().to(device)
 
-        self.net = case.evaluate(case.net, {}).to(DEVICE, torch.float64) if case.net else torch.nn.Identity()
+        self.net = case.evaluate(case.net, {}).to(device, torch.float64) if case.net else torch.nn.Identity()
         self.oracle_net = copy.deepcopy(self.net)
 
     def leaves(self, net):
@@ -66,9 +67,9 @@ class Operands:
 
     def as_one_row(self):
         """A dense batch of one that holds all the values, with each dense operand as those values meet it."""
-        counts = torch.tensor(self.lengths, device=DEVICE)
+        counts = torch.tensor(self.lengths, device=self.device)
         row = torch.repeat_interleave(counts)[None]
-        place = torch.arange(row.size(1), device=DEVICE) - (counts.cumsum(0) - counts)[row]
+        place = torch.arange(row.size(1), device=self.device) - (counts.cumsum(0) - counts)[row]
         parts = {"c": (row, 0), "d": (row, place), "table": place[0]}
         met = {name: self.dense[name][part] for name, part in parts.items() if name in self.dense}
         joined = self._with_transposed({name: values[None] for name, values in self.ragged.items()})

@@ -16,4 +16,27 @@ CASES = [
         x.unflatten(2, (2, 3)).transpose(1, 2).sum((1, 3)); aten.mean.dim(x, [2]); x.median(2).values
     """),
     *each("torch.fft.rfft(x).real; x.quantile(0.3, -1)", min_len=1),
+    *each("""
+        torch.linalg.matmul(x, m); torch.native_layer_norm(x, (6,), v, v, 1e-5)[0]; torch.constant_pad_nd(x, (2, -1))
+        x.diag_embed().triu(1); torch.bucketize(x, v.sort().values); torch.isin(ids, picks); x.cumsum(-1)
+        x.index_copy(2, picks, y[..., :2]); x.index_fill(2, picks, 1.0); x.repeat_interleave(2, dim=2)
+        x.scatter_add(2, y.argsort(2), y); x.scatter_reduce(2, y.argsort(2), y, 'prod')
+        x.take_along_dim(y.argsort(2), 2); torch.linalg.cross(x[..., :3], y[..., 3:]); x.cummax(2); x.logcumsumexp(2)
+        x.kthvalue(2); x.mode(); torch.linalg.vecdot(x, c); F.gumbel_softmax(x.detach(), hard=True).sum(-1)
+        x.amin(2), x.detach().aminmax(dim=2), x.count_nonzero(2), x.nansum(2), x.nanmean(2), x.nanmedian(2)
+        torch.var_mean(x, 2), torch.linalg.vector_norm(x, dim=2), torch.special.logsumexp(x, 2), x.cummin(2)
+        F.softmin(x, 2), torch.special.softmax(x, 2), torch.special.log_softmax(x, 2), aten._safe_softmax(x, 2)
+        aten._softmax(x, 2, False), aten._log_softmax(x, 2, False); aten._fused_rms_norm(x, [6], v, 1e-5)[0]
+        aten._softmax_backward_data(x, y, 2, x.dtype), aten._log_softmax_backward_data(x, y, 2, x.dtype)
+    """),
+    *each(
+        """
+        torch.fft.fft(x), torch.fft.ifft(x), torch.fft.irfft(x), torch.fft.hfft(x), torch.fft.ihfft(x)
+        torch.fft.fft2(x.unflatten(2, (2, 3))), torch.fft.ifft2(x.unflatten(2, (2, 3)))
+        torch.fft.rfft2(x.unflatten(2, (2, 3))), torch.fft.irfft2(x.unflatten(2, (2, 3)))
+        torch.fft.fftn(x, dim=[2]), torch.fft.ifftn(x, dim=[2])
+        torch.fft.rfftn(x, dim=[2]), torch.fft.irfftn(x, dim=[2]); x.nanquantile(0.3, -1)
+        """,
+        min_len=1,
+    ),
 ]

@@ -16,4 +16,9 @@ CASES = [
         x.unsqueeze(1).squeeze(1); x.unflatten(2, (2, 3)).mT.reshape(x.shape)
     """),
     Case("x.reshape(-1).sin().view_as(x)", min_len=1),
+    *each("""
+        x.split_with_sizes([2, 4], 2), x.tensor_split(4, -1), x.unsafe_split(4, 2), xt.unsafe_chunk(2, 1)
+        ids.t().t(); aten._reshape_alias(x, x.shape, x.stride()); aten._neg_view(x) * 1
+        x.ravel().cos().reshape_as(x)
+    """),
 ]

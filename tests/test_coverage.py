@@ -1,0 +1,62 @@
+"""Every operator that has a rule is reached by some case of the table."""
+
+import contextlib
+
+import pytest
+import torch
+
+from jagged import _routing
+from tests.cases import TABLE, each
+from tests.cases._check import run
+from tests.cases._operands import Operands
+
+EXCUSED = {
+    "needs a GPU: test_gpu.py": "pin_memory _pin_memory record_stream",
+    "has no result: test_autograd.py": "backward",
+    "only raises: test_operators.py": "numpy __array__ __dlpack__",
+    "torch defines it as another method, whose name it bears": (
+        "__abs__ __neg__ __pos__ __pow__ __ipow__ __itruediv__ __rtruediv__"
+    ),
+}
+
+
+class Recorder:
+    """Stands in for a route's lookup, and notes the names under which it finds rules."""
+
+    def __init__(self, lookup, reached):
+        self.lookup, self.reached = lookup, reached
+
+    def __getitem__(self, func):
+        rule = self.lookup[func]
+        if rule is not None:
+            name = _routing.name_of(func)
+            by_tag = _routing.POINTWISE_IN_PLACE if name.endswith("_") else _routing.POINTWISE
+            self.reached.add(name if name in self.lookup.by_name else by_tag)
+        return rule
+
+
+def reached_by(cases):
+    """Runs the cases itself, so the answer does not depend on which other tests this process ran."""
+    reached = set()
+    for case in cases:
+        # Without autograd's layer, dispatch sees operators that would have come apart above it.
+        for mode in (contextlib.nullcontext, torch.inference_mode):
+            operands = Operands(case, case.fit([3, 1, 2]))
+            names = operands.as_jagged()
+            with pytest.MonkeyPatch.context() as patch, mode():
+                for route in ("front_rule_for", "dispatch_rule_for"):
+                    patch.setattr(_routing, route, Recorder(getattr(_routing, route), reached))
+                run(case, names, operands.leaves(operands.net))
+    return reached
+
+
+def test_every_rule_has_a_case():
+    unreached = {*_routing.front_rules, *_routing.dispatch_rules} - reached_by(TABLE)
+    excused = {name for names in EXCUSED.values() for name in names.split()}
+    assert unreached <= excused, f"add cases to tests/cases/ for: {' '.join(sorted(unreached - excused))}"
+    assert excused <= unreached, f"these need no excuse: {' '.join(sorted(excused - unreached))}"
+
+
+def test_only_a_call_on_a_jagged_tensor_counts():
+    reached = reached_by(each("x.detach().flip(2) * v.cumsum(0)"))
+    assert {"flip", "mul"} <= reached and "cumsum" not in reached
