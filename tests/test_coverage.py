@@ -13,6 +13,7 @@ from tests.cases._operands import Operands
 EXCUSED = {
     "needs a GPU: test_gpu.py": "pin_memory _pin_memory record_stream",
     "has no result: test_autograd.py": "backward",
+    "saving: test_serialization.py": "__reduce_ex__",
     "only raises: test_operators.py": "numpy __array__ __dlpack__",
     "torch defines it as another method, whose name it bears": (
         "__abs__ __neg__ __pos__ __pow__ __ipow__ __itruediv__ __rtruediv__"

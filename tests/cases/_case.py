@@ -1,5 +1,6 @@
 """One line of the table."""
 
+import ast
 import dataclasses
 import functools
 import importlib
@@ -41,6 +42,12 @@ class Case:
 
     def __str__(self):
         return self.expression if self.net is None else f"{self.expression} with net = {self.net}"
+
+    @functools.cached_property
+    def names(self):
+        """The variables in its expressions."""
+        trees = [ast.parse(text) for text in (self.expression, self.expected) if text]
+        return {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
     @functools.cached_property
     def scope(self):

@@ -6,8 +6,9 @@ import torch
 
 from jagged import JaggedTensor, testing
 from tests.cases._operands import Operands
-from tests.oracle import gradients
+from tests.oracle import DEVICE, gradients
 
+_ALL = slice(None)
 _CLOSE = {"equal_nan": True}
 
 
@@ -16,29 +17,36 @@ def results_of(value):
     return [leaf for item in value for leaf in results_of(item)] if isinstance(value, tuple) else [value]
 
 
-def run(case, names, leaves, expression=None):
+def run(case, names, leaves):
     """The forward and the backward pass, with nothing else that would allocate much, or read the device."""
-    results = results_of(case.evaluate(expression or case.expression, names))
+    results = results_of(case.evaluate(case.expression, names))
     parts = [part for result in results for part in (result if isinstance(result, list) else [result])]
     tracked = [part for part in parts if isinstance(part, torch.Tensor) and part.requires_grad]
     if tracked and torch.is_grad_enabled():
         torch.autograd.grad(tracked, leaves, [torch.ones_like(part) for part in tracked], allow_unused=True)
 
 
-def check(case, lengths, slack=0, context=contextlib.nullcontext, differentiate=True):
-    """`slack` is how far the bound exceeds the longest row. Only the library runs inside `context`."""
-    operands = Operands(case, case.fit(lengths), slack)
+def check(case, lengths, slack=0, context=contextlib.nullcontext, differentiate=True, rows=_ALL, device=DEVICE):
+    """`slack` is how far the bound exceeds the longest row. Only the library runs inside `context`.
+
+    A case that is judged row by row is judged on `rows` alone.
+    """
+    operands = Operands(case, case.fit(lengths), slack, device)
     names = operands.as_jagged()
     with context():
         results = results_of(case.evaluate(case.expression, names))
-    oracle = _own_expression if case.expected else _joined if case.joined else _row_by_row
+    mixes_rows = case.expected or case.joined
+    if mixes_rows:
+        oracle, rows = (_own_expression(case, operands) if case.expected else _joined(case, operands, results)), _ALL
+    else:
+        oracle = _row_by_row(case, operands, results, rows)
 
     found, expected = [], []
-    for result, wanted in zip(results, oracle(case, operands, results), strict=True):
+    for result, wanted in zip(results, oracle, strict=True):
         if isinstance(result, JaggedTensor):
             _assert_well_formed(result)
         if isinstance(wanted, list) and all(map(torch.is_tensor, wanted)):
-            result = result if isinstance(result, list) else result.unbind(_batch_dim(result))
+            result = (result if isinstance(result, list) else result.unbind(_batch_dim(result)))[rows]
             testing.assert_close(result, wanted, **_CLOSE)
             found += result
             expected += wanted
@@ -48,7 +56,7 @@ def check(case, lengths, slack=0, context=contextlib.nullcontext, differentiate=
             expected.append(wanted)
         else:
             assert result == wanted
-    if oracle is not _row_by_row:
+    if mixes_rows:
         torch.testing.assert_close(dict(operands.net.named_buffers()), dict(operands.oracle_net.named_buffers()))
     if differentiate:
         found, expected = ([_as_real(part) for part in parts] for parts in (found, expected))
@@ -58,7 +66,6 @@ def check(case, lengths, slack=0, context=contextlib.nullcontext, differentiate=
             list(gradients(expected, weights, operands.leaves(operands.oracle_net))),
             **_CLOSE,
         )
-    return expected
 
 
 def _as_real(part):
@@ -75,7 +82,7 @@ def _assert_well_formed(result):
     assert all(0 <= length <= result.max_len for length in lengths)
 
 
-def _own_expression(case, operands, results):
+def _own_expression(case, operands):
     return results_of(case.evaluate(case.expected, operands.as_lists()))
 
 
@@ -89,13 +96,13 @@ def _joined(case, operands, results):
             yield whole
 
 
-def _row_by_row(case, operands, results):
-    rows = []
-    for length, names in zip(operands.lengths, operands.each_row(), strict=True):
+def _row_by_row(case, operands, results, rows):
+    lines = []
+    for length, names in zip(operands.lengths[rows], operands.each_row(rows), strict=True):
         if length or case.empty is None:
             alone = results_of(case.evaluate(case.expression, names))
-            rows.append([one.squeeze(_batch_dim(result)) for one, result in zip(alone, results, strict=True)])
+            lines.append([one.squeeze(_batch_dim(result)) for one, result in zip(alone, results, strict=True)])
         else:
             fills = case.empty if isinstance(case.empty, tuple) else [case.empty] * len(results)
-            rows.append([torch.full_like(result[0], fill) for result, fill in zip(results, fills, strict=True)])
-    return [list(column) for column in zip(*rows, strict=True)]
+            lines.append([torch.full_like(result[0], fill) for result, fill in zip(results, fills, strict=True)])
+    return [list(column) for column in zip(*lines, strict=True)]

@@ -1,7 +1,6 @@
 """Random operands for a case, and the forms in which the library and the oracle get them."""
 
 import copy
-import re
 
 import torch
 
@@ -20,8 +19,7 @@ class Operands:
             return torch.randn(*shape, WIDTH, dtype=torch.float64).to(device).requires_grad_()
 
         torch.manual_seed(0)
-        words = set(re.findall(r"(?<![\w.])\w+", f"{case.expression} {case.expected}"))
-        words |= {source for name, source in _TRANSPOSED.items() if name in words}
+        words = case.names | {source for name, source in _TRANSPOSED.items() if name in case.names}
         self.lengths, self.slack, self.device = lengths, slack, device
         self.transposed = {name: source for name, source in _TRANSPOSED.items() if name in words}
         rows, columns = len(lengths), max(lengths, default=0) + slack + 2
@@ -56,10 +54,10 @@ class Operands:
         transposed = {name: [row.T for row in rows[source]] for name, source in self.transposed.items()}
         return rows | transposed | self.dense | {"net": self.oracle_net}
 
-    def each_row(self):
-        """For each row, the operands of a dense batch of one."""
+    def each_row(self, rows=slice(None)):
+        """For each of these rows, the operands of a dense batch of one."""
         whole = self.as_lists()
-        for row, length in enumerate(self.lengths):
+        for row, length in list(enumerate(self.lengths))[rows]:
             line = slice(row, row + 1)
             parts = {"c": line, "cut": line, "d": (line, slice(length)), "table": slice(length)}
             alone = self._with_transposed({name: whole[name][row][None] for name in self.ragged})

@@ -1,7 +1,6 @@
 """Joining, copying and comparing whole tensors."""
 
-import copy  # noqa: F401 (the expressions use them)
-import pickle  # noqa: F401
+import copy  # noqa: F401 (an expression uses it)
 
 from tests.cases._case import Case, each
 
@@ -14,10 +13,10 @@ def with_data(tensor, data):
 CASES = [
     *each("""
         torch.cat([x, y], -1); torch.cat([x, z], 1); torch.concat([c, x, c, z], 1); torch.concatenate([xt, yt], axis=2)
-        x.to(torch.float32), x.clone(), xt.contiguous(); (x * 1).detach_(); with_data(x.detach(), y.detach())
+        x.to(torch.float32), x.clone(), xt.contiguous(); (x * 1).detach_()
+        with_data(x.detach(), y.detach()); copy.deepcopy(x.detach())
         torch.full_like(x, 2.0), torch.rand_like(x) < 1, torch.randn_like(x) < inf, torch.randint_like(ids, 7, 8)
     """),
-    *each("copy.deepcopy(x.detach()); pickle.loads(pickle.dumps(x.detach()))", reads="data"),
     Case("torch.cat([x, z, y])", "[*x, *z, *y]"),
     Case("torch.cat([c, x])", "[*c, *x]"),
     *each("x.new_zeros(2), x.new_ones(2), x.new_full((2,), 3.0), x.new_empty(2).fill_(4.0)", joined=True),
