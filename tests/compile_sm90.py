@@ -26,6 +26,8 @@ def exercise(dtype, width):
     results = [x.to_dense(), torch.cat([x, x], 1), torch.cat([x, x], 2)]
     for op, shape in ((torch.mul, (3, 300)), (torch.div, (3, 1)), (torch.sub, (300,))):
         results.append(op(x, torch.ones(*shape, width, dtype=dtype, requires_grad=True)))
+    results += [x.mean(1), x.amin(1), x.max(1).values, x.var(1), x.logsumexp(1), x.median(1).values]
+    results += [x.softmax(1), x.log_softmax(1), x.cumsum(1), x.cumprod(1), x.cummax(1).values, x.logcumsumexp(1)]
     flat, y = (torch.ones(shape, dtype=dtype, requires_grad=True) for shape in ((4,), (2, 2)))
     results.append(
         functional.jagged_dense_elementwise_mul_jagged_out(flat, y, torch.tensor([2]), torch.tensor([0, 4]), 2)

@@ -24,8 +24,9 @@ TINY_TILES = {
     "run_tile_packets": 16,
     "inverse_tile": 32,
     "square_tile": 64,
-    "row_sum_min_piece": 8,
-    "merge_fan_in": 2,
+    "min_piece": 6,
+    "max_span_tokens": 2,
+    "fan_in_tiles": 1,
     "column_sum_rows": 1,
 }
 tunings = st.sampled_from([{}, TINY_TILES, {**TINY_TILES, "narrow_index_limit": 0}])

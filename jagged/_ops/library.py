@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jagged import _backend, _torch
+from jagged import _backend, _offsets, _torch
 
 _library = torch.library.Library("jagged", "DEF")
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -49,6 +49,11 @@ def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[...,
         return call
 
     return register
+
+
+def memo_of(offsets: torch.Tensor) -> Callable[..., torch.Tensor]:
+    """For a launcher to keep what it derives from these offsets."""
+    return functools.partial(_offsets.cached, offsets)
 
 
 def needs_history(*tensors: torch.Tensor) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from jagged._backend import launchers_for
-from jagged._ops.indices import inverse_offsets, longest_first
-from jagged._ops.library import ARITHMETIC_DTYPES, needs_history, on_saved_backend, registered, save
+from jagged._ops.indices import inverse_offsets
+from jagged._ops.library import ARITHMETIC_DTYPES, memo_of, needs_history, on_saved_backend, registered, save
 from jagged_kernels import twins
 
 PADDED = ("right", "left")
@@ -69,12 +69,9 @@ def combine_bwd(
     values_need_grad: bool,
 ) -> list[torch.Tensor]:
     """The dense operand's gradient, then the values' if asked. Not differentiable."""
-    row_index = None
-    if placement != "right":
-        row_index = inverse_offsets(offsets, grad.size(0)) if placement == "row" else longest_first(offsets)
     launchers = launchers_for(grad) if grad.dtype in ARITHMETIC_DTYPES else twins
     values_grad, dense_grad = launchers.combine_bwd(
-        grad, values, dense, offsets, row_index, op, placement, max_len, columns, values_need_grad
+        grad, values, dense, offsets, op, placement, max_len, columns, values_need_grad, memo_of(offsets)
     )
     return [dense_grad, values_grad] if values_need_grad else [dense_grad]
 

@@ -31,6 +31,12 @@ class DimArgument(NamedTuple):
         listed = dims if isinstance(dims, (list, tuple)) else [dims]
         return [positive_dim(int(dim), rank, name_of(func)) for dim in listed]
 
+    def without(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        """A call's arguments other than its input and its axes."""
+        if len(args) > self.position:
+            return (*args[1 : self.position], *args[self.position + 1 :]), kwargs
+        return args[1:], {key: value for key, value in kwargs.items() if key != self.keyword(kwargs)}
+
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], dims: Sequence[int]) -> Any:
         """Repeat a call with other axes, as a list if the caller gave a list."""
         given = args[self.position] if len(args) > self.position else kwargs.get(self.keyword(kwargs), self.default)

@@ -1,4 +1,4 @@
-"""Reductions over feature axes, and over all real values at once."""
+"""Route a reduction by its axes: features only, the ragged axis, or all real values at once."""
 
 import functools
 from typing import Any
@@ -11,15 +11,18 @@ from jagged._routing import Builtin, implements, name_of, unsupported
 from jagged._rules.axes import DimArgument, along_features, axis_name
 from jagged._rules.broadcasting import align, require_only_first
 from jagged._rules.cat import stack
+from jagged._rules.dtypes import convert
 from jagged._rules.pointwise import pointwise
+from jagged._rules.row_reductions import ALONG_ROWS, reduction
 from jagged._tensor import JaggedTensor, unwrap
+from jagged_kernels.twins.monoids import accumulator_for
 
 _SOUND = Builtin.SOUND_WITHIN_ROWS
 _FIRST, _SECOND = DimArgument(1), DimArgument(2)
 
 
 def reduce(dim: DimArgument, func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
-    """The result is jagged if it reduces only features, and dense if it reduces the batch and ragged axes."""
+    """The result is jagged if it reduces only features, and otherwise dense."""
     require_only_first(func, x, args, kwargs)
     layout, operands = x._layout, (unwrap(x), *args)
     dims = dim.read(func, operands, kwargs, x.dim())
@@ -31,6 +34,13 @@ def reduce(dim: DimArgument, func: Any, x: JaggedTensor, /, *args: Any, **kwargs
         result = func(*operands, **kwargs)
     elif all(axis in dims for axis in layout.axes):
         result = dim.call(func, operands, kwargs, [layout.values_dim(axis) for axis in dims if axis != layout.axes[0]])
+    elif layout.axes[1] in dims and (name := name_of(func)) in ALONG_ROWS:
+        rest, options = dim.without(operands, kwargs)
+        if len(dims) > 1:
+            _require_several_axes(name, dims)
+        if "keepdims" in options:  # NumPy's spelling
+            options["keepdim"] = options.pop("keepdims")
+        return ALONG_ROWS[name](reduction(name, operands[0], layout, dims), *rest, **options)
     else:
         return along_features(func, dim, operands, kwargs, layout, dims)
 
@@ -42,12 +52,20 @@ def reduce(dim: DimArgument, func: Any, x: JaggedTensor, /, *args: Any, **kwargs
     )
 
 
+def _require_several_axes(name: str, dims: list[int]) -> None:
+    if name in "prod max min argmax argmin aminmax median nanmedian kthvalue quantile nanquantile".split():
+        raise ValueError(f"{name} takes one dim, not {dims}")
+    if len(set(dims)) < len(dims):
+        raise ValueError(f"{name}: a dim appears twice in {dims}")
+
+
 implements(
     *"mean prod amax amin aminmax argmax argmin any all count_nonzero logsumexp special_logsumexp".split(),
     *"var std var_mean std_mean nansum nanmean median nanmedian".split(),
     derivative=_SOUND,
 )(functools.partial(reduce, _FIRST))
 implements("mode", derivative=_SOUND)(functools.partial(reduce, DimArgument(1, -1)))
+implements("kthvalue", derivative=_SOUND)(functools.partial(reduce, DimArgument(2, -1)))
 implements("linalg_vector_norm", derivative=_SOUND)(functools.partial(reduce, _SECOND))
 
 
@@ -62,7 +80,8 @@ def extreme(func: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 def norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     order = args[0] if args else kwargs.get("ord", kwargs.get("p"))
     dims = _SECOND.read(func, (x, *args), kwargs, x.dim())
-    of_matrix = order == "nuc" or (name_of(func) == "linalg_norm" and order is not None)
+    of_vector = order in (None, "fro") or (dims is not None and len(dims) == 1)
+    of_matrix = order == "nuc" or (name_of(func) == "linalg_norm" and not of_vector)
     if of_matrix and (dims is None or any(axis in dims for axis in x._layout.axes)):
         raise unsupported(func, f"as a matrix norm {axis_name(x._layout, dims)}")
     return reduce(_SECOND, func, x, *args, **kwargs)
@@ -76,27 +95,21 @@ def dist(func: Any, x: torch.Tensor, other: torch.Tensor, p: float = 2) -> torch
 @implements("quantile", "nanquantile", dispatch=False)
 def quantile(func: Any, x: JaggedTensor, q: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(q, torch.Tensor) and q.dim():
-        return stack(torch.stack, [reduce(_SECOND, func, x, level, *args, **kwargs) for level in q])
+        levels = [reduce(_SECOND, func, x, level, *args, **kwargs) for level in q]
+        return stack(torch.stack, levels) if isinstance(levels[0], JaggedTensor) else torch.stack(levels)
     return reduce(_SECOND, func, x, q, *args, **kwargs)
 
 
 @implements("sum", derivative=_SOUND)
 def sum_(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
-    """Also along the ragged or the batch axis alone, as autograd does to the gradient of a broadcast operand."""
+    """Also along the batch axis alone, as autograd does to the gradient of a broadcast operand."""
     layout, dims = x._layout, _FIRST.read(func, (x, *args), kwargs, x.dim()) or []
-    over_batch, over_ragged = (axis in dims for axis in layout.axes)
-    if over_batch == over_ragged:
+    if layout.axes[0] not in dims or layout.axes[1] in dims:
         return reduce(_FIRST, func, x, *args, **kwargs)
-    values = unwrap(x)
-    dtype = kwargs.get("dtype") or (values.dtype if values.is_floating_point() or values.is_complex() else torch.int64)
+    values, dtype = convert("sum", unwrap(x), kwargs.get("dtype"), torch.int64)
     values = values.to(dtype)
     if feature_dims := [layout.values_dim(dim) for dim in dims if dim not in layout.axes]:
-        values = values.sum(feature_dims, keepdim=True, dtype=_accumulator(dtype))
-    columns, placement = (1, "row") if over_ragged else (layout.max_len, "column")
-    sums = layout.restore(padding.to_dense(values, x._offsets, columns, placement, layout.max_len)).to(dtype)
+        values = values.sum(feature_dims, keepdim=True, dtype=accumulator_for(dtype, dtype))
+    sums = layout.restore(padding.to_dense(values, x._offsets, layout.max_len, "column", layout.max_len)).to(dtype)
     keepdim = args[1] if len(args) > 1 else kwargs.get("keepdim", kwargs.get("keepdims", False))
     return sums if keepdim else sums.squeeze(dims)
-
-
-def _accumulator(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype

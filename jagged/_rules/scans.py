@@ -1,17 +1,143 @@
 """Softmax, scans and the other operators that keep the axis along which they work."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
+import torch
+import torch.nn.functional as F
+
+from jagged import _torch
+from jagged._ops.reduce import reduce
+from jagged._ops.rows import Rows
+from jagged._ops.scan import scan
+from jagged._ops.softmax import softmax, softmax_gradient
+from jagged._routing import Builtin, Rule, name_of
 from jagged._rules.axes import DimArgument, implements_along, one_operand, several_operands
+from jagged._rules.broadcasting import align, common_layout, per_value, wrap_all
+from jagged._rules.dtypes import convert, require_real
+from jagged._tensor import JaggedTensor, unwrap, wrap
 
-for _rule, _dim, _names in [
-    (one_operand, DimArgument(1), "softmax log_softmax softmin _softmax _log_softmax _safe_softmax"),
-    (one_operand, DimArgument(1), "special_softmax special_log_softmax cumsum cumprod cummax cummin logcumsumexp"),
-    (one_operand, DimArgument(2, 1), "normalize"),
-    (one_operand, DimArgument(2, -1), "kthvalue"),
-    (one_operand, DimArgument(4, -1), "gumbel_softmax"),
-    (several_operands, DimArgument(2), "_softmax_backward_data _log_softmax_backward_data"),
-    (several_operands, DimArgument(2, 1), "cosine_similarity"),
-    (several_operands, DimArgument(2, -1), "linalg_vecdot"),
+# Each takes the values and their rows, then torch's own arguments less the input and `dim`.
+
+
+def _softmax(
+    op: str, values: torch.Tensor, rows: Rows, dtype: torch.dtype | None = None, *, _stacklevel: int = 0
+) -> torch.Tensor:
+    values, dtype = convert(op, require_real(op, values), dtype, None)
+    return softmax(values, rows, op, dtype)
+
+
+def _softmin(values: torch.Tensor, rows: Rows, **options: Any) -> torch.Tensor:
+    return _softmax("softmax", -values, rows, **options)
+
+
+def _aten_softmax(op: str, values: torch.Tensor, rows: Rows, half_to_float: bool) -> torch.Tensor:
+    return _softmax(op, values, rows, torch.float32 if half_to_float else values.dtype)
+
+
+def _safe_softmax(values: torch.Tensor, rows: Rows, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Zeros for a row that is wholly masked."""
+    masked = rows.repeat(reduce(values == -torch.inf, rows, "min", torch.bool), values.size(0))
+    return _softmax("softmax", values.masked_fill(masked, 0), rows, dtype).masked_fill(masked, 0)
+
+
+def _running(op: str, values: torch.Tensor, rows: Rows, *, dtype: torch.dtype | None = None) -> torch.Tensor:
+    values, dtype = convert(f"cum{op}", values, dtype, torch.int64)
+    if dtype is torch.bool:
+        raise RuntimeError(f"cum{op} cannot give torch.bool; use cummax or cummin")
+    return scan(values, rows, op, dtype)[0]
+
+
+def _running_logsumexp(values: torch.Tensor, rows: Rows) -> torch.Tensor:
+    values, dtype = convert("logcumsumexp", values, None, None)
+    return scan(values, rows, "logsumexp", dtype)[0]
+
+
+def _running_extreme(op: str, values: torch.Tensor, rows: Rows) -> Any:
+    results = scan(require_real(f"cum{op}", values), rows, f"arg{op}", values.dtype)
+    return getattr(torch.return_types, f"cum{op}")(results)
+
+
+_DIM = DimArgument(1)
+
+
+def along_one_axis(along_rows: Callable[..., Any], func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
+    if type(x) is not JaggedTensor or _DIM.read(func, (x, *args), kwargs, x.dim()) != [x._layout.axes[1]]:
+        return one_operand(_DIM, func, x, *args, **kwargs)
+    layout, (rest, options) = x._layout, _DIM.without((x, *args), kwargs)
+    return wrap_all(along_rows(unwrap(x), Rows(layout.offsets, layout.max_len), *rest, **options), layout)
+
+
+for _names, _along_rows in [
+    ("softmax special_softmax", functools.partial(_softmax, "softmax")),
+    ("log_softmax special_log_softmax", functools.partial(_softmax, "log_softmax")),
+    ("softmin", _softmin),
+    ("_softmax", functools.partial(_aten_softmax, "softmax")),
+    ("_log_softmax", functools.partial(_aten_softmax, "log_softmax")),
+    ("_safe_softmax", _safe_softmax),
+    ("cumsum", functools.partial(_running, "sum")),
 ]:
-    implements_along(_names)(functools.partial(_rule, _dim))
+    implements_along(_names)(functools.partial(along_one_axis, _along_rows))
+
+# Torch's derivatives of these build tensors of the padded size.
+for _names, _along_rows in [
+    ("cumprod", functools.partial(_running, "prod")),
+    ("logcumsumexp _logcumsumexp", _running_logsumexp),
+    ("cummax", functools.partial(_running_extreme, "max")),
+    ("cummin", functools.partial(_running_extreme, "min")),
+]:
+    implements_along(_names, Builtin.WRONG)(functools.partial(along_one_axis, _along_rows))
+
+
+@implements_along("_softmax_backward_data _log_softmax_backward_data")
+def softmax_backward(func: Any, grad_output: torch.Tensor, output: torch.Tensor, dim: int, input_dtype: Any) -> Any:
+    x, layout, rank = common_layout(func, (grad_output, output))
+    if dim % rank != layout.axes[1]:
+        return several_operands(DimArgument(2), func, grad_output, output, dim, input_dtype)
+    grad, result = (per_value(operand, x, rank) for operand in align(func, (grad_output, output))[1])
+    op = name_of(func).removeprefix("_").removesuffix("_backward_data")
+    return wrap(softmax_gradient(grad, result, Rows(layout.offsets, layout.max_len), op, input_dtype), layout)
+
+
+# Along the ragged axis these are spelled in operators that have rules. Each mirrors torch's signature.
+
+
+def _normalize(input: torch.Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> torch.Tensor:
+    return input / input.norm(p, dim, keepdim=True).clamp_min(eps)
+
+
+def _cosine_similarity(x1: torch.Tensor, x2: torch.Tensor, dim: int = 1, eps: float = 1e-8) -> torch.Tensor:
+    first, second = (_normalize(x.to(torch.result_type(x1, x2)), 2, dim, eps) for x in torch.broadcast_tensors(x1, x2))
+    return (first * second).sum(dim)
+
+
+def _vecdot(x: torch.Tensor, y: torch.Tensor, *, dim: int = -1) -> torch.Tensor:
+    return (x.conj() * y).sum(dim)
+
+
+def _gumbel_softmax(logits: torch.Tensor, tau: float = 1, hard: bool = False, eps: float = 0, dim: int = -1) -> Any:
+    soft = F.softmax((logits - torch.empty_like(logits).exponential_().log()) / tau, dim)
+    if not hard:
+        return soft
+    position = torch.ones_like(soft, dtype=torch.int64).cumsum(dim) - 1
+    return (position == soft.argmax(dim, keepdim=True)).to(soft.dtype) - soft.detach() + soft
+
+
+def composite(
+    along_rows: Callable[..., Any], along_features: Rule, dim: DimArgument, func: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    _, layout, rank = common_layout(func, [*args, *kwargs.values()])
+    if layout.axes[1] not in (dim.read(func, args, kwargs, rank) or ()):
+        return along_features(dim, func, *args, **kwargs)
+    with _torch.torch_function_on():
+        return along_rows(*args, **kwargs)
+
+
+for _names, _spelling in {
+    "normalize": (_normalize, one_operand, DimArgument(2, 1)),
+    "gumbel_softmax": (_gumbel_softmax, one_operand, DimArgument(4, -1)),
+    "cosine_similarity": (_cosine_similarity, several_operands, DimArgument(2, 1)),
+    "linalg_vecdot": (_vecdot, several_operands, DimArgument(2, -1)),
+}.items():
+    implements_along(_names)(functools.partial(composite, *_spelling))

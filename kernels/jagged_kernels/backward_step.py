@@ -13,7 +13,9 @@ from jagged_kernels.packets import packet_lanes
 class Backward(NamedTuple):
     """The arguments that lead each kernel's own. Tensors are matrices with unit stride along the features."""
 
-    inputs: tuple[torch.Tensor | None, ...]  # the gradient, values, dense operand and offsets
+    inputs: tuple[
+        torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor
+    ]  # gradient, values, dense, offsets
     values_grad: torch.Tensor | None
     strides: tuple[int, ...]  # of the gradient's and values' tokens, and of the dense operand's rows and columns
     constants: tuple[Any, ...]  # OP, COMPUTE and VECTOR

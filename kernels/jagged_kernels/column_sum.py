@@ -8,6 +8,7 @@ from jagged_kernels import tuning
 from jagged_kernels.backward_step import Backward, backward_step, load_packets
 from jagged_kernels.launch import kernel
 from jagged_kernels.packets import packet_lanes, split_packets
+from jagged_kernels.spans import Memo
 from jagged_kernels.to_dense import row_bounds
 from jagged_kernels.tuning import ceil_div
 
@@ -66,8 +67,13 @@ def row_groups(count: int, table_size: int, rows: int, block_rows: int) -> int:
     return max(min(scratch // table_size, ceil_div(rows, 4 * block_rows)), 1)
 
 
-def column_sum_bwd(job: Backward, order: torch.Tensor, dense_grad: torch.Tensor, max_len: int) -> None:
-    """Fill the contiguous `dense_grad [1, S, *F]`. `order` lists the rows from longest to shortest."""
+def longest_first(offsets: torch.Tensor, memo: Memo) -> torch.Tensor:
+    return memo("longest first", lambda: offsets.diff().argsort(descending=True, stable=True))
+
+
+def column_sum_bwd(job: Backward, memo: Memo, dense_grad: torch.Tensor, max_len: int) -> None:
+    """Fill the contiguous `dense_grad [1, S, *F]`."""
+    order = longest_first(job.inputs[-1], memo)
     settings, features = tuning.active, job.width * job.vector
     block, block_rows = settings.column_sum_width, settings.column_sum_rows * (1 if job.vector > 1 else 4)
     columns = max(min(dense_grad.size(1), max_len), 1)

@@ -1,8 +1,7 @@
 """Both gradients of `combine_fwd`, from one read of the incoming gradient.
 
 The dense operand's gradient is padded ("right"), summed over each row ("row"), or summed over the
-rows at each position ("column"). Sums accumulate in float32 or wider, without atomics, and so are
-deterministic.
+rows at each position ("column"). Sums accumulate in float32 or wider, and in a fixed order.
 """
 
 import torch
@@ -15,7 +14,8 @@ from jagged_kernels.backward_step import Backward, backward_step, load_packets
 from jagged_kernels.column_sum import column_sum_bwd
 from jagged_kernels.launch import extent_of, kernel
 from jagged_kernels.packets import as_matrix, common_vector, packet_lanes, split_packets
-from jagged_kernels.row_sum import row_sum_bwd
+from jagged_kernels.reduce import row_sum_bwd
+from jagged_kernels.spans import Memo
 from jagged_kernels.to_dense import dense_tile, plan_dense_tiles, row_bounds
 
 
@@ -74,17 +74,16 @@ def combine_bwd(
     values: torch.Tensor | None,
     dense: torch.Tensor | None,
     offsets: torch.Tensor,
-    row_index: torch.Tensor | None,
     op: str,
     placement: str,
     max_len: int,
     columns: int,
     values_need_grad: bool,
+    memo: Memo,
 ) -> tuple[torch.Tensor | None, torch.Tensor]:
     """The gradients of `combine_fwd` for `values [T, *F]`, if asked, and for `dense [B, columns, *F]`.
 
     All tensors have `grad`'s dtype and features; an operand that the derivative does not use is None.
-    `row_index` is the inverse offsets for "row", and the rows from longest to shortest for "column".
     """
     total, rows = grad.size(0), offsets.size(0) - 1
     values_grad = grad.new_empty(grad.shape) if values_need_grad else None
@@ -114,8 +113,8 @@ def combine_bwd(
         accumulator=torch.promote_types(grad.dtype, torch.float32) if grad.is_floating_point() else grad.dtype,
         extent=extent_of(grad, values, dense, dense_grad, offsets),
     )
-    if row_index is None:
+    if placement == "right":
         _padded_bwd(job, dense_grad)
     else:
-        (row_sum_bwd if placement == "row" else column_sum_bwd)(job, row_index, dense_grad, max_len)
+        (row_sum_bwd if placement == "row" else column_sum_bwd)(job, memo, dense_grad, max_len)
     return values_grad, dense_grad

@@ -82,13 +82,14 @@ class Kernel:
                 return self.launch(programs, pointers, numbers, constants, warps, extent)
 
         addresses: list[Any] = []
+        dtype: Any
         key: list[Any] = [device, wide, warps, constants]
         low_bits = _WIDEST_ACCESS
         for pointer in pointers:
             if pointer is None:
                 address, dtype = None, None
             elif type(pointer) is tuple:
-                address, dtype = tuple([tensor.data_ptr() for tensor in pointer]), pointer[0].dtype
+                address, dtype = tuple([tensor.data_ptr() for tensor in pointer]), (pointer[0].dtype, pointer[-1].dtype)
                 low_bits |= functools.reduce(operator.or_, address)
             else:
                 address, dtype = pointer.data_ptr(), pointer.dtype

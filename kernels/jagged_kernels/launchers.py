@@ -6,6 +6,10 @@ from jagged_kernels.dense_grad import combine_bwd
 from jagged_kernels.from_dense import combine_fwd, from_dense_fwd
 from jagged_kernels.inverse import inverse_offsets_fwd
 from jagged_kernels.launch import INTERPRETED
+from jagged_kernels.reduce import reduce_fwd
+from jagged_kernels.scan import scan_fwd
+from jagged_kernels.select import select_fwd
+from jagged_kernels.spread import spread_fwd
 from jagged_kernels.square import square_mul_bwd, square_mul_fwd
 from jagged_kernels.to_dense import to_dense_fwd
 
@@ -18,6 +22,10 @@ __all__ = [
     "combine_fwd",
     "from_dense_fwd",
     "inverse_offsets_fwd",
+    "reduce_fwd",
+    "scan_fwd",
+    "select_fwd",
+    "spread_fwd",
     "square_mul_bwd",
     "square_mul_fwd",
     "to_dense_fwd",

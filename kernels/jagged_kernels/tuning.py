@@ -2,16 +2,24 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 
-class RowSumTile(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)  # hashed by identity, as part of the key of every launch
+class SpanTile:
+    """What a program of `jagged_kernels.spans` takes at a step. `span_tile` makes each one once."""
+
     rows: int
     tokens: int
     packets: int
+    vector: int  # elements in a packet
     warps: int
-    stages: int
+    stages: int  # of the pipeline that loads tiles ahead
+    fan_in: int  # children of a node in the tree of partial results
+
+
+span_tile = functools.cache(SpanTile)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)  # hashed by identity, as part of the key of cached plans
@@ -28,9 +36,10 @@ class Tuning:
     run_tile_packets: int = 256
     inverse_tile: int = 1024
     square_tile: int = 1024
-    row_sum_pieces: int = 8192
-    row_sum_min_piece: int = 128
-    merge_fan_in: int = 32
+    span_programs: int = 4096
+    min_piece: int = 128
+    max_span_tokens: int = 1024
+    fan_in_tiles: int = 2
     column_sum_warps: int = 2
     column_sum_rows: int = 2
     column_sum_width: int = 64
@@ -40,15 +49,22 @@ class Tuning:
         """How many packets one program of a token-driven kernel moves."""
         return min(self.tile_bytes // packet_bytes, self.tile_packets)
 
-    def row_sum_tile(self, width: int, packet_bytes: int) -> RowSumTile:
-        """Wide packets stream through a pipeline, one for each thread; narrow ones are loaded many at a time."""
-        if packet_bytes < 8:
+    def spans(
+        self, kind: str, rows: int, total: int, max_len: int, features: int, vector: int, itemsize: int
+    ) -> tuple[SpanTile, int]:
+        """The tile, and the length of a piece, or 0 to leave rows whole."""
+        width = features // vector
+        if vector * itemsize < 8:
             packets = power_of_two(width, 32)
-            tokens = min(256 // packets, 64)
-            return RowSumTile(256 // (tokens * packets), tokens, packets, warps=1, stages=1)
-        packets = power_of_two(width, 256 // packet_bytes)
-        warps = 1 if packets <= 8 else 2
-        return RowSumTile(1, 32 * warps // packets, packets, warps, stages=4 if packets == 16 else 5)
+            tokens = min(256 // packets, 64, self.max_span_tokens)
+            block_rows, warps, stages = 256 // (tokens * packets), 1, 1
+        else:
+            packets = power_of_two(width, 256 // (vector * itemsize))
+            block_rows, warps, stages = 1, 1 if packets <= 8 else 2, 4
+            tokens = min(32 * warps // packets, self.max_span_tokens)
+        tile = span_tile(block_rows, tokens, packets, vector, warps, stages, max(tokens * self.fan_in_tiles, 2))
+        piece = max(total * ceil_div(width, packets) // (self.span_programs * block_rows), self.min_piece)
+        return tile, piece if max_len > piece else 0
 
 
 active = Tuning()

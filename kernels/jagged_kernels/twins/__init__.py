@@ -8,6 +8,10 @@ from jagged_kernels.twins.cat_rows import cat_rows_bwd, cat_rows_fwd
 from jagged_kernels.twins.dense_grad import combine_bwd
 from jagged_kernels.twins.from_dense import combine_fwd, from_dense_fwd
 from jagged_kernels.twins.inverse import inverse_offsets_fwd
+from jagged_kernels.twins.reduce import reduce_fwd
+from jagged_kernels.twins.scan import scan_fwd
+from jagged_kernels.twins.select import select_fwd
+from jagged_kernels.twins.spread import spread_fwd
 from jagged_kernels.twins.square import square_mul_bwd, square_mul_fwd
 from jagged_kernels.twins.to_dense import to_dense_fwd
 
@@ -19,6 +23,10 @@ __all__ = [
     "combine_fwd",
     "from_dense_fwd",
     "inverse_offsets_fwd",
+    "reduce_fwd",
+    "scan_fwd",
+    "select_fwd",
+    "spread_fwd",
     "square_mul_bwd",
     "square_mul_fwd",
     "to_dense_fwd",

@@ -26,15 +26,14 @@ def combine_bwd(
     values: torch.Tensor | None,
     dense: torch.Tensor | None,
     offsets: torch.Tensor,
-    row_index: torch.Tensor | None,
     op: str,
     placement: str,
     max_len: int,
     columns: int,
     values_need_grad: bool,
+    memo: Any,
 ) -> tuple[torch.Tensor | None, torch.Tensor]:
-    inverse = row_index if placement == "row" else inverse_offsets_fwd(offsets, grad.size(0))
-    assert inverse is not None
+    inverse = memo(("inverse", grad.size(0), 1), lambda: inverse_offsets_fwd(offsets, grad.size(0)))
     met = None if dense is None else from_dense_fwd(dense, offsets, inverse, placement)
     wide = grad.float() if grad.dtype in (torch.float16, torch.bfloat16) else grad
     values_grad, met_grad = differentiate(wide, values, met, op)

@@ -1,6 +1,10 @@
 """What the twins share: where tokens stand in a dense tensor, and indexing that takes every dtype."""
 
+from typing import Any
+
 import torch
+
+from jagged_kernels.twins.inverse import inverse_offsets_fwd
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -30,6 +34,17 @@ def locate_tokens(
     wanted = torch.arange(inverse.size(0), device=inverse.device).sub_(origins.index_select(0, row))
     column = wanted.clamp(0, columns - 1)
     return torch.zeros_like(row) if placement == "column" else row, column, exists.logical_and_(column == wanted)
+
+
+def token_rows(offsets: torch.Tensor, total: int, memo: Any) -> torch.Tensor:
+    """The row of each token as int64, or B if it has none."""
+    return memo(("inverse", total, 1), lambda: inverse_offsets_fwd(offsets, total)).long()
+
+
+def token_positions(offsets: torch.Tensor, total: int, memo: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Each token's row, and how many tokens of that row precede it and follow it."""
+    row, token = token_rows(offsets, total, memo), torch.arange(total, device=offsets.device)
+    return row, token - offsets[row], offsets[(row + 1).clamp_(max=offsets.size(0) - 1)] - 1 - token
 
 
 def sum_at(index: torch.Tensor, terms: torch.Tensor, entries: int) -> torch.Tensor:

@@ -1,0 +1,151 @@
+"""Reduce each row to one entry: sums, extremes, and the gradient of an operand that a whole row shares."""
+
+import torch
+import triton
+import triton.language as tl
+
+from jagged_kernels import tuning
+from jagged_kernels.arithmetic import differentiate
+from jagged_kernels.backward_step import Backward
+from jagged_kernels.launch import extent_of, kernel
+from jagged_kernels.monoids import Fold, accumulate, finish, lift, plan_fold, reduce_tokens, start_accumulating
+from jagged_kernels.packets import as_matrix
+from jagged_kernels.partials import allocate_tree, climb_tree, store_root
+from jagged_kernels.spans import (
+    Memo,
+    SpanPlan,
+    Spans,
+    load_tile,
+    longest,
+    plan_spans,
+    program_spans,
+    store_tiles,
+    tile_tokens,
+)
+from jagged_kernels.twins.monoids import result_dtypes
+
+
+@triton.jit
+def fold_spans(
+    x_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    d: tl.tensor,
+    values_grad_ptr: tl.tensor,
+    strides: tl.tuple,
+    width: tl.tensor,
+    spans: Spans,
+    active: tl.tensor,
+    FOLD: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """The state of each active span, from `x` and `y`, which are jagged, and `d`, which a row shares."""
+    running = start_accumulating(width, FOLD, TILE)
+    for done in tl.range(0, longest(spans, active), TILE.tokens, num_stages=TILE.stages):
+        token, position, real = tile_tokens(spans, active, done, FOLD.reverse, TILE)
+        term = load_tile(x_ptr, token, strides[0], spans, real, FOLD, TILE)
+        y = load_tile(y_ptr, token, strides[1], spans, real, FOLD, TILE)
+        if FOLD.term == "deviation":
+            term = (term - d) * (term - d)
+        elif FOLD.term == "below":
+            term = (term < d).to(term.dtype)
+        elif FOLD.term is not None:
+            OP: tl.constexpr = FOLD.term
+            values_grad, term = differentiate(term, y, d, OP)
+            if values_grad_ptr is not None:
+                store_tiles((values_grad_ptr,), token, width, spans, real, (values_grad,), TILE)
+        running = accumulate(running, lift(term, y, position, FOLD), real, FOLD)
+    return reduce_tokens(running, FOLD)
+
+
+@kernel()
+@triton.jit
+def _reduce_kernel(
+    x_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    dense_ptr: tl.tensor,
+    values_grad_ptr: tl.tensor,
+    outs: tl.tuple,
+    nodes: tl.tuple,
+    arrivals_ptr: tl.tensor,
+    piece_rows_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    shape: tl.tuple,
+    strides: tl.tuple,
+    FOLD: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """`x [T, D]` to `outs [B, D]`; an empty row gives the identity.
+
+    Without `outs`, it only builds the trees of the rows that have several spans, for a later launch to read.
+    """
+    width = shape[2]
+    spans = program_spans(offsets_ptr, piece_rows_ptr, shape, TILE)
+    active = spans.count > (1 if outs is None else 0)
+    d = load_tile(dense_ptr, spans.row, strides[2], spans, active & spans.owned, FOLD, TILE)
+    state = fold_spans(x_ptr, y_ptr, d, values_grad_ptr, strides, width, spans, active, FOLD, TILE)
+    complete = active
+    if nodes is not None:
+        state, complete = climb_tree(state, nodes, arrivals_ptr, width, spans, FOLD, TILE)
+    if outs is None:
+        store_root(state, nodes, complete & active, width, spans, TILE)
+    else:
+        results = finish(state, spans.stop - spans.start, FOLD)
+        store_tiles(outs, spans.row, width, spans, complete & spans.owned, results, TILE)
+
+
+def launch_reduce(
+    plan: SpanPlan,
+    fold: Fold,
+    operands: tuple[torch.Tensor | None, ...],
+    strides: tuple[int, ...],
+    outs: tuple[torch.Tensor, ...] | None,
+    offsets: torch.Tensor,
+    memo: Memo,
+    extent: int,
+) -> tuple[tuple[torch.Tensor, ...] | None, torch.Tensor | None]:
+    """`operands` are the kernel's first four. Returns the trees' nodes and the row of each cut, if there are cuts."""
+    nodes, arrivals = allocate_tree(plan, fold, offsets, memo)
+    piece_rows = plan.piece_rows(offsets, memo)
+    if programs := plan.programs if outs else plan.cut_programs:
+        pointers = *operands, outs, nodes, arrivals, piece_rows, offsets
+        _reduce_kernel.launch(programs, pointers, (plan.shape, strides), (fold, plan.tile), plan.tile.warps, extent)
+    return nodes, piece_rows
+
+
+def reduce_fwd(
+    values: torch.Tensor,
+    center: torch.Tensor | None,
+    offsets: torch.Tensor,
+    op: str,
+    term: str | None,
+    dtype: torch.dtype,
+    max_len: int,
+    memo: Memo,
+) -> list[torch.Tensor]:
+    """Reduce each row of `values [T, *F]` to `[B, *F]`. `twins.monoids` lists the ops and their results.
+
+    The term "deviation" squares each value's distance from `center [B, *F]`, or from 0; "below" is 1 under it.
+    """
+    rows, shape = offsets.numel() - 1, values.shape
+    outs = tuple([values.new_empty(rows, *shape[1:], dtype=kind) for kind in result_dtypes(op, values.dtype, dtype)])
+    if count := outs[0].numel():
+        values = as_matrix(values, shape[:1]) if shape[0] else values.new_empty(0, count // rows)
+        center = None if center is None else as_matrix(center, (rows,))
+        strides = values.stride(0), 0, 0 if center is None else center.stride(0)
+        # Walking backwards, the last position of an extreme is its first, which is the one that torch reports.
+        fold = plan_fold(op, values.dtype, dtype, term, op in ("argmax", "argmin"))
+        steps = (strides[0] | strides[2]) & 15
+        plan = plan_spans("reduce", fold, rows, max_len, values.shape, values.itemsize, steps, tuning.active)
+        extent = extent_of(values, center) | count
+        launch_reduce(plan, fold, (values, None, center, None), strides, outs, offsets, memo, extent)
+    return list(outs)
+
+
+def row_sum_bwd(job: Backward, memo: Memo, dense_grad: torch.Tensor, max_len: int) -> None:
+    """Fill the contiguous `dense_grad [B, 1, *F]`, and the values' gradient."""
+    grad, values, dense, offsets = job.inputs
+    fold = plan_fold("sum", grad.dtype, grad.dtype, job.constants[0], False)
+    kind = "reduce" if job.values_grad is None else "gradient"
+    plan = plan_spans(kind, fold, job.rows, max_len, grad.shape, grad.itemsize, job.vector, tuning.active)
+    operands = grad, values, dense, job.values_grad
+    launch_reduce(plan, fold, operands, job.strides[:3], (dense_grad,), offsets, memo, job.extent)

@@ -1,0 +1,151 @@
+"""Divide rows among programs, so that none has much more work than another.
+
+The tokens are cut into pieces at the multiples of one length. A row that holds no cut is one span. Any other has a
+span for each cut, from it to the next cut or the row's end; the first also takes the tokens before it. So a span is
+shorter than two pieces, and a span with a cut has a number, its slot, under which it can leave a partial result.
+
+A program owns a tile of features for a few spans. Those with cuts come first, since they are the longest.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from jagged_kernels import tuning
+from jagged_kernels.backward_step import load_packets
+from jagged_kernels.inverse import inverse_offsets_fwd
+from jagged_kernels.monoids import Fold
+from jagged_kernels.packets import common_vector, in_range, packet_lanes
+from jagged_kernels.to_dense import row_bounds
+from jagged_kernels.tuning import SpanTile, ceil_div
+
+# Keeps the tensor that a function builds, under a key, for as long as the offsets last; one for each stream.
+Memo = Callable[[Hashable, Callable[[], torch.Tensor]], torch.Tensor]
+
+
+class SpanPlan(NamedTuple):
+    shape: tuple[int, int, int, int, int]  # tokens, rows, packets in a token, the length of a piece, and pieces
+    tile: SpanTile
+    programs: int
+    cut_programs: int  # how many of them reach the spans with cuts
+    feature_tiles: int
+
+    @property
+    def pieces(self) -> int:
+        """0 if every row is one span."""
+        return self.shape[4]
+
+    def piece_rows(self, offsets: torch.Tensor, memo: Memo) -> torch.Tensor | None:
+        """The row that holds each cut."""
+        piece, pieces = self.shape[3:]
+        return memo(("inverse", pieces, piece), lambda: inverse_offsets_fwd(offsets, pieces, piece)) if pieces else None
+
+
+@functools.lru_cache(maxsize=256)
+def plan_spans(
+    kind: str,
+    fold: Fold,
+    rows: int,
+    max_len: int,
+    shape: torch.Size,
+    itemsize: int,
+    strides: int,
+    settings: tuning.Tuning,
+) -> SpanPlan:
+    """For a matrix of `shape`; `strides` is the operands' leading strides, or-ed together."""
+    total, features = shape
+    itemsize = max(itemsize, fold.dtypes[0].itemsize // 2)  # bounds the registers that a packet's state takes
+    tile, piece = settings.spans(
+        kind, rows, total, max_len, features, common_vector(itemsize, features, strides), itemsize
+    )
+    width = features // tile.vector
+    tiles, pieces = ceil_div(width, tile.packets), ceil_div(total, piece) if piece else 0
+    programs, cut_programs = (ceil_div(spans, tile.rows) * tiles for spans in (pieces + rows, pieces))
+    return SpanPlan((total, rows, width, piece, pieces), tile, programs, cut_programs, tiles)
+
+
+class Spans(NamedTuple):
+    """A program's share. Each field but the last two is `[spans, 1, 1]`."""
+
+    row: tl.tensor
+    start: tl.tensor  # of the row
+    stop: tl.tensor
+    begin: tl.tensor  # of the span
+    end: tl.tensor
+    first_slot: tl.tensor  # of the row
+    index: tl.tensor  # of the span within its row
+    count: tl.tensor  # of the row's spans; 0 where there is no work
+    packet: tl.tensor  # [1, 1, packets]
+    owned: tl.tensor  # [1, 1, packets]: whether the packet exists
+
+
+@triton.jit
+def program_spans(offsets_ptr: tl.tensor, piece_rows_ptr: tl.tensor, shape: tl.tuple, TILE: tl.constexpr) -> Spans:
+    total, rows, width, piece, pieces = shape
+    tiles = ((width + TILE.packets - 1) // TILE.packets).to(tl.int32)
+    packet = (tl.program_id(0) % tiles).to(total.dtype) * TILE.packets + tl.arange(0, TILE.packets)[None, None, :]
+    slot = (tl.program_id(0) // tiles).to(total.dtype) * TILE.rows + tl.arange(0, TILE.rows)[:, None, None]
+    if piece_rows_ptr is None:
+        start, stop = row_bounds(offsets_ptr, slot, slot < rows, total)
+        count = (slot < rows).to(total.dtype)
+        return Spans(slot, start, stop, start, stop, slot * 0, slot * 0, count, packet, packet < width)
+    else:
+        has_cut = slot < pieces
+        row = tl.where(has_cut, tl.load(piece_rows_ptr + slot, mask=has_cut), slot - pieces)
+        start, stop = row_bounds(offsets_ptr, row, in_range(row, rows), total)
+        first_slot = (start + piece - 1) // piece
+        cuts = (stop + piece - 1) // piece - first_slot
+        index = tl.where(has_cut, slot - first_slot, 0)
+        count = tl.where(has_cut, tl.where(in_range(index, cuts), cuts, 0), (cuts == 0) & (row < rows))
+        begin = tl.where(index == 0, start, slot * piece)
+        end = tl.where(index + 1 < count, (slot + 1) * piece, stop)
+        return Spans(row, start, stop, begin, end, first_slot, index, count, packet, packet < width)
+
+
+@triton.jit
+def longest(spans: Spans, active: tl.tensor) -> tl.tensor:
+    return tl.max(tl.where(active, spans.end - spans.begin, 0))
+
+
+@triton.jit
+def tile_tokens(
+    spans: Spans, active: tl.tensor, done: tl.tensor, REVERSE: tl.constexpr, TILE: tl.constexpr
+) -> tl.tuple:
+    """The tokens that follow the first `done` of each span, how far each is into the walk of its row, and a mask."""
+    walked = spans.begin + done + tl.arange(0, TILE.tokens)[None, :, None]
+    position = walked - spans.start
+    real = (walked < tl.where(active, spans.end, 0)) & spans.owned
+    return spans.stop - 1 - position if REVERSE else walked, position, real
+
+
+@triton.jit
+def load_tile(
+    ptr: tl.tensor,
+    at: tl.tensor,
+    stride: tl.tensor,
+    spans: Spans,
+    mask: tl.tensor,
+    FOLD: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """This program's packets of the tokens or rows `at`, or a stand-in if there is no such operand."""
+    return load_packets(ptr, at * stride + spans.packet * TILE.vector, mask, FOLD.compute, TILE.vector)
+
+
+@triton.jit
+def tile_pointers(ptr: tl.tensor, at: tl.tensor, width: tl.tensor, spans: Spans, TILE: tl.constexpr) -> tl.tensor:
+    """To this program's packets in the entries `at` of a contiguous matrix."""
+    return packet_lanes(ptr, (at * width + spans.packet) * TILE.vector, TILE.vector)
+
+
+@triton.jit
+def store_tiles(
+    ptrs: tl.tuple, at: tl.tensor, width: tl.tensor, spans: Spans, mask: tl.tensor, tiles: tl.tuple, TILE: tl.constexpr
+) -> None:
+    """Store a tile in each of several contiguous matrices."""
+    for part in tl.static_range(len(ptrs)):
+        tl.store(tile_pointers(ptrs[part], at, width, spans, TILE), tiles[part], mask=tl.expand_dims(mask, -1))

@@ -1,0 +1,38 @@
+"""The ops of reductions and scans, as launchers and twins both know them.
+
+Op                       Results
+"sum", "mean", "prod"
+"max", "min"             NaN wins
+"argmax", "argmin"       the extreme, and its position: the first in a reduction, the last in a scan
+"max_ties", "min_ties"   the extreme, and how many values equal it
+"logsumexp"
+"affine"                 a linear recurrence; scans only
+"""
+
+import math
+
+import torch
+
+MINIMA = ("min", "argmin", "min_ties")
+
+
+def accumulator_for(source: torch.dtype, result: torch.dtype) -> torch.dtype:
+    """At least float32, or int64."""
+    if not (result.is_floating_point or result.is_complex):
+        return torch.int64
+    return torch.promote_types(torch.promote_types(source, result), torch.float32)
+
+
+def result_dtypes(op: str, source: torch.dtype, result: torch.dtype) -> tuple[torch.dtype, ...]:
+    if op in ("argmax", "argmin"):
+        return result, torch.int64
+    return (result, accumulator_for(source, result)) if op in ("max_ties", "min_ties") else (result,)
+
+
+def extreme_value(dtype: torch.dtype, highest: bool) -> float:
+    """The identity of a minimum or of a maximum."""
+    if dtype.is_floating_point:
+        return math.inf if highest else -math.inf
+    if dtype is torch.bool:
+        return highest
+    return torch.iinfo(dtype).max if highest else torch.iinfo(dtype).min
