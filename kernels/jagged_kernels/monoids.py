@@ -110,7 +110,7 @@ def _compose(shift: tl.tensor, scale: tl.tensor, later_shift: tl.tensor, later_s
 
 @triton.constexpr_function
 def _monoid(fold: Fold) -> Any:
-    """Triton takes a function from an attribute, but not from a constant. Named here, they are part of its cache key."""
+    """Triton takes a function from an attribute, but not from a constant. Named here, each is in its cache key."""
     joins = {
         "sum": _add,
         "prod": _multiply,
