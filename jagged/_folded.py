@@ -18,6 +18,7 @@ from jagged._tensor import JaggedTensor, borrow
 from jagged._wrapper import Wrapper
 
 _RESHAPES = frozenset({"view", "reshape", "unflatten"})
+_LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div", "nll_loss_nd")  # how their names end
 # These reach for memory without passing through dispatch, and refuse a subclass.
 _NEED_MEMORY = frozenset(
     "tolist numpy data_ptr __array__ __dlpack__ __reduce_ex__ __deepcopy__ __repr__ __format__".split()
@@ -43,6 +44,10 @@ class FoldedTensor(Wrapper):
         cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = _routing.name_of(func), kwargs or {}
+        if name.endswith(_LOSSES):
+            _require_same_rows(name, (*args, *kwargs.values()))
+            if func is torch.nn.functional.l1_loss:
+                kwargs = {"weight": _torch.l1_loss_weight(), **kwargs}
         if JaggedTensor in types or name in _NEED_MEMORY:
             args, kwargs = _torch.tree_map_only(FoldedTensor, _Unfold.apply, (args, kwargs))
             return func(*args, **kwargs)
@@ -82,6 +87,14 @@ class FoldedTensor(Wrapper):
         # Torch makes a view share its base's version counter, which an inference tensor cannot.
         with _offsets.counting_edits(func.is_view and not source.is_inference()):
             return _torch.below_autograd(run)
+
+
+def _require_same_rows(name: str, operands: Sequence[Any]) -> None:
+    """A loss pairs values by position, which would go unnoticed between other rows of the same total."""
+    layouts = [operand._layout for operand in operands if isinstance(operand, FoldedTensor)]
+    with _torch.no_torch_function():
+        for other in layouts[1:]:
+            layouts[0].require_same_rows(other, name)
 
 
 def _around(values: torch.Tensor, layout: Layout) -> FoldedTensor:
@@ -137,3 +150,6 @@ class _Unfold(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         return grad
+
+
+_torch.run_eagerly(FoldedTensor.__torch_function__)

@@ -314,3 +314,4 @@ class _Rebase(torch.autograd.Function):
 
 _apply_wrap, _apply_unwrap = _torch.direct_apply(_Wrap), _torch.direct_apply(_Unwrap)
 torch.compiler.allow_in_graph(JaggedTensor)
+_torch.run_eagerly(JaggedTensor.__torch_function__)

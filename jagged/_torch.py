@@ -1,9 +1,12 @@
 """Every private PyTorch API that the package relies on. `tests/test_torch.py` pins their behaviour."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -19,6 +22,7 @@ torch_function_on = torch._C._EnableTorchFunction
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 active_dispatch_modes = torch._C._len_torch_dispatch_stack
 assert_on_device = torch._assert_async
+assume = torch._check
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
@@ -119,6 +123,27 @@ def tensor_contents(tensor: torch.Tensor) -> str:
 def tensor_parameters(op: OpOverload) -> list[tuple[int, str]]:
     """The position and name of each parameter that takes a tensor, an optional one or a list of them."""
     return [(place, arg.name) for place, arg in enumerate(op._schema.arguments) if "Tensor" in str(arg.type)]
+
+
+def parameter_defaults(op: OpOverload) -> dict[str, Any]:
+    """An operator's parameters in order, each with its default or None."""
+    return {arg.name: arg.default_value for arg in op._schema.arguments}
+
+
+def l1_loss_weight() -> torch.Tensor | None:
+    """The `weight` of the running `F.l1_loss`, which leaves it out of its call to `__torch_function__`.
+
+    A mode, such as the compiler's, repeats the call without it, so the nearest frame may not be the one to ask.
+    """
+    frame, code = inspect.currentframe(), torch.nn.functional.l1_loss.__code__
+    while frame is not None and (frame.f_code is not code or frame.f_locals["weight"] is None):
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["weight"]
+
+
+def run_eagerly(method: Any) -> None:
+    """After a graph break, keep Dynamo out of `method` and all that it calls, at no cost to a call."""
+    set_code_exec_strategy(method.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 def op_name(op: OpOverload | OpOverloadPacket) -> tuple[str, str]:

@@ -49,6 +49,19 @@ def test_tracers_and_modes_are_seen():
         assert _torch.is_traced(torch.ones(1))
 
 
+def test_the_weight_that_l1_loss_does_not_pass_on_is_found():
+    class Spy(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return _torch.l1_loss_weight()
+
+    spy, weight = torch.ones(1).as_subclass(Spy), torch.ones(1)
+    assert torch.nn.functional.l1_loss(spy, spy) is None
+    with torch.device("cpu"):  # a mode
+        assert torch.nn.functional.l1_loss(spy, spy, weight=weight) is weight
+
+
 def test_operator_schemas():
+    assert _torch.parameter_defaults(torch.ops.aten.l1_loss.default) == {"self": None, "target": None, "reduction": 1}
     assert _torch.op_name(torch.ops.aten.add.Tensor) == _torch.op_name(torch.ops.aten.add) == ("aten", "add")
     assert _torch.tensor_parameters(torch.ops.aten.clamp.Tensor) == [(0, "self"), (1, "min"), (2, "max")]
