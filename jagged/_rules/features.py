@@ -78,13 +78,6 @@ def diag_embed(func: Any, x: JaggedTensor, offset: int = 0, dim1: int = -2, dim2
     return last_axes(1, func, x, offset, *(dim - x.dim() - 1 for dim in dims))
 
 
-@implements("layer_norm", "rms_norm", "native_layer_norm", "_fused_rms_norm")
-def norm_over_last_axes(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
-    if func is torch.nn.functional.layer_norm:  # its Python body would only look for subclasses a second time
-        func = torch.layer_norm
-    return _on_last_axes(len(args[0] if args else kwargs["normalized_shape"]), func, x, args, kwargs)
-
-
 @implements("embedding")
 def embedding(func: Any, *args: Any, **kwargs: Any) -> Any:
     """`F.embedding` takes the indices first, and ATen the table."""

@@ -1,0 +1,105 @@
+"""1-D convolutions along the ragged axis. Each row is padded on its own, and no window sees two rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from jagged._routing import implements, name_of, unsupported
+from jagged._rules.line import Line, Window, as_image, from_image, one_integer, resized, spread
+from jagged._signatures import Call
+from jagged._tensor import JaggedTensor, unwrap, wrap
+
+Option = int | Sequence[int]
+
+
+def _require_signals(func: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, channels: int) -> None:
+    if not isinstance(x, JaggedTensor) or isinstance(weight, JaggedTensor) or isinstance(bias, JaggedTensor):
+        raise unsupported(func, "as the weight or the bias")
+    if x.dim() != 3 or x._layout.axes != (0, 2):
+        raise ValueError(
+            f"{name_of(func)}: expected [B, C, j] with the ragged axis last, but in {list(x.shape)} the batch and "
+            f"ragged axes are {x._layout.axes}; from [B, j, C], use x.transpose(1, 2)"
+        )
+    if weight.dim() != 3 or weight.size(2) == 0 or x.size(1) != channels:
+        raise ValueError(f"{name_of(func)}: the weight {list(weight.shape)} does not fit the input {list(x.shape)}")
+
+
+def _span(func: Any, weight: torch.Tensor, dilation: Option) -> tuple[int, int]:
+    """How many places the kernel covers, and the dilation."""
+    dilation = one_integer(func, "dilation", dilation, 1)
+    return dilation * (weight.size(2) - 1) + 1, dilation
+
+
+@implements("conv1d")
+def conv1d(
+    func: Any,
+    x: JaggedTensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Option = 1,
+    padding: Option | str = 0,
+    dilation: Option = 1,
+    groups: int = 1,
+) -> JaggedTensor:
+    _require_signals(func, x, weight, bias, weight.shape[1:2].numel() * groups)
+    (span, dilation), stride = _span(func, weight, dilation), one_integer(func, "stride", stride, 1)
+    if padding == "same":
+        if stride != 1:
+            raise ValueError(f"{name_of(func)}: padding='same' needs a stride of 1, but it is {stride}")
+        window = Window(span, 1, (span - 1) // 2, span // 2)
+    else:
+        width = 0 if padding == "valid" else one_integer(func, "padding", padding, 0)
+        window = Window(span, stride, width, width)
+    line, (layout, total) = window.line(x), window.result(func, x)
+    image = as_image(line.lay(unwrap(x), window.before, span))
+    outputs = from_image(torch.conv2d(image, weight.unsqueeze(2), bias, (1, stride), 0, (1, dilation), groups))
+    return wrap(outputs.index_select(0, spread(layout.offsets, total, line.steps(), outputs.size(0))), layout)
+
+
+@implements("conv_transpose1d")
+def conv_transpose1d(
+    func: Any,
+    x: JaggedTensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Option = 1,
+    padding: Option = 0,
+    output_padding: Option = 0,
+    groups: int = 1,
+    dilation: Option = 1,
+) -> JaggedTensor:
+    """Here the gaps keep apart what the rows write. An empty row stays empty."""
+    _require_signals(func, x, weight, bias, weight.shape[:1].numel())
+    (span, dilation), step = _span(func, weight, dilation), one_integer(func, "stride", stride, 1)
+    cut, extra = one_integer(func, "padding", padding, 0), one_integer(func, "output_padding", output_padding, 0)
+    growth = span + extra - 2 * cut - step
+
+    def lengths(old: torch.Tensor) -> torch.Tensor:
+        return (old * step + growth).clamp(min=0) * (old > 0)
+
+    if step == 1 and growth == 0:
+        layout, total = x._layout, x._values.size(0)
+    else:
+        layout, total = resized(func, x, ("upsampled", step, growth), lengths, x.max_len * step + growth)
+    line = Line(x._offsets, x._values.size(0), gap=(span + extra - 1) // step)
+    image, kernel = as_image(line.lay(unwrap(x), 0, 1)), weight.unsqueeze(2)
+    outputs = from_image(torch.conv_transpose2d(image, kernel, bias, (1, step), 0, (0, extra), groups, (1, dilation)))
+    places = spread(layout.offsets, total, line.steps() * step + cut, outputs.size(0))
+    return wrap(outputs.index_select(0, places), layout)
+
+
+@implements("convolution")
+def convolution(func: Any, *args: Any, **kwargs: Any) -> JaggedTensor:
+    call = Call(func, args, kwargs)
+    if call["weight"].dim() != 3:
+        raise unsupported(func, "with more than one spatial axis")
+    operands = [call[name] for name in ("input", "weight", "bias", "stride", "padding")]
+    if call["transposed"]:
+        return conv_transpose1d(func, *operands, call["output_padding"], call["groups"], call["dilation"])
+    return conv1d(func, *operands, call["dilation"], call["groups"])
+
+
+@implements("conv_tbc", dispatch=False)
+def conv_tbc(func: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, pad: int = 0) -> torch.Tensor:
+    return conv1d(func, x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad).permute(2, 0, 1)
