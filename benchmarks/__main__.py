@@ -1,6 +1,7 @@
 """Time each operator beside a plain copy of as many bytes, and beside its peers. Answers are checked first."""
 
 import argparse
+import functools
 import importlib.metadata
 import json
 import pathlib
@@ -9,13 +10,13 @@ from typing import Any
 
 import torch
 
-from benchmarks import cat, host, multiply, padding
+from benchmarks import cat, host, multiply, padding, rows
 from benchmarks.case import Case, Peer, fbgemm
 from benchmarks.timing import Time, call_time, device_time
 from benchmarks.workloads import WORKLOADS, Batch
 from jagged import JaggedTensor
 
-PEERS = ("indexed", "nested", "padded", "fbgemm")
+PEERS = ("indexed", "nested", "padded", "segment", "fbgemm")
 PEER_MARGIN = 1.03
 
 
@@ -40,16 +41,25 @@ def extra_memory(run: Callable[[], torch.Tensor], device: str) -> int | None:
     return extra
 
 
+def assert_rounded(found: torch.Tensor, expected: torch.Tensor) -> None:
+    """The errors add up to a rounding of the values. An absolute tolerance would pass zeros for a long softmax."""
+    assert found.shape == expected.shape
+    assert torch.equal(found.isfinite(), expected.isfinite())
+    error, size = (tensor.nan_to_num(0, 0, 0).norm(1, dtype=torch.float64) for tensor in (found - expected, expected))
+    assert error <= max(torch.finfo(found.dtype).eps, 1e-5) * size
+
+
 def measure_forward(case: Case, device: str) -> dict[str, Any]:
     plain = [values_of(tensor) for tensor in case.inputs]
     expected = case.reference(*plain)
-    torch.testing.assert_close(values_of(case.run(*case.inputs)), expected, rtol=0, atol=0)
+    check = functools.partial(torch.testing.assert_close, rtol=0, atol=0) if case.exact else assert_rounded
+    check(values_of(case.run(*case.inputs)), expected)
     peers: dict[str, float | str] = {}
     for name, peer in {"indexed": Peer(lambda: case.reference(*plain)), **case.peers}.items():
         if name == "fbgemm" and fbgemm() is None:
             continue
         try:
-            torch.testing.assert_close(peer.read(peer.run()), expected)
+            assert_rounded(peer.read(peer.run()), expected)
         except AssertionError:
             peers[name] = "wrong"
         except (RuntimeError, ValueError):
@@ -76,8 +86,7 @@ def measure_backward(case: Case, device: str) -> dict[str, Any]:
     exact = [values_of(tensor).double().detach().requires_grad_() for tensor in case.inputs]
     expected = torch.autograd.grad(case.reference(*exact), exact, values_of(grad).double())
     for found, wanted in zip(backward(), expected, strict=True):
-        tolerance = max(torch.finfo(found.dtype).eps, 1e-5)
-        torch.testing.assert_close(values_of(found).double(), wanted, rtol=tolerance, atol=1e-2)
+        assert_rounded(values_of(found), wanted)
     del exact, expected, found, wanted
     return {
         "ours": device_time(backward, device),
@@ -89,7 +98,7 @@ def measure_backward(case: Case, device: str) -> dict[str, Any]:
 
 def measure_kernels(name: str, device: str, shrink: int) -> Iterator[dict[str, Any]]:
     batch = Batch(WORKLOADS[name], device, shrink)
-    for family in (padding, multiply, cat):
+    for family in (padding, multiply, cat, rows):
         for case in family.cases(batch):
             about = {"workload": name, "bar": case.bars and case.bars[batch.workload.is_narrow]}
             yield {**about, "operator": case.name, **measure_forward(case, device)}

@@ -25,6 +25,7 @@ class Case:
     backward_bytes: int  # 0 if the backward pass only makes views
     bars: tuple[float, float] | None = (1.10, 1.5)  # times the floor: for wide tokens, and for narrow ones
     peers: dict[str, Peer] = dataclasses.field(default_factory=dict)
+    exact: bool = True  # False where the order of a sum affects the rounding
 
 
 @functools.cache

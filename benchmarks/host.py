@@ -31,6 +31,7 @@ def _contenders(device: str, requires_grad: bool) -> Iterator[tuple[str, dict[st
         yield name, {label: lambda call=call, form=form: call(form) for label, form in forms.items()}  # type: ignore[misc]
     yield "to_dense", {"ours": lambda: x.to_dense(), "nested": lambda: nested.to_padded_tensor(0.0)}
     yield "x * c", {"ours": lambda: x * c, "nested": lambda: nested * c}
+    yield "x.sum(1)", {"ours": lambda: x.sum(1), "nested": lambda: nested.sum(1)}
     yield "cat, ragged", {"ours": lambda: torch.cat([x, x], 1)}
     yield "transpose", {"ours": lambda: x.transpose(1, 2), "plain": lambda: values.transpose(0, 1)}
 

@@ -35,6 +35,12 @@ def divide(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """In float32 this gives 0 below 1e-38, and takes two instructions where `tl.exp` takes five."""
+    return tl.exp2(x * 1.4426950408889634) if x.dtype == tl.float32 else tl.exp(x)
+
+
+@triton.jit
 def apply(x: tl.tensor, d: tl.tensor, OP: tl.constexpr) -> tl.tensor:
     if OP == "add":
         return x + d

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from jagged_kernels.arithmetic import differentiate
-from jagged_kernels.packets import packet_lanes
+from jagged_kernels.packets import load_packets, store_packets
 
 
 class Backward(NamedTuple):
@@ -25,17 +25,6 @@ class Backward(NamedTuple):
     vector: int
     accumulator: torch.dtype
     extent: int
-
-
-@triton.jit
-def load_packets(
-    ptr: tl.tensor, offset: tl.tensor, mask: tl.tensor, COMPUTE: tl.constexpr, VECTOR: tl.constexpr
-) -> tl.tensor:
-    """Load packets, or stand in for an operand that the derivative does not use."""
-    if ptr is None:
-        return tl.full((), 0, COMPUTE)
-    else:
-        return tl.load(packet_lanes(ptr, offset, VECTOR), mask=tl.expand_dims(mask, -1), other=0).to(COMPUTE)
 
 
 @triton.jit
@@ -57,7 +46,6 @@ def backward_step(
     grad = load_packets(grad_ptr, token * strides[0] + packet * VECTOR, real, COMPUTE, VECTOR)
     x = load_packets(values_ptr, token * strides[1] + packet * VECTOR, real, COMPUTE, VECTOR)
     values_grad, dense_grad = differentiate(grad, x, d, OP)
-    mask = tl.expand_dims(real, -1)
     if values_grad_ptr is not None:
-        tl.store(packet_lanes(values_grad_ptr, (token * width + packet) * VECTOR, VECTOR), values_grad, mask=mask)
-    return tl.where(mask, dense_grad, 0)
+        store_packets(values_grad_ptr, (token * width + packet) * VECTOR, real, values_grad, VECTOR)
+    return tl.where(tl.expand_dims(real, -1), dense_grad, 0)

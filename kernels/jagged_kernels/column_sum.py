@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 
 from jagged_kernels import tuning
-from jagged_kernels.backward_step import Backward, backward_step, load_packets
+from jagged_kernels.backward_step import Backward, backward_step
 from jagged_kernels.launch import kernel
-from jagged_kernels.packets import packet_lanes, split_packets
+from jagged_kernels.packets import load_packets, packet_lanes, split_packets
 from jagged_kernels.spans import Memo
 from jagged_kernels.to_dense import row_bounds
 from jagged_kernels.tuning import ceil_div

@@ -10,10 +10,10 @@ import triton.language as tl
 
 from jagged_kernels import tuning
 from jagged_kernels.arithmetic import compute_type
-from jagged_kernels.backward_step import Backward, backward_step, load_packets
+from jagged_kernels.backward_step import Backward, backward_step
 from jagged_kernels.column_sum import column_sum_bwd
 from jagged_kernels.launch import extent_of, kernel
-from jagged_kernels.packets import as_matrix, common_vector, packet_lanes, split_packets
+from jagged_kernels.packets import as_matrix, common_vector, load_packets, split_packets, store_packets
 from jagged_kernels.reduce import row_sum_bwd
 from jagged_kernels.spans import Memo
 from jagged_kernels.to_dense import dense_tile, plan_dense_tiles, row_bounds
@@ -41,9 +41,8 @@ def _padded_bwd_kernel(
     total, rows, columns, width = shape
     row, first, flat, inside = dense_tile(rows, columns * width, BLOCK_ROWS, BLOCK)
     start, stop = row_bounds(offsets_ptr, row, row < rows, total)
-    target = packet_lanes(dense_grad_ptr, flat * VECTOR, VECTOR)
     if tl.max(stop - start) * width <= first:
-        tl.store(target, 0, mask=inside[:, :, None])
+        store_packets(dense_grad_ptr, flat * VECTOR, inside, tl.full((), 0, COMPUTE), VECTOR)
     else:
         column, packet = split_packets(first, width, SCALAR, BLOCK)
         real = inside & (column[None, :] < (stop - start)[:, None])
@@ -53,7 +52,7 @@ def _padded_bwd_kernel(
         dense_grad = backward_step(
             grad_ptr, values_ptr, d, values_grad_ptr, token, packet, real, width, strides, OP, COMPUTE, VECTOR
         )
-        tl.store(target, dense_grad, mask=inside[:, :, None])
+        store_packets(dense_grad_ptr, flat * VECTOR, inside, dense_grad, VECTOR)
 
 
 def _padded_bwd(job: Backward, dense_grad: torch.Tensor) -> None:

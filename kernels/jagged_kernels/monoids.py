@@ -22,7 +22,7 @@ import torch
 import triton
 import triton.language as tl
 
-from jagged_kernels.arithmetic import divide
+from jagged_kernels.arithmetic import divide, exp
 from jagged_kernels.launch import TRITON_DTYPES
 from jagged_kernels.twins.monoids import MINIMA, accumulator_for, extreme_value
 
@@ -96,9 +96,7 @@ def _count_largest(left: tl.tensor, left_count: tl.tensor, right: tl.tensor, rig
 @triton.jit
 def _add_exponentials(left: tl.tensor, left_sum: tl.tensor, right: tl.tensor, right_sum: tl.tensor) -> tl.tuple:
     """The larger side keeps its scale, so one exponential does. Equal infinities must not be subtracted."""
-    gap = tl.where(left == right, 0, tl.abs(left - right))
-    # In float32 exp2 is one instruction, since it drops subnormal results, which could not affect the sum.
-    shrink = tl.exp2(gap * -1.4426950408889634) if gap.dtype == tl.float32 else tl.exp(-gap)
+    shrink = exp(tl.where(left == right, 0, tl.abs(left - right)) * -1)
     return _larger(left, right), tl.where(left > right, right_sum * shrink + left_sum, left_sum * shrink + right_sum)
 
 
@@ -220,6 +218,8 @@ def accumulate(running: tl.tuple, later: tl.tuple, real: tl.tensor, FOLD: tl.con
     if FOLD.monoid == "affine":
         later = select(real, later, identity(later[0], FOLD))
         return join(running, last_token(scan_tokens(later, FOLD)), FOLD)
+    elif FOLD.monoid == "sum" and FOLD.term is None:  # tokens that are not real were read as 0
+        return join(running, later, FOLD)
     else:
         return select(real, join(running, later, FOLD), running)
 

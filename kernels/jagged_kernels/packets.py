@@ -149,3 +149,45 @@ def packet_lanes(ptr: tl.tensor, offset: tl.tensor, LANES: tl.constexpr) -> tl.t
     """Pointers to the packets at `offset`, along a new last axis."""
     # The rounding changes nothing; it proves to the compiler that one wide access is aligned.
     return ptr + tl.expand_dims(offset // LANES * LANES, -1) + tl.arange(0, LANES)
+
+
+@triton.jit
+def _flatten(offset: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """Triton deals threads along the axes that it can prove contiguous, and then along the first ones.
+
+    That would scatter a warp over the rows of a tile. Along one flat axis, neighbouring threads take neighbouring
+    packets, and reshaping the data back costs nothing.
+    """
+    offset, mask = tl.broadcast(offset, mask)
+    return offset.reshape(offset.numel), mask.reshape(offset.numel, 1)
+
+
+@triton.jit
+def load_packets(
+    ptr: tl.tensor,
+    offset: tl.tensor,
+    mask: tl.tensor,
+    DTYPE: tl.constexpr,
+    LANES: tl.constexpr,
+    FRESH: tl.constexpr = False,
+) -> tl.tensor:
+    """A tile of packets, with a new last axis, and 0 where masked. An operand that is None reads as one 0.
+
+    FRESH bypasses L1, which does not see what other multiprocessors store during the launch.
+    """
+    if ptr is None:
+        return tl.full((), 0, DTYPE)
+    else:
+        offset, mask = tl.broadcast(offset, mask)
+        source, real = _flatten(offset, mask)
+        data = tl.load(packet_lanes(ptr, source, LANES), mask=real, other=0, cache_modifier=".cg" if FRESH else "")
+        return data.reshape((tl.expand_dims(offset, -1) + tl.arange(0, LANES)).shape).to(DTYPE)
+
+
+@triton.jit
+def store_packets(ptr: tl.tensor, offset: tl.tensor, mask: tl.tensor, data: tl.tensor, LANES: tl.constexpr) -> None:
+    """The counterpart of `load_packets`."""
+    offset, mask = tl.broadcast(offset, mask)
+    target, real = _flatten(offset, mask)
+    data = tl.broadcast(data, tl.expand_dims(offset, -1) + tl.arange(0, LANES))[0]
+    tl.store(packet_lanes(ptr, target, LANES), data.reshape(offset.numel, LANES), mask=real)

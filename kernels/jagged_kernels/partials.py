@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from jagged_kernels.monoids import Fold, accumulate, join, no_tokens, reduce_tokens, select, start_accumulating
-from jagged_kernels.spans import Memo, SpanPlan, Spans, store_tiles, tile_pointers
+from jagged_kernels.spans import Memo, SpanPlan, Spans, load_tile, store_tiles
 
 
 def allocate_tree(
@@ -37,14 +37,13 @@ def _slot_of(node: tl.tensor, reach: tl.tensor, spans: Spans) -> tl.tensor:
 def _load_nodes(
     nodes: tl.tuple, slot: tl.tensor, width: tl.tensor, spans: Spans, mask: tl.tensor, TILE: tl.constexpr
 ) -> tl.tuple:
-    # L1 does not see what other multiprocessors store.
-    mask = tl.expand_dims(mask, -1)
-    first = tl.load(tile_pointers(nodes[0], slot, width, spans, TILE), mask=mask, cache_modifier=".cg")
+    stride = width * TILE.vector
+    first = load_tile(nodes[0], slot, stride, spans, mask, nodes[0].dtype.element_ty, TILE, FRESH=True)
     if len(nodes) == 1:
         return (first,)
     else:
-        second = tl.load(tile_pointers(nodes[1], slot, width, spans, TILE), mask=mask, cache_modifier=".cg")
-        return first, second.to(slot.dtype) if second.dtype.is_int() else second
+        SECOND: tl.constexpr = slot.dtype if nodes[1].dtype.element_ty.is_int() else nodes[1].dtype.element_ty
+        return first, load_tile(nodes[1], slot, stride, spans, mask, SECOND, TILE, FRESH=True)
 
 
 @triton.jit

@@ -42,8 +42,8 @@ def fold_spans(
     running = start_accumulating(width, FOLD, TILE)
     for done in tl.range(0, longest(spans, active), TILE.tokens, num_stages=TILE.stages):
         token, position, real = tile_tokens(spans, active, done, FOLD.reverse, TILE)
-        term = load_tile(x_ptr, token, strides[0], spans, real, FOLD, TILE)
-        y = load_tile(y_ptr, token, strides[1], spans, real, FOLD, TILE)
+        term = load_tile(x_ptr, token, strides[0], spans, real, FOLD.compute, TILE)
+        y = load_tile(y_ptr, token, strides[1], spans, real, FOLD.compute, TILE)
         if FOLD.term == "deviation":
             term = (term - d) * (term - d)
         elif FOLD.term == "below":
@@ -81,7 +81,7 @@ def _reduce_kernel(
     width = shape[2]
     spans = program_spans(offsets_ptr, piece_rows_ptr, shape, TILE)
     active = spans.count > (1 if outs is None else 0)
-    d = load_tile(dense_ptr, spans.row, strides[2], spans, active & spans.owned, FOLD, TILE)
+    d = load_tile(dense_ptr, spans.row, strides[2], spans, active & spans.owned, FOLD.compute, TILE)
     state = fold_spans(x_ptr, y_ptr, d, values_grad_ptr, strides, width, spans, active, FOLD, TILE)
     complete = active
     if nodes is not None:

@@ -38,8 +38,8 @@ def _scan_kernel(
     carry = no_tokens(width, FOLD, TILE) if nodes is None else load_prefix(nodes, width, spans, FOLD, TILE)
     for done in tl.range(0, longest(spans, active), TILE.tokens, num_stages=TILE.stages):
         token, position, real = tile_tokens(spans, active, done, FOLD.reverse, TILE)
-        values = load_tile(values_ptr, token, strides[0], spans, real, FOLD, TILE)
-        factors = load_tile(factors_ptr, token, strides[1], spans, real, FOLD, TILE)
+        values = load_tile(values_ptr, token, strides[0], spans, real, FOLD.compute, TILE)
+        factors = load_tile(factors_ptr, token, strides[1], spans, real, FOLD.compute, TILE)
         running = join(carry, scan_tokens(lift(values, factors, position, FOLD), FOLD), FOLD)
         store_tiles(outs, token, width, spans, real, finish(running, spans.stop - spans.start, FOLD), TILE)
         carry = last_token(running)

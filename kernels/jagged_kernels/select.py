@@ -33,8 +33,8 @@ def _select_kernel(
     stride = width * TILE.vector
     spans = program_spans(offsets_ptr, piece_rows_ptr, shape, TILE)
     active = spans.count > 0
-    rank = load_tile(ranks_ptr, spans.row, stride, spans, active & spans.owned, FOLD, TILE)
-    found = load_tile(found_ptr, spans.row, stride, spans, active & spans.owned, FOLD, TILE)
+    rank = load_tile(ranks_ptr, spans.row, stride, spans, active & spans.owned, FOLD.compute, TILE)
+    found = load_tile(found_ptr, spans.row, stride, spans, active & spans.owned, FOLD.compute, TILE)
     complete = active
     for done in range(high_bit - low_bit + 1):
         trial = found + (tl.full((), 1, tl.int64) << (high_bit - done))

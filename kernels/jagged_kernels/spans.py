@@ -16,10 +16,9 @@ import triton
 import triton.language as tl
 
 from jagged_kernels import tuning
-from jagged_kernels.backward_step import load_packets
 from jagged_kernels.inverse import inverse_offsets_fwd
 from jagged_kernels.monoids import Fold
-from jagged_kernels.packets import common_vector, in_range, packet_lanes
+from jagged_kernels.packets import common_vector, in_range, load_packets, store_packets
 from jagged_kernels.to_dense import row_bounds
 from jagged_kernels.tuning import SpanTile, ceil_div
 
@@ -123,23 +122,31 @@ def tile_tokens(
 
 
 @triton.jit
+def _thread_order(tile: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """`[rows, tokens, packets]` as `[depth, rows, rest]`. Threads run along the last axes, so each stays in one row."""
+    if tile.shape[1] == 1 or TILE.depth == 1:
+        return tile
+    else:
+        return tile.reshape(TILE.rows, TILE.depth, TILE.tokens // TILE.depth * TILE.packets).permute(1, 0, 2)
+
+
+@triton.jit
 def load_tile(
     ptr: tl.tensor,
     at: tl.tensor,
     stride: tl.tensor,
     spans: Spans,
     mask: tl.tensor,
-    FOLD: tl.constexpr,
+    DTYPE: tl.constexpr,
     TILE: tl.constexpr,
+    FRESH: tl.constexpr = False,
 ) -> tl.tensor:
-    """This program's packets of the tokens or rows `at`, or a stand-in if there is no such operand."""
-    return load_packets(ptr, at * stride + spans.packet * TILE.vector, mask, FOLD.compute, TILE.vector)
-
-
-@triton.jit
-def tile_pointers(ptr: tl.tensor, at: tl.tensor, width: tl.tensor, spans: Spans, TILE: tl.constexpr) -> tl.tensor:
-    """To this program's packets in the entries `at` of a contiguous matrix."""
-    return packet_lanes(ptr, (at * width + spans.packet) * TILE.vector, TILE.vector)
+    """This program's packets of the entries `at` of a matrix, as `load_packets` gives them."""
+    offset, mask = tl.broadcast(at * stride + spans.packet * TILE.vector, mask)
+    data = load_packets(ptr, _thread_order(offset, TILE), _thread_order(mask, TILE), DTYPE, TILE.vector, FRESH)
+    if ptr is not None and offset.shape[1] > 1 and TILE.depth > 1:
+        data = data.permute(1, 0, 2, 3).reshape(TILE.rows, TILE.tokens, TILE.packets, TILE.vector)
+    return data
 
 
 @triton.jit
@@ -147,5 +154,10 @@ def store_tiles(
     ptrs: tl.tuple, at: tl.tensor, width: tl.tensor, spans: Spans, mask: tl.tensor, tiles: tl.tuple, TILE: tl.constexpr
 ) -> None:
     """Store a tile in each of several contiguous matrices."""
+    offset, mask = tl.broadcast((at * width + spans.packet) * TILE.vector, mask)
     for part in tl.static_range(len(ptrs)):
-        tl.store(tile_pointers(ptrs[part], at, width, spans, TILE), tiles[part], mask=tl.expand_dims(mask, -1))
+        data = tiles[part]
+        if offset.shape[1] > 1 and TILE.depth > 1:
+            data = data.reshape(TILE.rows, TILE.depth, TILE.tokens // TILE.depth * TILE.packets, TILE.vector)
+            data = data.permute(1, 0, 2, 3)
+        store_packets(ptrs[part], _thread_order(offset, TILE), _thread_order(mask, TILE), data, TILE.vector)

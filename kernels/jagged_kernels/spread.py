@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from jagged_kernels import tuning
-from jagged_kernels.arithmetic import divide
+from jagged_kernels.arithmetic import divide, exp
 from jagged_kernels.launch import extent_of, kernel
 from jagged_kernels.monoids import plan_fold, select
 from jagged_kernels.packets import as_matrix
@@ -37,13 +37,13 @@ def _prepare(state: tl.tuple, MAP: tl.constexpr) -> tl.tuple:
 def _apply(x: tl.tensor, y: tl.tensor, a: tl.tensor, b: tl.tensor, MAP: tl.constexpr) -> tl.tensor:
     """`twins.spread.MAPS` says what these are."""
     if MAP == "softmax" or MAP == "logsumexp_bwd":
-        return tl.exp(x - a) * b
+        return exp(x - a) * b
     elif MAP == "log_softmax":
         return x - a - b
     elif MAP == "softmax_bwd":
         return y * (x - a)
     elif MAP == "log_softmax_bwd":
-        return x - tl.exp(y) * a
+        return x - exp(y) * a
     elif MAP == "extreme_bwd":
         return tl.where(x == a, b, b * 0)
     else:
@@ -81,14 +81,14 @@ def _spread_kernel(
             state = select(spans.count > 1, load_root(nodes, width, spans, TILE), state)
         a, b = _prepare(state, MAP)
     else:
-        a = load_tile(statistics[0], spans.row, width * TILE.vector, spans, active & spans.owned, FOLD, TILE)
-        b = load_tile(statistics[1], spans.row, width * TILE.vector, spans, active & spans.owned, FOLD, TILE)
+        a = load_tile(statistics[0], spans.row, width * TILE.vector, spans, active & spans.owned, FOLD.compute, TILE)
+        b = load_tile(statistics[1], spans.row, width * TILE.vector, spans, active & spans.owned, FOLD.compute, TILE)
 
     steps = (longest(spans, active) + TILE.tokens - 1) // TILE.tokens
     for step in tl.range(0, steps, num_stages=TILE.stages):
         token, _, real = tile_tokens(spans, active, (steps - 1 - step) * TILE.tokens, False, TILE)
-        x = load_tile(x_ptr, token, strides[0], spans, real, FOLD, TILE)
-        y = load_tile(y_ptr, token, strides[1], spans, real, FOLD, TILE)
+        x = load_tile(x_ptr, token, strides[0], spans, real, FOLD.compute, TILE)
+        y = load_tile(y_ptr, token, strides[1], spans, real, FOLD.compute, TILE)
         store_tiles((out_ptr,), token, width, spans, real, (_apply(x, y, a, b, MAP),), TILE)
 
 

@@ -17,6 +17,7 @@ class SpanTile:
     warps: int
     stages: int  # of the pipeline that loads tiles ahead
     fan_in: int  # children of a node in the tree of partial results
+    depth: int = 1  # tokens that each thread takes
 
 
 span_tile = functools.cache(SpanTile)
