@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import cat, host, multiply, padding, rows
+from benchmarks import cat, host, indexing, multiply, padding, rows
 from benchmarks.case import Case, Peer, fbgemm
 from benchmarks.timing import Time, call_time, device_time
 from benchmarks.workloads import WORKLOADS, Batch
@@ -69,6 +69,7 @@ def measure_forward(case: Case, device: str) -> dict[str, Any]:
     return {
         "ours": call_time(lambda: case.run(*case.inputs), device),
         "floor": floor_time(case.bytes_moved, device, call_time),
+        "allowance": case.allowance,
         "bytes": case.bytes_moved,
         "extra_bytes": extra_memory(lambda: case.run(*case.inputs), device),
         "peers": peers,
@@ -98,7 +99,7 @@ def measure_backward(case: Case, device: str) -> dict[str, Any]:
 
 def measure_kernels(name: str, device: str, shrink: int) -> Iterator[dict[str, Any]]:
     batch = Batch(WORKLOADS[name], device, shrink)
-    for family in (padding, multiply, cat, rows):
+    for family in (padding, multiply, cat, indexing, rows):
         for case in family.cases(batch):
             about = {"workload": name, "bar": case.bars and case.bars[batch.workload.is_narrow]}
             yield {**about, "operator": case.name, **measure_forward(case, device)}
@@ -115,7 +116,8 @@ def kernel_line(record: dict[str, Any]) -> str:
     ratio = ours / record["floor"]
     fastest = min((time for time in peers.values() if isinstance(time, float)), default=ours)
     bar = record["bar"]
-    verdict = "over the bar" if bar and ratio > bar else "behind a peer" if ours > PEER_MARGIN * fastest else ""
+    over = bar and ours > bar * record["floor"] + record.get("allowance", 0)
+    verdict = "over the bar" if over else "behind a peer" if ours > PEER_MARGIN * fastest else ""
     return (
         f"{record['operator']:26}{cell(ours)}{cell(record['floor'])}{ratio:7.2f}{f'{bar:.2f}' if bar else '':>6}"
         f"{record['bytes'] / ours / 1e3:7.0f}{''.join(cell(peers.get(name)) for name in PEERS)}  {verdict}"

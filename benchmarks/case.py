@@ -26,6 +26,7 @@ class Case:
     bars: tuple[float, float] | None = (1.10, 1.5)  # times the floor: for wide tokens, and for narrow ones
     peers: dict[str, Peer] = dataclasses.field(default_factory=dict)
     exact: bool = True  # False where the order of a sum affects the rounding
+    allowance: float = 0  # microseconds on top of the forward bar, for a call that must read its result's size
 
 
 @functools.cache

@@ -5,11 +5,23 @@ from types import ModuleType
 
 from jagged import _rules, _serialization, functional  # noqa: F401  (the first two register rules)
 from jagged._backend import backend
-from jagged._constructors import from_dense, from_lengths, from_rows
+from jagged._constructors import from_dense, from_lengths, from_row_ids, from_rows
+from jagged._per_row import keep_where, slice_rows, split_rows
 from jagged._tensor import JaggedTensor
 
 __version__ = "0.1.0"
-__all__ = ["JaggedTensor", "backend", "from_dense", "from_lengths", "from_rows", "functional"]
+__all__ = [
+    "JaggedTensor",
+    "backend",
+    "from_dense",
+    "from_lengths",
+    "from_row_ids",
+    "from_rows",
+    "functional",
+    "keep_where",
+    "slice_rows",
+    "split_rows",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

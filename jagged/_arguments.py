@@ -26,6 +26,16 @@ def require_size(value: int, name: str) -> int:
     return value
 
 
+def integer_vector(given: torch.Tensor | Sequence[int], name: str) -> torch.Tensor:
+    """`given` as a 1-D int64 tensor, on the CPU unless it is elsewhere already."""
+    tensor = given if isinstance(given, torch.Tensor) else torch.tensor(given, device="cpu")
+    if tensor.dim() != 1:
+        raise ValueError(f"{name} must be 1-D, not of shape {list(tensor.shape)}")
+    if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool):
+        raise ValueError(f"{name} must be integers, not {tensor.dtype}; convert with .long()")
+    return tensor.long()
+
+
 def require_side(padding_side: str) -> str:
     if padding_side not in ("left", "right"):
         raise ValueError(f"padding_side must be 'left' or 'right', not {padding_side!r}")

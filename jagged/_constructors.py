@@ -1,4 +1,4 @@
-"""Build a JaggedTensor from rows, from lengths, or from a padded tensor."""
+"""Build a JaggedTensor from rows, from lengths, from row ids, or from a padded tensor."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from jagged import _layout, _offsets
-from jagged._arguments import require_same_device, require_side, require_size, require_tensor
+from jagged._arguments import integer_vector, require_same_device, require_side, require_size, require_tensor
 from jagged._layout import STANDARD_AXES
 from jagged._ops import padding
 from jagged._tensor import JaggedTensor, borrow, require_values, wrap
@@ -35,7 +35,7 @@ def from_rows(
     except TypeError:
         raise ValueError("every row needs at least one axis, its ragged one; wrap a lone number in a list") from None
     values = _join(rows, dtype).to(device=device, dtype=dtype)
-    x = wrap(values, _host_layout(_as_lengths(lengths), values.size(0), values.device, None))
+    x = wrap(values, _host_layout(integer_vector(lengths, "lengths"), values.size(0), values.device, None))
     if requires_grad:
         x.requires_grad_()
     return x
@@ -75,26 +75,13 @@ def _as_row(row: Any, dtype: torch.dtype | None) -> torch.Tensor:
     return torch.as_tensor(row.copy() if hasattr(row, "__array_interface__") else row, dtype=dtype)
 
 
-def _as_lengths(lengths: Lengths) -> torch.Tensor:
-    tensor = lengths if isinstance(lengths, torch.Tensor) else torch.tensor(lengths, device="cpu")
-    if tensor.dim() != 1:
-        raise ValueError(f"lengths must be 1-D, not of shape {list(tensor.shape)}")
-    if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool):
-        raise ValueError(f"lengths must be integers, not {tensor.dtype}; convert with .long()")
-    return tensor.long()
-
-
-def _running_sums(lengths: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-
-
 def _host_layout(lengths: torch.Tensor, total: int | None, device: torch.device, max_len: int | None) -> _layout.Layout:
     """Reads `lengths` if they are on a device. A total of None is whatever they add up to."""
     lengths = lengths.cpu()
     if (negative := (lengths < 0).nonzero()).numel():
         row = int(negative[0])
         raise ValueError(f"lengths must not be negative, but row {row} has length {int(lengths[row])}")
-    host = _running_sums(lengths)
+    host = _offsets.running_sums(lengths)
     if total is not None and host[-1] != total:
         raise ValueError(f"lengths must add up to the number of values, {total}, but their sum is {int(host[-1])}")
     return _layout.from_host(host, int(host[-1]), device, max_len, "lengths")
@@ -108,11 +95,36 @@ def from_lengths(values: torch.Tensor, lengths: Lengths, max_len: int | None = N
     [[1, 2], [], [3]]
     """
     require_values(values)
-    lengths = _as_lengths(lengths)
+    lengths = integer_vector(lengths, "lengths")
     if not _offsets.is_readable(lengths):
-        return JaggedTensor(values, _running_sums(lengths).to(values.device), max_len)
+        return JaggedTensor(values, _offsets.running_sums(lengths).to(values.device), max_len)
     max_len = None if max_len is None else require_size(max_len, "max_len")
     return borrow(values, _host_layout(lengths, values.size(0), values.device, max_len))
+
+
+@torch.compiler.disable
+def from_row_ids(values: torch.Tensor, row_ids: torch.Tensor | Sequence[int], rows: int | None = None) -> JaggedTensor:
+    """Copy each of `values [total, *F]` into the row that `row_ids [total]` names, keeping their order in a row.
+
+    The ids need not be sorted. There are `rows` rows, by default up to the largest id. Gradients flow back.
+
+    >>> from_row_ids(torch.tensor([5, 6, 7]), torch.tensor([2, 0, 2]), rows=4).tolist()
+    [[6], [], [5, 7], []]
+    """
+    total, ids = require_values(values).size(0), JaggedTensor._plain(integer_vector(row_ids, "row_ids"))
+    if ids.size(0) != total:
+        raise ValueError(f"from_row_ids: there are {total} values but {ids.size(0)} row ids; each needs one")
+    ids, order = ids.sort(stable=True)
+    if rows is None:
+        rows = max(int(ids[-1]) + 1, 0) if total else 0
+    rows = require_size(rows, "rows")
+    host = torch.searchsorted(ids, torch.arange(rows + 1, device=ids.device)).cpu()
+    if host[0] != 0 or host[-1] != total:
+        stray = 0 if host[0] != 0 else -1
+        raise IndexError(f"from_row_ids: value {int(order[stray])} has row id {int(ids[stray])}, outside [0, {rows})")
+    layout = _layout.from_host(host, total, values.device, None, "row ids")
+    grouped = values.index_select(0, order.to(values.device))
+    return wrap(grouped, layout) if type(grouped) is torch.Tensor else borrow(grouped, layout)  # it may be folded
 
 
 def from_dense(
@@ -157,7 +169,7 @@ def _from_like(dense: torch.Tensor, like: JaggedTensor, side: str) -> JaggedTens
 
 @torch.compiler.disable
 def _from_lengths(dense: torch.Tensor, lengths: Lengths, side: str) -> JaggedTensor:
-    layout = _host_layout(_as_lengths(lengths), None, dense.device, None)
+    layout = _host_layout(integer_vector(lengths, "lengths"), None, dense.device, None)
     return _gather(dense, layout, layout.offsets, _offsets.summarize(layout.offsets, "lengths")[0], side)
 
 

@@ -161,6 +161,16 @@ def usable(offsets: object, device: torch.device, name: str) -> torch.Tensor:
     return offsets
 
 
+def running_sums(lengths: torch.Tensor) -> torch.Tensor:
+    """The int64 offsets of rows of these lengths."""
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+
+
+def dtype_for(like: torch.Tensor, total: int) -> torch.dtype:
+    """The dtype of offsets derived from `like`: the same, if `total` fits it."""
+    return torch.int32 if like.dtype is torch.int32 and total < 2**31 else torch.int64
+
+
 def from_host(host: torch.Tensor, device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
     """Offsets on `device` that remember `host`, an int64 CPU tensor that nobody else will edit."""
     with counting_edits():

@@ -1,7 +1,7 @@
 """The JaggedTensor class, and the bridge that carries autograd history between it and its values."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 
@@ -10,6 +10,28 @@ from jagged._arguments import require_side, require_size, require_tensor
 from jagged._layout import STANDARD_AXES, Layout
 from jagged._ops import indices, padding
 from jagged._wrapper import Wrapper
+
+if TYPE_CHECKING:
+    from jagged._origin import Origin
+
+
+class Unreachable(NamedTuple):
+    """The origin of a copy that stands for a view, if edits cannot be written back. It refuses them."""
+
+    reason: str
+
+    def detached(self) -> "Unreachable":
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """A deep copy stands alone."""
+
+    def edit(self, *arguments: Any) -> NoReturn:
+        # To torch.compile this error is a graph break, after which the real slice takes the edit.
+        raise NotImplementedError(
+            f"this JaggedTensor is a copy that cannot pass an in-place edit on, as {self.reason}; "
+            "clone() it first, or assign to the base"
+        )
 
 
 class JaggedTensor(Wrapper):
@@ -27,6 +49,8 @@ class JaggedTensor(Wrapper):
                   [],
                   [90]], shape=(3, 2), dtype=torch.int64)
     """
+
+    _origin: "Origin | Unreachable | None" = None  # set on a slice that had to be copied, and on its views
 
     @staticmethod
     def __new__(
@@ -132,14 +156,22 @@ class JaggedTensor(Wrapper):
 
     @staticmethod
     def __tensor_unflatten__(
-        inner: dict[str, torch.Tensor], axes: tuple[int, int], shape: Sequence[int], strides: Sequence[int]
+        inner: dict[str, torch.Tensor], form: Any, shape: Sequence[int], strides: Sequence[int]
     ) -> "JaggedTensor":
+        axes, is_linked = form
         # The bound comes from the shape, where it can be symbolic; as metadata it would recompile each batch.
         layout = Layout(_layout.with_visible_edits(inner["_offsets"]), shape[axes[0]], shape[axes[1]], axes)
-        return JaggedTensor._around(inner["_values"], layout, shape, strides)
+        x = JaggedTensor._around(inner["_values"], layout, shape, strides)
+        if is_linked:
+            x._origin = Unreachable("its base is outside the compiled graph")
+        return x
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[int, int]]:
-        return ["_values", "_offsets"], self._layout.axes
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["_values", "_offsets"], (self._layout.axes, self._origin is not None)
+
+    def __coerce_tangent_metadata__(self) -> "JaggedTensor":
+        """The form that a compiled backward pass expects of this tensor's gradient, which is nobody's slice."""
+        return self if self._origin is None else build(self._values, self._layout, self.stride())
 
     @classmethod
     def __torch_function__(
@@ -211,10 +243,23 @@ def unwrap(x: JaggedTensor) -> torch.Tensor:
 
 def mutate(x: JaggedTensor, edit: Callable[[torch.Tensor], object], operands: Sequence[Any] = ()) -> JaggedTensor:
     """Run `edit` in place on the values, and move `x`'s history and version along as torch would."""
+    return mutate_values(x, edit, operands) if x._origin is None else x._origin.edit(x, edit, operands)
+
+
+def mutate_values(x: JaggedTensor, edit: Callable[[torch.Tensor], object], operands: Sequence[Any]) -> JaggedTensor:
+    """`mutate`, without regard for a base that `x` was copied from."""
     if not any(isinstance(tensor, torch.Tensor) and is_recorded(tensor) for tensor in (x, *operands)):
         edit(x._values)
         torch.autograd.graph.increment_version(x)
         return x
+    require_editable(x)
+    values = _apply_unwrap(x)
+    edit(values)
+    return _Rebase.apply(x, values)
+
+
+def require_editable(x: JaggedTensor) -> None:
+    """Refuse an edit that is to be recorded, if autograd could not follow it."""
     if _torch.refuses_edits(x):
         raise RuntimeError(
             "this JaggedTensor is a view of values that autograd cannot follow through an inplace edit; "
@@ -222,9 +267,6 @@ def mutate(x: JaggedTensor, edit: Callable[[torch.Tensor], object], operands: Se
         )
     if x.requires_grad and _torch.view_base(x).is_leaf:
         raise RuntimeError("a leaf JaggedTensor that requires grad, or a view of one, is used in an in-place operation")
-    values = _apply_unwrap(x)
-    edit(values)
-    return _Rebase.apply(x, values)
 
 
 def gradient_values(grad: torch.Tensor, layout: Layout, shape: torch.Size) -> torch.Tensor:

@@ -45,7 +45,8 @@ class Wrapper(torch.Tensor):
     def _stable_hash_for_caching(self) -> str:
         """The key of a compiled graph's cache. The rules are traced into it, so their source belongs there."""
         parts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in (self, self._values, self._offsets)]
-        return hashlib.sha256(repr((type(self), parts, self._layout.axes, _source_hash())).encode()).hexdigest()
+        form = self._layout.axes, getattr(self, "_origin", None) is not None
+        return hashlib.sha256(repr((type(self), parts, form, _source_hash())).encode()).hexdigest()
 
 
 @functools.cache

@@ -24,6 +24,7 @@ def compile_instead(self, programs, pointers, numbers, constants, warps, extent)
 def exercise(dtype, width):
     x = jagged.from_lengths(torch.ones(303, width, dtype=dtype), [3, 0, 300]).requires_grad_()
     results = [x.to_dense(), torch.cat([x, x], 1), torch.cat([x, x], 2)]
+    results += [x[torch.tensor([2, 0, 1])], x[:, 1:]]
     for op, shape in ((torch.mul, (3, 300)), (torch.div, (3, 1)), (torch.sub, (300,))):
         results.append(op(x, torch.ones(*shape, width, dtype=dtype, requires_grad=True)))
     results += [x.mean(1), x.amin(1), x.max(1).values, x.var(1), x.logsumexp(1), x.median(1).values]

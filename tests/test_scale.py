@@ -13,6 +13,7 @@ UNPADDED = [case for case in TABLE if "d" not in case.names]
 
 ONE_OF_EACH_KIND = [
     *each("x * c + table; torch.cat([c, x], 1); x.sum(1)"),
+    *each("x[:, 1:].flip(1); F.pad(xt, (2, 1)); x.gather(1, ids.argsort(dim=1, stable=True)[..., None])"),
 ]
 
 

@@ -16,8 +16,6 @@ from jagged._routing import implements, unsupported
 from jagged._rules.broadcasting import align, per_value
 from jagged._tensor import JaggedTensor, unwrap, wrap
 
-_INT32_LIMIT = 2**31
-
 
 @implements("cat", "concat", "concatenate")
 def cat(func: Any, tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
@@ -78,8 +76,7 @@ def _as_rows(
             dense = x._layout.standardize(tensor)
             parts.append(dense.flatten(0, 1))
             offsets.append(uniform_offsets(like, dense.size(0), dense.size(1)))
-    narrow = like.dtype is torch.int32 and sum([part.shape[0] for part in parts]) < _INT32_LIMIT
-    return parts, offsets, torch.int32 if narrow else torch.int64
+    return parts, offsets, _offsets.dtype_for(like, sum([part.shape[0] for part in parts]))
 
 
 def _add_offsets(offsets: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:

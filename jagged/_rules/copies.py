@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from jagged import _offsets
-from jagged._arguments import one_list
 from jagged._layout import Layout, contiguous_strides
-from jagged._routing import Builtin, implements, name_of, unsupported
+from jagged._routing import Builtin, implements, unsupported
 from jagged._tensor import JaggedTensor, build, unwrap, wrap
 
 dispatch_rule = functools.partial(implements, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
@@ -40,6 +39,13 @@ dispatch_rule(
 )(copy)
 
 
+@implements("contiguous", dispatch=False)
+def contiguous(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """On a dense tensor this copies a slice, so that later edits leave the base alone."""
+    result = func(x, *args, **kwargs)
+    return x.clone() if result is x and x._origin is not None else result
+
+
 @dispatch_rule("_conj", "_neg_view")
 def resolve_lazy_view(func: Any, x: JaggedTensor) -> JaggedTensor:
     """A copy, since the flag that makes these lazy is ignored inside dispatch."""
@@ -64,16 +70,6 @@ def new_gradient(func: Any, x: JaggedTensor, size: Sequence[int], stride: Sequen
         x._values.shape, [0, *(axis + 1 for axis in order)], dtype=kwargs.get("dtype") or x.dtype, device=x.device
     )
     return build(values, x._layout, stride)
-
-
-@implements("repeat", "tile", dispatch=False)
-def repeat(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> JaggedTensor:
-    counts = one_list(*listed, *named.values())
-    if name_of(func) == "tile":
-        counts = [*[1] * (x.dim() - len(counts)), *counts]
-    if len(counts) != x.dim() or any(counts[axis] != 1 for axis in x._layout.axes):
-        raise unsupported(func, "except along its feature axes")
-    return wrap(unwrap(x).repeat(1, *x._layout.features(counts)), x._layout)
 
 
 @implements("is_pinned", derivative=Builtin.ABSENT)
@@ -111,7 +107,7 @@ def set_data(func: Any, x: torch.Tensor, data: torch.Tensor) -> None:
     if not (isinstance(x, JaggedTensor) and isinstance(data, JaggedTensor)):
         raise ValueError("`.data` cannot turn a dense tensor into a JaggedTensor or back; assign the tensor itself")
     func(x, data)
-    x._values, x._layout = data._values, data._layout
+    x._values, x._layout, x._origin = data._values, data._layout, data._origin and data._origin.detached()
 
 
 @implements("numpy", "__array__", "__dlpack__", dispatch=False)

@@ -6,45 +6,23 @@ from typing import Any
 
 import torch
 
-from jagged._arguments import one_list, positive_dim
-from jagged._routing import Builtin, implements, name_of, unsupported
-from jagged._rules.axes import DimArgument, implements_along, one_operand, require_features, several_operands
-from jagged._rules.broadcasting import align, common_layout, per_value, require_only_first, wrap_all
+from jagged._arguments import positive_dim
+from jagged._routing import implements, unsupported
+from jagged._rules.axes import DimArgument, implements_along, one_operand, several_operands
+from jagged._rules.broadcasting import align, require_only_first, wrap_all
 from jagged._tensor import JaggedTensor, unwrap, wrap
-
-_SOUND = Builtin.SOUND_WITHIN_ROWS
-
 
 _FFTS = " ".join(f"fft_{name}" for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"))
 _ALONG = [
-    (one_operand, DimArgument(1), "index_select index_fill"),
-    (one_operand, DimArgument(1, -1), "sort argsort glu"),
-    (one_operand, DimArgument(2, -1), f"topk diff {_FFTS}"),
+    (one_operand, DimArgument(1, -1), "glu"),
+    (one_operand, DimArgument(2, -1), _FFTS),
     (one_operand, DimArgument(2, (-2, -1)), "fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2"),
     (one_operand, DimArgument(2), "fft_fftn fft_ifftn fft_rfftn fft_irfftn"),
-    (one_operand, DimArgument(2), "roll repeat_interleave"),
-    (several_operands, DimArgument(1), "gather scatter scatter_add scatter_reduce"),
-    (several_operands, DimArgument(2), "cross take_along_dim"),
+    (several_operands, DimArgument(2), "cross"),
     (several_operands, DimArgument(2, -1), "linalg_cross"),
 ]
 for _rule, _dim, _names in _ALONG:
     implements_along(_names)(functools.partial(_rule, _dim))
-
-
-@implements("index_add", "index_copy", dispatch=False)
-def index_update(func: Any, x: JaggedTensor, dim: int, index: torch.Tensor, source: torch.Tensor, **kwargs: Any) -> Any:
-    """The index is shared by all values, so it must not be aligned with the rows."""
-    if isinstance(index, JaggedTensor):
-        raise unsupported(func, "as the index")
-    model, layout, rank = common_layout(func, (x, source))
-    (values_dim,) = require_features(func, layout, [positive_dim(dim, rank, name_of(func))])
-    values, source = (per_value(operand, model, rank) for operand in align(func, (x, source))[1])
-    return wrap(func(values, values_dim, index, source, **kwargs), layout)
-
-
-@implements("flip", derivative=_SOUND)
-def flip(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> Any:
-    return one_operand(DimArgument(1), torch.flip, x, one_list(*listed, *named.values()))
 
 
 def trailing_features(x: JaggedTensor) -> int:
@@ -89,8 +67,8 @@ def embedding(func: Any, *args: Any, **kwargs: Any) -> Any:
     return wrap(func(weight, unwrap(ids), *rest, **kwargs), ids._layout)
 
 
-@implements("pad", "constant_pad_nd")
-def pad(func: Any, x: JaggedTensor, pad: Sequence[int], *args: Any, **kwargs: Any) -> Any:
+@implements("pad", "constant_pad_nd", front=False)
+def pad_features(func: Any, x: JaggedTensor, pad: Sequence[int], *args: Any, **kwargs: Any) -> Any:
     pad = list(pad)
     while len(pad) > 2 and pad[-2:] == [0, 0]:
         del pad[-2:]

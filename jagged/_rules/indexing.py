@@ -1,157 +1,300 @@
-"""`x[i]`, and indexing and assignment along feature axes."""
+"""`x[...]`, assignment to it, and the operators that spell one such index."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from jagged import _offsets, _torch
+from jagged._arguments import positive_dim
 from jagged._layout import STANDARD_AXES
-from jagged._routing import Builtin, implements, unsupported
-from jagged._rules.pointwise import pointwise_in_place
+from jagged._ops import padding
+from jagged._routing import implements, name_of, unsupported
+from jagged._rules.axes import DimArgument, one_operand, require_features
+from jagged._rules.broadcasting import align, common_layout, per_value, require_only_first
+from jagged._rules.masks import coordinates, fitted_mask, marked_tokens
+from jagged._rules.rows import in_logical_order, pick_rows, row_of, span_of
+from jagged._rules.selection import AxisIndex, Selection, assign, of_tokens, select
+from jagged._rules.slicing import checked_slice, is_whole, linked_rows, slice_axis
+from jagged._rules.structure import ALL, implements_on_rows
 from jagged._tensor import JaggedTensor, mutate, unwrap, wrap
 
-_ALL = slice(None)
+_INDEX_DTYPES = (torch.int64, torch.int32)
 
 
-def _span(x: JaggedTensor, index: int) -> tuple[int, int]:
-    """Where row `index` starts and stops. Reads the device only if the offsets have no host copy yet."""
-    rows, offsets = x._layout.rows, x._offsets
-    if not -rows <= index < rows:
-        raise IndexError(f"row {index} is out of range for a JaggedTensor of {rows} rows")
-    index %= rows
-    start, stop = (offsets if _torch.is_traced(offsets) else _offsets.host_copy(offsets))[index : index + 2].tolist()
-    return start, stop
-
-
-def _in_logical_order(x: JaggedTensor, row: torch.Tensor) -> torch.Tensor:
-    batch, ragged = x._layout.axes
-    position = ragged - (batch < ragged)
-    return row.movedim(0, position) if position else row
-
-
-def row_of(x: JaggedTensor, index: int) -> torch.Tensor:
-    start, stop = _span(x, index)
-    return _in_logical_order(x, x.values().narrow(0, start, stop - start))
-
-
-def rows_of(x: JaggedTensor) -> tuple[torch.Tensor, ...]:
-    lengths = _offsets.host_copy(x._offsets).diff().tolist()
-    return tuple(_in_logical_order(x, row) for row in x.values().split_with_sizes(lengths)) if lengths else ()
-
-
-@implements("tolist", dispatch=False)
-def tolist(func: Any, x: JaggedTensor) -> list[Any]:
-    """One nested list for each row."""
-    return [row.tolist() for row in rows_of(x.detach().cpu())]  # type: ignore[arg-type]
-
-
-@implements("_local_scalar_dense", front=False, derivative=Builtin.ABSENT)
-def item(func: Any, x: JaggedTensor) -> Any:
-    return x._values.item()
+def _is_mask(entry: Any) -> bool:
+    return isinstance(entry, torch.Tensor) and entry.dtype is torch.bool
 
 
 def _is_integer(entry: Any) -> bool:
-    if isinstance(entry, torch.Tensor):
-        return entry.dim() == 0 and entry.dtype not in (torch.bool, torch.uint8)
-    return not isinstance(entry, bool) and hasattr(entry, "__index__") and not getattr(entry, "ndim", 0)
+    return isinstance(entry, (int, torch.SymInt))
 
 
-def _is_basic(entry: Any) -> bool:
-    return entry is None or isinstance(entry, slice) or _is_integer(entry)
+def _as_entry(op: str, x: torch.Tensor, entry: Any) -> Any:
+    """One item of an index as None, `...`, a slice, an integer, or a tensor of integers or of bool."""
+    if entry is None or entry is Ellipsis or isinstance(entry, (slice, torch.SymInt)) or type(entry) is int:
+        return entry
+    if not isinstance(entry, torch.Tensor):
+        entry = torch.as_tensor(entry.copy() if hasattr(entry, "__array_interface__") else entry, device="cpu")
+        entry = entry if entry.numel() or entry.dtype is torch.bool else entry.long()
+    if not (entry.is_cpu or entry.device == x.device):
+        raise ValueError(f"{op}: the index is on {entry.device}, but must be on the CPU or on {x.device}")
+    if entry.dtype in (torch.bool, torch.uint8):
+        return entry.bool()
+    if entry.is_floating_point() or entry.is_complex():
+        raise IndexError(f"{op}: an index must hold integers or bools, not {entry.dtype}")
+    if entry.dim() == 0:
+        return operator.index(entry)
+    return entry if entry.dtype in _INDEX_DTYPES else entry.long()
 
 
 def _axes_taken(entry: Any) -> int:
-    if entry is None or entry is Ellipsis or isinstance(entry, bool):
-        return 0
-    if _is_basic(entry):
-        return 1
-    tensor = torch.as_tensor(entry)
-    return tensor.dim() if tensor.dtype in (torch.bool, torch.uint8) else 1
+    return 0 if entry is None or entry is Ellipsis else entry.dim() if _is_mask(entry) else 1
 
 
-def _expand_index(func: Any, x: JaggedTensor, index: Any) -> tuple[list[Any], dict[int, int]]:
-    """The index with every axis spelled out, and for each axis the entry that starts at it."""
-    entries = list(index) if isinstance(index, tuple) else [index]
-    if any(isinstance(entry, JaggedTensor) for entry in entries):
-        raise unsupported(func, "with a jagged index into a JaggedTensor")
+def _entries(op: str, x: torch.Tensor, index: Any) -> list[tuple[int, Any]]:
+    """The index with every axis spelled out: each entry, after the axis at which it starts."""
+    # Torch reads a short list as a tuple if it holds anything but numbers.
+    nested = (list, tuple, slice, torch.Tensor, type(None), type(Ellipsis))
+    if isinstance(index, list) and len(index) < 32 and any(isinstance(item, nested) for item in index):
+        index = tuple(index)
+    entries = [_as_entry(op, x, entry) for entry in (index if isinstance(index, tuple) else (index,))]
     spare = x.dim() - sum(map(_axes_taken, entries))
     if spare < 0:
-        raise IndexError(f"too many indices for a JaggedTensor of shape {list(x.shape)}")
-    ellipsis = next((place for place, entry in enumerate(entries) if entry is Ellipsis), len(entries))
-    entries[ellipsis : ellipsis + 1] = [_ALL] * spare
-    starts, axis = {}, 0
-    for place, entry in enumerate(entries):
-        if taken := _axes_taken(entry):
-            starts[axis] = place
-            axis += taken
-    return entries, starts
+        raise IndexError(f"{op}: too many indices for a tensor of shape {list(x.shape)}")
+    ellipses = [place for place, entry in enumerate(entries) if entry is Ellipsis] or [len(entries)]
+    if len(ellipses) > 1:
+        raise IndexError(f"{op}: an index can have only one `...`")
+    entries[ellipses[0] : ellipses[0] + 1] = [ALL] * spare
+    placed, axis = [], 0
+    for entry in entries:
+        placed.append((axis, entry))
+        axis += _axes_taken(entry)
+    return placed
 
 
-def _row_index(x: JaggedTensor, entries: list[Any], starts: dict[int, int]) -> tuple[int, tuple[Any, ...]] | None:
+def _one_row(func: Any, x: torch.Tensor, entries: list[tuple[int, Any]]) -> tuple[int, tuple[Any, ...]] | None:
     """If the index picks one row: that row, and the index into it."""
-    place = starts.get(x._layout.axes[0])
-    if place is None or not _is_integer(entries[place]):
-        return None
-    return operator.index(entries[place]), (*entries[:place], *entries[place + 1 :])
+    batch = x._layout.axes[0] if isinstance(x, JaggedTensor) else None
+    for place, (axis, entry) in enumerate(entries):
+        if axis == batch and _is_integer(entry):
+            within = tuple(item for _, item in (*entries[:place], *entries[place + 1 :]))
+            if any(isinstance(item, JaggedTensor) for item in within):
+                raise unsupported(func, "as an index into one row")
+            return entry, within
+    return None
 
 
-def _values_index(func: Any, x: JaggedTensor, entries: list[Any]) -> tuple[Any, ...]:
-    """An index with tensors or lists as an index into the values, if the batch and ragged axes stay in front."""
-    advanced = [place for place, entry in enumerate(entries) if not _is_basic(entry)]
-    between = entries[advanced[0] : advanced[-1]]
-    whole_rows = all(isinstance(entry, slice) and entry == _ALL for entry in entries[:2])
-    if sorted(x._layout.axes) != list(STANDARD_AXES) or not whole_rows:
-        raise unsupported(func, "with an index tensor, list or mask, unless it follows whole batch and ragged axes")
-    if any(entry is None or isinstance(entry, slice) for entry in between):
-        raise unsupported(func, "with index tensors that a slice separates")
-    return tuple(entries[1:])
+def _apply_views(func: Any, x: torch.Tensor, entries: list[tuple[int, Any]]) -> tuple[torch.Tensor, list[AxisIndex]]:
+    """Take the part of an index that gives a view of the features. Return it, and what is left for each axis."""
+    structural = x._layout.axes if isinstance(x, JaggedTensor) else ()
+    basic: list[Any] = []
+    left: list[Any] = []
+    masks = {}
+    for axis, entry in entries:
+        if _is_mask(entry):
+            masks[len(left)] = entry if entry.dim() else entry[None]  # a lone bool masks a new axis of size 1
+            basic += [ALL] * entry.dim() or [None]
+            left += [None] * max(entry.dim(), 1)
+        elif isinstance(entry, torch.Tensor) or (entry is not None and axis in structural):
+            if isinstance(entry, slice):
+                entry = checked_slice(name_of(func), entry)
+                entry = None if is_whole(entry, x.size(axis)) else entry
+            basic.append(ALL)
+            left.append(entry)
+        else:
+            basic.append(entry)
+            left += [] if _is_integer(entry) else [None]
+    changes_features = any(entry is not ALL for entry in basic)
+    view = x[tuple(basic)] if changes_features or not (masks or any(item is not None for item in left)) else x
+    for start, mask in masks.items():
+        mask = fitted_mask(func, view, mask, start)
+        if isinstance(mask, JaggedTensor):
+            left[start : start + mask.dim()] = coordinates(name_of(func), mask).unbind(1)
+        elif isinstance(view, JaggedTensor) and start == view._layout.axes[1]:
+            left[start] = mask
+        else:
+            left[start : start + mask.dim()] = mask.nonzero().unbind(1)
+    return view, left
 
 
-def _lookup(func: Any, table: torch.Tensor, index: Any) -> JaggedTensor:
-    """`table[ids]`, with a dense table and jagged integers."""
-    ids, *rest = index if isinstance(index, tuple) else (index,)
-    if not isinstance(ids, JaggedTensor) or _axes_taken(ids._values[..., None]) != 1 or not all(map(_is_slice, rest)):
-        raise unsupported(func, "as an index, unless it holds integers and comes first, before slices alone")
-    return wrap(table[(ids._values, *rest)], ids._layout)
+def _resolve(
+    func: Any, x: torch.Tensor, entries: list[tuple[int, Any]], to_assign: bool
+) -> tuple[torch.Tensor, list[AxisIndex] | None]:
+    """Take the views and slices of an index. Return the result, and any indices that are left to pick from it."""
+    op = name_of(func)
+    x, left = _apply_views(func, x, entries)
+    if isinstance(x, JaggedTensor):
+        batch, ragged = x._layout.axes
+        rows, positions = left[batch], left[ragged]
+        # Beside positions the slice of rows waits, so that an error can name a row by its number in the whole batch.
+        if isinstance(rows, slice) and (positions is None or isinstance(positions, slice) or _is_mask(positions)):
+            x, left[batch] = linked_rows(op, x, rows) if to_assign else slice_axis(op, x, batch, rows), None
+        if isinstance(positions, slice):
+            x, left[ragged] = slice_axis(op, x, ragged, positions), None
+    return x, left if any(index is not None for index in left) else None
 
 
-def _is_slice(entry: Any) -> bool:
-    return entry is None or entry is Ellipsis or isinstance(entry, slice)
+def _selection(func: Any, x: torch.Tensor, indices: list[AxisIndex]) -> Selection:
+    if not (isinstance(x, JaggedTensor) and _is_mask(mask := indices[x._layout.axes[1]])):
+        return select(func, x, indices)
+    if sum(index is not None for index in indices) > 1:
+        raise unsupported(func, "with a mask of the ragged axis beside other index tensors")
+    assert isinstance(mask, torch.Tensor)
+    marks = padding.from_dense(mask.to(x.device)[None], x._offsets, x._values.size(0), "column")
+    return of_tokens(x, *marked_tokens(name_of(func), x, marks))
+
+
+def _masks_values(x: torch.Tensor, index: Any) -> bool:
+    """Whether `index` is a jagged mask that can be applied to the values as they lie."""
+    if not (isinstance(x, JaggedTensor) and isinstance(index, JaggedTensor) and _is_mask(index)):
+        return False
+    return x._layout.axes == index._layout.axes == STANDARD_AXES and index.dim() <= x.dim()
 
 
 @implements("__getitem__", dispatch=False)
 def getitem(func: Any, x: torch.Tensor, index: Any) -> torch.Tensor:
-    if not isinstance(x, JaggedTensor):
-        return _lookup(func, x, index)
-    if type(index) is int and x._layout.axes[0] == 0:
-        return row_of(x, index)
-    entries, starts = _expand_index(func, x, index)
-    if (picked := _row_index(x, entries, starts)) is not None:
-        return row_of(x, picked[0])[picked[1]]
-    if all(map(_is_basic, entries)):
-        return x[index]
-    return wrap(unwrap(x)[_values_index(func, x, entries)], x._layout)
+    if isinstance(x, JaggedTensor):
+        if x._layout.axes[0] == 0:
+            if type(index) is int:
+                return row_of(x, index)
+            if type(index) is torch.Tensor and index.dim() == 1 and index.dtype in _INDEX_DTYPES:
+                return pick_rows("__getitem__", x, _as_entry("__getitem__", x, index), wrap_negatives=True)
+        if _masks_values(x, index):
+            return unwrap(x)[JaggedTensor._plain(fitted_mask(func, x, index, 0))]
+    entries = _entries(name_of(func), x, index)
+    if (picked := _one_row(func, x, entries)) is not None:
+        return row_of(x, picked[0])[picked[1]]  # type: ignore[arg-type]
+    x, indices = _resolve(func, x, entries, to_assign=False)
+    if indices is None:
+        return x
+    if isinstance(x, JaggedTensor) and sum(index is not None for index in indices) == 1:
+        rows = indices[x._layout.axes[0]]
+        if isinstance(rows, torch.Tensor) and rows.dim() == 1:
+            return pick_rows(name_of(func), x, rows, wrap_negatives=True)
+    return _selection(func, x, indices).read(x)
 
 
 @implements("__setitem__", dispatch=False)
-def setitem(func: Any, x: torch.Tensor, index: Any, value: Any) -> None:
-    if not isinstance(x, JaggedTensor):
-        raise unsupported(func, "as the index or the source of an assignment to a dense tensor")
-    entries, starts = _expand_index(func, x, index)
-    if (picked := _row_index(x, entries, starts)) is not None:
-        if isinstance(value, JaggedTensor):
-            raise unsupported(func, "as the source for one row")
-        span, within = slice(*_span(x, picked[0])), picked[1]
-        mutate(x, lambda values: _in_logical_order(x, values[span]).__setitem__(within, value), [value])
-    elif all(map(_is_basic, entries)):
-        _assign(x[index], value)
+def setitem(func: Any, x: torch.Tensor, index: Any, value: Any, accumulate: bool = False) -> None:
+    entries = _entries(name_of(func), x, index)
+    if not any(isinstance(operand, JaggedTensor) for operand in (x, *(entry for _, entry in entries))):
+        raise unsupported(func, "as the source of an assignment to a dense tensor")
+    if (picked := _one_row(func, x, entries)) is not None:
+        if accumulate:
+            raise unsupported(func, "with `accumulate` and a 0-D index of rows")
+        _assign_in_row(func, x, *picked, value)  # type: ignore[arg-type]
+    elif _masks_values(x, index) and isinstance(value, (int, float, complex)):  # needs no count, and so no read
+        assert isinstance(x, JaggedTensor)
+        marks = JaggedTensor._plain(fitted_mask(func, x, index, 0)).to(x.device)
+        mutate(x, lambda values: values.masked_fill_(marks[(..., *[None] * (values.dim() - marks.dim()))], value))
     else:
-        where = _values_index(func, x, entries)
-        picked_values = _assign(wrap(x._values[where], x._layout), value)
-        mutate(x, lambda values: values.__setitem__(where, unwrap(picked_values)), [picked_values])
+        x, indices = _resolve(func, x, entries, to_assign=True)
+        if indices is not None:
+            _selection(func, x, indices).write(func, x, value, accumulate)
+        else:
+            assign(x, value)
 
 
-def _assign(target: torch.Tensor, value: Any) -> JaggedTensor:
-    edit = torch.Tensor.copy_ if isinstance(value, torch.Tensor) else torch.Tensor.fill_
-    return pointwise_in_place(edit, target, value)
+def _assign_in_row(func: Any, x: JaggedTensor, row: int, within: tuple[Any, ...], value: Any) -> None:
+    if isinstance(value, JaggedTensor):
+        raise unsupported(func, "as the source for one row")
+    span = slice(*span_of(x, row))
+    mutate(x, lambda values: in_logical_order(x, values[span]).__setitem__(within, value), [value])
+
+
+def _as_index(indices: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
+    return tuple(ALL if index is None else index for index in indices)
+
+
+@implements("index", dispatch=False)
+def index_(func: Any, x: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> torch.Tensor:
+    picked = getitem(func, x, _as_index(indices))
+    return picked if any(index is not None and index.dim() for index in indices) else picked.clone()
+
+
+@implements("index_put_", dispatch=False)
+def index_put_(func: Any, x: torch.Tensor, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
+    index = _as_index(indices)
+    if accumulate and not any(isinstance(item, torch.Tensor) and item.dim() for item in index):
+        values, accumulate = getitem(func, x, index) + values, False
+    setitem(func, x, index, values, accumulate)
+    return x
+
+
+@implements("index_put", dispatch=False)
+def index_put(func: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return index_put_(func, x.clone(), *args, **kwargs)
+
+
+@implements("select", dispatch=False)
+def select_(func: Any, x: JaggedTensor, dim: int, index: int) -> torch.Tensor:
+    axis = positive_dim(dim, x.dim(), "select")
+    return getitem(func, x, (*[ALL] * axis, operator.index(index))) if axis in x._layout.axes else func(x, dim, index)
+
+
+@implements("slice_scatter", dispatch=False)
+def slice_scatter(
+    func: Any, x: torch.Tensor, src: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> torch.Tensor:
+    return _with_assigned(func, x, dim, slice(start, end, step), src)
+
+
+@implements("select_scatter", dispatch=False)
+def select_scatter(func: Any, x: torch.Tensor, src: torch.Tensor, dim: int, index: int) -> torch.Tensor:
+    return _with_assigned(func, x, dim, index, src)
+
+
+def _with_assigned(func: Any, x: torch.Tensor, dim: int, entry: Any, value: torch.Tensor) -> torch.Tensor:
+    result = x.clone()
+    setitem(func, result, (*[ALL] * positive_dim(dim, x.dim(), name_of(func)), entry), value)
+    return result
+
+
+def _along(func: Any, x: JaggedTensor, dim: int, index: torch.Tensor) -> list[AxisIndex]:
+    """The indices of an operator that takes one vector of integers along one axis."""
+    require_only_first(func, x, [index], {})
+    if index.dim() > 1 or index.dtype not in _INDEX_DTYPES:
+        raise IndexError(
+            f"{name_of(func)}: the index must be a vector of integers, not {index.dtype} {list(index.shape)}"
+        )
+    index, dim = _as_entry(name_of(func), x, index.reshape(-1)), dim % x.dim()
+    return [index if axis == dim else None for axis in range(x.dim())]
+
+
+@implements_on_rows("index_select", DimArgument(1), one_operand)
+def index_select(func: Any, x: JaggedTensor, dim: int, index: torch.Tensor) -> torch.Tensor:
+    """Along the ragged axis every row gives as many values, so the result is dense."""
+    indices = _along(func, x, dim, index)
+    if isinstance(rows := indices[x._layout.axes[0]], torch.Tensor):
+        return pick_rows("index_select", x, rows, wrap_negatives=False)
+    return select(func, x, indices, wrap_negatives=False).read(x)
+
+
+@implements_on_rows("index_fill", DimArgument(1), one_operand)
+def index_fill(func: Any, x: JaggedTensor, dim: int, index: torch.Tensor, value: Any) -> torch.Tensor:
+    require_only_first(func, x, [value], {})
+    tokens: Any = select(func, x, _along(func, x, dim, index)).where[0]
+    return wrap(func(unwrap(x), 0, tokens.flatten(), value), x._layout)
+
+
+def _update_features(
+    _: DimArgument, func: Any, x: torch.Tensor, dim: int, index: torch.Tensor, source: Any, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    """The index is shared by all values, so it must not be aligned with the rows."""
+    if isinstance(index, JaggedTensor):
+        raise unsupported(func, "as the index")
+    model, layout, rank = common_layout(func, (x, source))
+    (values_dim,) = require_features(func, layout, [positive_dim(dim, rank, name_of(func))])
+    values, source = (per_value(operand, model, rank) for operand in align(func, (x, source))[1])
+    return wrap(func(values, values_dim, index, source, *args, **kwargs), layout)
+
+
+@implements_on_rows("index_add index_copy index_reduce", DimArgument(1), _update_features)
+def index_update(
+    func: Any, x: JaggedTensor, dim: int, index: torch.Tensor, source: Any, *args: Any, **kwargs: Any
+) -> Any:
+    selection = select(func, x, _along(func, x, dim, index), wrap_negatives=False)
+    tokens: Any = selection.where[0]
+    terms = selection.spread(func, x, source).flatten(0, tokens.dim() - 1)
+    return wrap(func(unwrap(x), 0, tokens.flatten(), terms, *args, **kwargs), x._layout)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from jagged._ops.combine import combine, fused_dtype
-from jagged._routing import POINTWISE, POINTWISE_IN_PLACE, Builtin, implements, name_of, unsupported
+from jagged._routing import POINTWISE, POINTWISE_IN_PLACE, Builtin, front_rules, implements, name_of, unsupported
 from jagged._rules.broadcasting import align, align_call, common_layout, place_dense, wrap_all
 from jagged._tensor import JaggedTensor, borrow, build, mutate, unwrap, wrap
 
@@ -116,7 +116,7 @@ def _fused(func: Any, op: str, x: JaggedTensor, dense: torch.Tensor) -> JaggedTe
 @implements("where", derivative=_SOUND)
 def where(func: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) + len(kwargs) == 1:
-        raise unsupported(func, "with a condition alone")
+        return front_rules["nonzero"](func, *args, *kwargs.values(), as_tuple=True)
     return pointwise(func, *args, **kwargs)
 
 

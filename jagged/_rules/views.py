@@ -18,7 +18,7 @@ from jagged._folded import fold
 from jagged._layout import Layout, contiguous_strides, resolve_sizes
 from jagged._routing import Builtin, implements, name_of, unsupported
 from jagged._rules.axes import require_features
-from jagged._rules.indexing import row_of, rows_of
+from jagged._rules.rows import row_of, rows_of
 from jagged._tensor import JaggedTensor, borrow, build, is_recorded, unwrap
 
 view_rule = functools.partial(implements, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
@@ -30,7 +30,10 @@ def view_of(
 ) -> JaggedTensor:
     # Torch makes a view share its base's version counter, which an inference tensor cannot.
     with _offsets.counting_edits(not x.is_inference()):
-        return build(values, layout or x._layout, strides)
+        view = build(values, layout or x._layout, strides)
+    if x._origin is not None:
+        view._origin = x._origin
+    return view
 
 
 def feature_dim(func: Any, x: JaggedTensor, dim: int) -> tuple[int, int]:
@@ -47,7 +50,11 @@ def alias(func: Any, x: JaggedTensor) -> JaggedTensor:
 @view_rule("detach", derivative=Builtin.ABSENT)
 def detach(func: Any, x: JaggedTensor) -> JaggedTensor:
     # Autograd adopts a gradient that nobody else holds, but cannot see that other wrappers share its values.
-    return view_of(x, x._values.clone() if _torch.is_accumulating() else x._values.detach(), strides=x.stride())
+    adopted = _torch.is_accumulating()
+    view = view_of(x, x._values.clone() if adopted else x._values.detach(), strides=x.stride())
+    if x._origin is not None:
+        view._origin = None if adopted else x._origin.detached()
+    return view
 
 
 @view_rule("view_as_real", "view_as_complex")
@@ -140,11 +147,6 @@ def select(func: Any, x: JaggedTensor, dim: int, index: int) -> torch.Tensor:
     return view_of(x, x._values.select(values_dim, index), x._layout.removing([dim]))
 
 
-@front_rule("select")
-def select_row(func: Any, x: JaggedTensor, dim: int, index: int) -> torch.Tensor:
-    return row_of(x, index) if positive_dim(dim, x.dim(), "select") == x._layout.axes[0] else func(x, dim, index)
-
-
 @view_rule("slice_backward", "select_backward")
 def scatter_into_zeros(func: Any, grad: JaggedTensor, sizes: Sequence[int], dim: int, *where: int) -> JaggedTensor:
     dim %= len(sizes)
@@ -155,9 +157,12 @@ def scatter_into_zeros(func: Any, grad: JaggedTensor, sizes: Sequence[int], dim:
     return build(func(grad._values, values_sizes, layout.values_dim(dim), *where), layout)
 
 
-def _pieces(x: JaggedTensor, values: Sequence[torch.Tensor], layout: Layout) -> list[JaggedTensor]:
+def pieces_of(x: JaggedTensor, values: Sequence[torch.Tensor], layout: Layout) -> list[JaggedTensor]:
     if is_recorded(x):
-        return [borrow(piece, layout) for piece in values]
+        pieces = [borrow(piece, layout) for piece in values]
+        for piece in pieces:
+            piece._origin = x._origin
+        return pieces
     pieces = [view_of(x, piece, layout) for piece in values]
     if not torch.is_grad_enabled():
         return pieces
@@ -166,12 +171,11 @@ def _pieces(x: JaggedTensor, values: Sequence[torch.Tensor], layout: Layout) -> 
         return [torch.ops.aten.alias.default(piece) for piece in pieces]
 
 
-@implements("split", "split_with_sizes", "chunk", "tensor_split", "unsafe_split", "unsafe_chunk")
-def split(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
+def split_features(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     """At the front because an unused piece would get a padded gradient of zeros."""
     dim = args[1] if len(args) > 1 else kwargs.pop("dim", 0)
     pieces = func(unwrap(x), *args[:1], **kwargs, dim=feature_dim(func, x, dim)[1])
-    return type(pieces)(_pieces(x, pieces, x._layout))
+    return type(pieces)(pieces_of(x, pieces, x._layout))
 
 
 @implements("unbind")
@@ -179,21 +183,17 @@ def unbind(func: Any, x: JaggedTensor, dim: int = 0) -> tuple[torch.Tensor, ...]
     if positive_dim(dim, x.dim(), "unbind") == x._layout.axes[0]:
         return rows_of(x)
     dim, values_dim = feature_dim(func, x, dim)
-    return tuple(_pieces(x, unwrap(x).unbind(values_dim), x._layout.removing([dim])))
+    return tuple(pieces_of(x, unwrap(x).unbind(values_dim), x._layout.removing([dim])))
 
 
-@implements("unfold")
-def unfold(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
-    if func is torch.nn.functional.unfold:  # a different operator of the same name
-        raise unsupported(func)
-    dim, *window = args or [kwargs.pop("dimension")]
-    return _pieces(x, [unwrap(x).unfold(feature_dim(func, x, dim)[1], *window, **kwargs)], x._layout)[0]
+def unfold_features(func: Any, x: JaggedTensor, dimension: int, size: int, step: int) -> JaggedTensor:
+    return pieces_of(x, [unwrap(x).unfold(feature_dim(func, x, dimension)[1], size, step)], x._layout)[0]
 
 
 @implements("diagonal")
 def diagonal(func: Any, x: JaggedTensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> JaggedTensor:
     dims, values_dims = zip(*(feature_dim(func, x, dim) for dim in (dim1, dim2)), strict=True)
-    return _pieces(x, [unwrap(x).diagonal(offset, *values_dims)], x._layout.removing(dims))[0]
+    return pieces_of(x, [unwrap(x).diagonal(offset, *values_dims)], x._layout.removing(dims))[0]
 
 
 def _reshaped(x: JaggedTensor, shape: Sequence[int]) -> tuple[Layout, list[int]] | None:

@@ -7,6 +7,7 @@ from jagged_kernels.from_dense import combine_fwd, from_dense_fwd
 from jagged_kernels.inverse import inverse_offsets_fwd
 from jagged_kernels.launch import INTERPRETED
 from jagged_kernels.reduce import reduce_fwd
+from jagged_kernels.runs import copy_runs_fwd, pick_rows_fwd
 from jagged_kernels.scan import scan_fwd
 from jagged_kernels.select import select_fwd
 from jagged_kernels.spread import spread_fwd
@@ -20,8 +21,10 @@ __all__ = [
     "cat_rows_fwd",
     "combine_bwd",
     "combine_fwd",
+    "copy_runs_fwd",
     "from_dense_fwd",
     "inverse_offsets_fwd",
+    "pick_rows_fwd",
     "reduce_fwd",
     "scan_fwd",
     "select_fwd",

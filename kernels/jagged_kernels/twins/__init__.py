@@ -9,6 +9,7 @@ from jagged_kernels.twins.dense_grad import combine_bwd
 from jagged_kernels.twins.from_dense import combine_fwd, from_dense_fwd
 from jagged_kernels.twins.inverse import inverse_offsets_fwd
 from jagged_kernels.twins.reduce import reduce_fwd
+from jagged_kernels.twins.runs import copy_runs_fwd, pick_rows_fwd
 from jagged_kernels.twins.scan import scan_fwd
 from jagged_kernels.twins.select import select_fwd
 from jagged_kernels.twins.spread import spread_fwd
@@ -21,8 +22,10 @@ __all__ = [
     "cat_rows_fwd",
     "combine_bwd",
     "combine_fwd",
+    "copy_runs_fwd",
     "from_dense_fwd",
     "inverse_offsets_fwd",
+    "pick_rows_fwd",
     "reduce_fwd",
     "scan_fwd",
     "select_fwd",

@@ -1,0 +1,106 @@
+"""Whole rows: one as a dense view, all as a list, and several as a new batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from jagged import _offsets, _torch
+from jagged._backend import launchers_for
+from jagged._layout import Layout
+from jagged._ops.runs import Runs, copy_runs
+from jagged._routing import Builtin, implements
+from jagged._rules.structure import derived_layout, missing_row, require_readable, upload
+from jagged._tensor import JaggedTensor, is_recorded, unwrap, wrap
+from jagged_kernels import twins
+
+
+def span_of(x: JaggedTensor, index: int) -> tuple[int, int]:
+    """Where row `index` starts and stops. Reads the device only if the offsets have no host copy yet."""
+    rows, offsets = x._layout.rows, x._offsets
+    if not -rows <= index < rows:
+        raise missing_row("index", index, rows)
+    index %= rows
+    start, stop = (offsets if _torch.is_traced(offsets) else _offsets.host_copy(offsets))[index : index + 2].tolist()
+    return start, stop
+
+
+def in_logical_order(x: JaggedTensor, row: torch.Tensor) -> torch.Tensor:
+    batch, ragged = x._layout.axes
+    position = ragged - (batch < ragged)
+    return row.movedim(0, position) if position else row
+
+
+def row_of(x: JaggedTensor, index: int) -> torch.Tensor:
+    start, stop = span_of(x, index)
+    return in_logical_order(x, x.values().narrow(0, start, stop - start))
+
+
+def rows_of(x: JaggedTensor) -> tuple[torch.Tensor, ...]:
+    lengths = _offsets.host_copy(x._offsets).diff().tolist()
+    return tuple(in_logical_order(x, row) for row in x.values().split_with_sizes(lengths)) if lengths else ()
+
+
+@implements("tolist", dispatch=False)
+def tolist(func: Any, x: JaggedTensor) -> list[Any]:
+    """One nested list for each row."""
+    return [row.tolist() for row in rows_of(x.detach().cpu())]  # type: ignore[arg-type]
+
+
+@implements("_local_scalar_dense", front=False, derivative=Builtin.ABSENT)
+def item(func: Any, x: JaggedTensor) -> Any:
+    return x._values.item()
+
+
+def plan_picks(
+    op: str, x: JaggedTensor, index: torch.Tensor, wrap: bool, with_takers: bool = False
+) -> tuple[Layout, Runs, torch.Tensor | None]:
+    """The layout and runs of the rows `index [K]`; and if asked, and no row repeats, which pick took each row.
+
+    Reads three numbers from the device, or nothing if the host has both the index and the offsets.
+    """
+    old, layout = require_readable(op, x._offsets), x._layout
+    host = _offsets.known(old).host_if_known() if index.device != old.device else None
+    if host is None:
+        tally, starts, takers = launchers_for(old).pick_rows_fwd(old, index.to(old.device), wrap, with_takers)
+    else:
+        tally, starts, takers = twins.pick_rows_fwd(host, index, wrap, with_takers)
+    with _offsets.counting_edits():
+        sums = tally.cumsum(0)
+        offsets = sums[:-2]
+    total, with_missing, with_repeats = sums[-3:].tolist()
+    if with_missing != total:
+        index = index.long()
+        raise missing_row(op, int(index[(index < -layout.rows * wrap) | (index >= layout.rows)][0]), layout.rows)
+
+    dtype = _offsets.dtype_for(old, total)
+    if host is not None:
+        offsets, starts = _offsets.from_host(offsets, old.device, dtype), upload(starts, old.device)
+    elif dtype is not torch.int64:
+        offsets = _offsets.copied(offsets, torch.Tensor.int)
+    _offsets.track(offsets)
+    picked = Layout(offsets, index.size(0), layout.max_len, layout.axes)
+    return picked, Runs(total, offsets, starts), takers if with_repeats == total else None
+
+
+def _runs_back(x: JaggedTensor, runs: Runs, takers: torch.Tensor) -> Runs:
+    """A row that nobody took starts at the end of the picks, and so reads zeros."""
+    return Runs(x._values.size(0), x._offsets, runs.offsets.index_select(0, upload(takers, x.device)))
+
+
+def pick_rows(op: str, x: JaggedTensor, index: torch.Tensor, wrap_negatives: bool) -> JaggedTensor:
+    """A copy of the rows `index [K]`."""
+    values = unwrap(x)
+    layout, runs, takers = plan_picks(op, x, index, wrap_negatives, values.requires_grad)
+    return wrap(copy_runs(values, runs, None if takers is None else _runs_back(x, runs, takers)), layout)
+
+
+def reorder_rows(x: JaggedTensor, order: Callable[[torch.Tensor], torch.Tensor], times: int = 1) -> JaggedTensor:
+    """The rows as `order` arranges any vector `[B]`, using each `times` times. Reads nothing."""
+    total = x._values.size(0) * times
+    layout = derived_layout(x, order, total, x._layout.max_len)
+    runs, back = Runs(total, layout.offsets, order(x._offsets[:-1]).contiguous()), None
+    if times == 1 and is_recorded(x):
+        rows = torch.arange(layout.rows, device=x.device)
+        back = _runs_back(x, runs, rows.scatter(0, order(rows), rows))
+    return wrap(copy_runs(unwrap(x), runs, back), layout)

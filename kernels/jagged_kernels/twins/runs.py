@@ -1,0 +1,46 @@
+"""Twin of `jagged_kernels.runs`."""
+
+import torch
+
+from jagged_kernels.twins.tokens import as_bits, known_all, per_token
+
+
+def copy_runs_fwd(
+    source: torch.Tensor,
+    starts: torch.Tensor,
+    limits: torch.Tensor | None,
+    offsets: torch.Tensor,
+    inverse: torch.Tensor,
+) -> torch.Tensor:
+    total, rows = inverse.size(0), offsets.size(0) - 1
+    if not (source.numel() and rows):
+        return source.new_zeros((total, *source.shape[1:]))
+    row = inverse.clamp(0, rows - 1)
+    wanted = torch.arange(total, device=source.device).add_((starts - offsets[:-1]).index_select(0, row))
+    origin = wanted.clamp(0, source.size(0) - 1)
+    exists = (origin == wanted).logical_and_(row == inverse)
+    if limits is not None:
+        exists &= (limits.index_select(0, row) <= wanted) & (wanted < limits[1:].index_select(0, row))
+    out = as_bits(source).index_select(0, origin)
+    if not known_all(exists):
+        out.masked_fill_(per_token(~exists, out), 0)
+    return out.view(source.dtype)
+
+
+def pick_rows_fwd(
+    offsets: torch.Tensor, index: torch.Tensor, wrap: bool, with_takers: bool
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    rows, count = offsets.size(0) - 1, index.size(0)
+    row = index.long()
+    row = torch.where(row < 0, row + rows * wrap, row)
+    missing = (row < 0) | (row >= rows)
+    row = row.masked_fill(missing, rows)  # an empty row past the last
+    starts, stops = (offsets.index_select(0, end).long() for end in (row, (row + 1).clamp(max=rows)))
+    tally = starts.new_zeros(count + 3)
+    tally[1:-2], tally[-2] = stops - starts, missing.any()
+    if not with_takers:
+        return tally, starts, None
+    picks = torch.arange(count, device=index.device)
+    takers = starts.new_full((rows + 1,), count).scatter_(0, row, picks)
+    tally[-1] = ((takers.index_select(0, row) != picks) & ~missing).any()
+    return tally, starts, takers[:rows]

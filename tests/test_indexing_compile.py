@@ -1,0 +1,63 @@
+"""Indexing under `torch.compile`: one graph if sizes are known, and otherwise a graph break."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from jagged import testing
+from tests.oracle import random_rows, tensor
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def assert_compiles(function, **options):
+    x = random_rows([3, 2, 4], 2, requires_grad=True)
+    found, expected = torch.compile(function, backend="aot_eager", **options)(x), function(x)
+    testing.assert_close(found, expected)
+    testing.assert_close(*(torch.autograd.grad((result**2).sum(), x)[0] for result in (found, expected)))
+
+
+def test_operators_with_known_sizes_stay_in_the_graph():
+    def model(x):
+        x = F.pad(x.flip(0, 1).roll(1, 1), (0, 0, 2, -1), value=1.0).repeat(2, 1, 1)
+        x = x.scatter_add(1, x.argsort(1), x)
+        x[:, 0] = x[:, -1] + x.topk(2, 1).values[:, 1]
+        x[x < 0] = 0.5
+        return x
+
+    assert_compiles(model, fullgraph=True, dynamic=True)
+
+
+def test_other_operators_break_the_graph():
+    order = tensor([2, 0, 2])
+
+    def model(x):
+        return (x[order][1:] * 2)[:, 1:].sin().diff(dim=1)
+
+    assert_compiles(model)
+    torch.compiler.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        assert_compiles(model, fullgraph=True)
+
+
+def test_edits_of_a_slice_reach_the_base_across_a_graph_break():
+    def model(x):
+        hidden = x * 2
+        hidden[:, 1:].mul_(3)
+        hidden[:, :-1].contiguous().zero_()
+        hidden[:, 2:] += 1
+        return hidden
+
+    assert_compiles(model)
+
+
+def test_a_slice_enters_and_leaves_a_graph():
+    x = random_rows([3, 2], 2, requires_grad=True)
+    half, tripled = torch.compile(lambda y: (y.mT[:, 0], y * 3), fullgraph=True, backend="aot_eager")(x[:, 1:])
+    (half.sum() + tripled.sum()).backward()
+    assert x.grad.tolist() == [[[0, 0], [4, 3], [4, 3]], [[0, 0], [4, 3]]]
+    with pytest.raises(NotImplementedError, match="its base is outside the compiled graph"), torch.no_grad():
+        half.zero_()

@@ -1,0 +1,123 @@
+"""An in-place edit of a slice reaches its base as it would through a dense view, or raises."""
+
+import contextlib
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+
+import jagged
+from jagged import testing
+from tests.oracle import gradients, randn, random_rows
+
+LENGTHS = [4, 0, 3, 1]
+
+# Each runs on a JaggedTensor `x`, and on each of its rows as a dense batch of one.
+EDITS = [
+    "x[:, 1:] += w",
+    "x[:, 1:].zero_()",
+    "x[:, 1:] = x[:, :-1].clone()",
+    "y = x[:, ::2]; y *= w; y.add_(1)",
+    "x[:, :-1].mT[:, 0].mul_(w[0])",
+    "x[:, 1:][:, 1:][..., 1] = w[1]",
+    "x.mT[..., -2:].exp_()",
+    "y = x[:, 1:]; y[y > 0] = w[0]",
+    "torch.nn.functional.relu(x[:, :2], inplace=True)",
+    "x[:, 1:].clone().zero_(); x.mT.contiguous().mT[:, 1:].zero_()",
+]
+WITHOUT_HISTORY = [
+    "x[:, 1:].detach().mul_(2); x[:, :1].data.add_(1); x[:, 2:].chunk(2, -1)[1].zero_()",
+    "a, b = x[:, :2], x[:, 1:]; a.add_(1); b.mul_(2); a.neg_()",
+    "y = x[:, 1:][:, :2]; x.fill_(3); y.add_(1)",
+    "torch.neg(x[:, :-1].clone(), out=x[:, 1:])",
+]
+
+
+def edited(source, x, w):
+    exec(source, {"torch": torch, "x": x, "w": w})
+    return x
+
+
+@pytest.mark.parametrize("source", EDITS)
+@pytest.mark.parametrize("base_has_history", [True, False])
+def test_edits_and_their_gradients_reach_the_base(source, base_has_history):
+    values, w = randn(8, 2, requires_grad=True), randn(2, requires_grad=True)
+    start = values if base_has_history else values.detach()
+    found = edited(source, jagged.from_lengths(start, LENGTHS) * 1, w).unbind()
+    expected = [edited(source, row[None] * 1, w)[0] for row in start.split(LENGTHS)]
+    testing.assert_close(found, expected)
+    weights = [torch.randn_like(row) for row in expected]
+    torch.testing.assert_close(*(list(gradients(rows, weights, [values, w])) for rows in (found, expected)))
+
+
+@pytest.mark.parametrize("source", EDITS + WITHOUT_HISTORY)
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
+def test_edits_reach_the_base_without_gradients(source, mode):
+    with mode():
+        x, w = random_rows(LENGTHS, 2), randn(2)
+        expected = [edited(source, row[None].clone(), w)[0] for row in x.unbind()]
+        testing.assert_close(edited(source, x, w), expected)
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_edits_through_slices_of_the_batch(mode):
+    with mode():
+        x = jagged.from_rows([[1, 2], [3], [4, 5], [6]])
+        x[1:3].neg_()
+        x[::3] *= 10
+        x[:, 1:][2] += 100
+        x[1::2][:, -1] += 1
+        x[[0, 1]].zero_()  # an index tensor gives a copy
+        assert x.tolist() == [[10, 20], [-2], [-4, 95], [61]]
+
+
+def test_contiguous_and_deep_copies_stand_alone():
+    labels = jagged.from_rows([[1, 2, 0], [3, 0]])
+    for shifted in (labels[:, 1:].contiguous(), copy.deepcopy(labels[:, 1:])):
+        shifted[shifted == 0] = -100
+        assert shifted.tolist() == [[2, -100], [-100]] and labels.tolist() == [[1, 2, 0], [3, 0]]
+
+
+def after_an_edit_of_the_base(x):
+    y = x[:, 1:]
+    x.mul_(2)
+    y.mul_(2)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        lambda x: x[:, 1:].mul_(2),
+        lambda x: (x * 1)[1:].mul_(2),
+        lambda x: (x * 1)[:, 1:].values().mul_(2),
+        lambda x: after_an_edit_of_the_base(x * 1),
+        lambda x: torch.no_grad()(lambda h: h[:, 1:])(x * 1).mul_(2),
+    ],
+)
+def test_an_edit_that_autograd_would_miss_is_refused(scenario):
+    x = random_rows(LENGTHS, 2, requires_grad=True)
+    before = x.detach().clone()
+    with pytest.raises(RuntimeError, match=r"in-?place"):
+        scenario(x)
+    testing.assert_close(x, before)
+
+
+def test_a_saved_base_notices_an_edit_through_its_slice():
+    hidden = random_rows(LENGTHS, 2, requires_grad=True).exp()
+    loss = hidden.sum()
+    hidden[:, 1:].detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_detached_slice_lets_go_of_the_history():
+    hidden = random_rows(LENGTHS, 2, requires_grad=True) * 2
+    base, kept = weakref.ref(hidden), hidden[:, 1:].detach()
+    gc.disable()
+    try:
+        del hidden
+        assert base() is None and kept.shape == (4, 3, 2)
+    finally:
+        gc.enable()
