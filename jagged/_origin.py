@@ -10,7 +10,20 @@ import torch
 
 from jagged import _offsets, _torch
 from jagged._layout import Layout
-from jagged._tensor import JaggedTensor, build, is_recorded, mutate, mutate_values, require_editable, unwrap, wrap
+from jagged._tensor import (
+    JaggedTensor,
+    Unreachable,
+    build,
+    is_recorded,
+    mutate,
+    mutate_values,
+    require_editable,
+    unwrap,
+    wrap,
+)
+
+# Each link keeps a whole copy alive, so a loop of `x = x[:, 1:]` must let go at some point.
+_LONGEST_CHAIN = 16
 
 
 class Origin:
@@ -21,6 +34,7 @@ class Origin:
     ) -> None:
         self.base, self.values, self.tokens = base, values, tokens
         self.attached = attached  # whether an edit's history reaches the base too
+        self.depth: int = base._origin.depth + 1 if isinstance(base._origin, Origin) else 1
         self.versions = self._current_versions()
 
     def _current_versions(self) -> tuple[int | None, int]:
@@ -79,5 +93,6 @@ def linked_copy(
     with _offsets.counting_edits():
         values = copy(values)
     result = wrap(values, layout)
-    result._origin = Origin(x, result._values, tokens)
+    origin = Origin(x, result._values, tokens)
+    result._origin = origin if origin.depth <= _LONGEST_CHAIN else Unreachable("it is a slice of too many slices")
     return result

@@ -112,6 +112,16 @@ def test_a_saved_base_notices_an_edit_through_its_slice():
         loss.backward()
 
 
+def test_slicing_in_a_loop_lets_go_of_earlier_copies():
+    x = jagged.from_rows([range(100), [7]])
+    first = weakref.ref(x)
+    for _ in range(98):
+        x = x[:, 1:]
+    assert first() is None and x.tolist() == [[98, 99], []]
+    with pytest.raises(NotImplementedError, match="too many slices"):
+        x += 1
+
+
 def test_a_detached_slice_lets_go_of_the_history():
     hidden = random_rows(LENGTHS, 2, requires_grad=True) * 2
     base, kept = weakref.ref(hidden), hidden[:, 1:].detach()
