@@ -27,7 +27,7 @@ TINY_TILES = {
     "min_piece": 6,
     "max_span_tokens": 2,
     "fan_in_tiles": 1,
-    "column_sum_rows": 1,
+    "square_sum_rows": 8,
 }
 tunings = st.sampled_from([{}, TINY_TILES, {**TINY_TILES, "narrow_index_limit": 0}])
 

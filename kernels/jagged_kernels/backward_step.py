@@ -23,7 +23,6 @@ class Backward(NamedTuple):
     rows: int
     width: int  # in packets
     vector: int
-    accumulator: torch.dtype
     extent: int
 
 

@@ -1,93 +1,72 @@
-"""The gradient of a table that all rows share: a sum over the rows at each position."""
+"""The gradient of a table that all rows share: a sum over the rows at each position.
+
+That is a sum along rows too, after a transposition that moves no data. With the rows taken longest first, those that
+reach a position are the first few, so the positions are themselves rows of different lengths. The j-th token of each
+lies in the j-th longest row, whose start and stop are the j-th of the `runs`. Narrow tokens are taken several
+positions at a time, as one wider token that a row's end may cut short.
+"""
+
+import functools
 
 import torch
-import triton
-import triton.language as tl
 
 from jagged_kernels import tuning
-from jagged_kernels.backward_step import Backward, backward_step
-from jagged_kernels.launch import kernel
-from jagged_kernels.packets import load_packets, packet_lanes, split_packets
-from jagged_kernels.spans import Memo
-from jagged_kernels.to_dense import row_bounds
+from jagged_kernels.backward_step import Backward
+from jagged_kernels.monoids import plan_fold
+from jagged_kernels.reduce import launch_reduce
+from jagged_kernels.spans import Memo, plan_spans
 from jagged_kernels.tuning import ceil_div
 
 
-@kernel()
-@triton.jit
-def _column_sum_bwd_kernel(
-    grad_ptr: tl.tensor,
-    values_ptr: tl.tensor,
-    dense_ptr: tl.tensor,
-    offsets_ptr: tl.tensor,
-    order_ptr: tl.tensor,
-    values_grad_ptr: tl.tensor,
-    partial_ptr: tl.tensor,
-    shape: tl.tuple,
-    groups: tl.tensor,
-    strides: tl.tuple,
-    OP: tl.constexpr,
-    COMPUTE: tl.constexpr,
-    VECTOR: tl.constexpr,
-    SCALAR: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """`grad [T, D]` to `partial [groups, S, D]`, whose sum over groups is the table's gradient.
-
-    A program owns BLOCK packets of the table for one group of rows. It takes them longest first and
-    stops at the first that falls short of its tile, so the work follows the number of values.
-    """
-    total, rows, columns, width = shape
-    first = (tl.program_id(0) // groups.to(tl.int32)).to(total.dtype) * BLOCK
-    group = (tl.program_id(0) % groups.to(tl.int32)).to(total.dtype)
-    column, packet = split_packets(first, width, SCALAR, BLOCK)
-    owned = column < columns
-    d = load_packets(dense_ptr, (column * strides[3] + packet * VECTOR)[None, :], owned[None, :], COMPUTE, VECTOR)
-    sums = tl.full((BLOCK_ROWS, BLOCK, VECTOR), 0, COMPUTE)
-    first_column = first // width
-    rank = group * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    shortest = first_column + 1
-    while shortest > first_column:
-        start, stop = row_bounds(offsets_ptr, tl.load(order_ptr + rank, mask=rank < rows), rank < rows, total)
-        real = owned[None, :] & (column[None, :] < (stop - start)[:, None])
-        token = start[:, None] + column[None, :]
-        sums += backward_step(
-            grad_ptr, values_ptr, d, values_grad_ptr, token, packet[None, :], real, width, strides, OP, COMPUTE, VECTOR
-        )
-        shortest = tl.min(stop - start)
-        rank += groups * BLOCK_ROWS
-    target = group * columns * width + first + tl.arange(0, BLOCK)
-    tl.store(packet_lanes(partial_ptr, target * VECTOR, VECTOR), tl.sum(sums, 0), mask=owned[:, None])
+def _runs(offsets: torch.Tensor, total: int) -> torch.Tensor:
+    """The start and stop of each row, longest first, as `[B, 2]` within `[0, total]`."""
+    bounds = offsets.clamp(0, total).unfold(0, 2, 1)
+    return bounds.index_select(0, (bounds[:, 0] - bounds[:, 1]).argsort(stable=True))
 
 
-def row_groups(count: int, table_size: int, rows: int, block_rows: int) -> int:
-    """How many groups of rows sum into tables of their own: as many as keep those small beside `count` inputs."""
-    scratch = max(count // 16, tuning.active.column_sum_scratch)
-    return max(min(scratch // table_size, ceil_div(rows, 4 * block_rows)), 1)
-
-
-def longest_first(offsets: torch.Tensor, memo: Memo) -> torch.Tensor:
-    return memo("longest first", lambda: offsets.diff().argsort(descending=True, stable=True))
+def _transposed_offsets(runs: torch.Tensor, blocks: int, columns: int) -> torch.Tensor:
+    """The offsets of `blocks` rows, each with a token for every run that reaches its `columns` positions."""
+    firsts = torch.arange(columns, -blocks * columns, -columns, device=runs.device)
+    reaching = torch.searchsorted(runs[:, 0] - runs[:, 1], firsts)
+    reaching[:1].zero_()
+    return reaching.cumsum(0)
 
 
 def column_sum_bwd(job: Backward, memo: Memo, dense_grad: torch.Tensor, max_len: int) -> None:
-    """Fill the contiguous `dense_grad [1, S, *F]`."""
-    order = longest_first(job.inputs[-1], memo)
-    settings, features = tuning.active, job.width * job.vector
-    block, block_rows = settings.column_sum_width, settings.column_sum_rows * (1 if job.vector > 1 else 4)
-    columns = max(min(dense_grad.size(1), max_len), 1)
-    reached = dense_grad[:, :columns]
-    dense_grad[:, columns:].zero_()
-    groups = row_groups(job.total * features, columns * features, job.rows, block_rows)
-    partials = reached.new_empty((groups, *reached.shape), dtype=job.accumulator) if groups > 1 else reached
-    _column_sum_bwd_kernel.launch(
-        groups * ceil_div(columns * job.width, block),
-        (*job.inputs, order, job.values_grad, partials),
-        ((job.total, job.rows, columns, job.width), groups, job.strides),
-        (*job.constants, job.width == 1, block_rows, block),
-        settings.column_sum_warps,
-        job.extent,
+    """Fill the contiguous `dense_grad [1, S, *F]`, and the values' gradient."""
+    grad, values, dense, offsets = job.inputs
+    features, reached = grad.size(1), max(min(dense_grad.size(1), max_len), 1)
+    columns = max(tuning.active.column_sum_width // job.width, 1)
+    blocks = ceil_div(reached, columns)
+    table = dense_grad.view(-1, features)
+    if columns > 1:
+        grad, values = grad.contiguous(), None if values is None else values.contiguous()
+        if dense is not None:
+            dense = torch.nn.functional.pad(dense[0, :reached], (0, 0, 0, blocks * columns - reached)).contiguous()
+    strides = (
+        grad.stride(0),
+        0 if values is None else values.stride(0),
+        0 if dense is None else dense.stride(-2) * columns,
     )
-    if groups > 1:
-        reached.copy_(partials.sum(0))
+    sums = table if blocks * columns <= table.size(0) else table.new_empty(blocks * columns, features)
+
+    key = "columns", job.total, blocks, columns
+    runs = memo(("runs", job.total), functools.partial(_runs, offsets, job.total))
+    transposed = memo(key, functools.partial(_transposed_offsets, runs, blocks, columns))
+    shape = torch.Size([job.total // columns + job.rows * (columns > 1), columns * features])  # a bound will do
+    fold = plan_fold("sum", grad.dtype, grad.dtype, job.constants[0], False)
+    plan = plan_spans("columns", fold, blocks, job.rows, shape, grad.itemsize, job.vector, tuning.active)
+    launch_reduce(
+        plan,
+        fold,
+        (grad, values, dense, job.values_grad, runs),
+        strides,
+        (sums,),
+        transposed,
+        lambda part, build: memo((key, part), build),
+        job.extent | shape.numel() | sums.numel(),
+        features // plan.tile.vector,
+    )
+    if sums is not table:
+        table[:reached] = sums[:reached]
+    table[reached:].zero_()

@@ -109,7 +109,6 @@ def combine_bwd(
         rows=rows,
         width=grad.size(1) // vector,
         vector=vector,
-        accumulator=torch.promote_types(grad.dtype, torch.float32) if grad.is_floating_point() else grad.dtype,
         extent=extent_of(grad, values, dense, dense_grad, offsets),
     )
     if placement == "right":

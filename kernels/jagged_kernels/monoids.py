@@ -35,10 +35,15 @@ class Fold:
     identity: tuple[float, ...]
     dtypes: tuple[torch.dtype, ...]  # of the state
     compute: tl.dtype
-    term: str | None  # "deviation", or an operation whose derivative for its dense operand is the term
+    term: str | None  # "deviation", "below", or an operation whose derivative for its dense operand is the term
     negated: bool  # a minimum, found as the maximum of the values in reverse order
     averaged: bool
     reverse: bool  # walk each row from its end
+
+    @property
+    def ignores_zeros(self) -> bool:
+        """Whether operands of 0 give the identity, so that masked loads need no further care."""
+        return self.monoid == "sum" and self.term in (None, "add", "sub", "rsub", "mul")
 
 
 _MONOIDS = {"mean": "sum", "min": "max", "argmin": "argmax", "max_ties": "ties", "min_ties": "ties"}
@@ -213,21 +218,41 @@ def last_token(state: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def accumulate(running: tl.tuple, later: tl.tuple, real: tl.tensor, FOLD: tl.constexpr) -> tl.tuple:
-    """Take in a tile. Each of its tokens feeds its own entry of `running`, unless the order matters."""
-    if FOLD.monoid == "affine":
-        later = select(real, later, identity(later[0], FOLD))
-        return join(running, last_token(scan_tokens(later, FOLD)), FOLD)
-    elif FOLD.monoid == "sum" and FOLD.term is None:  # tokens that are not real were read as 0
-        return join(running, later, FOLD)
+def _by_thread(tile: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Give the tokens that one thread holds an axis of their own, the second."""
+    return tile.reshape(TILE.rows, TILE.depth, TILE.tokens // TILE.depth, TILE.packets, TILE.vector)
+
+
+@triton.jit
+def _add_many_exponentials(running: tl.tuple, tops: tl.tensor, sums: tl.tensor) -> tl.tuple:
+    """Finding the new maximum first spares each term the comparisons of `_add_exponentials`."""
+    top = _larger(running[0], tl.reduce(tops, 1, _larger))
+    origin = tl.where(tl.abs(top) == float("inf"), 0, top)
+    return top, running[1] * exp(running[0] - origin) + tl.sum(sums * exp(tops - tl.expand_dims(origin, 1)), 1)
+
+
+@triton.jit
+def accumulate(running: tl.tuple, later: tl.tuple, real: tl.tensor, FOLD: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """Take in a tile, whose other tokens were read as 0. Threads keep their own states, unless the order matters."""
+    if FOLD.monoid == "logsumexp" and TILE.depth > 1:
+        tops = tl.where(tl.expand_dims(real, -1), later[0], FOLD.identity[0])
+        return _add_many_exponentials(running, _by_thread(tops, TILE), _by_thread(later[1], TILE))
     else:
-        return select(real, join(running, later, FOLD), running)
+        if not FOLD.ignores_zeros:
+            later = select(real, later, identity(later[len(later) - 1], FOLD))
+        if FOLD.monoid == "affine":
+            later = last_token(scan_tokens(later, FOLD))
+        elif TILE.depth > 1 and len(later) == 1:
+            later = (tl.reduce(_by_thread(later[0], TILE), 1, _monoid(FOLD).join),)
+        elif TILE.depth > 1:
+            later = tl.reduce((_by_thread(later[0], TILE), _by_thread(later[1], TILE)), 1, _monoid(FOLD).join)
+        return join(running, later, FOLD)
 
 
 @triton.jit
 def start_accumulating(index: tl.tensor, FOLD: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     """An empty state for `accumulate`. `index` gives the dtype of positions."""
-    TOKENS: tl.constexpr = 1 if FOLD.monoid == "affine" else TILE.tokens
+    TOKENS: tl.constexpr = 1 if FOLD.monoid == "affine" else TILE.tokens // TILE.depth
     return identity(tl.full((TILE.rows, TOKENS, TILE.packets, TILE.vector), 0, index.dtype), FOLD)
 
 

@@ -185,9 +185,21 @@ def load_packets(
 
 
 @triton.jit
-def store_packets(ptr: tl.tensor, offset: tl.tensor, mask: tl.tensor, data: tl.tensor, LANES: tl.constexpr) -> None:
+def store_packets(
+    ptr: tl.tensor,
+    offset: tl.tensor,
+    mask: tl.tensor,
+    data: tl.tensor,
+    LANES: tl.constexpr,
+    STREAM: tl.constexpr = False,
+) -> None:
     """The counterpart of `load_packets`."""
     offset, mask = tl.broadcast(offset, mask)
     target, real = _flatten(offset, mask)
     data = tl.broadcast(data, tl.expand_dims(offset, -1) + tl.arange(0, LANES))[0]
-    tl.store(packet_lanes(ptr, target, LANES), data.reshape(offset.numel, LANES), mask=real)
+    tl.store(
+        packet_lanes(ptr, target, LANES),
+        data.reshape(offset.numel, LANES),
+        mask=real,
+        cache_modifier=".cs" if STREAM else "",
+    )

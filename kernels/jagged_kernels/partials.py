@@ -58,12 +58,11 @@ def _join_siblings(
     TILE: tl.constexpr,
 ) -> tl.tuple:
     running = start_accumulating(width, FOLD, TILE)
-    STEPS: tl.constexpr = TILE.fan_in // TILE.tokens
-    for step in tl.static_range(STEPS):
-        sibling = step * TILE.tokens + tl.arange(0, TILE.tokens)[None, :, None]
+    for done in range(0, tl.max(count), TILE.tokens):
+        sibling = done + tl.arange(0, TILE.tokens)[None, :, None]
         real = (sibling < count) & spans.owned
         loaded = _load_nodes(nodes, _slot_of(eldest + sibling, reach, spans), width, spans, real, TILE)
-        running = accumulate(running, loaded, real, FOLD)
+        running = accumulate(running, loaded, real, FOLD, TILE)
     return reduce_tokens(running, FOLD)
 
 

@@ -17,6 +17,7 @@ from jagged_kernels.spans import (
     Spans,
     load_tile,
     longest,
+    look_up,
     plan_spans,
     program_spans,
     store_tiles,
@@ -31,6 +32,7 @@ def fold_spans(
     y_ptr: tl.tensor,
     d: tl.tensor,
     values_grad_ptr: tl.tensor,
+    runs_ptr: tl.tensor,
     strides: tl.tuple,
     width: tl.tensor,
     spans: Spans,
@@ -38,10 +40,18 @@ def fold_spans(
     FOLD: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tuple:
-    """The state of each active span, from `x` and `y`, which are jagged, and `d`, which a row shares."""
+    """The state of each active span, from `x` and `y`, which are jagged, and `d`, which a row shares.
+
+    `strides` are those of `x`, `y` and `d`, then the packets in a token. `column_sum.py` explains the runs.
+    """
     running = start_accumulating(width, FOLD, TILE)
     for done in tl.range(0, longest(spans, active), TILE.tokens, num_stages=TILE.stages):
         token, position, real = tile_tokens(spans, active, done, FOLD.reverse, TILE)
+        if runs_ptr is not None:
+            columns = width // strides[3]
+            token = look_up(runs_ptr, 2 * position, real, width.dtype, TILE) + spans.row * columns
+            stop = look_up(runs_ptr + 1, 2 * position, real, width.dtype, TILE)
+            real &= spans.packet < tl.minimum(stop - token, columns) * strides[3]
         term = load_tile(x_ptr, token, strides[0], spans, real, FOLD.compute, TILE)
         y = load_tile(y_ptr, token, strides[1], spans, real, FOLD.compute, TILE)
         if FOLD.term == "deviation":
@@ -52,8 +62,8 @@ def fold_spans(
             OP: tl.constexpr = FOLD.term
             values_grad, term = differentiate(term, y, d, OP)
             if values_grad_ptr is not None:
-                store_tiles((values_grad_ptr,), token, width, spans, real, (values_grad,), TILE)
-        running = accumulate(running, lift(term, y, position, FOLD), real, FOLD)
+                store_tiles((values_grad_ptr,), token, strides[3], spans, real, (values_grad,), TILE)
+        running = accumulate(running, lift(term, y, position, FOLD), real, FOLD, TILE)
     return reduce_tokens(running, FOLD)
 
 
@@ -64,6 +74,7 @@ def _reduce_kernel(
     y_ptr: tl.tensor,
     dense_ptr: tl.tensor,
     values_grad_ptr: tl.tensor,
+    runs_ptr: tl.tensor,
     outs: tl.tuple,
     nodes: tl.tuple,
     arrivals_ptr: tl.tensor,
@@ -82,7 +93,7 @@ def _reduce_kernel(
     spans = program_spans(offsets_ptr, piece_rows_ptr, shape, TILE)
     active = spans.count > (1 if outs is None else 0)
     d = load_tile(dense_ptr, spans.row, strides[2], spans, active & spans.owned, FOLD.compute, TILE)
-    state = fold_spans(x_ptr, y_ptr, d, values_grad_ptr, strides, width, spans, active, FOLD, TILE)
+    state = fold_spans(x_ptr, y_ptr, d, values_grad_ptr, runs_ptr, strides, width, spans, active, FOLD, TILE)
     complete = active
     if nodes is not None:
         state, complete = climb_tree(state, nodes, arrivals_ptr, width, spans, FOLD, TILE)
@@ -102,13 +113,15 @@ def launch_reduce(
     offsets: torch.Tensor,
     memo: Memo,
     extent: int,
+    token_packets: int = 0,
 ) -> tuple[tuple[torch.Tensor, ...] | None, torch.Tensor | None]:
-    """`operands` are the kernel's first four. Returns the trees' nodes and the row of each cut, if there are cuts."""
+    """`operands` are the kernel's first five. Returns the trees' nodes and the row of each cut, if there are cuts."""
     nodes, arrivals = allocate_tree(plan, fold, offsets, memo)
     piece_rows = plan.piece_rows(offsets, memo)
     if programs := plan.programs if outs else plan.cut_programs:
         pointers = *operands, outs, nodes, arrivals, piece_rows, offsets
-        _reduce_kernel.launch(programs, pointers, (plan.shape, strides), (fold, plan.tile), plan.tile.warps, extent)
+        numbers = plan.shape, (*strides, token_packets or plan.shape[2])
+        _reduce_kernel.launch(programs, pointers, numbers, (fold, plan.tile), plan.tile.warps, extent)
     return nodes, piece_rows
 
 
@@ -137,7 +150,7 @@ def reduce_fwd(
         steps = (strides[0] | strides[2]) & 15
         plan = plan_spans("reduce", fold, rows, max_len, values.shape, values.itemsize, steps, tuning.active)
         extent = extent_of(values, center) | count
-        launch_reduce(plan, fold, (values, None, center, None), strides, outs, offsets, memo, extent)
+        launch_reduce(plan, fold, (values, None, center, None, None), strides, outs, offsets, memo, extent)
     return list(outs)
 
 
@@ -147,5 +160,5 @@ def row_sum_bwd(job: Backward, memo: Memo, dense_grad: torch.Tensor, max_len: in
     fold = plan_fold("sum", grad.dtype, grad.dtype, job.constants[0], False)
     kind = "reduce" if job.values_grad is None else "gradient"
     plan = plan_spans(kind, fold, job.rows, max_len, grad.shape, grad.itemsize, job.vector, tuning.active)
-    operands = grad, values, dense, job.values_grad
+    operands = grad, values, dense, job.values_grad, None
     launch_reduce(plan, fold, operands, job.strides[:3], (dense_grad,), offsets, memo, job.extent)

@@ -67,7 +67,7 @@ def scan_fwd(
         fold, extent = plan_fold(op, values.dtype, dtype, None, reverse), extent_of(values, factors) | rows
         steps = (strides[0] | strides[1]) & 15
         plan = plan_spans("scan", fold, rows, max_len, values.shape, values.itemsize, steps, tuning.active)
-        tree = launch_reduce(plan, fold, (values, factors, None, None), strides, None, offsets, memo, extent)
+        tree = launch_reduce(plan, fold, (values, factors, None, None, None), strides, None, offsets, memo, extent)
         pointers = values, factors, outs, *tree, offsets
         _scan_kernel.launch(plan.programs, pointers, (plan.shape, strides), (fold, plan.tile), plan.tile.warps, extent)
     return list(outs)

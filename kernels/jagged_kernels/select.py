@@ -38,7 +38,7 @@ def _select_kernel(
     complete = active
     for done in range(high_bit - low_bit + 1):
         trial = found + (tl.full((), 1, tl.int64) << (high_bit - done))
-        below = fold_spans(keys_ptr, None, trial, None, (stride, stride), width, spans, active, FOLD, TILE)
+        below = fold_spans(keys_ptr, None, trial, None, None, (stride, stride), width, spans, active, FOLD, TILE)
         if nodes is not None:
             below, complete = climb_tree(below, nodes, arrivals_ptr, width, spans, FOLD, TILE)
         found = tl.where(below[0] <= rank, trial, found)

@@ -115,10 +115,10 @@ def tile_tokens(
     spans: Spans, active: tl.tensor, done: tl.tensor, REVERSE: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
     """The tokens that follow the first `done` of each span, how far each is into the walk of its row, and a mask."""
-    walked = spans.begin + done + tl.arange(0, TILE.tokens)[None, :, None]
-    position = walked - spans.start
-    real = (walked < tl.where(active, spans.end, 0)) & spans.owned
-    return spans.stop - 1 - position if REVERSE else walked, position, real
+    step, first = tl.arange(0, TILE.tokens)[None, :, None], spans.begin + done
+    real = step < tl.where(active & spans.owned, spans.end - first, 0)
+    position = first - spans.start + step
+    return spans.stop - 1 - position if REVERSE else first + step, position, real
 
 
 @triton.jit
@@ -150,6 +150,16 @@ def load_tile(
 
 
 @triton.jit
+def look_up(table_ptr: tl.tensor, at: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """An entry for each packet of a tile. Every thread reads its own, which is cheaper than passing them around."""
+    at, mask = tl.broadcast(at, mask)
+    entries = load_packets(table_ptr, _thread_order(at, TILE), _thread_order(mask, TILE), DTYPE, 1)
+    if TILE.tokens > 1 and TILE.depth > 1:
+        entries = entries.permute(1, 0, 2, 3)
+    return entries.reshape(TILE.rows, TILE.tokens, TILE.packets)
+
+
+@triton.jit
 def store_tiles(
     ptrs: tl.tuple, at: tl.tensor, width: tl.tensor, spans: Spans, mask: tl.tensor, tiles: tl.tuple, TILE: tl.constexpr
 ) -> None:
@@ -160,4 +170,6 @@ def store_tiles(
         if offset.shape[1] > 1 and TILE.depth > 1:
             data = data.reshape(TILE.rows, TILE.depth, TILE.tokens // TILE.depth * TILE.packets, TILE.vector)
             data = data.permute(1, 0, 2, 3)
-        store_packets(ptrs[part], _thread_order(offset, TILE), _thread_order(mask, TILE), data, TILE.vector)
+        store_packets(
+            ptrs[part], _thread_order(offset, TILE), _thread_order(mask, TILE), data, TILE.vector, TILE.stream
+        )

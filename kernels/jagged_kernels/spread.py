@@ -76,7 +76,7 @@ def _spread_kernel(
     active = spans.count > 0
     if statistics is None:
         zero = tl.full((), 0, FOLD.compute)
-        state = fold_spans(x_ptr, y_ptr, zero, None, strides, width, spans, spans.count == 1, FOLD, TILE)
+        state = fold_spans(x_ptr, y_ptr, zero, None, None, strides, width, spans, spans.count == 1, FOLD, TILE)
         if nodes is not None:
             state = select(spans.count > 1, load_root(nodes, width, spans, TILE), state)
         a, b = _prepare(state, MAP)
@@ -120,7 +120,7 @@ def spread_fwd(
             plan.piece_rows(offsets, memo),
         )
     else:
-        operands = x, y if term else None, None, None
+        operands = x, y if term else None, None, None, None
         given, (nodes, piece_rows) = None, launch_reduce(plan, fold, operands, strides, None, offsets, memo, extent)
     _spread_kernel.launch(
         plan.programs,

@@ -6,7 +6,6 @@ import triton.language as tl
 
 from jagged_kernels import tuning
 from jagged_kernels.arithmetic import compute_type
-from jagged_kernels.column_sum import row_groups
 from jagged_kernels.inverse import find_rows
 from jagged_kernels.launch import extent_of, kernel
 from jagged_kernels.packets import divide_span, in_range, load_span, store_span
@@ -140,15 +139,17 @@ def square_mul_bwd(
     if not (count and rows and height and width):
         return x.new_zeros((height, width), dtype=accumulator)
     settings = tuning.active
-    block, block_rows = settings.column_sum_width, 8 * settings.column_sum_rows
-    groups = row_groups(count, height * width, rows, block_rows)
+    block, block_rows = settings.square_sum_width, settings.square_sum_rows
+    # As many groups of rows, each with its own sum, as keeps those sums small beside the input.
+    scratch = max(count // 16, settings.square_sum_scratch)
+    groups = max(min(scratch // (height * width), tuning.ceil_div(rows, 4 * block_rows)), 1)
     partials = x.new_empty((groups, height, width), dtype=accumulator)
     _square_mul_bwd_kernel.launch(
         groups * height * tuning.ceil_div(width, block),
         (grad.contiguous(), x.contiguous(), lengths, offsets, order, partials),
         (count, rows, (height, width), groups),
         (block_rows, block),
-        settings.column_sum_warps,
+        settings.square_sum_warps,
         count | rows | partials.numel(),
     )
     return partials.sum(0) if groups > 1 else partials[0]

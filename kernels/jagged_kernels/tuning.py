@@ -18,6 +18,7 @@ class SpanTile:
     stages: int  # of the pipeline that loads tiles ahead
     fan_in: int  # children of a node in the tree of partial results
     depth: int = 1  # tokens that each thread takes
+    stream: bool = False
 
 
 span_tile = functools.cache(SpanTile)
@@ -41,10 +42,11 @@ class Tuning:
     min_piece: int = 128
     max_span_tokens: int = 1024
     fan_in_tiles: int = 2
-    column_sum_warps: int = 2
-    column_sum_rows: int = 2
-    column_sum_width: int = 64
-    column_sum_scratch: int = 1 << 22  # elements; more if the input is over 16 times as large
+    column_sum_width: int = 32
+    square_sum_warps: int = 2
+    square_sum_rows: int = 16
+    square_sum_width: int = 64
+    square_sum_scratch: int = 1 << 22  # elements; more if the input is over 16 times as large
 
     def packets(self, packet_bytes: int) -> int:
         """How many packets one program of a token-driven kernel moves."""
@@ -62,8 +64,10 @@ class Tuning:
         else:
             packets = power_of_two(width, 256 // (vector * itemsize))
             block_rows, warps, stages = 1, 1 if packets <= 8 else 2, 4
-            tokens = min(32 * warps // packets, self.max_span_tokens)
-        tile = span_tile(block_rows, tokens, packets, vector, warps, stages, max(tokens * self.fan_in_tiles, 2))
+            tokens = min(64 * warps // packets, self.max_span_tokens)
+        tile = span_tile(
+            block_rows, tokens, packets, vector, warps, stages, max(tokens * self.fan_in_tiles, 2), min(tokens, 2)
+        )
         piece = max(total * ceil_div(width, packets) // (self.span_programs * block_rows), self.min_piece)
         return tile, piece if max_len > piece else 0
 
