@@ -62,6 +62,13 @@ def test_an_empty_row_is_convolved_as_its_padding():
     assert_near(conv(random_rows([0, 3], 4).mT)[0], conv.bias[:, None].expand(2, 2))
 
 
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+@pytest.mark.parametrize("options", [{"padding": "same"}, {"padding": 2, "stride": 2}])
+def test_padding_modes(mode, options):
+    conv = exact(nn.Conv1d(4, 3, 4, padding_mode=mode, **options))
+    assert_windows(conv, [3, 9, 4], 1, parameters=conv.parameters())
+
+
 @settings(max_examples=100)
 @given(LENGTHS, SMALL, SMALL, st.integers(0, 4), st.integers(0, 3), SMALL, st.sampled_from([1, 2]))
 def test_transposed_convolution(lengths, size, stride, padding, extra, dilation, groups):
@@ -149,7 +156,7 @@ def test_half_precision_and_no_rows(layer):
 
 @pytest.mark.parametrize("layer", WINDOWED, ids=str)
 @pytest.mark.parametrize("offsets", [[0, 9, 2, 6], [2, 3, 4, 5], [0, 1, 2, 40]])
-def test_unchecked_offsets_stay_inside_the_tensors(layer, offsets):
+def test_unchecked_offsets_stay_inside_the_tensors(backend, layer, offsets):
     x = JaggedTensor(randn(6, 4), tensor(offsets), 6, check=False).requires_grad_()
     values_of(exact(copy.deepcopy(layer))(x.mT)).sum().backward()
     assert x.grad.values().shape == (6, 4)
@@ -159,7 +166,6 @@ def test_windows_that_keep_the_lengths_share_the_offsets():
     x = random_rows([3, 0, 5], 4).mT
     for layer in (exact(nn.Conv1d(4, 4, 4, padding="same")), nn.MaxPool1d(3, 1, 1)):
         assert layer(x).offsets() is x.offsets()
-    assert F.avg_pool1d(x, 2).offsets() is F.max_pool1d(x, 2).offsets()
 
 
 def test_integer_pooling():
@@ -261,6 +267,13 @@ def test_dropout_between_recurrent_layers(route):
     net, x = exact(nn.GRU(4, 3, 2, batch_first=True, dropout=1.0)), random_rows([3, 1], 4)
     testing.assert_close(net(x)[0], net(x * 2)[0])
     assert not torch.allclose(net.eval()(x)[0], net(x * 2)[0])
+
+
+def test_a_model_that_packs_its_own_input():
+    x, lengths = random_rows([2, 6, 3], 4, requires_grad=True), [2, 4, 3]
+    found, expected = (pack_padded_sequence(batch, lengths, True, enforce_sorted=False) for batch in (x, x.to_dense()))
+    torch.testing.assert_close(tuple(found), tuple(expected))
+    testing.assert_close(*(torch.autograd.grad(packed.data.square().sum(), x)[0] for packed in (found, expected)))
 
 
 def test_groups_of_rows_are_few_and_hardly_padded():

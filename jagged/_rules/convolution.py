@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from jagged._routing import implements, name_of, unsupported
-from jagged._rules.line import Line, Window, as_image, from_image, one_integer, resized, spread
+from jagged._rules.line import Line, Window, as_image, from_image, one_integer, resized
 from jagged._signatures import Call
 from jagged._tensor import JaggedTensor, unwrap, wrap
 
@@ -54,7 +54,7 @@ def conv1d(
     line, (layout, total) = window.line(x), window.result(func, x)
     image = as_image(line.lay(unwrap(x), window.before, span))
     outputs = from_image(torch.conv2d(image, weight.unsqueeze(2), bias, (1, stride), 0, (1, dilation), groups))
-    return wrap(outputs.index_select(0, spread(layout.offsets, total, line.steps(), outputs.size(0))), layout)
+    return wrap(line.pick(outputs, layout, total), layout)
 
 
 @implements("conv_transpose1d")
@@ -81,12 +81,11 @@ def conv_transpose1d(
     if step == 1 and growth == 0:
         layout, total = x._layout, x._values.size(0)
     else:
-        layout, total = resized(func, x, ("upsampled", step, growth), lengths, x.max_len * step + growth)
-    line = Line(x._offsets, x._values.size(0), gap=(span + extra - 1) // step)
+        layout, total = resized(func, x, lengths, x.max_len * step + growth)
+    line = Line(x, gap=(span + extra - 1) // step)
     image, kernel = as_image(line.lay(unwrap(x), 0, 1)), weight.unsqueeze(2)
     outputs = from_image(torch.conv_transpose2d(image, kernel, bias, (1, step), 0, (0, extra), groups, (1, dilation)))
-    places = spread(layout.offsets, total, line.steps() * step + cut, outputs.size(0))
-    return wrap(outputs.index_select(0, places), layout)
+    return wrap(line.pick(outputs, layout, total, step, cut), layout)
 
 
 @implements("convolution")

@@ -5,15 +5,16 @@ operator, called once on the line, computes every window of every row. It also c
 across a gap, which are left out of the result. The line is longer than the values by a constant for each row.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from jagged import _offsets, _torch
+from jagged import _torch
 from jagged._layout import Layout, larger
-from jagged._ops.indices import inverse_offsets
-from jagged._routing import name_of, unsupported
+from jagged._ops.runs import Runs, copy_runs
+from jagged._routing import name_of
+from jagged._rules.structure import derived_layout, host_offsets
 from jagged._tensor import JaggedTensor
 
 
@@ -25,57 +26,38 @@ def one_integer(func: Any, name: str, given: Any, least: int) -> int:
     return value
 
 
-def spread(offsets: torch.Tensor, total: int, starts: torch.Tensor, size: int) -> torch.Tensor:
-    """Where each value lies among `size` places if row i begins at `starts[i]`, given for each of the offsets."""
-    places = (starts - offsets).index_select(0, inverse_offsets(offsets, total))
-    places += torch.arange(total, device=offsets.device)
-    return places.clamp_(0, size - 1)  # unchecked offsets could point anywhere
-
-
 def resized(
-    func: Any, x: JaggedTensor, key: Hashable, lengths: Callable[[torch.Tensor], torch.Tensor], bound: int
+    func: Any, x: JaggedTensor, change: Callable[[torch.Tensor], torch.Tensor], bound: int
 ) -> tuple[Layout, int]:
-    """The layout and total of rows whose lengths are `lengths` of those of `x`. Needs the offsets on the host."""
-
-    def running_sums(parents: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
-        return torch.nn.functional.pad(lengths(parents[0].diff().long()).cumsum(0), (1, 0))
-
-    source = x._offsets
-    if _torch.is_traced(source):
-        offsets = running_sums([source], torch.int64)
-        total: Any = offsets[-1].item()
-        _torch.assume(total >= 0)
-    elif _torch.is_capturing(source):
-        raise unsupported(func, "in a captured CUDA graph if it changes the lengths, which it then has to read")
-    else:
-        _offsets.host_copy(source)
-        offsets = _offsets.cached(source, key, lambda: _offsets.derive(running_sums, [source], torch.int64))
-        total = int(_offsets.host_copy(offsets)[-1])
-    return Layout(offsets, x._layout.rows, larger(bound, 0), x._layout.axes), total
+    """The layout and total of rows whose lengths are `change(x.lengths())`. Reads the device the first time."""
+    offsets = x._offsets if _torch.is_traced(x._offsets) else host_offsets(name_of(func), x)
+    total: Any = change(offsets.diff().long()).sum().item()
+    _torch.assume(total >= 0)
+    return derived_layout(x, change, total, larger(bound, 0)), total
 
 
-class Line(NamedTuple):
-    """The rows of `offsets`, each on a multiple of `stride` and at least `gap` places after the one before."""
+class Line:
+    """The rows of `x`, each in a slot that starts on a multiple of `stride` and has `gap` or more places to spare."""
 
-    offsets: torch.Tensor
-    total: int
-    gap: int
-    stride: int = 1
+    def __init__(self, x: JaggedTensor, gap: int, stride: int = 1) -> None:
+        self.offsets, self.total, self.stride = x._offsets, x._values.size(0), stride
+        # Rounding down after adding the most that it can take away needs no running sum, and bounds the length.
+        room = gap + stride - 1
+        self.used = self.total + x._layout.rows * room
+        numbers = torch.arange(x._layout.rows + 1, device=x.device)
+        self.slots = self.offsets.add(numbers, alpha=room) // stride  # where each starts, in strides
 
-    def steps(self) -> torch.Tensor:
-        """Where each row starts, and where one more would, in strides: `[B + 1]`."""
-        rows = torch.arange(self.offsets.size(0), device=self.offsets.device)
-        return (self.offsets + rows * (self.gap + self.stride - 1)) // self.stride
+    def lay(self, values: torch.Tensor, shift: int, spare: int) -> torch.Tensor:
+        """`values [total, C]` among zeros `[N, C]`: each row `shift` places into its slot, then `spare` more places."""
+        slots = self.slots * self.stride
+        there = Runs(_rounded_up(self.used + spare), slots, self.offsets[:-1].long() - shift, self.offsets)
+        return copy_runs(values, there, Runs(self.total, self.offsets, slots[:-1] + shift))
 
-    def lay(self, values: torch.Tensor, shift: int, spare: int, fill: float = 0) -> torch.Tensor:
-        """`values [total, C]` as a line `[N, C]`, with each row `shift` places on and `spare` places at the end."""
-        size = _rounded_up(self.total + (self.offsets.size(0) - 1) * (self.gap + self.stride - 1) + spare)
-        places = _offsets.cached(
-            self.offsets,
-            ("line", self.total, self.gap, self.stride, shift, size),
-            lambda: spread(self.offsets, self.total, self.steps() * self.stride + shift, size),
-        )
-        return values.new_full((size, values.size(1)), fill).index_copy_(0, places, values)
+    def pick(self, outputs: torch.Tensor, layout: Layout, total: int, scale: int = 1, shift: int = 0) -> torch.Tensor:
+        """The values of `layout` out of `outputs`, which has `scale` places for each stride of the line."""
+        slots, offsets = self.slots * scale, layout.offsets
+        back = Runs(outputs.size(0), slots, offsets[:-1].long() - shift, offsets)
+        return copy_runs(outputs, Runs(total, offsets, slots[:-1] + shift), back)
 
 
 def _rounded_up(size: int) -> int:
@@ -107,7 +89,7 @@ class Window(NamedTuple):
 
     def line(self, x: JaggedTensor) -> Line:
         overhang = self.stride - 1 if self.ceil_mode else 0
-        return Line(x._offsets, x._values.size(0), self.before + self.after + overhang, self.stride)
+        return Line(x, self.before + self.after + overhang, self.stride)
 
     def number(self, length: Any) -> Any:
         """How many windows a row has, for a length or a tensor of them. Below 1 if it is too short."""
@@ -122,21 +104,11 @@ class Window(NamedTuple):
         if self.stride == 1 and self.number(0) == 0:
             return x._layout, x._values.size(0)
         if self.stride == 1 and self.number(0) > 0 and not self.skips_empty_rows:
-            return _lengthened(x, self.number(0))
+            total = x._values.size(0) + x._layout.rows * self.number(0)
+            return derived_layout(x, self.number, total, self.number(x.max_len)), total
 
         def lengths(old: torch.Tensor) -> torch.Tensor:
             counts = self.number(old).clamp(min=0)
             return counts * (old > 0) if self.skips_empty_rows else counts
 
-        return resized(func, x, self, lengths, self.number(x.max_len))
-
-
-def _lengthened(x: JaggedTensor, extra: int) -> tuple[Layout, int]:
-    """With `extra` more values in every row, the total is known without a read."""
-
-    def shifted(parents: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
-        return parents[0] + extra * torch.arange(parents[0].size(0), device=parents[0].device)
-
-    source, (_, rows, bound, axes) = x._offsets, x._layout
-    offsets = _offsets.cached(source, ("lengthened", extra), lambda: _offsets.derive(shifted, [source], torch.int64))
-    return Layout(offsets, rows, bound + extra, axes), x._values.size(0) + rows * extra
+        return resized(func, x, lengths, self.number(x.max_len))

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 from jagged import _offsets, _torch
 from jagged._layout import Layout, larger
-from jagged._ops.indices import inverse_offsets
 from jagged._routing import Rule, implements, name_of, unsupported
-from jagged._rules.line import Window, as_image, from_image, one_integer, spread
+from jagged._rules.line import Window, as_image, from_image, one_integer
+from jagged._rules.structure import for_each_token, positions_in
 from jagged._signatures import Call
 from jagged._tensor import JaggedTensor, unwrap, wrap
 
@@ -60,11 +60,9 @@ def _window(call: Call) -> tuple[Window, int, int]:
     return Window(span, stride, padding, padding, call["ceil_mode"], skips_empty_rows=True), size, dilation
 
 
-def _first_taps(window: Window, layout: Layout, total: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each window, its row and its first position there, which is negative in the padding."""
-    rows = inverse_offsets(layout.offsets, total)
-    numbers = torch.arange(total, device=rows.device) - layout.offsets.index_select(0, rows)
-    return rows, numbers * window.stride - window.before
+def _first_taps(window: Window, layout: Layout, total: int) -> torch.Tensor:
+    """Where each window starts in its row, which is negative in the padding."""
+    return positions_in(layout.offsets, total).clamp(min=0) * window.stride - window.before
 
 
 @pools("avg_pool1d")
@@ -80,11 +78,10 @@ def _average(call: Call, x: JaggedTensor, with_padding: bool) -> JaggedTensor:
         values = values.to(torch.promote_types(values.dtype, torch.float32))
     image = as_image(line.lay(values, window.before, size))
     pooled = from_image(F.avg_pool2d(image, (1, size), (1, window.stride), divisor_override=None if uniform else 1))
-    pooled = pooled.index_select(0, spread(layout.offsets, total, line.steps(), pooled.size(0)))
+    pooled = line.pick(pooled, layout, total)
     if not uniform:
-        rows, first = _first_taps(window, layout, total)
-        margin = window.before if with_padding else 0
-        ends = F.pad(x.lengths(), (0, 1)).index_select(0, rows) + margin
+        first, margin = _first_taps(window, layout, total), window.before if with_padding else 0
+        ends = for_each_token(F.pad(x.lengths(), (0, 1)), layout.offsets, total) + margin
         counts = (first + size).minimum(ends) - first.clamp(min=-margin)
         pooled = pooled.div(counts[:, None], rounding_mode=None if x.is_floating_point() else "trunc").to(x.dtype)
     return _like(pooled, x, layout)
@@ -100,18 +97,20 @@ def _maximum(call: Call, x: JaggedTensor, with_indices: bool = False) -> tuple[J
     window, size, dilation = _window(call)
     line, (layout, total) = window.line(x), window.result(call.func, x)
     lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
-    laid = line.lay(_channels(x), window.before, window.span, lowest)
+    laid = line.lay(_channels(x), window.before, window.span)
+    if window.before or window.ceil_mode:  # otherwise no window that counts sees a gap
+        real = line.lay(laid.new_ones((line.total, 1), dtype=torch.bool), window.before, window.span)
+        laid = laid.masked_fill_(~real, lowest)
     image = as_image(laid.detach())
     found = F.max_pool2d(image, (1, size), (1, window.stride), 0, (1, dilation), return_indices=True)
-    places = spread(layout.offsets, total, line.steps(), found[0].size(3))
-    maxima, winners = (from_image(part).index_select(0, places) for part in found)
+    maxima = line.pick(from_image(found[0]), layout, total)
     if not (with_indices or laid.requires_grad):
         return _like(maxima, x, layout), None
     # Where all of a window is `lowest`, the padding ties with the values, and torch picks the first real one.
-    first = _first_taps(window, layout, total)[1]
-    origins = places * window.stride - first
+    first = _first_taps(window, layout, total)
+    origins = line.pick(torch.arange(found[0].size(3), device=x.device), layout, total) * window.stride - first
     first_real = (origins + first.where(first >= 0, first % dilation))[:, None]
-    winners = first_real.where(maxima == lowest, winners)
+    winners = first_real.where(maxima == lowest, line.pick(from_image(found[1]), layout, total))
     indices = _like(winners - origins[:, None], x, layout) if with_indices else None
     return _like(laid.gather(0, winners) if laid.requires_grad else maxima, x, layout), indices
 
@@ -146,13 +145,15 @@ def _adaptive_windows(call: Call, x: JaggedTensor) -> tuple[JaggedTensor, torch.
 
     def running_sums(parents: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
         first, end = edges(parents[0])
-        return F.pad(F.pad((end - first).flatten().cumsum(0), (1, 0)), (0, 1), value=total + spare)
+        return F.pad(_offsets.running_sums((end - first).flatten()), (0, 1), value=total + spare)
 
     first = edges(source)[0]
     if count == 1:
         return wrap(values, x._layout.moved(0, 1)), first
     offsets = _offsets.derive(running_sums, [source], torch.int64)
-    places = spread(offsets, total + spare, F.pad((source[:-1, None] + first).flatten(), (0, 2)), larger(total, 1))
+    # Tokens past the last row, which only unchecked offsets leave, need a start too.
+    starts = F.pad((source[:-1, None] + first).flatten(), (0, 2))
+    places = (for_each_token(starts, offsets, total + spare) + positions_in(offsets, total + spare)).clamp(0, total - 1)
     return wrap(values.index_select(0, places), Layout(offsets, rows * count + 1, larger(x.max_len, spare))), first
 
 

@@ -11,6 +11,7 @@ import torch
 from jagged import _offsets
 from jagged._recurrence import Network, run_in_stretches, run_packed
 from jagged._routing import implements, name_of, unsupported
+from jagged._rules.structure import host_offsets, upload
 from jagged._tensor import JaggedTensor, unwrap, wrap
 
 # cuDNN may size its buffers by rows times steps. A call gets at most this many such places for each value,
@@ -28,18 +29,17 @@ def _host_offsets(func: Any, x: torch.Tensor, batch_first: bool) -> torch.Tensor
             f"{'[B, j, C]' if batch_first else '[j, B, C]'}, but in {list(x.shape)} the batch and ragged axes are "
             f"{x._layout.axes}; transpose it, or change batch_first"
         )
-    if not _offsets.is_readable(x._offsets):
-        raise unsupported(func, "inside a compiled or captured graph, where it cannot read the lengths")
+    host = host_offsets(name_of(func), x)
     if _offsets.summarize(x._offsets, "offsets")[0] != x._values.size(0):
         raise ValueError(f"{name_of(func)}: the offsets do not end at the number of values, {x._values.size(0)}")
-    return _offsets.host_copy(x._offsets)
+    return host
 
 
 def _packing(starts: torch.Tensor, lengths: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """For rows of falling, positive lengths: which value each packed place takes, and the rows at each step."""
     batch_sizes = lengths.bincount().flip(0).cumsum(0).flip(0)[1:]
     total = int(lengths.sum())
-    sizes, starts = (host.to(device, non_blocking=device.type == "cuda") for host in (batch_sizes, starts))
+    sizes, starts = upload(batch_sizes, device), upload(starts, device)
     steps = torch.repeat_interleave(sizes, output_size=total)
     ranks = torch.arange(total, device=device) - (sizes.cumsum(0) - sizes)[steps]
     return starts[ranks] + steps, batch_sizes
@@ -87,7 +87,7 @@ def recurrent(func: Any, x: JaggedTensor, hx: Any, *args: Any, **kwargs: Any) ->
     groups = list(_similar_rows(lengths)) if packed else [slice(0, lengths.size(0))]
     packings = [_packing(host[rows[group]], lengths[group], values.device) for group in groups]
     places = torch.cat([group_places for group_places, _ in packings])
-    rows = rows.to(values.device, non_blocking=values.is_cuda)
+    rows = upload(rows, values.device)
 
     inputs = values.index_select(0, places).split([group_places.size(0) for group_places, _ in packings])
     states = [state.index_select(1, rows) for state in states]
