@@ -310,9 +310,14 @@ def test_compiled_layers():
         found, expected = compiled(x, x.positions()), loss(x, x.positions())
         assert_near(found, expected)
         testing.assert_close(*(torch.autograd.grad(result, x)[0] for result in (found, expected)))
-    testing.assert_close(
-        torch.compile(lambda x: F.avg_pool1d(x * 2, 2), backend="aot_eager")(x.mT), F.avg_pool1d(x.mT * 2, 2)
-    )
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compiled_pooling_that_changes_the_lengths(fullgraph):
+    torch.compiler.reset()
+    x = JaggedTensor(randn(7, 4), tensor([0, 3, 3, 7], dtype=torch.int32)).mT
+    compiled = torch.compile(lambda x: F.avg_pool1d(x * 2, 2), fullgraph=fullgraph, backend="aot_eager")
+    testing.assert_close(compiled(x), F.avg_pool1d(x * 2, 2))
 
 
 def test_a_recurrent_layer_runs_between_two_compiled_graphs():

@@ -32,7 +32,9 @@ def resized(
     """The layout and total of rows whose lengths are `change(x.lengths())`. Reads the device the first time."""
     offsets = x._offsets if _torch.is_traced(x._offsets) else host_offsets(name_of(func), x)
     total: Any = change(offsets.diff().long()).sum().item()
-    _torch.assume(total >= 0)
+    if not isinstance(total, int):  # a compiler cannot branch on it, so it is told what the layout needs to know
+        _torch.assume(total >= 0)
+        _torch.assume(offsets.dtype is torch.int64 or total < 2**31)
     return derived_layout(x, change, total, larger(bound, 0)), total
 
 
