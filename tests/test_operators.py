@@ -10,21 +10,41 @@ from hypothesis import strategies as st
 
 import jagged
 from jagged import JaggedTensor, _routing, testing
+from jagged_kernels import tuning
 from tests.cases import TABLE, each
 from tests.cases._check import check
 from tests.cases._operands import Operands
-from tests.oracle import randn, random_rows
+from tests.oracle import DEVICE, randn, random_rows, tunings
+
+BATCHES = testing.lengths(st.integers(1, 5), max_total=40)
 
 
+@pytest.mark.parametrize("backend", ["triton", "torch"] if DEVICE == "cuda" else ["torch"], indirect=True)
 @pytest.mark.parametrize("case", TABLE, ids=str)
-@settings(max_examples=settings().max_examples // 10)
-@given(testing.lengths(st.integers(1, 5), max_total=40), st.integers(0, 1))
+@settings(max_examples=settings().max_examples // 6)
+@given(BATCHES, st.integers(0, 1))
 @example([3, 0, 5, 2], 0)
 @example([1, 0, 1], 0)
 @example([6] * 6, 0)
 @example([0, 0], 0)
 def test_row_by_row(backend, case, lengths, slack):
     check(case, lengths, slack)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="test_row_by_row runs the compiled kernels")
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+class TestInTheInterpreter:
+    """A launch takes a tenth of a second there, so each case gets one batch, and drawn batches get drawn cases."""
+
+    @pytest.mark.parametrize("case", TABLE, ids=str)
+    def test_every_case(self, backend, case):
+        check(case, [3, 0, 5], slack=1)
+
+    @settings(max_examples=settings().max_examples * 2)
+    @given(st.sampled_from(TABLE), BATCHES, st.integers(0, 1), tunings)
+    def test_drawn_cases(self, backend, case, lengths, slack, tiles):
+        with tuning.forced(**tiles):
+            check(case, lengths, slack)
 
 
 @pytest.mark.parametrize("case", TABLE, ids=str)

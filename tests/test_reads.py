@@ -74,8 +74,10 @@ def waits_on_plain_tensors(case):
 
 @pytest.mark.parametrize("case", TABLE, ids=str)
 def test_reads_are_as_declared(case):
+    """For each part of a tuple, since the docs quote them one by one."""
     with jagged.backend("torch"):
-        assert observed(case, "meta", needs_data) == case.reads
+        for part in case.parts:
+            assert observed(dataclasses.replace(case, expression=part), "meta", needs_data) == case.reads, part
 
 
 @pytest.mark.gpu

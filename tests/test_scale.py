@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import jagged
-from tests.cases import TABLE, each
+from tests.cases import TABLE, Case, each
 from tests.cases._check import check, run
 from tests.cases._operands import WIDTH, Operands
 
@@ -12,8 +12,16 @@ from tests.cases._operands import WIDTH, Operands
 UNPADDED = [case for case in TABLE if "d" not in case.names]
 
 ONE_OF_EACH_KIND = [
-    *each("x * c + table; torch.cat([c, x], 1); x.sum(1)"),
+    *each("x * c + table; torch.cat([c, x], 1); x.var(1, False); x.softmax(1); x.cumsum(1); ids.cummax(1)"),
+    *each("x.max(1); x[..., 0].median(1); F.max_pool1d(xt, 3, 1, 1); F.group_norm(xt, 2)", min_len=1),
     *each("x[:, 1:].flip(1); F.pad(xt, (2, 1)); x.gather(1, ids.argsort(dim=1, stable=True)[..., None])"),
+    Case("x[..., 0].scatter_add(1, ids * 0, y[..., 0])"),
+    *each("x[:, -1]; x[..., 0].topk(2, 1)", min_len=2),
+    Case("x[ids > 2]", joined=True),
+    Case("x[4999:5002]", "x[4999:5002]"),
+    Case("F.cross_entropy(xt, ids)", joined=True),
+    Case("F.embedding_bag(ids, m)", empty=0),
+    Case("net(xt)", net="nn.Conv1d(6, 4, 3, stride=2, padding=1)", min_len=1),
 ]
 
 

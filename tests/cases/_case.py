@@ -50,6 +50,13 @@ class Case:
         return {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
     @functools.cached_property
+    def parts(self):
+        """The text of each result, if the expression is a tuple; otherwise the expression alone."""
+        tree = ast.parse(self.expression, mode="eval").body
+        results = tree.elts if isinstance(tree, ast.Tuple) else [tree]
+        return [ast.get_source_segment(self.expression, result) for result in results]
+
+    @functools.cached_property
     def scope(self):
         """The names that an expression sees, apart from its operands."""
         return _COMMON | (vars(importlib.import_module(f"{__package__}.{self.family}")) if self.family else {})

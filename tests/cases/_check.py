@@ -59,7 +59,7 @@ def check(case, lengths, slack=0, context=contextlib.nullcontext, differentiate=
     if mixes_rows:
         torch.testing.assert_close(dict(operands.net.named_buffers()), dict(operands.oracle_net.named_buffers()))
     if differentiate:
-        found, expected = ([_as_real(part) for part in parts] for parts in (found, expected))
+        found, expected = ([as_real(part) for part in parts] for parts in (found, expected))
         weights = [torch.randn(part.shape, device=part.device) for part in expected]
         torch.testing.assert_close(
             list(gradients(found, weights, operands.leaves(operands.net))),
@@ -68,7 +68,7 @@ def check(case, lengths, slack=0, context=contextlib.nullcontext, differentiate=
         )
 
 
-def _as_real(part):
+def as_real(part):
     return torch.view_as_real(part.resolve_conj()) if part.is_complex() else part
 
 

@@ -17,13 +17,16 @@ CASES = [
     """),
     *each("torch.fft.rfft(x).real; x.quantile(0.3, -1)", min_len=1),
     *each("""
+        x.repeat(1, 1, 2); x.tile(2); x.flip(-1); x.roll(2, dims=2); torch.matmul(x, m)
+        F.linear(x.flatten(0, 1), m).relu_().unflatten(0, x.shape[:2]); x.prod(2), x.std(2), x.max(2), x.all(2)
         torch.linalg.matmul(x, m); torch.native_layer_norm(x, (6,), v, v, 1e-5)[0]; torch.constant_pad_nd(x, (2, -1))
         x.diag_embed().triu(1); torch.bucketize(x, v.sort().values); torch.isin(ids, picks); x.cumsum(-1)
         x.index_copy(2, picks, y[..., :2]); x.index_fill(2, picks, 1.0); x.repeat_interleave(2, dim=2)
         x.scatter_add(2, y.argsort(2), y); x.scatter_reduce(2, y.argsort(2), y, 'prod')
         x.take_along_dim(y.argsort(2), 2); torch.linalg.cross(x[..., :3], y[..., 3:]); x.cummax(2); x.logcumsumexp(2)
         x.kthvalue(2); x.mode(); torch.linalg.vecdot(x, c); F.gumbel_softmax(x.detach(), hard=True).sum(-1)
-        x.amin(2), x.detach().aminmax(dim=2), x.count_nonzero(2), x.nansum(2), x.nanmean(2), x.nanmedian(2)
+        x.amin(2), x.argmin(2), x.detach().aminmax(dim=2), x.count_nonzero(2), x.nansum(2)
+        x.nanmean(2), x.nanmedian(2)
         torch.var_mean(x, 2), torch.linalg.vector_norm(x, dim=2), torch.special.logsumexp(x, 2), x.cummin(2)
         F.softmin(x, 2), torch.special.softmax(x, 2), torch.special.log_softmax(x, 2), aten._safe_softmax(x, 2)
         aten._softmax(x, 2, False), aten._log_softmax(x, 2, False); aten._fused_rms_norm(x, [6], v, 1e-5)[0]

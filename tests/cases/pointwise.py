@@ -21,6 +21,7 @@ CASES = [
         torch.rsub(x, c); torch.where(x > 0, x, d); torch.where(condition=c > 0, input=x, other=y)
         x.where(y > 0, 0.5); x.clamp(min=c, max=d); torch.maximum(table, x); x.max(y); torch.lerp(x, d, c)
         torch.atan2(c, x); d.masked_fill(x > 0, 2.0); torch.isclose(x, y, atol=1)
+        x.abs(), x.neg(), x.sin(), x.cos(), x.tanh(), x.exp(), x.sigmoid(), x.relu(), x.square(), x.abs().sqrt()
         x[..., :1] * d; x[..., None] * d[..., None, :]; x * d[..., :1]; xt * c.mT; xt + table.T; ids * table[:, 0]
         aten.add.Tensor(x, d); aten.mul(c, x); torch.add(input=x, other=y); c.expand_as(x) * 1
         torch.broadcast_tensors(x[..., :1], c)[1] * 1; torch.complex(x, y).conj().imag; x.float().double() * 0

@@ -1,4 +1,4 @@
-"""Views, reshapes and copies that leave the rows as they are."""
+"""Views and reshapes that leave the rows as they are."""
 
 from tests.cases._case import Case, each
 
@@ -9,10 +9,10 @@ CASES = [
         x.view(*x.shape[:2], 2, 3).permute(0, 3, 1, 2).contiguous().transpose(1, 2).flatten(2); xt.reshape(*xt.shape)
         x.transpose(0, 1).sin().transpose(0, 1); x[:, :, [4, 0, 0]]
         x.split([1, 5], -1)[1]; xt.chunk(3, 1)[2]
-        x.unbind(axis=-1)[3]; x.unfold(2, 3, 2); x.unflatten(-1, (2, 3)).diagonal(0, 2, 3); x.repeat(1, 1, 2); x.tile(2)
-        x.flip(-1); x.roll(2, dims=2); torch.stack([x, y, d], 2); torch.view_as_real(torch.complex(x, y))
+        x.unbind(axis=-1)[3]; x.unfold(2, 3, 2); x.unflatten(-1, (2, 3)).diagonal(0, 2, 3)
+        torch.view_as_real(torch.complex(x, y))
         x[:, :][:, 0:]
-        (x.view(-1, 6) @ m).view(x.shape); F.linear(x.flatten(0, 1), m).relu_().unflatten(0, x.shape[:2])
+        (x.view(-1, 6) @ m).view(x.shape)
         x.unsqueeze(1).squeeze(1); x.unflatten(2, (2, 3)).mT.reshape(x.shape)
     """),
     Case("x[..., v > 0]", reads="data"),
