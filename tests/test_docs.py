@@ -8,6 +8,7 @@ import pytest
 
 import jagged
 import jagged.testing
+from tests import operators_page
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -48,3 +49,7 @@ def test_the_reference_names_every_public_function():
     reference = text_of(ROOT / "docs" / "reference.md")
     public = *jagged.__all__, *jagged.functional.__all__, *jagged.testing.__all__
     assert [name for name in public if name not in reference] == []
+
+
+def test_the_list_of_operators_follows_the_table_of_cases():
+    assert text_of(operators_page.PAGE) == operators_page.page(), "run `python -m tests.operators_page`"
