@@ -24,9 +24,9 @@ TINY_TILES = {
     "run_tile_packets": 16,
     "inverse_tile": 32,
     "square_tile": 64,
-    "min_piece": 6,
+    "min_piece": 1,
     "max_span_tokens": 2,
-    "fan_in_tiles": 1,
+    "fan_in": 2,
     "square_sum_rows": 8,
 }
 tunings = st.sampled_from([{}, TINY_TILES, {**TINY_TILES, "narrow_index_limit": 0}])

@@ -14,7 +14,7 @@ from jagged_kernels import tuning
 from jagged_kernels.backward_step import Backward
 from jagged_kernels.monoids import plan_fold
 from jagged_kernels.reduce import launch_reduce
-from jagged_kernels.spans import Memo, plan_spans
+from jagged_kernels.spans import Memo, plan_packets
 from jagged_kernels.tuning import ceil_div
 
 
@@ -53,9 +53,9 @@ def column_sum_bwd(job: Backward, memo: Memo, dense_grad: torch.Tensor, max_len:
     key = "columns", job.total, blocks, columns
     runs = memo(("runs", job.total), functools.partial(_runs, offsets, job.total))
     transposed = memo(key, functools.partial(_transposed_offsets, runs, blocks, columns))
-    shape = torch.Size([job.total // columns + job.rows * (columns > 1), columns * features])  # a bound will do
+    tokens, width = job.total // columns + job.rows * (columns > 1), columns * job.width  # a bound will do
     fold = plan_fold("sum", grad.dtype, grad.dtype, job.constants[0], False)
-    plan = plan_spans("columns", fold, blocks, job.rows, shape, grad.itemsize, job.vector, tuning.active)
+    plan = plan_packets("columns", blocks, tokens, job.rows, width, job.vector, grad.itemsize, tuning.active)
     launch_reduce(
         plan,
         fold,
@@ -64,8 +64,8 @@ def column_sum_bwd(job: Backward, memo: Memo, dense_grad: torch.Tensor, max_len:
         (sums,),
         transposed,
         lambda part, build: memo((key, part), build),
-        job.extent | shape.numel() | sums.numel(),
-        features // plan.tile.vector,
+        job.extent | tokens | sums.numel(),
+        job.width,
     )
     if sums is not table:
         table[:reached] = sums[:reached]

@@ -13,7 +13,7 @@ from jagged_kernels.arithmetic import compute_type
 from jagged_kernels.backward_step import Backward, backward_step
 from jagged_kernels.column_sum import column_sum_bwd
 from jagged_kernels.launch import extent_of, kernel
-from jagged_kernels.packets import as_matrix, common_vector, load_packets, split_packets, store_packets
+from jagged_kernels.packets import as_matrix, load_packets, packet_vector, split_packets, store_packets
 from jagged_kernels.reduce import row_sum_bwd
 from jagged_kernels.spans import Memo
 from jagged_kernels.to_dense import dense_tile, plan_dense_tiles, row_bounds
@@ -98,7 +98,7 @@ def combine_bwd(
         0 if values is None else values.stride(0),
         *((0, 0) if dense is None else dense.stride()[:2]),
     )
-    vector = common_vector(grad.itemsize, grad.size(1), *strides)
+    vector = packet_vector(grad.itemsize, grad.size(1), *strides)
     dense_grad = grad.new_empty(dense_shape)
     job = Backward(
         inputs=(grad, values, dense, offsets),

@@ -25,8 +25,9 @@ from jagged_kernels.packets import (
     as_words,
     feature_offset,
     in_range,
+    load_packets,
     load_span,
-    packet_lanes,
+    packet_vector,
     plan_walk,
     split_packets,
     store_span,
@@ -69,7 +70,7 @@ def _from_dense_fwd_kernel(
             x = load_span(values_ptr, first, total * width, VECTOR, BLOCK)
         else:
             source = token * values_strides[0] + feature_offset(packet, sizes, values_strides[1:], RANK)
-            x = tl.load(packet_lanes(values_ptr, source, VALUES_LANES), mask=inside[:, None])
+            x = load_packets(values_ptr, source, inside, values_ptr.dtype.element_ty, VALUES_LANES)
 
     row = token_rows(inverse_ptr, offsets_ptr, token, first // width, (first + BLOCK - 1) // width, total, rows, SEARCH)
     found = inside & in_range(row, rows)
@@ -83,7 +84,7 @@ def _from_dense_fwd_kernel(
             column = token - tl.load(offsets_ptr + row, mask=found).to(total.dtype)
         found &= in_range(column, columns)
         entry += column * dense_strides[1]
-    result = tl.load(packet_lanes(dense_ptr, entry, DENSE_LANES), mask=found[:, None], other=0)
+    result = load_packets(dense_ptr, entry, found, dense_ptr.dtype.element_ty, DENSE_LANES)
 
     if OP is not None:
         RESULT: tl.constexpr = out_ptr.dtype.element_ty
@@ -166,6 +167,9 @@ def _plan(
     if values_strides:
         operands.append((values_strides[0] & 15, values_strides[1:]))
     vector, width, sizes, strides, lanes = plan_walk(features, itemsize, *operands)
+    whole = packet_vector(itemsize, vector * width, vector)
+    if whole > vector and len(sizes) == 1 and all(steps[0] in (0, vector) for steps in strides):
+        vector, width, sizes, lanes = whole, 1, (1,), tuple([whole if steps[0] else 1 for steps in strides])
     block, flat = settings.packets(vector * itemsize), not values_strides
     # With one entry for a row, the offsets are not otherwise needed, and the inverse is the cheaper read.
     search = placement != "row" and width * vector * itemsize <= settings.search_token_bytes

@@ -220,7 +220,7 @@ def last_token(state: tl.tuple) -> tl.tuple:
 @triton.jit
 def _by_thread(tile: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """Give the tokens that one thread holds an axis of their own, the second."""
-    return tile.reshape(TILE.rows, TILE.depth, TILE.tokens // TILE.depth, TILE.packets, TILE.vector)
+    return tile.reshape(TILE.rows, TILE.depth, TILE.tokens // TILE.depth, TILE.packets, TILE.lanes)
 
 
 @triton.jit
@@ -253,13 +253,13 @@ def accumulate(running: tl.tuple, later: tl.tuple, real: tl.tensor, FOLD: tl.con
 def start_accumulating(index: tl.tensor, FOLD: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     """An empty state for `accumulate`. `index` gives the dtype of positions."""
     TOKENS: tl.constexpr = 1 if FOLD.monoid == "affine" else TILE.tokens // TILE.depth
-    return identity(tl.full((TILE.rows, TOKENS, TILE.packets, TILE.vector), 0, index.dtype), FOLD)
+    return identity(tl.full((TILE.rows, TOKENS, TILE.packets, TILE.lanes), 0, index.dtype), FOLD)
 
 
 @triton.jit
 def no_tokens(index: tl.tensor, FOLD: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     """The identity, once for each row of a tile."""
-    return identity(tl.full((TILE.rows, 1, TILE.packets, TILE.vector), 0, index.dtype), FOLD)
+    return identity(tl.full((TILE.rows, 1, TILE.packets, TILE.lanes), 0, index.dtype), FOLD)
 
 
 @triton.jit

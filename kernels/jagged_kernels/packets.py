@@ -12,6 +12,8 @@ import torch
 import triton
 import triton.language as tl
 
+from jagged_kernels import tuning
+
 PACKET_BYTES = 16
 
 # The low four bits of a tensor's leading strides, or-ed together, and its feature strides.
@@ -57,6 +59,13 @@ def plan_walk(features: tuple[int, ...], itemsize: int, *operands: Operand) -> W
 def common_vector(itemsize: int, *counts: int) -> int:
     """The most elements per packet that divide all these widths and strides."""
     return math.gcd(PACKET_BYTES // itemsize, *counts)
+
+
+def packet_vector(itemsize: int, features: int, *strides: int) -> int:
+    """As `common_vector`; or all the features, for kernels on `load_packets`, if they are a few and odd."""
+    vector = common_vector(itemsize, features, *strides)
+    is_odd = vector * itemsize < 8 and features & (features - 1) and features <= tuning.active.whole_token_lanes
+    return features if is_odd else vector
 
 
 def as_words(tensor: torch.Tensor) -> torch.Tensor:
@@ -123,11 +132,10 @@ def load_span(
 ) -> tl.tensor:
     """BLOCK packets of a contiguous array of `count`. Whole spans go unmasked, which vectorises them."""
     packet = first + tl.arange(0, BLOCK)
-    source = packet_lanes(ptr, packet * VECTOR, VECTOR)
-    if first + BLOCK <= count:
-        data = tl.load(source)
+    if _padded(VECTOR) == VECTOR and first + BLOCK <= count:
+        data = tl.load(packet_lanes(ptr, packet * VECTOR, VECTOR))
     else:
-        data = tl.load(source, mask=(packet < count)[:, None])
+        data = load_packets(ptr, packet * VECTOR, packet < count, ptr.dtype.element_ty, VECTOR)
     return data
 
 
@@ -137,11 +145,10 @@ def store_span(
 ) -> None:
     """The counterpart of `load_span`."""
     packet = first + tl.arange(0, BLOCK)
-    target = packet_lanes(ptr, packet * VECTOR, VECTOR)
-    if first + BLOCK <= count:
-        tl.store(target, data)
+    if _padded(VECTOR) == VECTOR and first + BLOCK <= count:
+        tl.store(packet_lanes(ptr, packet * VECTOR, VECTOR), data)
     else:
-        tl.store(target, data, mask=(packet < count)[:, None])
+        store_packets(ptr, packet * VECTOR, packet < count, data, VECTOR)
 
 
 @triton.jit
@@ -151,15 +158,26 @@ def packet_lanes(ptr: tl.tensor, offset: tl.tensor, LANES: tl.constexpr) -> tl.t
     return ptr + tl.expand_dims(offset // LANES * LANES, -1) + tl.arange(0, LANES)
 
 
+@triton.constexpr_function
+def _padded(lanes: int) -> int:
+    return 1 << (lanes - 1).bit_length()
+
+
 @triton.jit
-def _flatten(offset: tl.tensor, mask: tl.tensor) -> tl.tuple:
+def _flat_pointers(ptr: tl.tensor, offset: tl.tensor, mask: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
     """Triton deals threads along the axes that it can prove contiguous, and then along the first ones.
 
     That would scatter a warp over the rows of a tile. Along one flat axis, neighbouring threads take neighbouring
-    packets, and reshaping the data back costs nothing.
+    packets, and reshaping the data back costs nothing. If LANES is no power of two, no wide access is aligned. The
+    lanes then come first, which still gives a thread a whole packet for one address.
     """
-    offset, mask = tl.broadcast(offset, mask)
-    return offset.reshape(offset.numel), mask.reshape(offset.numel, 1)
+    offset, mask = offset.reshape(offset.numel), mask.reshape(offset.numel)
+    if _padded(LANES) == LANES:
+        return packet_lanes(ptr, offset, LANES), mask[:, None]
+    else:
+        lane = tl.arange(0, _padded(LANES))[:, None]
+        pointers = (ptr + offset)[None, :] + lane
+        return pointers.reshape(pointers.numel), (mask[None, :] & (lane < LANES)).reshape(pointers.numel)
 
 
 @triton.jit
@@ -179,27 +197,20 @@ def load_packets(
         return tl.full((), 0, DTYPE)
     else:
         offset, mask = tl.broadcast(offset, mask)
-        source, real = _flatten(offset, mask)
-        data = tl.load(packet_lanes(ptr, source, LANES), mask=real, other=0, cache_modifier=".cg" if FRESH else "")
-        return data.reshape((tl.expand_dims(offset, -1) + tl.arange(0, LANES)).shape).to(DTYPE)
+        source, real = _flat_pointers(ptr, offset, mask, LANES)
+        data = tl.load(source, mask=real, other=0, cache_modifier=".cg" if FRESH else "")
+        if _padded(LANES) != LANES:
+            data = data.reshape(_padded(LANES), offset.numel).permute(1, 0)
+        return data.reshape((tl.expand_dims(offset, -1) + tl.arange(0, _padded(LANES))).shape).to(DTYPE)
 
 
 @triton.jit
-def store_packets(
-    ptr: tl.tensor,
-    offset: tl.tensor,
-    mask: tl.tensor,
-    data: tl.tensor,
-    LANES: tl.constexpr,
-    STREAM: tl.constexpr = False,
-) -> None:
+def store_packets(ptr: tl.tensor, offset: tl.tensor, mask: tl.tensor, data: tl.tensor, LANES: tl.constexpr) -> None:
     """The counterpart of `load_packets`."""
     offset, mask = tl.broadcast(offset, mask)
-    target, real = _flatten(offset, mask)
-    data = tl.broadcast(data, tl.expand_dims(offset, -1) + tl.arange(0, LANES))[0]
-    tl.store(
-        packet_lanes(ptr, target, LANES),
-        data.reshape(offset.numel, LANES),
-        mask=real,
-        cache_modifier=".cs" if STREAM else "",
-    )
+    target, real = _flat_pointers(ptr, offset, mask, LANES)
+    data = tl.broadcast(data, tl.expand_dims(offset, -1) + tl.arange(0, _padded(LANES)))[0]
+    data = data.reshape(offset.numel, _padded(LANES))
+    if _padded(LANES) != LANES:
+        data = data.permute(1, 0).reshape(target.shape)
+    tl.store(target, data, mask=real)

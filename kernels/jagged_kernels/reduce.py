@@ -4,7 +4,6 @@ import torch
 import triton
 import triton.language as tl
 
-from jagged_kernels import tuning
 from jagged_kernels.arithmetic import differentiate
 from jagged_kernels.backward_step import Backward
 from jagged_kernels.launch import extent_of, kernel
@@ -147,8 +146,7 @@ def reduce_fwd(
         strides = values.stride(0), 0, 0 if center is None else center.stride(0)
         # Walking backwards, the last position of an extreme is its first, which is the one that torch reports.
         fold = plan_fold(op, values.dtype, dtype, term, op in ("argmax", "argmin"))
-        steps = (strides[0] | strides[2]) & 15
-        plan = plan_spans("reduce", fold, rows, max_len, values.shape, values.itemsize, steps, tuning.active)
+        plan = plan_spans("reduce", fold, rows, max_len, values, *strides)
         extent = extent_of(values, center) | count
         launch_reduce(plan, fold, (values, None, center, None, None), strides, outs, offsets, memo, extent)
     return list(outs)
@@ -159,6 +157,6 @@ def row_sum_bwd(job: Backward, memo: Memo, dense_grad: torch.Tensor, max_len: in
     grad, values, dense, offsets = job.inputs
     fold = plan_fold("sum", grad.dtype, grad.dtype, job.constants[0], False)
     kind = "reduce" if job.values_grad is None else "gradient"
-    plan = plan_spans(kind, fold, job.rows, max_len, grad.shape, grad.itemsize, job.vector, tuning.active)
+    plan = plan_spans(kind, fold, job.rows, max_len, grad, *job.strides[:3])
     operands = grad, values, dense, job.values_grad, None
     launch_reduce(plan, fold, operands, job.strides[:3], (dense_grad,), offsets, memo, job.extent)

@@ -4,7 +4,6 @@ import torch
 import triton
 import triton.language as tl
 
-from jagged_kernels import tuning
 from jagged_kernels.launch import extent_of, kernel
 from jagged_kernels.monoids import finish, join, last_token, lift, no_tokens, plan_fold, scan_tokens
 from jagged_kernels.packets import as_matrix
@@ -65,8 +64,7 @@ def scan_fwd(
         values, factors = as_matrix(values, shape[:1]), None if factors is None else as_matrix(factors, shape[:1])
         strides = values.stride(0), 0 if factors is None else factors.stride(0), 0
         fold, extent = plan_fold(op, values.dtype, dtype, None, reverse), extent_of(values, factors) | rows
-        steps = (strides[0] | strides[1]) & 15
-        plan = plan_spans("scan", fold, rows, max_len, values.shape, values.itemsize, steps, tuning.active)
+        plan = plan_spans("scan", fold, rows, max_len, values, *strides)
         tree = launch_reduce(plan, fold, (values, factors, None, None, None), strides, None, offsets, memo, extent)
         pointers = values, factors, outs, *tree, offsets
         _scan_kernel.launch(plan.programs, pointers, (plan.shape, strides), (fold, plan.tile), plan.tile.warps, extent)

@@ -18,9 +18,10 @@ import triton.language as tl
 from jagged_kernels import tuning
 from jagged_kernels.inverse import inverse_offsets_fwd
 from jagged_kernels.monoids import Fold
-from jagged_kernels.packets import common_vector, in_range, load_packets, store_packets
+from jagged_kernels.packets import in_range, load_packets, packet_vector, store_packets
+from jagged_kernels.span_tiles import SpanTile, choose_spans
 from jagged_kernels.to_dense import row_bounds
-from jagged_kernels.tuning import SpanTile, ceil_div
+from jagged_kernels.tuning import ceil_div
 
 # Keeps the tensor that a function builds, under a key, for as long as the offsets last; one for each stream.
 Memo = Callable[[Hashable, Callable[[], torch.Tensor]], torch.Tensor]
@@ -44,24 +45,19 @@ class SpanPlan(NamedTuple):
         return memo(("inverse", pieces, piece), lambda: inverse_offsets_fwd(offsets, pieces, piece)) if pieces else None
 
 
+def plan_spans(kind: str, fold: Fold, rows: int, max_len: int, matrix: torch.Tensor, *strides: int) -> SpanPlan:
+    """For operands shaped like `matrix`, with these leading strides. `span_tiles.py` lists the kinds."""
+    total, features = matrix.shape
+    itemsize = max(matrix.itemsize, fold.dtypes[0].itemsize // 2)  # bounds the registers that a packet's state takes
+    vector = packet_vector(itemsize, features, *strides)
+    return plan_packets(kind, rows, total, max_len, features // vector, vector, itemsize, tuning.active)
+
+
 @functools.lru_cache(maxsize=256)
-def plan_spans(
-    kind: str,
-    fold: Fold,
-    rows: int,
-    max_len: int,
-    shape: torch.Size,
-    itemsize: int,
-    strides: int,
-    settings: tuning.Tuning,
+def plan_packets(
+    kind: str, rows: int, total: int, max_len: int, width: int, vector: int, itemsize: int, settings: tuning.Tuning
 ) -> SpanPlan:
-    """For a matrix of `shape`; `strides` is the operands' leading strides, or-ed together."""
-    total, features = shape
-    itemsize = max(itemsize, fold.dtypes[0].itemsize // 2)  # bounds the registers that a packet's state takes
-    tile, piece = settings.spans(
-        kind, rows, total, max_len, features, common_vector(itemsize, features, strides), itemsize
-    )
-    width = features // tile.vector
+    tile, piece = choose_spans(kind, rows, total, max_len, width, vector, itemsize, settings)
     tiles, pieces = ceil_div(width, tile.packets), ceil_div(total, piece) if piece else 0
     programs, cut_programs = (ceil_div(spans, tile.rows) * tiles for spans in (pieces + rows, pieces))
     return SpanPlan((total, rows, width, piece, pieces), tile, programs, cut_programs, tiles)
@@ -145,7 +141,7 @@ def load_tile(
     offset, mask = tl.broadcast(at * stride + spans.packet * TILE.vector, mask)
     data = load_packets(ptr, _thread_order(offset, TILE), _thread_order(mask, TILE), DTYPE, TILE.vector, FRESH)
     if ptr is not None and offset.shape[1] > 1 and TILE.depth > 1:
-        data = data.permute(1, 0, 2, 3).reshape(TILE.rows, TILE.tokens, TILE.packets, TILE.vector)
+        data = data.permute(1, 0, 2, 3).reshape(TILE.rows, TILE.tokens, TILE.packets, TILE.lanes)
     return data
 
 
@@ -168,8 +164,6 @@ def store_tiles(
     for part in tl.static_range(len(ptrs)):
         data = tiles[part]
         if offset.shape[1] > 1 and TILE.depth > 1:
-            data = data.reshape(TILE.rows, TILE.depth, TILE.tokens // TILE.depth * TILE.packets, TILE.vector)
+            data = data.reshape(TILE.rows, TILE.depth, TILE.tokens // TILE.depth * TILE.packets, TILE.lanes)
             data = data.permute(1, 0, 2, 3)
-        store_packets(
-            ptrs[part], _thread_order(offset, TILE), _thread_order(mask, TILE), data, TILE.vector, TILE.stream
-        )
+        store_packets(ptrs[part], _thread_order(offset, TILE), _thread_order(mask, TILE), data, TILE.vector)

@@ -4,7 +4,6 @@ import torch
 import triton
 import triton.language as tl
 
-from jagged_kernels import tuning
 from jagged_kernels.arithmetic import divide, exp
 from jagged_kernels.launch import extent_of, kernel
 from jagged_kernels.monoids import plan_fold, select
@@ -111,8 +110,8 @@ def spread_fwd(
     strides, extent = (x.stride(0), 0 if y is None else y.stride(0), 0), extent_of(x, y) | rows * x.size(1)
     monoid, term = _STATISTICS.get(op, ("sum", None))
     fold = plan_fold(monoid, x.dtype, dtype, term, False)
-    kind = "gradient" if statistics else "softmax"
-    plan = plan_spans(kind, fold, rows, max_len, x.shape, x.itemsize, (strides[0] | strides[1]) & 15, tuning.active)
+    kind = "gradient" if statistics else "softmax" if y is None else "softmax_bwd"
+    plan = plan_spans(kind, fold, rows, max_len, x, *strides)
     if statistics:
         given, nodes, piece_rows = (
             tuple([part.contiguous() for part in statistics]),
