@@ -11,7 +11,7 @@ from tests.cases._check import run
 from tests.cases._operands import Operands
 
 EXCUSED = {
-    "needs a GPU: test_gpu.py": "pin_memory _pin_memory record_stream",
+    "needs a GPU": "pin_memory _pin_memory record_stream",
     "has no result: test_autograd.py": "backward",
     "saving: test_serialization.py": "__reduce_ex__",
     "only raises: test_operators.py": "numpy __array__ __dlpack__",

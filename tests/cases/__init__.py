@@ -23,6 +23,9 @@ module defines, and these operands. The real ones are float64, and their gradien
 
 On one row alone, `c`, `d` and `cut` keep that row's line, and `d` and `table` stop at its length. In an expected
 expression a jagged name is a list of rows without the batch axis; a list stands for rows, and a tensor for itself.
+
+Cases also run on the CPU and the meta device whatever the machine, so a helper makes tensors on its operand's device.
+After a change here, run `python -m tests.operators_page`.
 """
 
 import dataclasses
