@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from jagged import _offsets, _torch
+from jagged import _lost_edits, _offsets, _torch
 from jagged._layout import Layout
 from jagged._tensor import (
     JaggedTensor,
@@ -18,6 +18,7 @@ from jagged._tensor import (
     mutate,
     mutate_values,
     require_editable,
+    root_values,
     unwrap,
     wrap,
 )
@@ -61,12 +62,20 @@ class Origin:
             require_editable(self.base)
         self._catch_up(recorded)
         mutate_values(x, edit, operands)
+        _lost_edits.settle(root_values(self.base), self.values)
         with torch.set_grad_enabled(recorded and self.attached):
             whole: Any = _torch.view_base(x)
             values, tokens = unwrap(whole) if torch.is_grad_enabled() else self.values, self.tokens()
             mutate(self.base, lambda base: base.index_put_((tokens,), values), [values])
         self.versions = self._current_versions()
         return x
+
+    def refresh(self) -> None:
+        """Before a reading, take in edits that the base is known to have had."""
+        if self.base._origin is not None:
+            self.base._origin.refresh()
+        if self._current_versions()[0] != self.versions[0]:
+            self._catch_up(self.base.requires_grad)
 
     def _catch_up(self, recorded: bool) -> None:
         """Take in edits that the base has had since, which writing back would otherwise undo."""
@@ -79,6 +88,7 @@ class Origin:
             )
         if own_now == own_before and (base_now != base_before or base_now is None):
             self.values.copy_(self.base._values.index_select(0, self.tokens()))
+            _lost_edits.settle(root_values(self.base), self.values)
             self.versions = self._current_versions()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 
-from jagged import _calls, _layout, _printing, _routing, _torch
+from jagged import _calls, _layout, _lost_edits, _printing, _routing, _torch
 from jagged._arguments import require_side, require_size, require_tensor
 from jagged._layout import STANDARD_AXES, Layout
 from jagged._ops import indices, padding
@@ -22,6 +22,9 @@ class Unreachable(NamedTuple):
 
     def detached(self) -> "Unreachable":
         return self
+
+    def refresh(self) -> None:
+        """Without a base there is nothing to take in."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         """A deep copy stands alone."""
@@ -70,6 +73,7 @@ class JaggedTensor(Wrapper):
 
     def values(self) -> torch.Tensor:
         """The rows end to end, `[total, *F]`. A view, through which gradients flow."""
+        make_current(self)
         if is_recorded(self):
             return _UnwrapView.apply(self)
         # As a view made without gradients it refuses an edit that needs them, which `self` would not learn of.
@@ -238,7 +242,25 @@ def borrow(values: torch.Tensor, layout: Layout) -> JaggedTensor:
 
 def unwrap(x: JaggedTensor) -> torch.Tensor:
     """The values with `x`'s history, for a rule to read. Neither edit them nor hand out a view of them."""
+    make_current(x)
     return _apply_unwrap(x) if x.requires_grad and torch.is_grad_enabled() else x._values
+
+
+def make_current(x: JaggedTensor) -> None:
+    """Before a reading: take in, or else refuse, an edit that a dense tensor would show through shared memory."""
+    if torch.compiler.is_dynamo_compiling() or (x._origin is None and not _lost_edits.watched):
+        return
+    with _torch.no_torch_function():
+        _lost_edits.require_none(root_values(x))
+        if x._origin is not None:
+            x._origin.refresh()
+
+
+def root_values(x: JaggedTensor) -> torch.Tensor:
+    """The values that `x` stands for a part of, through any linked slices."""
+    while x._origin is not None and not isinstance(x._origin, Unreachable):
+        x = x._origin.base
+    return x._values
 
 
 def mutate(x: JaggedTensor, edit: Callable[[torch.Tensor], object], operands: Sequence[Any] = ()) -> JaggedTensor:
@@ -258,6 +280,11 @@ def mutate_values(x: JaggedTensor, edit: Callable[[torch.Tensor], object], opera
     return _Rebase.apply(x, values)
 
 
+def is_editable(x: JaggedTensor) -> bool:
+    """Whether autograd could follow an edit."""
+    return not (_torch.refuses_edits(x) or (x.requires_grad and _torch.view_base(x).is_leaf))
+
+
 def require_editable(x: JaggedTensor) -> None:
     """Refuse an edit that is to be recorded, if autograd could not follow it."""
     if _torch.refuses_edits(x):
@@ -265,7 +292,7 @@ def require_editable(x: JaggedTensor) -> None:
             "this JaggedTensor is a view of values that autograd cannot follow through an inplace edit; "
             "clone() it first, or use the out-of-place operator"
         )
-    if x.requires_grad and _torch.view_base(x).is_leaf:
+    if not is_editable(x):
         raise RuntimeError("a leaf JaggedTensor that requires grad, or a view of one, is used in an in-place operation")
 
 

@@ -31,6 +31,7 @@ WITHOUT_HISTORY = [
     "x[:, 1:].detach().mul_(2); x[:, :1].data.add_(1); x[:, 2:].chunk(2, -1)[1].zero_()",
     "a, b = x[:, :2], x[:, 1:]; a.add_(1); b.mul_(2); a.neg_()",
     "y = x[:, 1:][:, :2]; x.fill_(3); y.add_(1)",
+    "y = x[:, 1:]; y.tolist(); y.mul_(2); y[0].sum(); x.add_(1); y.neg_()",
     "torch.neg(x[:, :-1].clone(), out=x[:, 1:])",
 ]
 
@@ -73,11 +74,56 @@ def test_edits_through_slices_of_the_batch(mode):
         assert x.tolist() == [[10, 20], [-2], [-4, 95], [61]]
 
 
+def test_a_slice_shows_later_edits_of_its_base():
+    x = jagged.from_rows([[1, 2, 3], [4]])
+    tail, last = x[:, 1:], x[:, 1:][:, 1:]
+    x.neg_()
+    assert last.clone().tolist() == [[-3], []] and tail.sum(1).tolist() == [-5, 0]
+
+
 def test_contiguous_and_deep_copies_stand_alone():
     labels = jagged.from_rows([[1, 2, 0], [3, 0]])
     for shifted in (labels[:, 1:].contiguous(), copy.deepcopy(labels[:, 1:])):
         shifted[shifted == 0] = -100
         assert shifted.tolist() == [[2, -100], [-100]] and labels.tolist() == [[1, 2, 0], [3, 0]]
+
+
+def test_autograd_follows_an_edit_of_consecutive_rows():
+    values = randn(8, 2, requires_grad=True)
+    hidden = jagged.from_lengths(values, LENGTHS) * 1
+    hidden[1:3] *= 2
+    hidden[2:].mul_(3)
+    hidden.sum().backward()
+    assert values.grad[:, 0].tolist() == [1, 1, 1, 1, 6, 6, 6, 3]
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("read", ["x + 1", "x.mT.clone()", "x.values()", "x.to_dense()", "x.argsort(1)"])
+@pytest.mark.parametrize(
+    "edit", ["x[:, 0].zero_()", "x.mT[..., -1][0] = 5", "x[:, 1:].select(1, 0).mul_(2)", "x[::2][0].zero_()"]
+)
+def test_a_lost_edit_is_reported_once(edit, read, mode):
+    with mode():
+        x = random_rows([2, 3], 2)
+        edited(edit, x, None)
+        with pytest.raises(RuntimeError, match=r"x\[:, 0\] = 0"):
+            edited(read, x, None)
+        edited(read, x, None)
+
+
+def test_an_edit_of_a_column_that_is_assigned_or_copied_is_not_lost():
+    x = jagged.from_rows([[1, 2], [3, 4, 5]])
+    x[:, 0] += 10
+    x[:, 1:][:, -1] *= 2
+    x[:, 0].clone().zero_()
+    x[:, [0]].zero_()
+    assert x.tolist() == [[11, 4], [13, 4, 10]]
+
+
+def read_after_an_edit_of_the_base(x):
+    y = x[:, 1:]
+    x.mul_(2)
+    return y + 1
 
 
 def after_an_edit_of_the_base(x):
@@ -90,7 +136,8 @@ def after_an_edit_of_the_base(x):
     "scenario",
     [
         lambda x: x[:, 1:].mul_(2),
-        lambda x: (x * 1)[1:].mul_(2),
+        lambda x: x[1:].mul_(2),
+        lambda x: read_after_an_edit_of_the_base(x * 1),
         lambda x: (x * 1)[:, 1:].values().mul_(2),
         lambda x: after_an_edit_of_the_base(x * 1),
         lambda x: torch.no_grad()(lambda h: h[:, 1:])(x * 1).mul_(2),

@@ -9,7 +9,7 @@ import torch
 from jagged import _offsets
 from jagged._layout import Layout, contiguous_strides
 from jagged._routing import Builtin, implements, unsupported
-from jagged._tensor import JaggedTensor, build, unwrap, wrap
+from jagged._tensor import JaggedTensor, build, make_current, unwrap, wrap
 
 dispatch_rule = functools.partial(implements, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
 
@@ -27,6 +27,7 @@ def _layout_on(x: JaggedTensor, device: torch.device, non_blocking: bool) -> Lay
 def copy(func: Any, x: JaggedTensor, *args: Any, memory_format: Any = None, **kwargs: Any) -> JaggedTensor:
     if memory_format not in (None, torch.preserve_format, torch.contiguous_format):
         raise unsupported(func, f"with {memory_format}")
+    make_current(x)
     contiguous = memory_format is torch.contiguous_format or x.is_contiguous()
     values = func(x._values, *args, memory_format=torch.contiguous_format if contiguous else None, **kwargs)
     layout = _layout_on(x, values.device, kwargs.get("non_blocking", False))

@@ -9,7 +9,7 @@ from jagged._layout import STANDARD_AXES
 from jagged._routing import implements, unsupported
 from jagged._rules.broadcasting import align, per_value
 from jagged._signatures import Call
-from jagged._tensor import JaggedTensor
+from jagged._tensor import JaggedTensor, unwrap
 
 
 @implements("embedding_bag", dispatch=False)
@@ -27,7 +27,7 @@ def embedding_bag(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         if weights.dim() != 2:
             raise ValueError(f"embedding_bag: per_sample_weights {list(weights.shape)} must match {list(ids.shape)}")
         weights = per_value(align(func, (ids, weights))[1][1], ids, 2)
-    return call.run(input=ids._values, offsets=_safe_offsets(ids), per_sample_weights=weights, include_last_offset=True)
+    return call.run(input=unwrap(ids), offsets=_safe_offsets(ids), per_sample_weights=weights, include_last_offset=True)
 
 
 def _safe_offsets(ids: JaggedTensor) -> torch.Tensor:

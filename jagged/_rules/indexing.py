@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from jagged import _lost_edits
 from jagged._arguments import positive_dim
 from jagged._layout import STANDARD_AXES
 from jagged._ops import padding
@@ -17,7 +18,7 @@ from jagged._rules.rows import in_logical_order, pick_rows, row_of, span_of
 from jagged._rules.selection import AxisIndex, Selection, assign, of_tokens, select
 from jagged._rules.slicing import checked_slice, is_whole, linked_rows, slice_axis
 from jagged._rules.structure import ALL, implements_on_rows
-from jagged._tensor import JaggedTensor, mutate, unwrap, wrap
+from jagged._tensor import JaggedTensor, mutate, root_values, unwrap, wrap
 
 _INDEX_DTYPES = (torch.int64, torch.int32)
 
@@ -152,6 +153,11 @@ def _masks_values(x: torch.Tensor, index: Any) -> bool:
     return x._layout.axes == index._layout.axes == STANDARD_AXES and index.dim() <= x.dim()
 
 
+def _marks(func: Any, x: JaggedTensor, mask: JaggedTensor) -> torch.Tensor:
+    fitted_mask(func, x, mask, 0)
+    return unwrap(mask)
+
+
 @implements("__getitem__", dispatch=False)
 def getitem(func: Any, x: torch.Tensor, index: Any) -> torch.Tensor:
     if isinstance(x, JaggedTensor):
@@ -161,7 +167,7 @@ def getitem(func: Any, x: torch.Tensor, index: Any) -> torch.Tensor:
             if type(index) is torch.Tensor and index.dim() == 1 and index.dtype in _INDEX_DTYPES:
                 return pick_rows("__getitem__", x, _as_entry("__getitem__", x, index), wrap_negatives=True)
         if _masks_values(x, index):
-            return unwrap(x)[JaggedTensor._plain(fitted_mask(func, x, index, 0))]
+            return unwrap(x)[_marks(func, x, index)]
     entries = _entries(name_of(func), x, index)
     if (picked := _one_row(func, x, entries)) is not None:
         return row_of(x, picked[0])[picked[1]]  # type: ignore[arg-type]
@@ -172,7 +178,10 @@ def getitem(func: Any, x: torch.Tensor, index: Any) -> torch.Tensor:
         rows = indices[x._layout.axes[0]]
         if isinstance(rows, torch.Tensor) and rows.dim() == 1:
             return pick_rows(name_of(func), x, rows, wrap_negatives=True)
-    return _selection(func, x, indices).read(x)
+    result = _selection(func, x, indices).read(x)
+    if isinstance(x, JaggedTensor) and not any(isinstance(index, torch.Tensor) for index in indices):
+        return _lost_edits.watch(root_values(x), result)
+    return result
 
 
 @implements("__setitem__", dispatch=False)
@@ -180,13 +189,15 @@ def setitem(func: Any, x: torch.Tensor, index: Any, value: Any, accumulate: bool
     entries = _entries(name_of(func), x, index)
     if not any(isinstance(operand, JaggedTensor) for operand in (x, *(entry for _, entry in entries))):
         raise unsupported(func, "as the source of an assignment to a dense tensor")
+    if isinstance(x, JaggedTensor):
+        _lost_edits.settle(root_values(x), value)
     if (picked := _one_row(func, x, entries)) is not None:
         if accumulate:
             raise unsupported(func, "with `accumulate` and a 0-D index of rows")
         _assign_in_row(func, x, *picked, value)  # type: ignore[arg-type]
     elif _masks_values(x, index) and isinstance(value, (int, float, complex)):  # needs no count, and so no read
         assert isinstance(x, JaggedTensor)
-        marks = JaggedTensor._plain(fitted_mask(func, x, index, 0)).to(x.device)
+        marks = _marks(func, x, index).to(x.device)
         mutate(x, lambda values: values.masked_fill_(marks[(..., *[None] * (values.dim() - marks.dim()))], value))
     else:
         x, indices = _resolve(func, x, entries, to_assign=True)

@@ -11,13 +11,13 @@ from jagged._routing import Builtin, implements, name_of, unsupported
 from jagged._rules.axes import implements_along
 from jagged._rules.broadcasting import align
 from jagged._rules.structure import measured_layout, require_readable
-from jagged._tensor import JaggedTensor, build, wrap
+from jagged._tensor import JaggedTensor, build, unwrap, wrap
 
 
 def coordinates(op: str, x: JaggedTensor) -> torch.Tensor:
     """The indices `[N, rank]` of the elements that are not zero. Reads the device."""
     offsets = require_readable(op, x._offsets)
-    token, *features = x._values.nonzero().unbind(1)
+    token, *features = unwrap(x).nonzero().unbind(1)
     row = x.inverse_offsets().index_select(0, token).long()
     columns = x._layout.arrange(row, token - offsets.index_select(0, row), features)
     found = torch.stack(columns, 1)

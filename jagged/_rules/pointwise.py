@@ -132,7 +132,7 @@ def equal(func: Any, left: torch.Tensor, other: torch.Tensor) -> bool:
     if not (isinstance(left, JaggedTensor) and isinstance(other, JaggedTensor)):
         raise unsupported(func, "and a dense tensor")
     same_rows = left._layout.axes == other._layout.axes and torch.equal(left._offsets, other._offsets)
-    return same_rows and torch.equal(left._values, other._values)
+    return same_rows and torch.equal(unwrap(left), unwrap(other))
 
 
 @implements("allclose", derivative=Builtin.ABSENT)

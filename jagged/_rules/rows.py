@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from jagged import _offsets, _torch
+from jagged import _lost_edits, _offsets, _torch
 from jagged._backend import launchers_for
 from jagged._layout import Layout
 from jagged._ops.runs import Runs, copy_runs
 from jagged._routing import Builtin, implements
 from jagged._rules.structure import derived_layout, missing_row, require_readable, upload
-from jagged._tensor import JaggedTensor, is_recorded, unwrap, wrap
+from jagged._tensor import JaggedTensor, is_recorded, root_values, unwrap, wrap
 from jagged_kernels import twins
 
 
@@ -31,14 +31,22 @@ def in_logical_order(x: JaggedTensor, row: torch.Tensor) -> torch.Tensor:
     return row.movedim(0, position) if position else row
 
 
+def _values_for_rows(x: JaggedTensor) -> torch.Tensor:
+    """An edit of a row of a linked slice would not reach its base."""
+    values, root = x.values(), root_values(x)
+    if root is not x._values:
+        _lost_edits.watch(root, x._values)
+    return values
+
+
 def row_of(x: JaggedTensor, index: int) -> torch.Tensor:
     start, stop = span_of(x, index)
-    return in_logical_order(x, x.values().narrow(0, start, stop - start))
+    return in_logical_order(x, _values_for_rows(x).narrow(0, start, stop - start))
 
 
 def rows_of(x: JaggedTensor) -> tuple[torch.Tensor, ...]:
     lengths = _offsets.host_copy(x._offsets).diff().tolist()
-    return tuple(in_logical_order(x, row) for row in x.values().split_with_sizes(lengths)) if lengths else ()
+    return tuple(in_logical_order(x, row) for row in _values_for_rows(x).split_with_sizes(lengths)) if lengths else ()
 
 
 @implements("tolist", dispatch=False)
@@ -47,9 +55,10 @@ def tolist(func: Any, x: JaggedTensor) -> list[Any]:
     return [row.tolist() for row in rows_of(x.detach().cpu())]  # type: ignore[arg-type]
 
 
-@implements("_local_scalar_dense", front=False, derivative=Builtin.ABSENT)
-def item(func: Any, x: JaggedTensor) -> Any:
-    return x._values.item()
+@implements("_local_scalar_dense", "_is_any_true", "_is_all_true", front=False, derivative=Builtin.ABSENT)
+def of_all_values(func: Any, x: JaggedTensor) -> Any:
+    """`item`, and the tests by which anomaly detection and `torch.distributions` check a tensor."""
+    return func(x._values)
 
 
 def plan_picks(
@@ -83,7 +92,7 @@ def plan_picks(
     return picked, Runs(total, offsets, starts), takers if with_repeats == total else None
 
 
-def _runs_back(x: JaggedTensor, runs: Runs, takers: torch.Tensor) -> Runs:
+def runs_back(x: JaggedTensor, runs: Runs, takers: torch.Tensor) -> Runs:
     """A row that nobody took starts at the end of the picks, and so reads zeros."""
     return Runs(x._values.size(0), x._offsets, runs.offsets.index_select(0, upload(takers, x.device)))
 
@@ -92,7 +101,7 @@ def pick_rows(op: str, x: JaggedTensor, index: torch.Tensor, wrap_negatives: boo
     """A copy of the rows `index [K]`."""
     values = unwrap(x)
     layout, runs, takers = plan_picks(op, x, index, wrap_negatives, values.requires_grad)
-    return wrap(copy_runs(values, runs, None if takers is None else _runs_back(x, runs, takers)), layout)
+    return wrap(copy_runs(values, runs, None if takers is None else runs_back(x, runs, takers)), layout)
 
 
 def reorder_rows(x: JaggedTensor, order: Callable[[torch.Tensor], torch.Tensor], times: int = 1) -> JaggedTensor:
@@ -102,5 +111,5 @@ def reorder_rows(x: JaggedTensor, order: Callable[[torch.Tensor], torch.Tensor],
     runs, back = Runs(total, layout.offsets, order(x._offsets[:-1]).contiguous()), None
     if times == 1 and is_recorded(x):
         rows = torch.arange(layout.rows, device=x.device)
-        back = _runs_back(x, runs, rows.scatter(0, order(rows), rows))
+        back = runs_back(x, runs, rows.scatter(0, order(rows), rows))
     return wrap(copy_runs(unwrap(x), runs, back), layout)

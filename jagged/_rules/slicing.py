@@ -1,6 +1,7 @@
 """Slices and splits of the batch and ragged axes.
 
-Consecutive whole rows are a view. Any other slice is a copy that stays linked to its base: see `jagged._origin`.
+Consecutive whole rows are a view, unless autograd may have to follow their edits. Any other slice is a copy that
+stays linked to its base: see `jagged._origin`.
 """
 
 import functools
@@ -18,9 +19,9 @@ from jagged._ops.runs import copy_runs
 from jagged._origin import linked_copy
 from jagged._routing import implements, name_of, unsupported
 from jagged._rules import views
-from jagged._rules.rows import plan_picks
+from jagged._rules.rows import plan_picks, runs_back
 from jagged._rules.structure import ALL, host_offsets, measured_layout, require_lengths, window
-from jagged._tensor import JaggedTensor, Unreachable, unwrap, wrap
+from jagged._tensor import JaggedTensor, Unreachable, is_editable, is_recorded, unwrap, wrap
 
 Bound = torch.Tensor | int | None
 
@@ -50,16 +51,18 @@ def slice_axis(op: str, x: JaggedTensor, dim: int, where: slice) -> JaggedTensor
         first, count = span_in_rows(host_offsets(op, x).diff(), where.start, where.stop)
         return _linked_cut(x, first, count, _longest_slice(where, x._layout.max_len), where.step or 1)
     rows = range(x._layout.rows)[where]
-    if rows.step == 1:
+    if rows.step == 1 and not (is_recorded(x) and is_editable(x)):
         return _row_ranges(op, x, [rows.start, rows.start + len(rows)])[0]
     return linked_rows(op, x, where)
 
 
 def linked_rows(op: str, x: JaggedTensor, where: slice) -> JaggedTensor:
     """A slice of the batch axis as a linked copy, whose edits autograd can follow."""
-    layout, runs, _ = plan_picks(op, x, torch.arange(x._layout.rows, device="cpu")[where], wrap=False)
-    tokens = runs.tokens()
-    return linked_copy(x, layout, lambda values: values.index_select(0, tokens), lambda: tokens)
+    host_offsets(op, x)  # with which planning reads nothing more
+    rows = torch.arange(x._layout.rows, device="cpu")[where]
+    layout, runs, takers = plan_picks(op, x, rows, wrap=False, with_takers=is_recorded(x))
+    back = None if takers is None else runs_back(x, runs, takers)
+    return linked_copy(x, layout, lambda values: copy_runs(values, runs, back), runs.tokens)
 
 
 def _row_ranges(op: str, x: JaggedTensor, cuts: Sequence[int]) -> list[JaggedTensor]:

@@ -13,7 +13,7 @@ from jagged._tensor import JaggedTensor, unwrap, wrap
 
 def sorted_tokens(x: JaggedTensor, descending: bool) -> torch.Tensor:
     """For each feature, the tokens `[total, *F]` in the order that sorts every row."""
-    by_value = x._values.argsort(dim=0, descending=descending, stable=True)
+    by_value = unwrap(x).argsort(dim=0, descending=descending, stable=True)
     return by_value.gather(0, x.inverse_offsets()[by_value].argsort(dim=0, stable=True))
 
 

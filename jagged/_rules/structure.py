@@ -13,7 +13,7 @@ from jagged._ops.indices import inverse_offsets
 from jagged._ops.runs import Runs
 from jagged._routing import Builtin, Rule, implements
 from jagged._rules.axes import DimArgument, in_place
-from jagged._tensor import JaggedTensor
+from jagged._tensor import JaggedTensor, unwrap
 
 ALL = slice(None)
 
@@ -148,7 +148,7 @@ def one_for_each_value(op: str, x: JaggedTensor, operand: torch.Tensor, name: st
     if isinstance(operand, JaggedTensor):
         layout.require_same_rows(operand._layout, op)
         if all(size == 1 for size in operand._values.shape[1:]):
-            return operand._values.reshape(total)
+            return unwrap(operand).reshape(total)
     elif operand.dim() <= 2:
         rows, columns = (1, 1, *operand.shape)[-2:]
         if rows in (1, layout.rows) and (columns == 1 or columns >= layout.max_len):
