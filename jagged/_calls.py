@@ -9,6 +9,8 @@ from jagged import _routing, _torch
 from jagged._routing import Builtin
 from jagged._wrapper import Wrapper
 
+_FIRST_OPERANDS = ("condition", "input", "self", "tensors", "A", "x")
+
 
 def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: bool) -> Any:
     """Run an ATen operator below autograd. `recording` says whether autograd is on above."""
@@ -49,7 +51,8 @@ def pass_through(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def run_rule(rule: _routing.Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Spare rules three spellings: a first operand given by keyword, `axis=` for `dim=`, and `out=`."""
     kwargs = {"dim" if key == "axis" else key: value for key, value in kwargs.items()}
-    if not args and (first := next((key for key in ("condition", "input", "self", "tensors") if key in kwargs), None)):
+    first = None if args else next((key for key in _FIRST_OPERANDS if key in kwargs), None)
+    if first and not (first == "x" and "y" in kwargs):  # `trapezoid` takes `y` first
         args = [kwargs.pop(first)]
     out = kwargs.pop("out", None)
     if out is None:
@@ -57,8 +60,16 @@ def run_rule(rule: _routing.Rule, func: Any, args: Sequence[Any], kwargs: dict[s
     if not any(isinstance(operand, Wrapper) for operand in _tensors_in((*args, *kwargs.values()))):
         raise _routing.unsupported(func, "as the `out` of dense operands")
     result = rule(getattr(func, "overloadpacket", func), *args, **kwargs)
-    if not isinstance(result, torch.Tensor) or isinstance(result, Wrapper) != isinstance(out, Wrapper):
-        raise _routing.unsupported(func, "unless `out` is one tensor, jagged exactly when the result is")
+    results, outs = _tensors_in([result]), _tensors_in([out])
+    if [isinstance(part, Wrapper) for part in results] != [isinstance(part, Wrapper) for part in outs]:
+        raise _routing.unsupported(func, "unless `out` has a tensor for each result, jagged exactly when that is")
+    written = [_write(func, *pair) for pair in zip(results, outs, strict=True)]
+    return written[0] if isinstance(result, torch.Tensor) else type(result)(written)
+
+
+def _write(func: Any, result: torch.Tensor, out: torch.Tensor) -> Any:
+    if not isinstance(out, Wrapper) and not out.numel():
+        out.resize_(result.shape)
     if result.shape != out.shape or not torch.can_cast(result.dtype, out.dtype):
         raise ValueError(
             f"{_routing.name_of(func)}: the result, {result.dtype} {list(result.shape)}, does not fit `out`, "

@@ -141,6 +141,11 @@ def l1_loss_weight() -> torch.Tensor | None:
     return None if frame is None else frame.f_locals["weight"]
 
 
+def implicit_softmax_dim(name: str, rank: int) -> int:
+    """The axis that `F.softmax` and its kin take if they are given none. Warns as they do."""
+    return torch.nn.functional._get_softmax_dim(name, rank, 5)  # type: ignore[attr-defined, no-any-return]
+
+
 def run_eagerly(method: Any) -> None:
     """After a graph break, keep Dynamo out of `method` and all that it calls, at no cost to a call."""
     set_code_exec_strategy(method.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))

@@ -166,9 +166,10 @@ def _row_scores(call: Call) -> Any:
 
 
 def _rounded(loss: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Back in the input's dtype, except under autocast, where torch's losses give float32."""
+    """Back in the input's dtype if that is floating point, except under autocast, where torch's losses give float32."""
     kind = loss.device.type
-    return loss if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind) else loss.to(dtype)
+    in_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return loss.to(dtype) if dtype.is_floating_point and not in_autocast else loss
 
 
 def _weighted(call: Call, terms: Any) -> Any:

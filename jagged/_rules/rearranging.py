@@ -90,6 +90,17 @@ def _rolled(x: JaggedTensor, shift: int, dim: int) -> JaggedTensor:
     return _on_features(x, lambda values: values.roll(shift, x._layout.values_dim(dim)))
 
 
+@implements("fft_fftshift", "fft_ifftshift", dispatch=False)
+def fftshift(func: Any, x: JaggedTensor, dim: Any = None) -> JaggedTensor:
+    sign = 1 if name_of(func) == "fft_fftshift" else -1
+    for axis in range(x.dim()) if dim is None else [positive_dim(d, x.dim(), name_of(func)) for d in one_list(dim)]:
+        if axis == x._layout.axes[1]:
+            x = _reindexed(x, lambda position, length: (position - sign * (length // 2)) % length)
+        else:
+            x = _rolled(x, sign * (x.size(axis) // 2), axis)
+    return x
+
+
 def _stretched(x: JaggedTensor, times: int, source: Source) -> JaggedTensor:
     total = x._values.size(0) * times
     return _reindexed(x, source, derived_layout(x, lambda lengths: lengths * times, total, x.max_len * times), total)

@@ -1,10 +1,12 @@
 """Route a reduction by its axes: features only, the ragged axis, or all real values at once."""
 
 import functools
+import math
 from typing import Any
 
 import torch
 
+from jagged import _torch
 from jagged._layout import STANDARD_AXES
 from jagged._ops import padding
 from jagged._routing import Builtin, implements, name_of, unsupported
@@ -64,7 +66,6 @@ implements(
     *"var std var_mean std_mean nansum nanmean median nanmedian".split(),
     derivative=_SOUND,
 )(functools.partial(reduce, _FIRST))
-implements("mode", derivative=_SOUND)(functools.partial(reduce, DimArgument(1, -1)))
 implements("kthvalue", derivative=_SOUND)(functools.partial(reduce, DimArgument(2, -1)))
 implements("linalg_vector_norm", derivative=_SOUND)(functools.partial(reduce, _SECOND))
 
@@ -83,8 +84,21 @@ def norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     of_vector = order in (None, "fro") or (dims is not None and len(dims) == 1)
     of_matrix = order == "nuc" or (name_of(func) == "linalg_norm" and not of_vector)
     if of_matrix and (dims is None or any(axis in dims for axis in x._layout.axes)):
+        if order in (1, -1, math.inf, -math.inf) and dims and len(dims) == 2 and x._layout.axes[0] not in dims:
+            return _extreme_sum(
+                x, order, dims, *args[2:], **{k: v for k, v in kwargs.items() if k not in ("ord", "dim")}
+            )
         raise unsupported(func, f"as a matrix norm {axis_name(x._layout, dims)}")
     return reduce(_SECOND, func, x, *args, **kwargs)
+
+
+def _extreme_sum(x: JaggedTensor, order: float, dims: list[int], keepdim: bool = False, dtype: Any = None) -> Any:
+    """A matrix norm of order 1 or infinity is the largest sum of magnitudes; of their negatives, the least."""
+    summed, compared = dims if abs(order) == 1 else dims[::-1]
+    with _torch.torch_function_on():
+        sums = torch.linalg.vector_norm(x, 1, summed, keepdim=True, dtype=dtype)
+        found = torch.linalg.vector_norm(sums, math.copysign(math.inf, order), compared, keepdim=True)
+    return found if keepdim else found.squeeze(dims)
 
 
 @implements("dist", dispatch=False)

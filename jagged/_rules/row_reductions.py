@@ -35,7 +35,7 @@ class Reduction(NamedTuple):
     def pair(self, results: Sequence[torch.Tensor], keepdim: bool) -> Any:
         return getattr(torch.return_types, self.name)([self.dense(result, keepdim) for result in results])
 
-    def count(self, flags: torch.Tensor) -> torch.Tensor:
+    def tally(self, flags: torch.Tensor) -> torch.Tensor:
         return reduce(flags, self.rows, "sum", torch.int64)
 
 
@@ -70,7 +70,7 @@ def _without_nans(call: Reduction, keepdim: bool = False, *, dtype: torch.dtype 
     values = values.masked_fill(missing, 0)
     if call.name == "nansum":
         return _accumulate("sum", call._replace(values=values), keepdim, dtype=dtype)
-    return call.dense((reduce(values, call.rows, "sum", wide_dtype(dtype)) / call.count(~missing)).to(dtype), keepdim)
+    return call.dense((reduce(values, call.rows, "sum", wide_dtype(dtype)) / call.tally(~missing)).to(dtype), keepdim)
 
 
 def _logsumexp(call: Reduction, keepdim: bool = False) -> torch.Tensor:
@@ -83,7 +83,7 @@ def _extreme(op: str, call: Reduction, keepdim: bool = False) -> torch.Tensor:
 
 
 def _both_extremes(call: Reduction, *, keepdim: bool = False) -> Any:
-    return torch.return_types.aminmax([_extreme(op, call, keepdim) for op in ("min", "max")])
+    return torch.return_types.aminmax((_extreme("min", call, keepdim), _extreme("max", call, keepdim)))
 
 
 def _extreme_and_position(call: Reduction, keepdim: bool = False) -> Any:
@@ -100,7 +100,7 @@ def _truth(op: str, call: Reduction, keepdim: bool = False) -> torch.Tensor:
 
 
 def _count_nonzero(call: Reduction) -> torch.Tensor:
-    return call.dense(call.count(call.values.bool()), False)
+    return call.dense(call.tally(call.values.bool()), False)
 
 
 def _power(base: torch.Tensor, exponent: float) -> torch.Tensor:
@@ -149,7 +149,7 @@ def _norm(
 
 def _last_rank(call: Reduction) -> tuple[torch.Tensor, torch.Tensor]:
     """The rank of the largest value that counts; and whether the result is NaN, which sorts last."""
-    nans = call.count(require_real(call.name, call.values).isnan())
+    nans = call.tally(require_real(call.name, call.values).isnan())
     last = call.rows.lengths(nans) - 1
     return (last - nans, last < nans) if call.name.startswith("nan") else (last, (nans > 0) | (last < 0))
 

@@ -1,4 +1,4 @@
-"""Softmax, scans and the other operators that keep the axis along which they work."""
+"""Softmax and scans, which keep the axis along which they work."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from jagged._ops.reduce import reduce
 from jagged._ops.rows import Rows
 from jagged._ops.scan import scan
 from jagged._ops.softmax import softmax, softmax_gradient
-from jagged._routing import Builtin, Rule, name_of
+from jagged._routing import Builtin, name_of
 from jagged._rules.axes import DimArgument, implements_along, one_operand, several_operands
 from jagged._rules.broadcasting import align, common_layout, per_value, wrap_all
 from jagged._rules.dtypes import convert, require_real
@@ -63,12 +63,15 @@ _DIM = DimArgument(1)
 
 
 def along_one_axis(along_rows: Callable[..., Any], func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
+    if func in (F.softmax, F.log_softmax, F.softmin) and kwargs.get("dim") is None:
+        kwargs["dim"] = _torch.implicit_softmax_dim(name_of(func), x.dim())
     if type(x) is not JaggedTensor or _DIM.read(func, (x, *args), kwargs, x.dim()) != [x._layout.axes[1]]:
         return one_operand(_DIM, func, x, *args, **kwargs)
     layout, (rest, options) = x._layout, _DIM.without((x, *args), kwargs)
     return wrap_all(along_rows(unwrap(x), Rows(layout.offsets, layout.max_len), *rest, **options), layout)
 
 
+_along_rows: Any
 for _names, _along_rows in [
     ("softmax special_softmax", functools.partial(_softmax, "softmax")),
     ("log_softmax special_log_softmax", functools.partial(_softmax, "log_softmax")),
@@ -98,46 +101,3 @@ def softmax_backward(func: Any, grad_output: torch.Tensor, output: torch.Tensor,
     grad, result = (per_value(operand, x, rank) for operand in align(func, (grad_output, output))[1])
     op = name_of(func).removeprefix("_").removesuffix("_backward_data")
     return wrap(softmax_gradient(grad, result, Rows(layout.offsets, layout.max_len), op, input_dtype), layout)
-
-
-# Along the ragged axis these are spelled in operators that have rules. Each mirrors torch's signature.
-
-
-def _normalize(input: torch.Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> torch.Tensor:
-    return input / input.norm(p, dim, keepdim=True).clamp_min(eps)
-
-
-def _cosine_similarity(x1: torch.Tensor, x2: torch.Tensor, dim: int = 1, eps: float = 1e-8) -> torch.Tensor:
-    first, second = (_normalize(x.to(torch.result_type(x1, x2)), 2, dim, eps) for x in torch.broadcast_tensors(x1, x2))
-    return (first * second).sum(dim)
-
-
-def _vecdot(x: torch.Tensor, y: torch.Tensor, *, dim: int = -1) -> torch.Tensor:
-    return (x.conj() * y).sum(dim)
-
-
-def _gumbel_softmax(logits: torch.Tensor, tau: float = 1, hard: bool = False, eps: float = 0, dim: int = -1) -> Any:
-    soft = F.softmax((logits - torch.empty_like(logits).exponential_().log()) / tau, dim)
-    if not hard:
-        return soft
-    position = torch.ones_like(soft, dtype=torch.int64).cumsum(dim) - 1
-    return (position == soft.argmax(dim, keepdim=True)).to(soft.dtype) - soft.detach() + soft
-
-
-def composite(
-    along_rows: Callable[..., Any], along_features: Rule, dim: DimArgument, func: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    _, layout, rank = common_layout(func, [*args, *kwargs.values()])
-    if layout.axes[1] not in (dim.read(func, args, kwargs, rank) or ()):
-        return along_features(dim, func, *args, **kwargs)
-    with _torch.torch_function_on():
-        return along_rows(*args, **kwargs)
-
-
-for _names, _spelling in {
-    "normalize": (_normalize, one_operand, DimArgument(2, 1)),
-    "gumbel_softmax": (_gumbel_softmax, one_operand, DimArgument(4, -1)),
-    "cosine_similarity": (_cosine_similarity, several_operands, DimArgument(2, 1)),
-    "linalg_vecdot": (_vecdot, several_operands, DimArgument(2, -1)),
-}.items():
-    implements_along(_names)(functools.partial(composite, *_spelling))

@@ -15,10 +15,11 @@ import torch
 from jagged import _offsets, _torch
 from jagged._arguments import one_list, positive_dim
 from jagged._folded import fold
-from jagged._layout import Layout, contiguous_strides, resolve_sizes
-from jagged._routing import Builtin, implements, name_of, unsupported
+from jagged._layout import STANDARD_AXES, Layout, contiguous_strides, resolve_sizes
+from jagged._routing import Builtin, front_rules, implements, name_of, unsupported
 from jagged._rules.axes import require_features
 from jagged._rules.rows import row_of, rows_of
+from jagged._rules.structure import derived_layout, require_lengths
 from jagged._tensor import JaggedTensor, borrow, build, is_recorded, unwrap
 
 view_rule = functools.partial(implements, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
@@ -111,12 +112,18 @@ def squeeze(func: Any, x: JaggedTensor, dim: int | Sequence[int] | None = None) 
 
 @front_rule("squeeze")
 def squeeze_features(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Tensor:
-    """The ragged axis stays even at size 1, and the batch axis goes only if it is named."""
+    """The batch and ragged axes go only if they are named."""
     dim = one_list(*listed, *named.values()) if listed or named else None
     dims = _squeezed_dims(x, dim)
     features = [axis for axis in dims if axis not in x._layout.axes]
     squeezed: Any = torch.ops.aten.squeeze.dims(x, features)
-    return row_of(squeezed, 0) if dim is not None and x._layout.axes[0] in dims else squeezed
+    drops_batch, drops_ragged = (dim is not None and axis in dims for axis in x._layout.axes)
+    if not drops_ragged:
+        return row_of(squeezed, 0) if drops_batch else squeezed
+    require_lengths("squeeze", x, 1, "position 0 of the ragged axis")
+    batch, ragged = squeezed._layout.axes
+    column = front_rules["select"](torch.select, squeezed, ragged, 0)
+    return column.squeeze(batch - (ragged < batch)) if drops_batch else column
 
 
 @view_rule("expand")
@@ -231,6 +238,22 @@ def _folded(x: JaggedTensor, values: torch.Tensor, shape: Sequence[int], copy: b
     return None
 
 
+def _lengthened(x: JaggedTensor, shape: Sequence[int], copy: bool) -> JaggedTensor | None:
+    """Longer rows, if `shape` merges the first feature axes of `[B, j, *F]` into the ragged axis.
+
+    Any other regrouping could as well mean that the ragged axis moves, as in `view(B, C, T)`.
+    """
+    layout, features = x._layout, x.shape[2:]
+    for count in range(1, len(features) + 1) if layout.axes == STANDARD_AXES else ():
+        times, kept = math.prod(features[:count]), features[count:]
+        merged = layout.rows, layout.max_len * times, *kept
+        if len(shape) == len(merged) and all(size in (-1, own) for size, own in zip(shape, merged, strict=True)):
+            values, total = unwrap(x), x._values.size(0) * times
+            rows = derived_layout(x, functools.partial(torch.mul, other=times), total, merged[1])
+            return pieces_of(x, [(values.reshape if copy else values.view)(total, *kept)], rows)[0]
+    return None
+
+
 def _cannot_reshape(func: Any, x: JaggedTensor, shape: Sequence[int]) -> Exception:
     if resolve_sizes(shape, x.numel()) is None:
         return ValueError(f"{name_of(func)}: shape {list(shape)} is invalid for a tensor of shape {list(x.shape)}")
@@ -265,6 +288,8 @@ def reshape(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Ten
     if may_fold and (folded := _folded(x, x.values(), shape, copy)) is not None:
         return folded
     if reshaped is None:
+        if (lengthened := _lengthened(x, shape, copy)) is not None:
+            return lengthened
         raise _cannot_reshape(func, x, shape)
     layout, features = reshaped
     shape = layout.arrange(layout.rows, layout.max_len, features)
@@ -283,6 +308,8 @@ def flatten(func: Any, x: JaggedTensor, start_dim: int = 0, end_dim: int = -1) -
             return folded
     elif len(merged) == 1 and math.prod(x.shape[dim] for dim in range(start, end + 1) if dim not in merged) == 1:
         return torch.ops.aten.squeeze.dims(x, [dim for dim in range(start, end + 1) if dim not in merged])
+    elif start == 1 and (lengthened := _lengthened(x, shape, copy=True)) is not None:
+        return lengthened
     raise _cannot_reshape(func, x, shape)
 
 
