@@ -22,10 +22,10 @@ def compile_instead(self, programs, pointers, numbers, constants, warps, extent)
 
 
 def exercise(dtype, width):
-    x = jagged.from_lengths(torch.ones(303, width, dtype=dtype), [3, 0, 300]).requires_grad_()
+    x = jagged.from_lengths(torch.ones(3003, width, dtype=dtype), [3, 0, 3000]).requires_grad_()
     results = [x.to_dense(), torch.cat([x, x], 1), torch.cat([x, x], 2)]
     results += [x[torch.tensor([2, 0, 1])], x[:, 1:]]
-    for op, shape in ((torch.mul, (3, 300)), (torch.div, (3, 1)), (torch.sub, (300,))):
+    for op, shape in ((torch.mul, (3, 3000)), (torch.div, (3, 1)), (torch.sub, (3000,))):
         results.append(op(x, torch.ones(*shape, width, dtype=dtype, requires_grad=True)))
     results += [x.mean(1), x.amin(1), x.max(1).values, x.var(1), x.logsumexp(1), x.median(1).values]
     results += [x.softmax(1), x.log_softmax(1), x.cumsum(1), x.cumprod(1), x.cummax(1).values, x.logcumsumexp(1)]
@@ -43,6 +43,8 @@ if __name__ == "__main__":
     with jagged.backend("triton"):
         workload = "wide"
         exercise(torch.bfloat16, 256)
+        workload = "odd"
+        exercise(torch.float16, 3)
         workload = "narrow, 64-bit"
         with tuning.forced(narrow_index_limit=0):
             exercise(torch.float32, 1)

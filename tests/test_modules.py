@@ -38,7 +38,7 @@ def assert_windows(layer, lengths, shortest, values=None, parameters=()):
             if len(alone) < shortest:
                 assert row.size(1) == 0
             else:
-                wanted = layer(alone.T[None].contiguous())
+                wanted = layer(alone.T[None].clone(memory_format=torch.contiguous_format))  # see pytorch#188344
                 found.append(row)
                 expected.append((wanted[number] if isinstance(wanted, tuple) else wanted)[0])
     assert_same_with_gradients(found, expected, [values, *parameters])

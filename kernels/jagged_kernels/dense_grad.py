@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 
 from jagged_kernels import tuning
-from jagged_kernels.arithmetic import compute_type
+from jagged_kernels.arithmetic import compute_type, differentiate
 from jagged_kernels.backward_step import Backward, backward_step
 from jagged_kernels.column_sum import column_sum_bwd
 from jagged_kernels.launch import extent_of, kernel
 from jagged_kernels.packets import as_matrix, load_packets, packet_vector, split_packets, store_packets
 from jagged_kernels.reduce import row_sum_bwd
-from jagged_kernels.spans import Memo
+from jagged_kernels.spans import Memo, load_tile, longest, plan_packets, program_spans, store_tiles, tile_tokens
 from jagged_kernels.to_dense import dense_tile, plan_dense_tiles, row_bounds
 
 
@@ -53,6 +53,55 @@ def _padded_bwd_kernel(
             grad_ptr, values_ptr, d, values_grad_ptr, token, packet, real, width, strides, OP, COMPUTE, VECTOR
         )
         store_packets(dense_grad_ptr, flat * VECTOR, inside, dense_grad, VECTOR)
+
+
+@kernel()
+@triton.jit
+def _real_entries_bwd_kernel(
+    grad_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    dense_ptr: tl.tensor,
+    values_grad_ptr: tl.tensor,
+    dense_grad_ptr: tl.tensor,
+    piece_rows_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    shape: tl.tuple,
+    columns: tl.tensor,
+    strides: tl.tuple,
+    OP: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """As `_padded_bwd_kernel`, but it leaves the padding alone. A program owns spans of tokens."""
+    width = shape[2]
+    spans = program_spans(offsets_ptr, piece_rows_ptr, shape, TILE)
+    active = spans.count > 0
+    for done in range(0, longest(spans, active), TILE.tokens):
+        token, column, real = tile_tokens(spans, active, done, False, TILE)
+        real &= column < columns
+        grad = load_tile(grad_ptr, token, strides[0], spans, real, COMPUTE, TILE)
+        x = load_tile(values_ptr, token, strides[1], spans, real, COMPUTE, TILE)
+        d = load_tile(dense_ptr, spans.row * strides[2] + column * strides[3], 1, spans, real, COMPUTE, TILE)
+        values_grad, dense_grad = differentiate(grad, x, d, OP)
+        if values_grad_ptr is not None:
+            store_tiles((values_grad_ptr,), token, width, spans, real, (values_grad,), TILE)
+        store_tiles((dense_grad_ptr,), spans.row * columns + column, width, spans, real, (dense_grad,), TILE)
+
+
+def _real_entries_bwd(job: Backward, memo: Memo, dense_grad: torch.Tensor) -> None:
+    """For tokens of an odd width, whose padding a fill writes several times faster than their own narrow stores."""
+    *operands, offsets = job.inputs
+    columns, itemsize = dense_grad.size(1), dense_grad.itemsize
+    dense_grad.zero_()
+    plan = plan_packets("real entries", job.rows, job.total, columns, job.width, job.vector, itemsize, tuning.active)
+    _real_entries_bwd_kernel.launch(
+        plan.programs,
+        (*operands, job.values_grad, dense_grad, plan.piece_rows(offsets, memo), offsets),
+        (plan.shape, columns, job.strides),
+        (*job.constants[:2], plan.tile),
+        plan.tile.warps,
+        job.extent,
+    )
 
 
 def _padded_bwd(job: Backward, dense_grad: torch.Tensor) -> None:
@@ -111,7 +160,9 @@ def combine_bwd(
         vector=vector,
         extent=extent_of(grad, values, dense, dense_grad, offsets),
     )
-    if placement == "right":
+    if placement == "right" and vector & (vector - 1):
+        _real_entries_bwd(job, memo, dense_grad)
+    elif placement == "right":
         _padded_bwd(job, dense_grad)
     else:
         (row_sum_bwd if placement == "row" else column_sum_bwd)(job, memo, dense_grad, max_len)

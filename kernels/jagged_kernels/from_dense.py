@@ -167,10 +167,12 @@ def _plan(
     if values_strides:
         operands.append((values_strides[0] & 15, values_strides[1:]))
     vector, width, sizes, strides, lanes = plan_walk(features, itemsize, *operands)
-    whole = packet_vector(itemsize, vector * width, vector)
-    if whole > vector and len(sizes) == 1 and all(steps[0] in (0, vector) for steps in strides):
-        vector, width, sizes, lanes = whole, 1, (1,), tuple([whole if steps[0] else 1 for steps in strides])
     block, flat = settings.packets(vector * itemsize), not values_strides
+    whole = packet_vector(itemsize, vector * width, vector)
+    # Taking a whole token shares the work of finding its column, which outweighs the narrower stores.
+    if whole > vector and placement != "row" and len(sizes) == 1 and all(steps[0] in (0, vector) for steps in strides):
+        vector, width, sizes, lanes = whole, 1, (1,), tuple([whole if steps[0] else 1 for steps in strides])
+        block = settings.tile_packets // 4
     # With one entry for a row, the offsets are not otherwise needed, and the inverse is the cheaper read.
     search = placement != "row" and width * vector * itemsize <= settings.search_token_bytes
     token_stride = values_strides[0] if values_strides else 0

@@ -224,10 +224,16 @@ def _by_thread(tile: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _finite(top: tl.tensor) -> tl.tensor:
+    """What to subtract from terms whose maximum is `top`. An infinity would give NaN."""
+    return tl.where(tl.abs(top) == float("inf"), 0, top)
+
+
+@triton.jit
 def _add_many_exponentials(running: tl.tuple, tops: tl.tensor, sums: tl.tensor) -> tl.tuple:
     """Finding the new maximum first spares each term the comparisons of `_add_exponentials`."""
     top = _larger(running[0], tl.reduce(tops, 1, _larger))
-    origin = tl.where(tl.abs(top) == float("inf"), 0, top)
+    origin = _finite(top)
     return top, running[1] * exp(running[0] - origin) + tl.sum(sums * exp(tops - tl.expand_dims(origin, 1)), 1)
 
 
@@ -267,5 +273,8 @@ def reduce_tokens(running: tl.tuple, FOLD: tl.constexpr) -> tl.tuple:
     """Join all that `accumulate` took in."""
     if running[0].shape[1] == 1:
         return running
+    elif FOLD.monoid == "logsumexp":
+        top = tl.reduce(running[0], 1, _larger, keep_dims=True)
+        return top, tl.sum(running[1] * exp(running[0] - _finite(top)), 1, keep_dims=True)
     else:
         return tl.reduce(running, 1, _monoid(FOLD).join, keep_dims=True)

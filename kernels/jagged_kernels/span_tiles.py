@@ -30,56 +30,116 @@ span_tile = functools.cache(SpanTile)
 
 class _Choice(NamedTuple):
     packets: int  # at most
+    tokens: int  # at most; a larger tile takes several rows
     warps: int
     loads: int  # for each thread and step
     stages: int
     programs: int  # about how many the pieces should make
 
 
-# For packets of 16 bytes, of 8, and of fewer. Only the widest gain from a pipeline. A scan across warps would pass
-# through shared memory. A softmax likes few, large programs, whose rows stay in cache for the second read.
+# By kind of kernel, then by packet: 16 bytes; 16 bytes of tokens that straddle the memory's 64-byte accesses, which
+# call for a wider tile; 8 bytes; fewer; and a whole token of odd width. A pipeline pays only for wide packets. A scan
+# across warps would pass through shared memory. A softmax likes few, large programs, whose rows stay in cache.
 _CHOICES = {
-    "reduce": (_Choice(8, 1, 4, 3, 3200), _Choice(32, 4, 8, 1, 2000), _Choice(32, 2, 8, 1, 2000)),
-    "gradient": (_Choice(16, 2, 4, 3, 2400), _Choice(32, 4, 8, 1, 2000), _Choice(32, 2, 4, 1, 4000)),
-    "softmax": (_Choice(8, 2, 4, 3, 2000), _Choice(32, 4, 8, 1, 2000), _Choice(32, 1, 8, 1, 2000)),
-    "softmax_bwd": (_Choice(8, 4, 4, 3, 1600), _Choice(32, 4, 8, 1, 2000), _Choice(32, 2, 4, 1, 2000)),
-    "scan": (_Choice(8, 1, 4, 3, 3200), _Choice(32, 1, 4, 3, 3200), _Choice(32, 1, 8, 1, 3200)),
-    "columns": (_Choice(16, 1, 4, 1, 8000), _Choice(32, 1, 8, 1, 8000), _Choice(32, 1, 16, 1, 8000)),
+    "reduce": {
+        "wide": _Choice(8, 32, 1, 4, 3, 3200),
+        "straddling": _Choice(8, 32, 1, 4, 3, 3200),
+        "half": _Choice(32, 32, 4, 8, 1, 2000),
+        "narrow": _Choice(32, 64, 2, 8, 1, 2000),
+        "odd": _Choice(1, 64, 2, 4, 1, 2000),
+    },
+    "gradient": {
+        "wide": _Choice(16, 32, 2, 4, 3, 2400),
+        "straddling": _Choice(32, 32, 8, 4, 1, 2400),
+        "half": _Choice(32, 32, 4, 8, 1, 2000),
+        "narrow": _Choice(32, 32, 2, 4, 1, 4000),
+        "odd": _Choice(1, 32, 2, 1, 1, 4000),
+    },
+    "softmax": {
+        "wide": _Choice(8, 32, 2, 4, 3, 6000),
+        "straddling": _Choice(32, 32, 4, 4, 1, 4000),
+        "half": _Choice(32, 32, 4, 8, 1, 4000),
+        "narrow": _Choice(32, 32, 1, 8, 1, 8000),
+        "odd": _Choice(1, 32, 1, 4, 1, 8000),
+    },
+    "softmax_bwd": {
+        "wide": _Choice(8, 64, 4, 4, 3, 6000),
+        "straddling": _Choice(32, 32, 8, 4, 1, 4000),
+        "half": _Choice(32, 32, 4, 8, 1, 4000),
+        "narrow": _Choice(32, 32, 2, 4, 1, 4000),
+        "odd": _Choice(1, 32, 2, 1, 1, 4000),
+    },
+    "scan": {
+        "wide": _Choice(8, 32, 1, 4, 3, 6000),
+        "straddling": _Choice(32, 32, 1, 4, 3, 6000),
+        "half": _Choice(32, 32, 1, 4, 3, 6000),
+        "narrow": _Choice(32, 32, 2, 4, 1, 2000),
+        "odd": _Choice(1, 32, 2, 1, 1, 4000),
+    },
+    "columns": {
+        "wide": _Choice(16, 32, 1, 4, 1, 8000),
+        "straddling": _Choice(32, 32, 1, 4, 1, 8000),
+        "half": _Choice(32, 32, 1, 8, 1, 8000),
+        "narrow": _Choice(32, 32, 1, 16, 1, 8000),
+        "odd": _Choice(32, 32, 2, 4, 1, 8000),
+    },
+    "real entries": {"odd": _Choice(1, 64, 1, 2, 1, 4000)},
 }
-_READ_TWICE = ("softmax", "softmax_bwd", "scan")  # if their row is cut
-_SHORT_ROW, _LONG_ROW = 10, 1024  # mean lengths; few classes, since each is a compilation
-_RESIDENT_GIANTS = 264  # programs of 32 warps that fill the chip
+_SOFTMAXES = "softmax", "softmax_bwd"
+_READ_TWICE = *_SOFTMAXES, "scan"  # where programs share a row
+_SHORT_ROW, _LONG_ROW, _VERY_LONG_ROW = 10, 512, 2048  # mean lengths; few classes, since each is a compilation
+_MULTIPROCESSORS = 132
+_ENOUGH_PROGRAMS = 1000  # of a few warps, to keep the memory busy
+
+
+def _packet_class(width: int, vector: int, itemsize: int) -> str:
+    if vector & (vector - 1):
+        return "odd"
+    if vector * itemsize == 16:
+        return "straddling" if width > 16 and width % 4 else "wide"
+    return "half" if vector * itemsize == 8 else "narrow"
+
+
+def _tile(choice: _Choice, kind: str, vector: int, settings: Tuning) -> SpanTile:
+    capacity = 32 * choice.warps * choice.loads // choice.packets
+    tokens = min(capacity, choice.tokens, settings.max_span_tokens)
+    rows = capacity // tokens
+    # Threads pass a scan to each other for every token that they hold, unless each holds a row's whole tile.
+    depth = 1 if kind == "scan" and choice.loads < tokens and rows > 1 else min(choice.loads, tokens)
+    return span_tile(rows, tokens, choice.packets, vector, choice.warps, choice.stages, settings.fan_in, depth)
 
 
 def choose_spans(
     kind: str, rows: int, total: int, max_len: int, width: int, vector: int, itemsize: int, settings: Tuning
-) -> tuple[SpanTile, int]:
-    """The tile, and the length of a piece or else 0 to leave every row whole. `width` counts packets."""
-    packet_bytes = vector * itemsize
-    limit, warps, loads, stages, programs = _CHOICES[kind][0 if packet_bytes >= 16 else 1 if packet_bytes >= 8 else 2]
-    packets = power_of_two(width, limit)
-    tiles = ceil_div(width, packets)
-    if vector & (vector - 1):  # each element is a load of its own
-        warps, loads, stages = 2, 2 if kind != "columns" else 8, 1
+) -> tuple[SpanTile, int, int]:
+    """The tile; the length of a piece, or 0 to leave every row whole; and how many cuts a whole row may hold."""
+    size = _packet_class(width, vector, itemsize)
+    choice, is_narrow = _CHOICES[kind][size], size in ("narrow", "odd")
+    choice = choice._replace(packets=power_of_two(width, choice.packets))
 
-    is_even = max_len * _RESIDENT_GIANTS <= total * tiles
-    if kind == "softmax_bwd" and packet_bytes == 16 and packets == 8 and total >= rows * _LONG_ROW and is_even:
-        return span_tile(1, 512, packets, vector, 32, 1, settings.fan_in, 4), 0
+    if kind in _SOFTMAXES and size == "wide" and total >= rows * _VERY_LONG_ROW:
+        for packets in (8, 4):  # one program for each multiprocessor, so that what they all hold fits the cache
+            if width >= packets and total * ceil_div(width, packets) >= max_len * _MULTIPROCESSORS:
+                return _tile(_Choice(packets, 1024, 32, 4, 1, 0), kind, vector, settings), 0, 1
 
-    if total < rows * _SHORT_ROW and kind != "columns":
-        most, warps, loads, stages = 4, 2, min(loads, 4 if packet_bytes < 8 else 2), 1
-    else:
-        most = 64 if packets == 8 and warps == 4 else 32
-        if packet_bytes >= 8:  # narrower tiles take fewer threads, or else several rows
-            loads = max(min(loads, most * packets // 32), 2)
-            warps = max(min(warps, most * packets // (32 * loads)), 1)
-    capacity = 32 * warps * loads // packets
-    tokens = min(capacity, most, settings.max_span_tokens)
-    block_rows = capacity // tokens
-    # A scan passes a value between threads for each one that they hold, unless they hold a whole tile of one row.
-    depth = 1 if kind == "scan" and loads < tokens and block_rows > 1 else min(loads, tokens)
-    tile = span_tile(block_rows, tokens, packets, vector, warps, stages, max(settings.fan_in, tokens // 2), depth)
+    if total < rows * _SHORT_ROW:
+        choice = choice._replace(tokens=4, warps=2, loads=min(choice.loads, 4 if is_narrow else 2), stages=1)
+    elif is_narrow and total >= rows * _LONG_ROW and kind not in ("scan", "columns"):
+        choice = choice._replace(tokens=128, loads=max(choice.loads, 4))
+    elif not is_narrow:  # a narrower tile takes fewer threads before it takes more rows
+        slots = choice.tokens * choice.packets // 32
+        loads = max(min(choice.loads, slots), 2)
+        choice = choice._replace(loads=loads, warps=max(min(choice.warps, slots // loads), 1))
+    tile = _tile(choice, kind, vector, settings)
 
-    shortest = settings.min_piece * (1 if kind == "columns" else 8 if packet_bytes < 8 else 4 if warps > 1 else 2)
-    piece = max(total * tiles // (programs * block_rows), shortest)
-    return tile, piece if max_len > piece * (2 if kind in _READ_TWICE else 1.5) else 0
+    work = total * ceil_div(width, tile.packets) // tile.rows
+    shortest = 1 if kind == "columns" else 8 if is_narrow else 2 if kind in _READ_TWICE else tile.warps + 1
+    piece = max(work // choice.programs, shortest * settings.min_piece)
+    if kind not in _READ_TWICE:
+        return tile, piece if 2 * max_len > 3 * piece else 0, 1
+    if max_len <= 3 * piece or work >= max_len * _ENOUGH_PROGRAMS:
+        return tile, 0, 1
+    if kind in _SOFTMAXES and size == "wide":  # a piece is too short to repay a reduction across many warps
+        warps = 1 if 2 * max_len > total else max(tile.warps // 2, 1)
+        tile = _tile(choice._replace(warps=warps), kind, vector, settings)
+    return tile, piece, 2

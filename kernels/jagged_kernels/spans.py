@@ -3,6 +3,7 @@
 The tokens are cut into pieces at the multiples of one length. A row that holds no cut is one span. Any other has a
 span for each cut, from it to the next cut or the row's end; the first also takes the tokens before it. So a span is
 shorter than two pieces, and a span with a cut has a number, its slot, under which it can leave a partial result.
+Where sharing a row costs a second read, a row with only two cuts is left whole, to the span of its first.
 
 A program owns a tile of features for a few spans. Those with cuts come first, since they are the longest.
 """
@@ -28,7 +29,7 @@ Memo = Callable[[Hashable, Callable[[], torch.Tensor]], torch.Tensor]
 
 
 class SpanPlan(NamedTuple):
-    shape: tuple[int, int, int, int, int]  # tokens, rows, packets in a token, the length of a piece, and pieces
+    shape: tuple[int, ...]  # tokens, rows, packets in a token, tokens in a piece, pieces, and cuts in a whole row
     tile: SpanTile
     programs: int
     cut_programs: int  # how many of them reach the spans with cuts
@@ -41,7 +42,7 @@ class SpanPlan(NamedTuple):
 
     def piece_rows(self, offsets: torch.Tensor, memo: Memo) -> torch.Tensor | None:
         """The row that holds each cut."""
-        piece, pieces = self.shape[3:]
+        piece, pieces = self.shape[3:5]
         return memo(("inverse", pieces, piece), lambda: inverse_offsets_fwd(offsets, pieces, piece)) if pieces else None
 
 
@@ -57,10 +58,10 @@ def plan_spans(kind: str, fold: Fold, rows: int, max_len: int, matrix: torch.Ten
 def plan_packets(
     kind: str, rows: int, total: int, max_len: int, width: int, vector: int, itemsize: int, settings: tuning.Tuning
 ) -> SpanPlan:
-    tile, piece = choose_spans(kind, rows, total, max_len, width, vector, itemsize, settings)
+    tile, piece, whole_cuts = choose_spans(kind, rows, total, max_len, width, vector, itemsize, settings)
     tiles, pieces = ceil_div(width, tile.packets), ceil_div(total, piece) if piece else 0
     programs, cut_programs = (ceil_div(spans, tile.rows) * tiles for spans in (pieces + rows, pieces))
-    return SpanPlan((total, rows, width, piece, pieces), tile, programs, cut_programs, tiles)
+    return SpanPlan((total, rows, width, piece, pieces, whole_cuts), tile, programs, cut_programs, tiles)
 
 
 class Spans(NamedTuple):
@@ -80,7 +81,7 @@ class Spans(NamedTuple):
 
 @triton.jit
 def program_spans(offsets_ptr: tl.tensor, piece_rows_ptr: tl.tensor, shape: tl.tuple, TILE: tl.constexpr) -> Spans:
-    total, rows, width, piece, pieces = shape
+    total, rows, width, piece, pieces, whole_cuts = shape
     tiles = ((width + TILE.packets - 1) // TILE.packets).to(tl.int32)
     packet = (tl.program_id(0) % tiles).to(total.dtype) * TILE.packets + tl.arange(0, TILE.packets)[None, None, :]
     slot = (tl.program_id(0) // tiles).to(total.dtype) * TILE.rows + tl.arange(0, TILE.rows)[:, None, None]
@@ -94,6 +95,7 @@ def program_spans(offsets_ptr: tl.tensor, piece_rows_ptr: tl.tensor, shape: tl.t
         start, stop = row_bounds(offsets_ptr, row, in_range(row, rows), total)
         first_slot = (start + piece - 1) // piece
         cuts = (stop + piece - 1) // piece - first_slot
+        cuts = tl.where(cuts <= whole_cuts, tl.minimum(cuts, 1), cuts)
         index = tl.where(has_cut, slot - first_slot, 0)
         count = tl.where(has_cut, tl.where(in_range(index, cuts), cuts, 0), (cuts == 0) & (row < rows))
         begin = tl.where(index == 0, start, slot * piece)

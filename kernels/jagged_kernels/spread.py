@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from jagged_kernels.arithmetic import divide, exp
+from jagged_kernels.arithmetic import exp
 from jagged_kernels.launch import extent_of, kernel
 from jagged_kernels.monoids import plan_fold, select
 from jagged_kernels.packets import as_matrix
@@ -29,7 +29,7 @@ def _prepare(state: tl.tuple, MAP: tl.constexpr) -> tl.tuple:
     else:
         top, total = state
         total += top - top  # an infinite maximum makes the whole row NaN, as in torch
-        return top, divide(tl.full((), 1, total.dtype), total) if MAP == "softmax" else tl.log(total)
+        return top, 1 / total if MAP == "softmax" else tl.log(total)
 
 
 @triton.jit

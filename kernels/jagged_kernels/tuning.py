@@ -21,7 +21,7 @@ class Tuning:
     square_tile: int = 1024
     whole_token_lanes: int = 7  # a token of up to this many elements, if no wide packet divides it, is one packet
     min_piece: int = 64
-    max_span_tokens: int = 64
+    max_span_tokens: int = 1024
     fan_in: int = 16
     column_sum_width: int = 32
     square_sum_warps: int = 2
@@ -31,7 +31,7 @@ class Tuning:
 
     def packets(self, packet_bytes: int) -> int:
         """How many packets one program of a token-driven kernel moves."""
-        return min(self.tile_bytes // power_of_two(packet_bytes, 64), self.tile_packets)
+        return min(self.tile_bytes // packet_bytes, self.tile_packets)
 
 
 active = Tuning()

@@ -7,6 +7,11 @@ import torch
 from tests.cases import Case, each
 
 
+def fresh(x):
+    """On CUDA, torch's own padded average has a wrong gradient for channels-last strides: pytorch#188344."""
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 def kernel(m, size=3):
     """A weight `[6, 6, size]` that depends on `m`."""
     return m[..., None] * torch.arange(1, size + 1, device=m.device).cos()
@@ -60,7 +65,8 @@ CONVOLUTION = [
 POOLING = [
     *each(
         """
-        F.avg_pool1d(xt, 3, 1, 1); nn.AvgPool1d(3, 1, 1, count_include_pad=False)(xt); F.max_pool1d(xt, 3, 1, 1)
+        F.avg_pool1d(fresh(xt), 3, 1, 1); nn.AvgPool1d(3, 1, 1, count_include_pad=False)(fresh(xt))
+        F.max_pool1d(xt, 3, 1, 1)
         F.max_pool1d(x[..., 0], 5, 1, 2, return_indices=True); F.adaptive_avg_pool1d(x, 4); F.max_pool1d(x, 2)
         F.adaptive_max_pool1d(x, 4, return_indices=True); F.lp_pool1d(x, 2, 3)
         """,
@@ -68,7 +74,7 @@ POOLING = [
     ),
     *each(
         """
-        F.avg_pool1d(xt, 2); aten.avg_pool1d(xt, [3], [2], [1], True); torch.max_pool1d(xt, kernel_size=2)
+        F.avg_pool1d(xt, 2); aten.avg_pool1d(fresh(xt), [3], [2], [1], True); torch.max_pool1d(xt, kernel_size=2)
         nn.MaxPool1d(3, 2, 1, return_indices=True, ceil_mode=True)(xt); aten.max_pool1d_with_indices.default(xt, [2])
         nn.LPPool1d(2, 2)(xt); F.lp_pool1d(xt.abs(), 1.5, 3, 2, ceil_mode=True)
         """,
