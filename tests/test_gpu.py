@@ -37,6 +37,9 @@ def test_past_2_to_the_31_elements():
     torch.cuda.empty_cache()
     squares_past_int32()
     torch.cuda.empty_cache()
+    for width in (256, 1):
+        along_rows_past_int32(width)
+        torch.cuda.empty_cache()
 
 
 def copies_and_arithmetic(width, offsets_dtype):
@@ -66,6 +69,18 @@ def gradients_past_int32():
         else:
             found, expected = grad[-1], last.square().sum_to_size(shape[1], width)
         assert torch.equal(found, expected.bfloat16())
+
+
+def along_rows_past_int32(width):
+    """With one feature, a single row is longer than int32 can count."""
+    length = PAST_INT32 // width
+    values = torch.zeros(length + 3, width, dtype=torch.float16, device="cuda")
+    values[-5:-3], values[-3:] = 30, 1
+    x = jagged.from_lengths(values, [length, 3])
+    assert x.sum(1)[:, -1].tolist() == [60, 3]
+    assert x.argmax(1)[:, -1].tolist() == [length - 2, 0]
+    assert x.cumsum(1).values()[-6:, -1].tolist() == [0, 30, 60, 1, 2, 3]
+    assert x.softmax(1).values()[-6:, -1].tolist() == pytest.approx([0, 1 / 2, 1 / 2, 1 / 3, 1 / 3, 1 / 3], abs=1e-3)
 
 
 def squares_past_int32():
@@ -102,6 +117,52 @@ def test_more_than_65535_rows(width):
             return dense, *torch.autograd.grad(dense.sum(), operands), torch.cat([x, x]).to_dense(padding_side="left")
 
     torch.testing.assert_close(run("triton"), run("torch"), rtol=0, atol=0)
+
+
+def along_rows(x):
+    """Results and gradients of one operator for each kernel that works along rows."""
+    results = [x.mean(1), x.amax(1), x.softmax(1).values(), x.cumsum(1).values(), x.logcumsumexp(1).values()]
+    results.append(x.median(1).values)
+    return results, [torch.autograd.grad(result, x, result.detach().cos())[0].values() for result in results]
+
+
+@pytest.mark.parametrize("width", [1, 3, 64, 100])
+def test_shared_rows_give_the_same_bits_every_time(width):
+    """Thousands of programs race to finish a row, beside more rows than a grid's second axis could hold."""
+    lengths = [*torch.randint(1, 5, (70_000,)).tolist(), 600_000, 1, 90_000]
+    values = torch.randperm(sum(lengths), device="cuda")[:, None] / sum(lengths) * torch.randn(width, device="cuda")
+    x = jagged.from_lengths(values, lengths).requires_grad_()
+    first = along_rows(x)
+    for _ in range(10):
+        torch.testing.assert_close(along_rows(x), first, rtol=0, atol=0)
+    with jagged.backend("torch"):
+        expected = along_rows(x)
+    # The other gradients take in the cosine of a long sum, or depend on which of two equal values is the median.
+    for found, wanted in zip(first[0] + first[1][:3], expected[0] + expected[1][:3], strict=True):
+        torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-9)
+
+
+def test_shared_rows_on_two_streams_and_in_a_graph():
+    offsets = torch.tensor([0, 5, 300_000], device="cuda")
+    x = JaggedTensor(marked(300_000, 8, dtype=torch.float32), offsets, 300_000, check=False)
+    expected, found, streams = x.sum(1), [], [torch.cuda.Stream(), torch.cuda.Stream()]
+    torch.cuda.synchronize()
+    for stream in streams * 20:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(1_000_000 * (len(found) < 2))
+            found.append(x.sum(1))
+    torch.cuda.synchronize()
+    assert all(torch.equal(result, expected) for result in found)
+
+    x.cumsum(1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        sums, running = x.sum(1), x.cumsum(1)
+    for cut in (200_000, 7):
+        offsets[1] = cut
+        graph.replay()
+        rows = x.values().split([cut, 300_000 - cut])
+        assert torch.equal(sums, torch.stack([row.sum(0) for row in rows]))
+        assert torch.equal(running.values(), torch.cat([row.cumsum(0) for row in rows]))
 
 
 def step(x, c, weight):
@@ -181,8 +242,9 @@ def test_new_sizes_and_input_counts_compile_nothing(monkeypatch):
             torch.cat([x] * (size + 1), dim)
         functional.cat([torch.ones(size + 1, 4 * count, device="cuda") for count in range(1, size + 2)], 1)
         jagged.from_dense((x * x.to_dense()).to_dense(), like=x)
+        x.softmax(1).cumsum(1).mean(1)
 
-    for size in (1, 2, 8, 10):
+    for size in (1, 2, 8, 10, 14):
         batch(size)
     monkeypatch.setattr(Kernel, "compile", lambda self, variant: pytest.fail(f"compiled {variant}"))
     for size in range(1, 40):

@@ -25,14 +25,17 @@ class _Sum(torch.autograd.Function):
         ctx: Any, values: torch.Tensor, offsets: torch.Tensor, max_len: int, op: str, dtype: torch.dtype
     ) -> torch.Tensor:
         save(ctx, offsets)
+        ctx.set_materialize_grads(False)  # as for the mean inside a variance
         ctx.arguments = max_len, op, values.size(0), values.dtype
         return run_reduce(values, None, offsets, max_len, op, None, dtype)[0]
 
     @staticmethod
     @on_saved_backend
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+    def backward(ctx: Any, grad: torch.Tensor | None) -> Any:
+        if grad is None:
+            return (None,) * 5
         max_len, op, total, dtype = ctx.arguments
-        rows = Rows(*ctx.saved_tensors, max_len)
+        rows = Rows(ctx.saved_tensors[0], max_len)
         if op == "mean":
             lengths = rows.lengths(grad, wide_dtype(dtype))  # half precision cannot count
             if needs_history(grad):

@@ -1,7 +1,26 @@
 """One module of rules for each family of operators. Importing a module registers its rules."""
 
-import importlib
-import pkgutil
-
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+from jagged._rules import (  # noqa: F401
+    autograd,
+    cat,
+    composites,
+    convolution,
+    copies,
+    embedding_bag,
+    features,
+    gather,
+    indexing,
+    losses,
+    masks,
+    normalization,
+    pointwise,
+    pooling,
+    rearranging,
+    recurrent,
+    reductions,
+    rows,
+    scans,
+    slicing,
+    sorting,
+    views,
+)

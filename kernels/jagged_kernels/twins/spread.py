@@ -44,5 +44,7 @@ def spread_fwd(
     elif statistics:
         out = MAPS[op](x, y, *[at_tokens(part, row) for part in statistics])
     else:
-        out = MAPS[op](x, y, at_tokens(sum_at(row, x * y if op == "softmax_bwd" else x, rows), row), None)
+        out = MAPS[op](
+            x, y, at_tokens(sum_at(row, x if y is None or op == "log_softmax_bwd" else x * y, rows), row), None
+        )
     return out.to(dtype).contiguous()
