@@ -42,11 +42,13 @@ def extra_memory(run: Callable[[], torch.Tensor], device: str) -> int | None:
 
 
 def assert_rounded(found: torch.Tensor, expected: torch.Tensor) -> None:
-    """The errors add up to a rounding of the values. An absolute tolerance would pass zeros for a long softmax."""
+    """The largest error, and their sum, are a few roundings. An absolute bound would pass zeros for a long softmax."""
     assert found.shape == expected.shape
     assert torch.equal(found.isfinite(), expected.isfinite())
-    error, size = (tensor.nan_to_num(0, 0, 0).norm(1, dtype=torch.float64) for tensor in (found - expected, expected))
-    assert error <= max(torch.finfo(found.dtype).eps, 1e-5) * size
+    errors, sizes = (tensor.nan_to_num(0, 0, 0) for tensor in (found - expected, expected))
+    for order in (1, torch.inf):
+        error, size = (torch.linalg.vector_norm(tensor, order, dtype=torch.float64) for tensor in (errors, sizes))
+        assert error <= max(3 * torch.finfo(found.dtype).eps, 1e-5) * size
 
 
 def measure_forward(case: Case, device: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ It is called as `rule(func, *args, **kwargs)`, with `__torch_function__` off.
 """
 
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -58,6 +59,7 @@ def implements(
     return register
 
 
+@functools.lru_cache(maxsize=1024)
 def name_of(func: Any) -> str:
     """The operator's name without namespace or overload. A property's accessors are like `data.__set__`."""
     if isinstance(func, (_torch.OpOverload, _torch.OpOverloadPacket)):

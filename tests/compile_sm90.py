@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 import jagged
 from jagged import functional
-from jagged_kernels import launch, launchers, tuning
+from jagged_kernels import launch, launchers, reduce, tuning
 
 
 def compile_instead(self, programs, pointers, numbers, constants, warps, extent):
@@ -39,6 +39,7 @@ def exercise(dtype, width):
 
 if __name__ == "__main__":
     launch.Kernel.launch = compile_instead
+    reduce.can_start_early = lambda device: True
     launchers.INTERPRETED = True  # lets the launchers take CPU tensors
     with jagged.backend("triton"):
         workload = "wide"

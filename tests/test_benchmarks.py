@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import pytest
+import torch
 
 from benchmarks import __main__ as runner
 from benchmarks import padding
@@ -13,7 +14,9 @@ from benchmarks.workloads import WORKLOADS, Batch
 def test_a_shrunken_run(tmp_path, capsys):
     runner.main(["history", "--shrink", "32", "--device", "cpu", "--json", str(tmp_path / "figures.json")])
     records = json.loads((tmp_path / "figures.json").read_text())["records"]
-    assert {"from_dense", "cat, ragged, backward", "square multiply"} <= {record["operator"] for record in records}
+    assert {"from_dense", "cat, ragged, backward", "square multiply", "x.softmax(1), backward"} <= {
+        record["operator"] for record in records
+    }
     assert not any(time == "wrong" for record in records for time in record["peers"].values())
     assert "floor" in capsys.readouterr().out
 
@@ -22,3 +25,13 @@ def test_a_wrong_answer_is_not_timed():
     case = next(padding.cases(Batch(WORKLOADS["history"], "cpu", shrink=32)))
     with pytest.raises(AssertionError):
         runner.measure_forward(dataclasses.replace(case, run=lambda dense: case.run(dense) * 0), "cpu")
+
+
+@pytest.mark.parametrize("wrong", [slice(1), slice(1, None)], ids=["one large value", "many small ones"])
+def test_a_rounded_answer_is_judged_at_every_scale(wrong):
+    expected = torch.full((100_000,), 1e-3, dtype=torch.bfloat16).index_fill(0, torch.tensor(0), 1)
+    found = expected.clone()
+    runner.assert_rounded(found, expected)
+    found[wrong] = 0
+    with pytest.raises(AssertionError):
+        runner.assert_rounded(found, expected)

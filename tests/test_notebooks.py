@@ -42,6 +42,7 @@ def test_it_runs_and_prints_what_is_stored(path, tmp_path, monkeypatch):
     spec.write_text(json.dumps({"argv": argv, "display_name": "this Python", "language": "python"}))
     monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), str(ROOT / "kernels")]))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # beside other workers, more threads only wait for each other
     monkeypatch.delenv("JAGGED_BACKEND", raising=False)
     monkeypatch.delenv("MPLBACKEND", raising=False)
 

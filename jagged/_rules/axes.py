@@ -26,6 +26,8 @@ class DimArgument(NamedTuple):
     def read(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], rank: int) -> list[int] | None:
         """The logical axes of a call, or None if it names none."""
         dims = args[self.position] if len(args) > self.position else kwargs.get(self.keyword(kwargs), self.default)
+        if type(dims) is int and -rank <= dims < rank:
+            return [dims % rank]
         if dims is None or isinstance(dims, bool):  # `x.var(True)` gives `unbiased`
             return None
         listed = dims if isinstance(dims, (list, tuple)) else [dims]
@@ -88,7 +90,8 @@ def several_operands(dim: DimArgument, func: Any, /, *args: Any, **kwargs: Any) 
 def in_place(name: str, rule: Any, func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
     """Compute beside `x` and copy back. The derivative may need the old values, so it gets its own."""
     source = x.clone() if any(isinstance(t, torch.Tensor) and is_recorded(t) for t in (x, *args)) else x
-    return pointwise_in_place(torch.Tensor.copy_, x, rule(getattr(torch.ops.aten, name), source, *args, **kwargs))
+    # Not ATen's packet: while it seeks an overload it prints the operands, which reads them from the device.
+    return pointwise_in_place(torch.Tensor.copy_, x, rule(getattr(torch, name), source, *args, **kwargs))
 
 
 def implements_along(names: str, derivative: Builtin = Builtin.SOUND_WITHIN_ROWS) -> Callable[[Rule], Rule]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from jagged import _torch
-from jagged._layout import STANDARD_AXES
+from jagged._layout import STANDARD_AXES, Layout
 from jagged._ops import padding
 from jagged._routing import Builtin, implements, name_of, unsupported
 from jagged._rules.axes import DimArgument, along_features, axis_name
@@ -26,22 +26,25 @@ _FIRST, _SECOND = DimArgument(1), DimArgument(2)
 def reduce(dim: DimArgument, func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
     """The result is jagged if it reduces only features, and otherwise dense."""
     require_only_first(func, x, args, kwargs)
-    layout, operands = x._layout, (unwrap(x), *args)
+    name, layout, operands = name_of(func), x._layout, (unwrap(x), *args)
+    batch, ragged = layout.axes
     dims = dim.read(func, operands, kwargs, x.dim())
-    if dims == [] and name_of(func) not in ("any", "all"):  # only for these two does no axis mean none
+    if dims == [] and name not in ("any", "all"):  # only for these two does no axis mean none
         dims = None
-    if dims is None and name_of(func) in ("argmax", "argmin") and layout.axes != STANDARD_AXES:
-        raise unsupported(func, "without `dim` after a transpose, since it counts along the values")
     if dims is None:
+        if name in ("argmax", "argmin") and layout.axes != STANDARD_AXES:
+            raise unsupported(func, "without `dim` after a transpose, since it counts along the values")
         result = func(*operands, **kwargs)
-    elif all(axis in dims for axis in layout.axes):
-        result = dim.call(func, operands, kwargs, [layout.values_dim(axis) for axis in dims if axis != layout.axes[0]])
-    elif layout.axes[1] in dims and (name := name_of(func)) in ALONG_ROWS:
+    elif batch in dims and ragged in dims:
+        result = dim.call(func, operands, kwargs, [layout.values_dim(axis) for axis in dims if axis != batch])
+    elif (ragged in dims and name in ALONG_ROWS) or (batch in dims and name == "sum"):
         rest, options = dim.without(operands, kwargs)
         if len(dims) > 1:
             _require_several_axes(name, dims)
         if "keepdims" in options:  # NumPy's spelling
             options["keepdim"] = options.pop("keepdims")
+        if batch in dims:
+            return _sum_over_batch(operands[0], layout, dims, *rest, **options)
         return ALONG_ROWS[name](reduction(name, operands[0], layout, dims), *rest, **options)
     else:
         return along_features(func, dim, operands, kwargs, layout, dims)
@@ -54,6 +57,18 @@ def reduce(dim: DimArgument, func: Any, x: JaggedTensor, /, *args: Any, **kwargs
     )
 
 
+def _sum_over_batch(
+    values: torch.Tensor, layout: Layout, dims: list[int], keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """A total for each position, which is what autograd asks for the gradient of an operand that rows share."""
+    values, dtype = convert("sum", values, dtype, torch.int64)
+    values = values.to(dtype)
+    if feature_dims := [layout.values_dim(dim) for dim in dims if dim not in layout.axes]:
+        values = values.sum(feature_dims, keepdim=True, dtype=accumulator_for(dtype, dtype))
+    sums = layout.restore(padding.to_dense(values, layout.offsets, layout.max_len, "column", layout.max_len)).to(dtype)
+    return sums if keepdim else sums.squeeze(dims)
+
+
 def _require_several_axes(name: str, dims: list[int]) -> None:
     if name in "prod max min argmax argmin aminmax median nanmedian kthvalue quantile nanquantile".split():
         raise ValueError(f"{name} takes one dim, not {dims}")
@@ -62,7 +77,7 @@ def _require_several_axes(name: str, dims: list[int]) -> None:
 
 
 implements(
-    *"mean prod amax amin aminmax argmax argmin any all count_nonzero logsumexp special_logsumexp".split(),
+    *"sum mean prod amax amin aminmax argmax argmin any all count_nonzero logsumexp special_logsumexp".split(),
     *"var std var_mean std_mean nansum nanmean median nanmedian".split(),
     derivative=_SOUND,
 )(functools.partial(reduce, _FIRST))
@@ -112,18 +127,3 @@ def quantile(func: Any, x: JaggedTensor, q: Any, *args: Any, **kwargs: Any) -> A
         levels = [reduce(_SECOND, func, x, level, *args, **kwargs) for level in q]
         return stack(torch.stack, levels) if isinstance(levels[0], JaggedTensor) else torch.stack(levels)
     return reduce(_SECOND, func, x, q, *args, **kwargs)
-
-
-@implements("sum", derivative=_SOUND)
-def sum_(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
-    """Also along the batch axis alone, as autograd does to the gradient of a broadcast operand."""
-    layout, dims = x._layout, _FIRST.read(func, (x, *args), kwargs, x.dim()) or []
-    if layout.axes[0] not in dims or layout.axes[1] in dims:
-        return reduce(_FIRST, func, x, *args, **kwargs)
-    values, dtype = convert("sum", unwrap(x), kwargs.get("dtype"), torch.int64)
-    values = values.to(dtype)
-    if feature_dims := [layout.values_dim(dim) for dim in dims if dim not in layout.axes]:
-        values = values.sum(feature_dims, keepdim=True, dtype=accumulator_for(dtype, dtype))
-    sums = layout.restore(padding.to_dense(values, x._offsets, layout.max_len, "column", layout.max_len)).to(dtype)
-    keepdim = args[1] if len(args) > 1 else kwargs.get("keepdim", kwargs.get("keepdims", False))
-    return sums if keepdim else sums.squeeze(dims)

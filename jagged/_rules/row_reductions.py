@@ -26,7 +26,7 @@ class Reduction(NamedTuple):
     def dense(self, result: torch.Tensor, keepdim: bool) -> torch.Tensor:
         """Put the axes of `result [B, *F]` in the caller's order."""
         batch = self.layout.axes[0]
-        if place := batch - sum(dim < batch for dim in self.dims):
+        if place := batch and batch - sum(dim < batch for dim in self.dims):
             result = result.movedim(0, place)
         for dim in sorted(self.dims) if keepdim else ():
             result = result.unsqueeze(dim)

@@ -55,6 +55,8 @@ class Kernel:
     A pointer or an integer may be a tuple, whose length the constants must determine. Parameters named
     in `bits` hold data that is only copied: such a pointer is read as integers of its item size, which
     is bit-exact and serves every dtype, and such an integer always has 64 bits.
+
+    A true constant named EARLY lets the kernel start before the previous one ends; it must then call `gdc_wait`.
     """
 
     def __init__(self, function: Any, bits: tuple[str, ...] = ()) -> None:
@@ -134,7 +136,8 @@ class Kernel:
                 paths = [(index, slot) for slot in range(len(kind))] if isinstance(kind, tuple) else [(index,)]
                 aligned |= {path: [["tt.divisibility", variant.alignment]] for path in paths}
         source = ASTSource(self.function, dict(zip(names, types, strict=True)), constants, aligned)
-        return triton.compile(source, target=target, options={"num_warps": variant.warps})
+        options = {"num_warps": variant.warps} | ({"launch_pdl": True} if constants.get("EARLY") else {})
+        return triton.compile(source, target=target, options=options)
 
     def _convert(
         self,
@@ -177,6 +180,13 @@ class Kernel:
         # Masked-off lanes compute with zeros, which is harmless on a GPU but makes NumPy warn.
         with np.errstate(all="ignore"):
             self.function[(programs,)](*self._convert((*pointers, *numbers), wide, pointer, number), *constants)
+
+
+@functools.cache
+def can_start_early(device: torch.device) -> bool:
+    """Whether the device has programmatic dependent launch."""
+    is_nvidia = device.type == "cuda" and not (INTERPRETED or torch.version.hip)
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def _has_launch_hooks() -> bool:

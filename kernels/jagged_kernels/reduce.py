@@ -6,7 +6,7 @@ import triton.language as tl
 
 from jagged_kernels.arithmetic import differentiate
 from jagged_kernels.backward_step import Backward
-from jagged_kernels.launch import extent_of, kernel
+from jagged_kernels.launch import can_start_early, extent_of, kernel
 from jagged_kernels.monoids import Fold, accumulate, finish, lift, plan_fold, reduce_tokens, start_accumulating
 from jagged_kernels.packets import as_matrix
 from jagged_kernels.partials import allocate_tree, climb_tree, store_root
@@ -83,11 +83,15 @@ def _reduce_kernel(
     strides: tl.tuple,
     FOLD: tl.constexpr,
     TILE: tl.constexpr,
+    LEADS: tl.constexpr,
 ) -> None:
     """`x [T, D]` to `outs [B, D]`; an empty row gives the identity.
 
-    Without `outs`, it only builds the trees of the rows that have several spans, for a later launch to read.
+    Without `outs`, it only builds the trees of the rows that have several spans, for the next launch to read. If it
+    LEADS, that launch may start beside it, and so finds its spans while the last trees are being joined.
     """
+    if LEADS:
+        tl.extra.cuda.gdc_launch_dependents()
     width = shape[2]
     spans = program_spans(offsets_ptr, piece_rows_ptr, shape, TILE)
     active = spans.count > (1 if outs is None else 0)
@@ -113,15 +117,16 @@ def launch_reduce(
     memo: Memo,
     extent: int,
     token_packets: int = 0,
-) -> tuple[tuple[torch.Tensor, ...] | None, torch.Tensor | None]:
-    """`operands` are the kernel's first five. Returns the trees' nodes and the row of each cut, if there are cuts."""
+) -> tuple[tuple[torch.Tensor, ...] | None, torch.Tensor | None, bool]:
+    """`operands` are the kernel's first five. Returns the trees' nodes, the row of each cut, and LEADS."""
     nodes, arrivals = allocate_tree(plan, fold, offsets, memo)
     piece_rows = plan.piece_rows(offsets, memo)
+    leads = outs is None and nodes is not None and can_start_early(offsets.device)
     if programs := plan.programs if outs else plan.cut_programs:
         pointers = *operands, outs, nodes, arrivals, piece_rows, offsets
         numbers = plan.shape, (*strides, token_packets or plan.shape[2])
-        _reduce_kernel.launch(programs, pointers, numbers, (fold, plan.tile), plan.tile.warps, extent)
-    return nodes, piece_rows
+        _reduce_kernel.launch(programs, pointers, numbers, (fold, plan.tile, leads), plan.tile.warps, extent)
+    return nodes, piece_rows, leads
 
 
 def reduce_fwd(
@@ -139,11 +144,13 @@ def reduce_fwd(
     The term "deviation" squares each value's distance from `center [B, *F]`, or from 0; "below" is 1 under it.
     """
     rows, shape = offsets.numel() - 1, values.shape
-    outs = tuple([values.new_empty(rows, *shape[1:], dtype=kind) for kind in result_dtypes(op, values.dtype, dtype)])
+    dtypes, out_shape = result_dtypes(op, values.dtype, dtype), (rows, *shape[1:])
+    outs = tuple([values.new_empty(out_shape, dtype=kind) for kind in dtypes])
     if count := outs[0].numel():
-        values = as_matrix(values, shape[:1]) if shape[0] else values.new_empty(0, count // rows)
+        if len(shape) != 2 or not values.is_contiguous():
+            values = as_matrix(values, shape[:1]) if shape[0] else values.new_empty(0, count // rows)
         center = None if center is None else as_matrix(center, (rows,))
-        strides = values.stride(0), 0, 0 if center is None else center.stride(0)
+        strides = values.stride()[0], 0, 0 if center is None else center.stride(0)
         # Walking backwards, the last position of an extreme is its first, which is the one that torch reports.
         fold = plan_fold(op, values.dtype, dtype, term, op in ("argmax", "argmin"))
         plan = plan_spans("reduce", fold, rows, max_len, values, *strides)

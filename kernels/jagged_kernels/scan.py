@@ -26,6 +26,7 @@ def _scan_kernel(
     strides: tl.tuple,
     FOLD: tl.constexpr,
     TILE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """`values [T, D]` to `outs [T, D]`. A span starts from the state of those before it, which its row's tree gives.
 
@@ -34,6 +35,8 @@ def _scan_kernel(
     width = shape[2]
     spans = program_spans(offsets_ptr, piece_rows_ptr, shape, TILE)
     active = spans.count > 0
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
     carry = no_tokens(width, FOLD, TILE) if nodes is None else load_prefix(nodes, width, spans, FOLD, TILE)
     for done in tl.range(0, longest(spans, active), TILE.tokens, num_stages=TILE.stages):
         token, position, real = tile_tokens(spans, active, done, FOLD.reverse, TILE)
@@ -65,7 +68,11 @@ def scan_fwd(
         strides = values.stride(0), 0 if factors is None else factors.stride(0), 0
         fold, extent = plan_fold(op, values.dtype, dtype, None, reverse), extent_of(values, factors) | rows
         plan = plan_spans("scan", fold, rows, max_len, values, *strides)
-        tree = launch_reduce(plan, fold, (values, factors, None, None, None), strides, None, offsets, memo, extent)
+        *tree, early = launch_reduce(
+            plan, fold, (values, factors, None, None, None), strides, None, offsets, memo, extent
+        )
         pointers = values, factors, outs, *tree, offsets
-        _scan_kernel.launch(plan.programs, pointers, (plan.shape, strides), (fold, plan.tile), plan.tile.warps, extent)
+        _scan_kernel.launch(
+            plan.programs, pointers, (plan.shape, strides), (fold, plan.tile, early), plan.tile.warps, extent
+        )
     return list(outs)

@@ -48,10 +48,23 @@ class SpanPlan(NamedTuple):
 
 def plan_spans(kind: str, fold: Fold, rows: int, max_len: int, matrix: torch.Tensor, *strides: int) -> SpanPlan:
     """For operands shaped like `matrix`, with these leading strides. `span_tiles.py` lists the kinds."""
-    total, features = matrix.shape
-    itemsize = max(matrix.itemsize, fold.dtypes[0].itemsize // 2)  # bounds the registers that a packet's state takes
-    vector = packet_vector(itemsize, features, *strides)
-    return plan_packets(kind, rows, total, max_len, features // vector, vector, itemsize, tuning.active)
+    return _plan_matrix(kind, fold, rows, max_len, matrix.shape, matrix.itemsize, strides, tuning.active)
+
+
+@functools.lru_cache(maxsize=256)
+def _plan_matrix(
+    kind: str,
+    fold: Fold,
+    rows: int,
+    max_len: int,
+    shape: torch.Size,
+    itemsize: int,
+    strides: tuple[int, ...],
+    settings: tuning.Tuning,
+) -> SpanPlan:
+    itemsize = max(itemsize, fold.dtypes[0].itemsize // 2)  # bounds the registers that a packet's state takes
+    vector = packet_vector(itemsize, shape[1], *strides)
+    return plan_packets(kind, rows, shape[0], max_len, shape[1] // vector, vector, itemsize, settings)
 
 
 @functools.lru_cache(maxsize=256)

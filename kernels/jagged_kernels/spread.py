@@ -64,6 +64,7 @@ def _spread_kernel(
     MAP: tl.constexpr,
     FOLD: tl.constexpr,
     TILE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """`x [T, D]` and `y [T, D]` to `out [T, D]`, given two contiguous `statistics [B, D]` or else finding them.
 
@@ -76,6 +77,8 @@ def _spread_kernel(
     if statistics is None:
         zero = tl.full((), 0, FOLD.compute)
         state = fold_spans(x_ptr, y_ptr, zero, None, None, strides, width, spans, spans.count == 1, FOLD, TILE)
+        if EARLY:
+            tl.extra.cuda.gdc_wait()
         if nodes is not None:
             state = select(spans.count > 1, load_root(nodes, width, spans, TILE), state)
         a, b = _prepare(state, MAP)
@@ -112,20 +115,17 @@ def spread_fwd(
     fold = plan_fold(monoid, x.dtype, dtype, term, False)
     kind = "gradient" if statistics else "softmax" if y is None else "softmax_bwd"
     plan = plan_spans(kind, fold, rows, max_len, x, *strides)
-    if statistics:
-        given, nodes, piece_rows = (
-            tuple([part.contiguous() for part in statistics]),
-            None,
-            plan.piece_rows(offsets, memo),
-        )
+    given = tuple([part.contiguous() for part in statistics]) or None
+    if given:
+        nodes, piece_rows, early = None, plan.piece_rows(offsets, memo), False
     else:
         operands = x, y if term else None, None, None, None
-        given, (nodes, piece_rows) = None, launch_reduce(plan, fold, operands, strides, None, offsets, memo, extent)
+        nodes, piece_rows, early = launch_reduce(plan, fold, operands, strides, None, offsets, memo, extent)
     _spread_kernel.launch(
         plan.programs,
         (x, y, given, out, nodes, piece_rows, offsets),
         (plan.shape, strides),
-        (op, fold, plan.tile),
+        (op, fold, plan.tile, early),
         plan.tile.warps,
         extent,
     )
