@@ -27,7 +27,7 @@ class Reduction(NamedTuple):
         """Put the axes of `result [B, *F]` in the caller's order."""
         batch = self.layout.axes[0]
         if place := batch and batch - sum(dim < batch for dim in self.dims):
-            result = result.movedim(0, place)
+            result = result.movedim(0, place).contiguous()
         for dim in sorted(self.dims) if keepdim else ():
             result = result.unsqueeze(dim)
         return result
