@@ -6,7 +6,7 @@ import torch
 import jagged
 from tests.cases import each
 from tests.cases._check import check
-from tests.oracle import random_rows
+from tests.oracle import DEVICE, random_rows
 
 
 @pytest.mark.filterwarnings("ignore:Implicit dimension")
@@ -27,6 +27,11 @@ from tests.oracle import random_rows
 )
 def test_row_by_row(case):
     check(case, [3, 1, 5])
+
+
+def test_the_mode_is_the_least_of_the_most_frequent_at_its_last_position():
+    found = jagged.from_rows([[3, 2, 3, 2, 1], [7], [5, 4]], device=DEVICE).mode(1)
+    assert (found.values.tolist(), found.indices.tolist()) == ([2, 7, 4], [3, 0, 1])
 
 
 @pytest.mark.filterwarnings("ignore:Error detected")

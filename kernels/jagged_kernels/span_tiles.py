@@ -133,7 +133,7 @@ def choose_spans(
     tile = _tile(choice, kind, vector, settings)
 
     work = total * ceil_div(width, tile.packets) // tile.rows
-    shortest = 1 if kind == "columns" else 8 if is_narrow else 2 if kind in _READ_TWICE else max(tile.warps, 2)
+    shortest = 1 if kind == "columns" else 8 if is_narrow else 2 if kind in _READ_TWICE else tile.warps + 1
     piece = max(work // choice.programs, shortest * settings.min_piece)
     if kind not in _READ_TWICE:
         return tile, piece if 2 * max_len > 3 * piece else 0, 1

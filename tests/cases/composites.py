@@ -8,7 +8,9 @@ CASES = [
         min_len=1,
         reads="lengths",
     ),
-    *each("x.mode(1), torch.mode(ids, keepdim=True).values", min_len=1, reads="data"),
+    # Among equally frequent values torch chooses differently on each device, so these do not depend on the choice.
+    Case("torch.cat([x, c, c], 1).mode(1).values", reads="data"),
+    Case("(ids == torch.mode(ids, keepdim=True).values).sum(1)", min_len=1, reads="data"),
     *each("x[:, :1].squeeze(1); xt[:, :1, -1:].squeeze((1, 2))", min_len=1, reads="lengths"),
     *each(
         """
