@@ -137,6 +137,12 @@ def test_every_rank_is_found(backend, dtype):
         x.kthvalue(4, 1)
 
 
+def test_a_quantile_at_a_whole_rank_is_that_value():
+    """Torch 2.14 widens a float32 `q` first, and lands beside the rank; earlier versions agree with this."""
+    x = jagged.from_lengths(torch.arange(11.0), [11])
+    assert [x.quantile(q, 1, interpolation=way).item() for q, way in ((0.7, "lower"), (0.3, "higher"))] == [7, 3]
+
+
 @pytest.mark.parametrize("lengths", [[0, 0], [0, 2]])
 def test_an_empty_row_gives_the_identity(backend, lengths):
     x = jagged.from_lengths(torch.ones(sum(lengths), device=DEVICE, requires_grad=True), lengths)

@@ -172,7 +172,7 @@ def _quantile(call: Reduction, q: Any, keepdim: bool = False, *, interpolation: 
     values, dtype = convert("quantile", call.values, None, None)
     call = call._replace(values=values.to(dtype))
     last, is_nan = _last_rank(call)
-    # In torch's own precision, so that a rank between two values rounds the same way, unless that cannot count.
+    # In the values' precision, so that 0.7 of 10 steps is a whole rank, unless that precision cannot count them.
     rank = q * last.to(wide_dtype(dtype) if call.rows.max_len <= 1 << 24 else torch.float64)
     if interpolation in roundings:
         return call.dense(_at_rank(call, roundings[interpolation](rank), is_nan)[0], keepdim)

@@ -65,7 +65,7 @@ CASES = [
     # Order statistics. They are few because the interpreter takes seconds for each; test_opinfo.py has more.
     *each("x.median(1); aten.nanmedian.dim(xt.float(), -1, True)", empty=(nan, -1)),
     *each("torch.median(with_nans(x).float(), 1).values; with_nans(x).float().nanmedian(1).values", empty=nan),
-    *each("x.quantile(0.3, 1); torch.nanquantile(with_nans(xt).float(), 0.6, -1, interpolation='higher')", empty=nan),
+    *each("x.quantile(0.3, 1); torch.nanquantile(with_nans(xt).float(), 0.75, -1, interpolation='higher')", empty=nan),
     Case("x.float().kthvalue(2, 1)", min_len=2, reads="lengths"),
     Case(
         "x.float().quantile(v[:2].float().sigmoid(), 1, interpolation='lower').transpose(0, 1)", min_len=1, reads="data"
