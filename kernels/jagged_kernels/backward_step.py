@@ -1,4 +1,4 @@
-"""What the three kernels behind `combine_bwd` share: their operands, and the work for one tile of tokens."""
+"""The operands of the kernels behind `combine_bwd`, and the work for one tile of a padded gradient."""
 
 from typing import Any, NamedTuple
 
