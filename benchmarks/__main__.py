@@ -56,12 +56,13 @@ def measure_forward(case: Case, device: str) -> dict[str, Any]:
     expected = case.reference(*plain)
     check = functools.partial(torch.testing.assert_close, rtol=0, atol=0) if case.exact else assert_rounded
     check(values_of(case.run(*case.inputs)), expected)
+    check_peer = torch.testing.assert_close if case.exact else assert_rounded
     peers: dict[str, float | str] = {}
     for name, peer in {"indexed": Peer(lambda: case.reference(*plain)), **case.peers}.items():
         if name == "fbgemm" and fbgemm() is None:
             continue
         try:
-            assert_rounded(peer.read(peer.run()), expected)
+            check_peer(peer.read(peer.run()), expected)
         except AssertionError:
             peers[name] = "wrong"
         except (RuntimeError, ValueError):
@@ -90,6 +91,9 @@ def measure_backward(case: Case, device: str) -> dict[str, Any]:
     expected = torch.autograd.grad(case.reference(*exact), exact, values_of(grad).double())
     for found, wanted in zip(backward(), expected, strict=True):
         assert_rounded(values_of(found), wanted)
+        if case.exact:  # a norm would let a small entry be wrong beside a large one
+            tolerance = max(torch.finfo(found.dtype).eps, 1e-5)
+            torch.testing.assert_close(values_of(found).double(), wanted, rtol=tolerance, atol=1e-2)
     del exact, expected, found, wanted
     return {
         "ours": device_time(backward, device),

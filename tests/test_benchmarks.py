@@ -8,6 +8,7 @@ import torch
 
 from benchmarks import __main__ as runner
 from benchmarks import padding
+from benchmarks.case import Case, Peer
 from benchmarks.workloads import WORKLOADS, Batch
 
 
@@ -25,6 +26,15 @@ def test_a_wrong_answer_is_not_timed():
     case = next(padding.cases(Batch(WORKLOADS["history"], "cpu", shrink=32)))
     with pytest.raises(AssertionError):
         runner.measure_forward(dataclasses.replace(case, run=lambda dense: case.run(dense) * 0), "cpu")
+
+
+def test_an_exact_case_is_judged_entry_by_entry():
+    x, right, wrong = torch.ones(2), torch.tensor([1e7, 1.0]), torch.tensor([1e7, 2.0])
+    case = Case("scale", lambda x: x * right, (x,), lambda x: x * right, 16, 16, peers={"padded": Peer(lambda: wrong)})
+    assert runner.measure_forward(case, "cpu")["peers"]["padded"] == "wrong"
+    torch.manual_seed(0)
+    with pytest.raises(AssertionError):
+        runner.measure_backward(dataclasses.replace(case, run=lambda x: x * wrong), "cpu")
 
 
 @pytest.mark.parametrize("wrong", [slice(1), slice(1, None)], ids=["one large value", "many small ones"])
