@@ -43,6 +43,10 @@ class Layout(NamedTuple):
         batch, ragged = self.axes
         return 0 if dim in self.axes else 1 + dim - (batch < dim) - (ragged < dim)
 
+    def feature_dims(self, dims: Iterable[int]) -> list[int]:
+        """The axes of the values that hold the feature axes among logical `dims`."""
+        return [self.values_dim(dim) for dim in dims if dim not in self.axes]
+
     def moved(self, batch: int, ragged: int) -> "Layout":
         return self if self.axes == (batch, ragged) else Layout(self.offsets, self.rows, self.max_len, (batch, ragged))
 

@@ -13,6 +13,7 @@ from jagged._layout import Layout
 from jagged._tensor import (
     JaggedTensor,
     Unreachable,
+    any_recorded,
     build,
     is_recorded,
     mutate,
@@ -53,7 +54,7 @@ class Origin:
 
     def edit(self, x: JaggedTensor, edit: Callable[[torch.Tensor], object], operands: Sequence[Any]) -> JaggedTensor:
         """Edit `x`, which is the copy or a view of it, and write the copy back."""
-        recorded = any(isinstance(tensor, torch.Tensor) and is_recorded(tensor) for tensor in (x, *operands))
+        recorded = any_recorded(x, *operands)
         if is_recorded(self.base) and not is_recorded(x):
             raise RuntimeError(
                 "this slice was taken without gradients, so its base cannot follow an inplace edit; clone() it first"

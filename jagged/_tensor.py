@@ -227,6 +227,10 @@ def is_recorded(x: torch.Tensor) -> bool:
     return torch.is_grad_enabled() and x.requires_grad
 
 
+def any_recorded(*arguments: Any) -> bool:
+    return any(isinstance(argument, torch.Tensor) and is_recorded(argument) for argument in arguments)
+
+
 def wrap(values: torch.Tensor, layout: Layout) -> JaggedTensor:
     """Wrap values that nobody else holds, with their history."""
     return _apply_wrap(values, layout) if values.requires_grad else build(values, layout)
@@ -270,7 +274,7 @@ def mutate(x: JaggedTensor, edit: Callable[[torch.Tensor], object], operands: Se
 
 def mutate_values(x: JaggedTensor, edit: Callable[[torch.Tensor], object], operands: Sequence[Any]) -> JaggedTensor:
     """`mutate`, without regard for a base that `x` was copied from."""
-    if not any(isinstance(tensor, torch.Tensor) and is_recorded(tensor) for tensor in (x, *operands)):
+    if not any_recorded(x, *operands):
         edit(x._values)
         torch.autograd.graph.increment_version(x)
         return x

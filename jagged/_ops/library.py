@@ -18,6 +18,11 @@ ARITHMETIC_DTYPES = frozenset(
 )
 
 
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """For a result that further arithmetic will round only once."""
+    return torch.promote_types(dtype, torch.float32)
+
+
 def _is_unusual(operand: Any) -> bool:
     if type(operand) in _PLAIN:
         return operand.is_conj() or operand.is_neg()

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from jagged._ops.library import needs_history, on_saved_backend, save
-from jagged._ops.rows import Rows, run_reduce, run_select, run_spread, wide_dtype
+from jagged._ops.library import needs_history, on_saved_backend, save, wide_dtype
+from jagged._ops.rows import Rows, run_reduce, run_select, run_spread
 from jagged._ops.scan import previous, scan
 from jagged_kernels.twins.monoids import extreme_value
 from jagged_kernels.twins.spread import MAPS

@@ -29,11 +29,6 @@ class Rows(NamedTuple):
         return padding.from_dense(per_row.unsqueeze(1), self.offsets, total, "row", self.max_len)
 
 
-def wide_dtype(dtype: torch.dtype) -> torch.dtype:
-    """For a result that further arithmetic will round only once."""
-    return torch.promote_types(dtype, torch.float32)
-
-
 def _launchers(values: torch.Tensor, dtype: torch.dtype) -> ModuleType:
     computable = (values.dtype in ARITHMETIC_DTYPES or values.dtype is torch.bool) and not dtype.is_complex
     return launchers_for(values) if computable else twins

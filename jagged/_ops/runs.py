@@ -6,7 +6,7 @@ import torch
 
 from jagged._backend import launchers_for
 from jagged._ops.indices import inverse_offsets
-from jagged._ops.library import needs_history, on_saved_backend, registered, save
+from jagged._ops.library import needs_history, on_saved_backend, registered, save, wide_dtype
 
 
 class Runs(NamedTuple):
@@ -53,7 +53,7 @@ class _CopyRuns(torch.autograd.Function):
 
 def _sum_at(tokens: torch.Tensor, terms: torch.Tensor, total: int) -> torch.Tensor:
     """The sums of `terms` by token, in float32 or wider, by whichever operator adds in a fixed order there."""
-    wide = terms.to(torch.promote_types(terms.dtype, torch.float32))
+    wide = terms.to(wide_dtype(terms.dtype))
     sums = wide.new_zeros(total, *terms.shape[1:])
     sums = sums.index_add_(0, tokens, wide) if terms.is_cpu else sums.index_put_((tokens,), wide, accumulate=True)
     return sums.to(terms.dtype)

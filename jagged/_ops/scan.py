@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from jagged._ops.indices import inverse_offsets
-from jagged._ops.library import needs_history, on_saved_backend, save
-from jagged._ops.rows import Rows, run_scan, wide_dtype
+from jagged._ops.library import needs_history, on_saved_backend, save, wide_dtype
+from jagged._ops.rows import Rows, run_scan
 from jagged_kernels.twins.tokens import per_token
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from jagged._ops.library import needs_history, on_saved_backend, save
+from jagged._ops.library import needs_history, on_saved_backend, save, wide_dtype
 from jagged._ops.reduce import reduce
-from jagged._ops.rows import Rows, run_spread, wide_dtype
+from jagged._ops.rows import Rows, run_spread
 from jagged_kernels.twins.spread import MAPS
 
 

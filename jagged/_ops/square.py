@@ -6,7 +6,7 @@ import torch
 
 from jagged._backend import launchers_for
 from jagged._ops.indices import inverse_offsets, longest_first
-from jagged._ops.library import ARITHMETIC_DTYPES, needs_history, on_saved_backend, registered, save
+from jagged._ops.library import ARITHMETIC_DTYPES, needs_history, on_saved_backend, registered, save, wide_dtype
 from jagged_kernels import tuning, twins
 
 
@@ -27,9 +27,7 @@ def _square_mul(x: torch.Tensor, y: torch.Tensor, lengths: torch.Tensor, offsets
 
 @registered(
     "square_sum(Tensor a, Tensor b, Tensor lengths, Tensor offsets, SymInt height, SymInt width) -> Tensor",
-    lambda a, b, lengths, offsets, height, width: a.new_empty(
-        (height, width), dtype=torch.promote_types(a.dtype, torch.float32)
-    ),
+    lambda a, b, lengths, offsets, height, width: a.new_empty((height, width), dtype=wide_dtype(a.dtype)),
 )
 def _square_sum(
     a: torch.Tensor, b: torch.Tensor, lengths: torch.Tensor, offsets: torch.Tensor, height: int, width: int

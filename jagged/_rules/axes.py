@@ -9,9 +9,9 @@ import torch
 from jagged._arguments import positive_dim
 from jagged._layout import Layout
 from jagged._routing import Builtin, Rule, implements, name_of, unsupported
-from jagged._rules.broadcasting import align_call, common_layout, per_value, require_only_first, wrap_all
+from jagged._rules.broadcasting import align_per_value, common_layout, require_only_first, wrap_all
 from jagged._rules.pointwise import pointwise_in_place
-from jagged._tensor import JaggedTensor, is_recorded, unwrap
+from jagged._tensor import JaggedTensor, any_recorded, unwrap
 
 
 class DimArgument(NamedTuple):
@@ -23,9 +23,12 @@ class DimArgument(NamedTuple):
     def keyword(self, kwargs: dict[str, Any]) -> str:
         return "dims" if "dims" in kwargs else "dim"
 
+    def given(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return args[self.position] if len(args) > self.position else kwargs.get(self.keyword(kwargs), self.default)
+
     def read(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], rank: int) -> list[int] | None:
         """The logical axes of a call, or None if it names none."""
-        dims = args[self.position] if len(args) > self.position else kwargs.get(self.keyword(kwargs), self.default)
+        dims = self.given(args, kwargs)
         if type(dims) is int and -rank <= dims < rank:
             return [dims % rank]
         if dims is None or isinstance(dims, bool):  # `x.var(True)` gives `unbiased`
@@ -41,8 +44,7 @@ class DimArgument(NamedTuple):
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], dims: Sequence[int]) -> Any:
         """Repeat a call with other axes, as a list if the caller gave a list."""
-        given = args[self.position] if len(args) > self.position else kwargs.get(self.keyword(kwargs), self.default)
-        replacement = list(dims) if isinstance(given, (list, tuple)) else dims[0]
+        replacement = list(dims) if isinstance(self.given(args, kwargs), (list, tuple)) else dims[0]
         if len(args) > self.position:
             return func(*args[: self.position], replacement, *args[self.position + 1 :], **kwargs)
         return func(*args, **{**kwargs, self.keyword(kwargs): replacement})
@@ -82,14 +84,13 @@ def several_operands(dim: DimArgument, func: Any, /, *args: Any, **kwargs: Any) 
     x, layout, rank = common_layout(func, [*args, *kwargs.values()])
     dims = dim.read(func, args, kwargs, rank)
     require_features(func, layout, dims)  # first, or an operand's size would be blamed for an unsupported axis
-    _, operands, options = align_call(func, args, kwargs)
-    options = {key: per_value(option, x, rank) for key, option in options.items()}
-    return along_features(func, dim, [per_value(operand, x, rank) for operand in operands], options, layout, dims)
+    _, operands, options = align_per_value(func, args, kwargs, x, rank)
+    return along_features(func, dim, operands, options, layout, dims)
 
 
 def in_place(name: str, rule: Any, func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
     """Compute beside `x` and copy back. The derivative may need the old values, so it gets its own."""
-    source = x.clone() if any(isinstance(t, torch.Tensor) and is_recorded(t) for t in (x, *args)) else x
+    source = x.clone() if any_recorded(x, *args) else x
     # Not ATen's packet: while it seeks an overload it prints the operands, which reads them from the device.
     return pointwise_in_place(torch.Tensor.copy_, x, rule(getattr(torch, name), source, *args, **kwargs))
 

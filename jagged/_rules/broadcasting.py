@@ -112,6 +112,15 @@ def per_value(operand: Any, x: JaggedTensor, rank: int) -> Any:
     return operand.expand(total, *operand.shape[1:]) if shared else operand
 
 
+def align_per_value(
+    func: Any, args: Sequence[Any], kwargs: dict[str, Any], x: JaggedTensor, rank: int
+) -> tuple[Layout, list[Any], dict[str, Any]]:
+    """`align_call`, then `per_value` on every operand."""
+    layout, operands, options = align_call(func, args, kwargs)
+    options = {key: per_value(option, x, rank) for key, option in options.items()}
+    return layout, [per_value(operand, x, rank) for operand in operands], options
+
+
 def require_only_first(func: Any, x: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     if type(x) is not JaggedTensor or JaggedTensor in map(type, (*args, *kwargs.values())):
         raise unsupported(func, "other than as its first operand")

@@ -16,6 +16,7 @@ from jagged._routing import name_of, unsupported
 from jagged._rules.axes import DimArgument, axis_name, several_operands
 from jagged._rules.structure import ALL, implements_on_rows, locate
 from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged_kernels.twins.tokens import per_token
 
 
 def _shared_layout(func: Any, dim: int, operands: list[torch.Tensor]) -> Layout:
@@ -58,7 +59,7 @@ def _tokens(func: Any, offsets: torch.Tensor, index: torch.Tensor, own: torch.Te
         raise ValueError(f"{name_of(func)}: the index must be int64 or int32, not {index.dtype}")
     # An index is often expanded over the features, and need not be looked up for each.
     distinct = index[(ALL, *[ALL if stride else slice(1) for stride in index.stride()[1:]])]
-    rows = inverse_offsets(own, index.size(0))[(ALL, *[None] * (index.dim() - 1))]
+    rows = per_token(inverse_offsets(own, index.size(0)), index)
     return locate(name_of(func), offsets, rows, distinct, wrap).expand(index.shape)
 
 

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 
 from jagged import _offsets, _torch
 from jagged._layout import STANDARD_AXES, Layout
+from jagged._ops.library import wide_dtype
 from jagged._routing import Rule, implements, unsupported
-from jagged._rules.broadcasting import align_call, common_layout, per_value
+from jagged._rules.broadcasting import align_per_value, common_layout
 from jagged._signatures import Call
 from jagged._tensor import JaggedTensor, unwrap, wrap
 
@@ -24,9 +25,7 @@ _REDUCTIONS = ("none", "mean", "sum")  # in the order of ATen's enumeration
 def _on_values(func: Any, *args: Any, **kwargs: Any) -> tuple[Layout, list[Any], dict[str, Any]]:
     """The arguments with an entry for each value, since most losses refuse to broadcast one."""
     x, _, rank = common_layout(func, [*args, *kwargs.values()])
-    layout, operands, options = align_call(func, args, kwargs)
-    options = {key: per_value(option, x, rank) for key, option in options.items()}
-    return layout, [per_value(operand, x, rank) for operand in operands], options
+    return align_per_value(func, args, kwargs, x, rank)
 
 
 @implements(
@@ -162,7 +161,7 @@ def _row_scores(call: Call) -> Any:
             f"{call.name}: weight {list(weight.shape)} needs one axis, with an entry for each of up to "
             f"{scores.max_len} classes"
         )
-    return scores.to(torch.promote_types(scores.dtype, torch.float32))
+    return scores.to(wide_dtype(scores.dtype))
 
 
 def _rounded(loss: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -264,7 +263,7 @@ def cosine_embedding_loss(call: Call) -> torch.Tensor:
         raise ValueError(f"cosine_embedding_loss: the target needs one axis, but it is {list(target.shape)}")
     first, second = (_within_rows(call, operand) for operand in torch.broadcast_tensors(first, second))
     dtype = torch.promote_types(first.dtype, second.dtype)
-    first, second = (operand.to(torch.promote_types(dtype, torch.float32)) for operand in (first, second))
+    first, second = (operand.to(wide_dtype(dtype)) for operand in (first, second))
     squares = [operand.square().sum(1) + 1e-12 for operand in (first, second)]  # torch's constant
     cosine = (first * second).sum(1) / (squares[0] * squares[1]).sqrt()
     losses = (1 - cosine).where(target == 1, 0) + (cosine - call["margin"]).clamp(min=0).where(target == -1, 0)

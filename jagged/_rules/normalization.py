@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from jagged import _torch
 from jagged._layout import STANDARD_AXES
+from jagged._ops.library import wide_dtype
 from jagged._routing import implements, name_of, unsupported
 from jagged._rules.broadcasting import require_only_first
 from jagged._rules.features import last_axes, trailing_features
@@ -64,7 +65,7 @@ def _standardize(
     counts = counts.view([-1 if dim == batch else 1 for dim in range(x.dim())])
     divisors = counts.clamp(min=1)
     with _torch.torch_function_on():
-        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        x = x.to(wide_dtype(x.dtype))
         mean = x.sum(dims, keepdim=True) / divisors if centre else x.new_zeros(())
         x = x - mean if centre else x
         variance = (x * x).sum(dims, keepdim=True) / divisors
@@ -143,7 +144,7 @@ def layer_norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
             )
     if not x.is_floating_point():
         raise ValueError(f"{call.name}: the input must be floating point, not {x.dtype}")
-    eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
+    eps = torch.finfo(wide_dtype(x.dtype)).eps if eps is None else eps
     result = _standardize(x, [*range(first, x.dim())], eps, centre=call.name == "layer_norm")[0]
     with _torch.torch_function_on():
         result = result if weight is None else result * weight

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from jagged import _offsets, _torch
 from jagged._layout import Layout, larger
+from jagged._ops.library import wide_dtype
 from jagged._routing import Rule, implements, name_of, unsupported
 from jagged._rules.line import Window, as_image, from_image, one_integer
 from jagged._rules.structure import for_each_token, positions_in
@@ -75,7 +76,7 @@ def _average(call: Call, x: JaggedTensor, with_padding: bool) -> JaggedTensor:
     line, (layout, total), values = window.line(x), window.result(call.func, x), _channels(x)
     uniform = not window.ceil_mode and (with_padding or not window.before)
     if not uniform and values.is_floating_point():  # sums may overflow half precision where means would not
-        values = values.to(torch.promote_types(values.dtype, torch.float32))
+        values = values.to(wide_dtype(values.dtype))
     image = as_image(line.lay(values, window.before, size))
     pooled = from_image(F.avg_pool2d(image, (1, size), (1, window.stride), divisor_override=None if uniform else 1))
     pooled = line.pick(pooled, layout, total)

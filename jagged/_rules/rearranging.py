@@ -45,10 +45,6 @@ def _on_features(x: JaggedTensor, change: Callable[[torch.Tensor], torch.Tensor]
     return wrap(change(unwrap(x)), x._layout)
 
 
-def _feature_dims(x: JaggedTensor, dims: Sequence[int]) -> list[int]:
-    return [x._layout.values_dim(dim) for dim in dims if dim not in x._layout.axes]
-
-
 @implements("flip", front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
 def flip_features(func: Any, x: JaggedTensor, dims: Sequence[int]) -> Any:
     return one_operand(DimArgument(1), func, x, dims)
@@ -59,7 +55,7 @@ def flip(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> JaggedTensor
     dims = [positive_dim(dim, x.dim(), "flip") for dim in one_list(*listed, *named.values())]
     if len(set(dims)) != len(dims):
         raise ValueError(f"flip: the axes {dims} must all differ")
-    (batch, ragged), features = x._layout.axes, _feature_dims(x, dims)
+    (batch, ragged), features = x._layout.axes, x._layout.feature_dims(dims)
     if features or not dims:
         x = _on_features(x, lambda values: values.flip(features))
     if ragged in dims:

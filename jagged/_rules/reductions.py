@@ -63,7 +63,7 @@ def _sum_over_batch(
     """A total for each position, which is what autograd asks for the gradient of an operand that rows share."""
     values, dtype = convert("sum", values, dtype, torch.int64)
     values = values.to(dtype)
-    if feature_dims := [layout.values_dim(dim) for dim in dims if dim not in layout.axes]:
+    if feature_dims := layout.feature_dims(dims):
         values = values.sum(feature_dims, keepdim=True, dtype=accumulator_for(dtype, dtype))
     sums = layout.restore(padding.to_dense(values, layout.offsets, layout.max_len, "column", layout.max_len)).to(dtype)
     return sums if keepdim else sums.squeeze(dims)

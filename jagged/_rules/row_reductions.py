@@ -9,8 +9,9 @@ import torch
 
 from jagged import _offsets, _torch
 from jagged._layout import Layout
+from jagged._ops.library import wide_dtype
 from jagged._ops.reduce import locate_extreme, locate_rank, reduce, sum_of_squares
-from jagged._ops.rows import Rows, wide_dtype
+from jagged._ops.rows import Rows
 from jagged._rules.dtypes import convert, require_real
 
 
@@ -42,7 +43,7 @@ class Reduction(NamedTuple):
 def reduction(name: str, values: torch.Tensor, layout: Layout, dims: Sequence[int]) -> Reduction:
     rows = Rows(layout.offsets, layout.max_len)
     if len(dims) > 1:
-        folded = [layout.values_dim(dim) for dim in dims if dim not in layout.axes]
+        folded = layout.feature_dims(dims)
         kept = [size for axis, size in enumerate(values.shape) if axis and axis not in folded]
         scale = math.prod([values.size(axis) for axis in folded])
         values = values.movedim(folded, list(range(1, len(folded) + 1))).reshape(values.size(0) * scale, *kept)

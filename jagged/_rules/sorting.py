@@ -7,8 +7,9 @@ import torch
 
 from jagged._routing import implements, name_of, unsupported
 from jagged._rules.axes import DimArgument, axis_name, one_operand
-from jagged._rules.structure import ALL, for_each_token, implements_on_rows, require_lengths
+from jagged._rules.structure import for_each_token, implements_on_rows, require_lengths
 from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged_kernels.twins.tokens import per_token
 
 
 def sorted_tokens(x: JaggedTensor, descending: bool) -> torch.Tensor:
@@ -34,7 +35,7 @@ def _require_ragged(func: Any, x: JaggedTensor, dim: int) -> None:
 def sort(func: Any, x: JaggedTensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
     _require_ragged(func, x, dim)
     tokens, offsets = sorted_tokens(x, descending), x._offsets
-    starts = for_each_token(offsets, offsets, tokens.size(0))[(ALL, *[None] * (tokens.dim() - 1))]
+    starts = per_token(for_each_token(offsets, offsets, tokens.size(0)), tokens)
     positions = wrap(tokens - starts, x._layout)
     if name_of(func) == "argsort":
         return positions

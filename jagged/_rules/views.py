@@ -75,7 +75,7 @@ def permute(func: Any, x: JaggedTensor, dims: Sequence[int]) -> JaggedTensor:
 
 def _permuted(x: JaggedTensor, order: list[int]) -> JaggedTensor:
     layout, strides = x._layout, x.stride()
-    values = x._values.permute([0, *[layout.values_dim(dim) for dim in order if dim not in layout.axes]])
+    values = x._values.permute([0, *layout.feature_dims(order)])
     return view_of(x, values, layout.moved(*map(order.index, layout.axes)), [strides[dim] for dim in order])
 
 
