@@ -6,7 +6,7 @@ the rows. In every other respect, shape included, a FoldedTensor is its values, 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -48,6 +48,8 @@ class FoldedTensor(Wrapper):
             _require_same_rows(name, (*args, *kwargs.values()))
             if func is torch.nn.functional.l1_loss:
                 kwargs = {"weight": _torch.l1_loss_weight(), **kwargs}
+        if name == "data.__set__" and isinstance(args[0], FoldedTensor):
+            raise NotImplementedError("`.data` cannot replace folded values; use copy_(), or assign the tensor itself")
         if JaggedTensor in types or name in _NEED_MEMORY:
             args, kwargs = _torch.tree_map_only(FoldedTensor, _Unfold.apply, (args, kwargs))
             return func(*args, **kwargs)
@@ -82,7 +84,10 @@ class FoldedTensor(Wrapper):
 
         def run() -> Any:
             plain_args, plain_kwargs = _torch.tree_map_only(FoldedTensor, Wrapper._plain, (args, kwargs or {}))
-            return _torch.tree_map_only(torch.Tensor, rewrap, func(*plain_args, **plain_kwargs))
+            result = func(*plain_args, **plain_kwargs)
+            if kwargs:  # where ATen's operators take their `out` tensors
+                _require_same_shapes(name, kwargs.values())
+            return _torch.tree_map_only(torch.Tensor, rewrap, result)
 
         # Torch makes a view share its base's version counter, which an inference tensor cannot.
         with _offsets.counting_edits(func.is_view and not source.is_inference()):
@@ -95,6 +100,19 @@ def _require_same_rows(name: str, operands: Sequence[Any]) -> None:
     with _torch.no_torch_function():
         for other in layouts[1:]:
             layouts[0].require_same_rows(other, name)
+
+
+def _require_same_shapes(name: str, outs: Iterable[Any]) -> None:
+    """Torch resizes an `out` that does not fit, but only the values, which the wrapper would then misdescribe."""
+    resized = [out for out in outs if isinstance(out, FoldedTensor) and out._values.shape != out.shape]
+    if resized:
+        needed = list(resized[0]._values.shape)
+        for out in resized:
+            out._values.as_strided_(out.shape, out.stride())
+        raise ValueError(
+            f"{name}: the result, {needed}, does not fit `out`, {list(resized[0].shape)}, "
+            "and folded values cannot be resized; call it without `out`"
+        )
 
 
 def _around(values: torch.Tensor, layout: Layout) -> FoldedTensor:
