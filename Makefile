@@ -19,7 +19,7 @@ demo: $(STAMP)-base
 	$(BIN)/python -m jagged $(if $(FILE),"$(FILE)")
 
 test: $(STAMP)-dev
-	$(BIN)/python -m pytest -n auto --maxprocesses $(MAX_WORKERS) $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses $(MAX_WORKERS) --dist worksteal $(ARGS)
 
 lint: $(STAMP)-dev
 	$(BIN)/python -m ruff check .

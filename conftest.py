@@ -1,5 +1,6 @@
 """Without a GPU, the real kernels run in Triton's interpreter, with every access checked against its tensors."""
 
+import dataclasses
 import importlib.util
 import os
 
@@ -47,6 +48,7 @@ def backend(request, monkeypatch):
             _check_accesses(monkeypatch)
             _vectorise_joins(monkeypatch)
             _patch_language_once(monkeypatch)
+            _skip_unread_overflow_tests(monkeypatch)
     with jagged.backend(request.param):
         yield request.param
 
@@ -69,6 +71,14 @@ def _patch_language_once(monkeypatch):
 
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+
+
+def _skip_unread_overflow_tests(monkeypatch):
+    """Triton repeats each 32-bit sum and product in 64 bits, for an assertion that only debug mode makes."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    monkeypatch.setattr(builder, "options", options)
 
 
 def _vectorise_joins(monkeypatch):
