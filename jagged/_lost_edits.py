@@ -47,9 +47,12 @@ def settle(base: torch.Tensor, copy: object) -> None:
 def require_none(base: torch.Tensor) -> None:
     copies = _copies_of(base)
     for key, (probe, version) in list(copies.items()):
+        is_freed = key() is None  # asked first, so that its version is final
         if _torch.version_of(probe) != version:
             copies.pop(key, None)
             raise RuntimeError(
                 "an earlier inplace edit did not reach this JaggedTensor, as a column such as x[:, 0], or a row of "
                 "x[:, 1:], is a copy; assign instead, as in x[:, 0] = 0, or clone() that part before editing it"
             )
+        if is_freed:
+            copies.pop(key, None)

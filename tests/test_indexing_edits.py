@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import jagged
-from jagged import testing
+from jagged import _lost_edits, testing
 from tests.oracle import gradients, randn, random_rows
 
 LENGTHS = [4, 0, 3, 1]
@@ -109,6 +109,17 @@ def test_a_lost_edit_is_reported_once(edit, read, mode):
         with pytest.raises(RuntimeError, match=r"x\[:, 0\] = 0"):
             edited(read, x, None)
         edited(read, x, None)
+
+
+def test_a_column_is_watched_while_it_or_a_view_of_it_lives():
+    x = random_rows([2, 3], 2)
+    part = x[:, 0][1]
+    x[:, 1]
+    x.sum()
+    assert len(_lost_edits._copies_of(x._values)) == 1
+    part.zero_()
+    with pytest.raises(RuntimeError, match="did not reach"):
+        x.sum()
 
 
 def test_an_edit_of_a_column_that_is_assigned_or_copied_is_not_lost():
