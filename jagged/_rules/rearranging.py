@@ -28,6 +28,7 @@ from jagged._rules.structure import (
     require_readable,
 )
 from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged_kernels.twins.tokens import per_token
 
 # From the positions of a result, and the length that the axis had, to the positions that they read.
 Source = Callable[[torch.Tensor, Any], torch.Tensor]
@@ -202,8 +203,7 @@ def _pad_rows(x: JaggedTensor, left: int, right: int, mode: str, value: Any) -> 
         return padded
     position = positions_in(layout.offsets, total) - left
     outside = (position < 0) | (position >= for_each_token(x._offsets.diff(), layout.offsets, total))
-    outside = outside[(..., *[None] * (x.dim() - 2))]
-    return _on_features(padded, lambda values: values.masked_fill(outside, value))
+    return _on_features(padded, lambda values: values.masked_fill(per_token(outside, values), value))
 
 
 @implements("constant_pad_nd", dispatch=False)

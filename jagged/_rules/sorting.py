@@ -57,8 +57,8 @@ def topk(func: Any, x: JaggedTensor, k: int, dim: int = -1, largest: bool = True
     if k < 0:
         raise ValueError(f"topk: k must not be negative, but it is {k}")
     require_lengths("topk", x, k, f"k = {k}")
-    layout, starts = x._layout, x._offsets[:-1, None]
-    tokens = sorted_tokens(x, largest)[starts + torch.arange(k, device=x.device)]
-    positions = tokens - starts[(..., *[None] * (tokens.dim() - 2))]
+    layout, starts = x._layout, x._offsets[:-1]
+    tokens = sorted_tokens(x, largest)[starts[:, None] + torch.arange(k, device=x.device)]
+    positions = tokens - per_token(starts, tokens)
     values, positions = (layout.restore(result).contiguous() for result in (_values_at(x, tokens), positions))
     return torch.return_types.topk((values, positions))
