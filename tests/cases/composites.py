@@ -2,6 +2,11 @@
 
 from tests.cases._case import Case, each
 
+
+def occurrences(value, x):
+    return (x == value).sum(1)
+
+
 CASES = [
     *each(
         "torch.trapezoid(x, dim=1); torch.trapz(xt, yt); torch.cumulative_trapezoid(x, dx=0.5, dim=-2)",
@@ -10,7 +15,7 @@ CASES = [
     ),
     # Among equally frequent values torch chooses differently on each device, so these do not depend on the choice.
     Case("torch.cat([x, c, c], 1).mode(1).values", reads="data"),
-    Case("(ids == torch.mode(ids, keepdim=True).values).sum(1)", min_len=1, reads="data"),
+    Case("occurrences(torch.mode(ids, keepdim=True).values, ids)", min_len=1, reads="data"),
     *each("x[:, :1].squeeze(1); xt[:, :1, -1:].squeeze((1, 2))", min_len=1, reads="lengths"),
     *each(
         """

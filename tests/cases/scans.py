@@ -15,7 +15,7 @@ CASES = [
     """),
     *each("""
         x.cumsum(1); torch.cumsum(xt, dim=-1); aten.cumsum(ids, 1); (x > 0).cumsum(1); (x * 1).cumsum_(1)
-        ids.int().cumsum(1, dtype=torch.float64); torch.complex(x, y).cumsum(1); x.transpose(0, 1).cumsum(0)
+        ids.to(torch.int32).cumsum(1, dtype=torch.float64); torch.complex(x, y).cumsum(1); x.transpose(0, 1).cumsum(0)
         x.cumprod(1); torch.cumprod(xt, -1); with_zeros(x).cumprod(1); ids.cumprod(1); (x * 1).cumprod_(-2)
         x.cummax(1); torch.cummax(tied(xt), -1); with_nans(x).cummax(1); x.cummin(1); aten.cummin(ids, 1)
         x.logcumsumexp(1); torch.logcumsumexp(xt * 100, -1); masked(x).logcumsumexp(1)
