@@ -2,5 +2,5 @@
 
 Everything here takes plain tensors and numbers, and trusts its caller to have checked shapes and
 dtypes. It does not trust the contents of offsets: bad ones give wrong numbers, never a stray access.
-Only the modules under `twins` and `tuning` import without Triton. This package is not public API.
+Only `twins`, `operands` and `tuning` import without Triton. This package is not public API.
 """

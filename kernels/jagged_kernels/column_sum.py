@@ -13,8 +13,9 @@ import torch
 from jagged_kernels import tuning
 from jagged_kernels.backward_step import Backward
 from jagged_kernels.monoids import plan_fold
+from jagged_kernels.operands import Memo
 from jagged_kernels.reduce import launch_reduce
-from jagged_kernels.spans import Memo, plan_packets
+from jagged_kernels.spans import plan_packets
 from jagged_kernels.tuning import ceil_div
 
 

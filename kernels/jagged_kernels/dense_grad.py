@@ -13,9 +13,10 @@ from jagged_kernels.arithmetic import compute_type, differentiate
 from jagged_kernels.backward_step import Backward, backward_step
 from jagged_kernels.column_sum import column_sum_bwd
 from jagged_kernels.launch import extent_of, kernel
+from jagged_kernels.operands import Memo
 from jagged_kernels.packets import as_matrix, load_packets, packet_vector, split_packets, store_packets
 from jagged_kernels.reduce import row_sum_bwd
-from jagged_kernels.spans import Memo, load_tile, longest, plan_packets, program_spans, store_tiles, tile_tokens
+from jagged_kernels.spans import load_tile, longest, plan_packets, program_spans, store_tiles, tile_tokens
 from jagged_kernels.to_dense import dense_tile, plan_dense_tiles, row_bounds
 
 

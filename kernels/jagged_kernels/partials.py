@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from jagged_kernels.monoids import Fold, accumulate, join, no_tokens, reduce_tokens, select, start_accumulating
-from jagged_kernels.spans import Memo, SpanPlan, Spans, load_tile, store_tiles
+from jagged_kernels.operands import Memo
+from jagged_kernels.spans import SpanPlan, Spans, load_tile, store_tiles
 
 
 def allocate_tree(

@@ -8,10 +8,10 @@ from jagged_kernels.arithmetic import differentiate
 from jagged_kernels.backward_step import Backward
 from jagged_kernels.launch import can_start_early, extent_of, kernel
 from jagged_kernels.monoids import Fold, accumulate, finish, lift, plan_fold, reduce_tokens, start_accumulating
+from jagged_kernels.operands import Memo
 from jagged_kernels.packets import as_matrix
 from jagged_kernels.partials import allocate_tree, climb_tree, store_root
 from jagged_kernels.spans import (
-    Memo,
     SpanPlan,
     Spans,
     load_tile,

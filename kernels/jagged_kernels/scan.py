@@ -6,10 +6,11 @@ import triton.language as tl
 
 from jagged_kernels.launch import extent_of, kernel
 from jagged_kernels.monoids import finish, join, last_token, lift, no_tokens, plan_fold, scan_tokens
+from jagged_kernels.operands import Memo
 from jagged_kernels.packets import as_matrix
 from jagged_kernels.partials import load_prefix
 from jagged_kernels.reduce import launch_reduce
-from jagged_kernels.spans import Memo, load_tile, longest, plan_spans, program_spans, store_tiles, tile_tokens
+from jagged_kernels.spans import load_tile, longest, plan_spans, program_spans, store_tiles, tile_tokens
 from jagged_kernels.twins.monoids import result_dtypes
 
 

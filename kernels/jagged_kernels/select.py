@@ -6,9 +6,10 @@ import triton.language as tl
 
 from jagged_kernels.launch import kernel
 from jagged_kernels.monoids import plan_fold
+from jagged_kernels.operands import Memo
 from jagged_kernels.partials import allocate_tree, climb_tree
 from jagged_kernels.reduce import fold_spans
-from jagged_kernels.spans import Memo, load_tile, plan_spans, program_spans, store_tiles
+from jagged_kernels.spans import load_tile, plan_spans, program_spans, store_tiles
 
 
 @kernel()

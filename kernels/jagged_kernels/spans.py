@@ -9,7 +9,6 @@ A program owns a tile of features for a few spans. Those with cuts come first, s
 """
 
 import functools
-from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
@@ -19,13 +18,11 @@ import triton.language as tl
 from jagged_kernels import tuning
 from jagged_kernels.inverse import inverse_offsets_fwd
 from jagged_kernels.monoids import Fold
+from jagged_kernels.operands import Memo
 from jagged_kernels.packets import in_range, load_packets, packet_vector, store_packets
 from jagged_kernels.span_tiles import SpanTile, choose_spans
 from jagged_kernels.to_dense import row_bounds
 from jagged_kernels.tuning import ceil_div
-
-# Keeps the tensor that a function builds, under a key, for as long as the offsets last; one for each stream.
-Memo = Callable[[Hashable, Callable[[], torch.Tensor]], torch.Tensor]
 
 
 class SpanPlan(NamedTuple):

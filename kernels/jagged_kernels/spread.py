@@ -7,10 +7,11 @@ import triton.language as tl
 from jagged_kernels.arithmetic import exp
 from jagged_kernels.launch import extent_of, kernel
 from jagged_kernels.monoids import plan_fold, select
+from jagged_kernels.operands import Memo
 from jagged_kernels.packets import as_matrix
 from jagged_kernels.partials import load_root
 from jagged_kernels.reduce import fold_spans, launch_reduce
-from jagged_kernels.spans import Memo, load_tile, longest, plan_spans, program_spans, store_tiles, tile_tokens
+from jagged_kernels.spans import load_tile, longest, plan_spans, program_spans, store_tiles, tile_tokens
 
 # The maps that find their own statistics: the monoid and its term.
 _STATISTICS = {

@@ -1,0 +1,86 @@
+"""How the launchers of matrix products and attention, and their twins, are told about their operands."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import torch
+
+# Keeps the tensor that a function builds, under a key, for as long as the offsets last; one for each stream.
+Memo = Callable[[Hashable, Callable[[], torch.Tensor]], torch.Tensor]
+
+
+class Ragged(NamedTuple):
+    """An axis whose size differs from row to row."""
+
+    offsets: torch.Tensor
+    total: int
+    max_len: int
+    memo: Memo
+
+
+class Pairs(NamedTuple):
+    """Where a matrix with two ragged axes lies in `[count, G]`: row i's starts at `offsets[i]`, line after line."""
+
+    offsets: torch.Tensor
+    count: int  # type: ignore[assignment]
+    transposed: bool = False  # it lies column after column
+
+
+class Product(NamedTuple):
+    """`out[m, n] = sum over k of a[m, k] * b[k, n]`, for each row and each of G groups, such as heads.
+
+    An axis is `Ragged`, or None if it has one size for all rows; at least one is ragged. A matrix is stored as
+
+        no ragged axis     [B, G, lines, columns]; or [W, G, lines, columns], if an index names one for each row
+        one                [total, G, size of the other axis], whichever of its two axes is the ragged one
+        two                [count, G], as its `Pairs` say
+
+    Operands may have any strides, and share one dtype with the result, whose `Pairs` are never transposed.
+    """
+
+    m: Ragged | None
+    k: Ragged | None
+    n: Ragged | None
+    a_pairs: Pairs | None = None
+    b_pairs: Pairs | None = None
+    out_pairs: Pairs | None = None
+
+
+class Weighting(NamedTuple):
+    """How attention turns `scale * q . k` into weights."""
+
+    scale: float
+    causal: str | None = None  # "start": query a sees keys up to a; "end": the last query sees the last key
+    dropout: float = 0.0  # below 1
+    bias_tokens: str | None = None  # "queries" or "keys": that axis of the bias runs over all rows' tokens
+    silu_scale: float | None = None  # the weights are `silu_scale * silu(score)` under HSTU's mask, not a softmax
+    window: int = 0  # HSTU's max_attn_len,
+    context: int = 0  # contextual_seq_len
+    full: int = 0  # and min_full_attn_seq_len
+
+
+class Attention(NamedTuple):
+    """The operands of attention. Tensors may have any strides.
+
+    Dropout keeps the weight of key b, counted from its row's start, if `mix(noise + b * DROPOUT_STEP)` is at least
+    `dropout_threshold(dropout)`. In unsigned 32-bit arithmetic `mix` is: x ^= x >> 16; x *= MIX[0]; x ^= x >> 15;
+    x *= MIX[1]. A query that sees no key gives 0.
+    """
+
+    q: torch.Tensor  # [queries.total, H, D]
+    k: torch.Tensor  # [keys.total, H / group, D]: query head h meets head h // group
+    v: torch.Tensor  # [keys.total, H / group, E]
+    queries: Ragged
+    keys: Ragged
+    weighting: Weighting
+    bias: torch.Tensor | None = None  # [B, H, queries, keys], any of them 1; added to the scores, or bool to keep
+    noise: torch.Tensor | None = None  # with dropout: random int32 [H, queries.total], contiguous
+    targets: torch.Tensor | None = None  # HSTU's num_targets [B], contiguous
+
+
+DROPOUT_STEP = 0x9E3779B9
+MIX = (0x7FEB352D, 0x846CA68B)
+
+
+def dropout_threshold(dropout: float) -> int:
+    return int(dropout * 2**32)
