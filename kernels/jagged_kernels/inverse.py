@@ -48,7 +48,7 @@ def token_rows(
 
 
 @triton.jit
-def _bracket_rows(
+def bracket_rows(
     offsets_ptr: tl.tensor, first: tl.tensor, last: tl.tensor, rows: tl.tensor, PROBES: tl.constexpr
 ) -> tl.tuple:
     """The rows of two positions. Many probes a step cut the chain of dependent loads to three or four."""
@@ -74,7 +74,7 @@ def _inverse_offsets_fwd_kernel(
     """
     first = tl.program_id(0).to(count.dtype) * BLOCK
     step = step.to(tl.int64)
-    low, high = _bracket_rows(offsets_ptr, first * step, (first + BLOCK - 1) * step, rows, 64)
+    low, high = bracket_rows(offsets_ptr, first * step, (first + BLOCK - 1) * step, rows, 64)
     row = find_rows(offsets_ptr, (first + tl.arange(0, BLOCK)) * step, low, high)
     store_span(out_ptr, first, count, row[:, None], 1, BLOCK)
 

@@ -21,7 +21,7 @@ from triton.compiler import ASTSource, CompiledKernel
 from jagged_kernels import tuning
 
 Pointer = torch.Tensor | tuple[torch.Tensor, ...] | None
-Number = int | tuple[int, ...]
+Number = float | tuple[float, ...]
 
 TRITON_DTYPES = {
     torch.bool: tl.uint8,
@@ -50,11 +50,11 @@ class Variant(NamedTuple):
 
 
 class Kernel:
-    """A kernel whose parameters are pointers, then integers, then constants.
+    """A kernel whose parameters are pointers, then numbers, then constants.
 
-    A pointer or an integer may be a tuple, whose length the constants must determine. Parameters named
+    A pointer or a number may be a tuple, whose length the constants must determine. Parameters named
     in `bits` hold data that is only copied: such a pointer is read as integers of its item size, which
-    is bit-exact and serves every dtype, and such an integer always has 64 bits.
+    is bit-exact and serves every dtype, and such an integer always has 64 bits. So has every float.
 
     A true constant named EARLY lets the kernel start before the previous one ends; it must then call `gdc_wait`.
     """
@@ -114,7 +114,7 @@ class Kernel:
             run(programs, 1, 1, stream, binary, metadata, None, None, None, *addresses, *numbers, *constants)
 
     def signature(self, pointers: tuple[Pointer, ...], numbers: tuple[Number, ...], wide: bool) -> tuple[Any, ...]:
-        """Triton's type for each pointer and integer."""
+        """Triton's type for each pointer and number."""
         types = self._convert(
             (*pointers, *numbers),
             wide,
@@ -132,11 +132,13 @@ class Kernel:
         for index, kind in enumerate(variant.signature):
             if kind == "constexpr":
                 constants[names[index]] = None
-            elif kind[0].startswith("*"):
+            elif kind[0][0] == "*":
                 paths = [(index, slot) for slot in range(len(kind))] if isinstance(kind, tuple) else [(index,)]
                 aligned |= {path: [["tt.divisibility", variant.alignment]] for path in paths}
         source = ASTSource(self.function, dict(zip(names, types, strict=True)), constants, aligned)
         options = {"num_warps": variant.warps} | ({"launch_pdl": True} if constants.get("EARLY") else {})
+        if registers := getattr(constants.get("TILE"), "registers", None):
+            options["maxnreg"] = registers
         return triton.compile(source, target=target, options=options)
 
     def _convert(
@@ -144,9 +146,9 @@ class Kernel:
         arguments: tuple[Pointer | Number, ...],
         wide: bool,
         pointer: Callable[[torch.Tensor, torch.dtype], Any],
-        number: Callable[[int, torch.dtype], Any],
+        number: Callable[[float, torch.dtype], Any],
     ) -> list[Any]:
-        """Map each pointer and integer, given with the dtype that the kernel is to see."""
+        """Map each pointer and number, given with the dtype that the kernel is to see."""
 
         def visit(name: str, argument: Pointer | Number) -> Any:
             if isinstance(argument, tuple):
@@ -155,6 +157,8 @@ class Kernel:
                 return pointer(argument, _WORDS[argument.itemsize] if name in self.bits else argument.dtype)
             if argument is None:
                 return None
+            if isinstance(argument, float):
+                return number(argument, torch.float64)
             return number(argument, torch.int64 if wide or name in self.bits else torch.int32)
 
         return list(map(visit, self.function.arg_names, arguments))
@@ -173,9 +177,9 @@ class Kernel:
         def pointer(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
             return tensor.detach().view(torch.uint8 if dtype is torch.bool else dtype)
 
-        def number(value: int, dtype: torch.dtype) -> tl.tensor:
+        def number(value: float, dtype: torch.dtype) -> tl.tensor:
             kind = TRITON_DTYPES[dtype]
-            return tl.tensor(TensorHandle(np.array([value], dtype=kind.name), kind), kind)
+            return tl.tensor(TensorHandle(np.array([value], dtype=str(dtype).removeprefix("torch.")), kind), kind)
 
         # Masked-off lanes compute with zeros, which is harmless on a GPU but makes NumPy warn.
         with np.errstate(all="ignore"):

@@ -1,11 +1,14 @@
 """Every Triton launcher, under the same names as in `jagged_kernels.twins`."""
 
+from jagged_kernels.attention import attention_fwd
+from jagged_kernels.attention_grad import attention_bwd
 from jagged_kernels.cat import cat_fwd
 from jagged_kernels.cat_rows import cat_rows_bwd, cat_rows_fwd
 from jagged_kernels.dense_grad import combine_bwd
 from jagged_kernels.from_dense import combine_fwd, from_dense_fwd
 from jagged_kernels.inverse import inverse_offsets_fwd
 from jagged_kernels.launch import INTERPRETED
+from jagged_kernels.product import product_fwd
 from jagged_kernels.reduce import reduce_fwd
 from jagged_kernels.runs import copy_runs_fwd, pick_rows_fwd
 from jagged_kernels.scan import scan_fwd
@@ -16,6 +19,8 @@ from jagged_kernels.to_dense import to_dense_fwd
 
 __all__ = [
     "INTERPRETED",
+    "attention_bwd",
+    "attention_fwd",
     "cat_fwd",
     "cat_rows_bwd",
     "cat_rows_fwd",
@@ -25,6 +30,7 @@ __all__ = [
     "from_dense_fwd",
     "inverse_offsets_fwd",
     "pick_rows_fwd",
+    "product_fwd",
     "reduce_fwd",
     "scan_fwd",
     "select_fwd",

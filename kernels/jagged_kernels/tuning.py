@@ -3,6 +3,18 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+
+class Tile(NamedTuple):
+    """The share of a matrix kernel's program, and how it walks the axis that it sums over."""
+
+    lines: int
+    columns: int  # 0 in attention, where a program takes a whole head
+    step: int
+    warps: int
+    stages: int
+    registers: int | None = None  # a cap for each thread, so that more programs share a multiprocessor
 
 
 @dataclasses.dataclass(frozen=True, eq=False)  # hashed by identity, as part of the key of cached plans
@@ -28,6 +40,11 @@ class Tuning:
     square_sum_rows: int = 16
     square_sum_width: int = 64
     square_sum_scratch: int = 1 << 22  # elements; more if the input is over 16 times as large
+    min_chunk_tokens: int = 512  # a product that sums over a row cuts it no finer
+    # In the place of the rules in `matrix_tiles.py`.
+    product_tile: Tile | None = None
+    attention_tiles: tuple[Tile, Tile, Tile] | None = None  # forward, queries' gradient, keys' gradient
+    split: bool | None = None
 
     def packets(self, packet_bytes: int) -> int:
         """How many packets one program of a token-driven kernel moves."""
@@ -38,7 +55,7 @@ active = Tuning()
 
 
 @contextlib.contextmanager
-def forced(**settings: int) -> Iterator[None]:
+def forced(**settings: Any) -> Iterator[None]:
     """Override settings, to sweep them or to reach every branch of a kernel with small data."""
     global active
     before, active = active, dataclasses.replace(active, **settings)

@@ -1,0 +1,295 @@
+"""Flash attention's backward pass. One kernel for the queries and one for the keys need no atomics."""
+
+import torch
+import triton
+import triton.language as tl
+
+from jagged_kernels.attention_plan import plan_attention
+from jagged_kernels.attention_tiles import (
+    INFINITY,
+    LOG2_E,
+    Head,
+    Row,
+    bias_of,
+    claim_tile,
+    head_of,
+    kept,
+    key_range,
+    load_tokens,
+    query_range,
+    score,
+    sigmoid,
+    store_tokens,
+    visible,
+)
+from jagged_kernels.launch import kernel
+from jagged_kernels.matrices import dot
+from jagged_kernels.operands import Attention
+from jagged_kernels.schedule import schedule
+
+
+@triton.jit
+def _load_statistics(
+    ptr: tl.tensor, plane: tl.tensor, real: tl.tensor, KEY_AXIS: tl.constexpr, FORM: tl.constexpr
+) -> tl.tuple:
+    """What `_weigh` takes from the scores, and then from the exponent. A missing query's weights stay finite."""
+    if FORM.silu:
+        return 0.0, 0.0
+    elif FORM.prescaled:
+        peak, logarithm = tl.load(ptr, real, INFINITY), tl.load(ptr + plane, real, 0.0)
+        return tl.expand_dims(peak, KEY_AXIS), tl.expand_dims(logarithm, KEY_AXIS)
+    else:
+        return 0.0, tl.expand_dims(tl.load(ptr, real, 0.0) * LOG2_E, KEY_AXIS)
+
+
+@triton.jit
+def _weigh(scores: tl.tensor, statistics: tl.tuple, scale: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """The weights, and the slope of each in its own score if the others' sum stood still."""
+    if FORM.silu:
+        gate = sigmoid(scores)
+        weights = scores * gate
+        return weights, gate + weights * (1 - gate)
+    else:
+        if FORM.prescaled:
+            weights = tl.exp2((scores - statistics[0]) * LOG2_E - statistics[1])
+        else:
+            weights = tl.exp2(scores * (scale * LOG2_E) - statistics[1])
+        return weights, weights
+
+
+@triton.jit
+def _mask(weights: tl.tensor, slopes: tl.tensor, seen: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    weights = tl.where(seen, weights, 0)
+    return weights, tl.where(seen, slopes, 0) if FORM.silu else weights
+
+
+@triton.jit
+def _sum_over_keys(
+    dq: tl.tensor,
+    held: tl.tuple,
+    keys: Head,
+    values: Head,
+    query: tl.tensor,
+    low: tl.tensor,
+    clear: tl.tensor,
+    high: tl.tensor,
+    row: Row,
+    bias: tl.tuple,
+    dropout: tl.tuple,
+    scale: tl.tensor,
+    EDGE: tl.constexpr,
+    FORM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    q, grad, statistics, mean = held
+    for first in tl.range(low, high, TILE.step, num_stages=TILE.stages):
+        key = first + tl.arange(0, TILE.step)
+        k = load_tokens(keys, first, TILE.step, FORM.key_size, FORM.key_width, EDGE)
+        v = load_tokens(values, first, TILE.step, FORM.value_size, FORM.value_width, EDGE)
+        scores = score(dot(q, k.T, None, FORM), query, key, row, bias, scale, 1, FORM)
+        weight_grads = dot(grad, v.T, None, FORM)
+        _, slopes = _weigh(scores, statistics, scale, FORM)
+        if EDGE:
+            if FORM.split:
+                slopes = tl.where(visible(query[:, None], key[None, :], row, FORM), slopes, 0)
+            elif first >= clear:
+                slopes = tl.where(visible(query[:, None], key[None, :], row, FORM), slopes, 0)
+        if len(dropout) > 0:
+            weight_grads = tl.where(kept(dropout[0], key[None, :], dropout[1]), weight_grads, 0)
+        dq = dot((slopes * (weight_grads - mean)).to(k.dtype), k, dq, FORM)
+    return dq
+
+
+@kernel()
+@triton.jit
+def _attention_bwd_queries_kernel(
+    inputs: tl.tuple,
+    bias_ptr: tl.tensor,
+    noise_ptr: tl.tensor,
+    targets_ptr: tl.tensor,
+    key_offsets_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    statistics_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    means_ptr: tl.tensor,
+    dq_ptr: tl.tensor,
+    shape: tl.tuple,
+    options: tl.tuple,
+    factors: tl.tuple,
+    strides: tl.tuple,
+    FORM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """`inputs` q, k, v and the result's gradient to `dq [Tq, H, D]`, and to `means [H, Tq]` for the keys' kernel.
+
+    A query's mean is that of its weights' gradients, under the weights. A program owns one head of a tile of
+    queries. Accumulates in float32 or wider; deterministic.
+    """
+    row, head, first, exists = claim_tile(
+        tiles_ptr, key_offsets_ptr, targets_ptr, shape, options, False, FORM, TILE.lines
+    )
+    if not exists:
+        return
+    heads, tokens = shape[0], shape[1]
+    scale, gain = factors[0].to(FORM.wide), factors[1].to(FORM.wide)
+    queries = head_of(inputs[0], strides[0], row.query_start, row.queries, head, FORM)
+    keys = head_of(inputs[1], strides[1], row.key_start, row.keys, head // FORM.group, FORM)
+    values = head_of(inputs[2], strides[2], row.key_start, row.keys, head // FORM.group, FORM)
+    grads = head_of(inputs[3], strides[4], row.query_start, row.queries, head, FORM)
+    q = load_tokens(queries, first, TILE.lines, FORM.key_size, FORM.key_width, True)
+    grad = load_tokens(grads, first, TILE.lines, FORM.value_size, FORM.value_width, True)
+    query = first + tl.arange(0, TILE.lines)
+    entry, real = head * tokens + row.query_start + query, query < row.queries
+    statistics = _load_statistics(statistics_ptr + entry, heads * tokens, real, 1, FORM)
+    mean = 0.0
+    if not FORM.silu:
+        outs = Head(out_ptr + (row.query_start * heads + head) * FORM.value_size, heads * FORM.value_size, row.queries)
+        out = load_tokens(outs, first, TILE.lines, FORM.value_size, FORM.value_width, True)
+        mean = tl.sum(out.to(FORM.wide) * grad.to(FORM.wide), 1) / gain
+        tl.store(means_ptr + entry, mean, mask=real)
+        mean = mean[:, None]
+    bias = bias_of(bias_ptr, strides[3], row, head, FORM)
+    dropout = () if noise_ptr is None else (tl.load(noise_ptr + entry, mask=real)[:, None], options[3])
+
+    dq, held = tl.full((TILE.lines, FORM.key_width), 0, FORM.wide), (q, grad, statistics, mean)
+    low, clear, high = key_range(first, row, FORM, TILE)
+    if FORM.split:
+        dq = _sum_over_keys(dq, held, keys, values, query, low, clear, clear, row, bias, dropout, scale, False, FORM, TILE)
+        low = clear
+    dq = _sum_over_keys(dq, held, keys, values, query, low, clear, high, row, bias, dropout, scale, True, FORM, TILE)
+    store_tokens(dq_ptr, heads, head, row.query_start, row.queries, first, dq * (scale * gain), FORM.key_size)
+
+
+@triton.jit
+def _sum_over_queries(
+    state: tl.tuple,
+    held: tl.tuple,
+    queries: Head,
+    grads: Head,
+    notes: tl.tuple,
+    key: tl.tensor,
+    low: tl.tensor,
+    clear: tl.tensor,
+    high: tl.tensor,
+    row: Row,
+    bias: tl.tuple,
+    dropout: tl.tuple,
+    scale: tl.tensor,
+    MASKED: tl.constexpr,
+    FORM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """The scores are transposed here, so that they enter both products from registers."""
+    dk, dv = state
+    k, v = held
+    statistics_ptr, plane, means_ptr = notes
+    for first in tl.range(low, high, TILE.step, num_stages=TILE.stages):
+        query = first + tl.arange(0, TILE.step)
+        real = query < row.queries
+        q = load_tokens(queries, first, TILE.step, FORM.key_size, FORM.key_width, True)
+        grad = load_tokens(grads, first, TILE.step, FORM.value_size, FORM.value_width, True)
+        statistics = _load_statistics(statistics_ptr + query, plane, real, 0, FORM)
+        mean = 0.0 if FORM.silu else tl.load(means_ptr + query, mask=real, other=0.0)[None, :]
+        scores = score(dot(k, q.T, None, FORM), query, key, row, bias, scale, 0, FORM)
+        weight_grads = dot(v, grad.T, None, FORM)
+        weights, slopes = _weigh(scores, statistics, scale, FORM)
+        if MASKED:
+            if FORM.split:
+                weights, slopes = _mask(weights, slopes, visible(query[None, :], key[:, None], row, FORM), FORM)
+            elif first < clear:
+                weights, slopes = _mask(weights, slopes, visible(query[None, :], key[:, None], row, FORM), FORM)
+            if not FORM.silu:
+                slopes = weights
+        if len(dropout) > 0:
+            stays = kept(tl.load(dropout[0] + query, mask=real)[None, :], key[:, None], dropout[1])
+            weights, weight_grads = tl.where(stays, weights, 0), tl.where(stays, weight_grads, 0)
+        dv = dot(weights.to(grad.dtype), grad, dv, FORM)
+        dk = dot((slopes * (weight_grads - mean)).to(q.dtype), q, dk, FORM)
+    return dk, dv
+
+
+@kernel()
+@triton.jit
+def _attention_bwd_keys_kernel(
+    inputs: tl.tuple,
+    bias_ptr: tl.tensor,
+    noise_ptr: tl.tensor,
+    targets_ptr: tl.tensor,
+    query_offsets_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    statistics_ptr: tl.tensor,
+    means_ptr: tl.tensor,
+    dk_ptr: tl.tensor,
+    dv_ptr: tl.tensor,
+    shape: tl.tuple,
+    options: tl.tuple,
+    factors: tl.tuple,
+    strides: tl.tuple,
+    FORM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """`inputs` q, k, v and the result's gradient to `dk [Tk, Hk, D]` and `dv [Tk, Hk, E]`.
+
+    A program owns one head of a tile of keys, and visits each query head of its group. Accumulates in float32 or
+    wider; deterministic.
+    """
+    row, key_head, first, exists = claim_tile(
+        tiles_ptr, query_offsets_ptr, targets_ptr, shape, options, True, FORM, TILE.lines
+    )
+    if not exists:
+        return
+    heads, tokens = shape[0], shape[1]
+    scale, gain = factors[0].to(FORM.wide), factors[1].to(FORM.wide)
+    keys = head_of(inputs[1], strides[1], row.key_start, row.keys, key_head, FORM)
+    values = head_of(inputs[2], strides[2], row.key_start, row.keys, key_head, FORM)
+    k = load_tokens(keys, first, TILE.lines, FORM.key_size, FORM.key_width, True)
+    v = load_tokens(values, first, TILE.lines, FORM.value_size, FORM.value_width, True)
+    key = first + tl.arange(0, TILE.lines)
+
+    state = tl.full(k.shape, 0, FORM.wide), tl.full(v.shape, 0, FORM.wide)
+    low, clear, high = query_range(first, row, FORM, TILE)
+    for member in range(FORM.group):
+        head = key_head * FORM.group + member
+        queries = head_of(inputs[0], strides[0], row.query_start, row.queries, head, FORM)
+        grads = head_of(inputs[3], strides[4], row.query_start, row.queries, head, FORM)
+        entry = head * tokens + row.query_start
+        notes = statistics_ptr + entry, heads * tokens, means_ptr + entry
+        bias = bias_of(bias_ptr, strides[3], row, head, FORM)
+        dropout = () if noise_ptr is None else (noise_ptr + entry, options[3])
+        if FORM.causal is None:
+            state = _sum_over_queries(
+                state, (k, v), queries, grads, notes, key, low, clear, high, row, bias, dropout, scale, False, FORM, TILE
+            )
+        elif FORM.split:
+            state = _sum_over_queries(
+                state, (k, v), queries, grads, notes, key, low, clear, clear, row, bias, dropout, scale, True, FORM, TILE
+            )
+            state = _sum_over_queries(
+                state, (k, v), queries, grads, notes, key, clear, clear, high, row, bias, dropout, scale, False, FORM, TILE
+            )
+        else:
+            state = _sum_over_queries(
+                state, (k, v), queries, grads, notes, key, low, clear, high, row, bias, dropout, scale, True, FORM, TILE
+            )
+    heads //= FORM.group
+    store_tokens(dk_ptr, heads, key_head, row.key_start, row.keys, first, state[0] * (scale * gain), FORM.key_size)
+    store_tokens(dv_ptr, heads, key_head, row.key_start, row.keys, first, state[1] * gain, FORM.value_size)
+
+
+def attention_bwd(
+    call: Attention, out: torch.Tensor, statistics: torch.Tensor, grad: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The gradients of q, k and v, from the results of `attention_fwd` and the first one's gradient."""
+    dq, dk, dv = out.new_empty(call.q.shape), out.new_empty(call.k.shape), out.new_empty(call.v.shape)
+    if not (out.numel() and dk.size(0)):
+        return dq.zero_(), dk.zero_(), dv.zero_()
+    plan, means = plan_attention(call, grad), statistics.new_empty(statistics.shape[1:])
+    shared = plan.inputs, call.bias, call.noise, call.targets
+    for run, tile, own, other, heads, results in (
+        (_attention_bwd_queries_kernel, plan.tiles[1], call.queries, call.keys, dq.size(1), (out.contiguous(), means, dq)),
+        (_attention_bwd_keys_kernel, plan.tiles[2], call.keys, call.queries, dk.size(1), (means, dk, dv)),
+    ):
+        tiles = schedule(own, tile.lines)
+        pointers = *shared, other.offsets, tiles, statistics, *results
+        run.launch(tiles.size(0) * heads, pointers, plan.numbers, (plan.form, tile), tile.warps, plan.extent)
+    return dq, dk, dv

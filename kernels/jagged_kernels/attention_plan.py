@@ -1,0 +1,78 @@
+"""From a call of attention to the arguments that its three kernels share."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from jagged_kernels import tuning
+from jagged_kernels.arithmetic import compute_type
+from jagged_kernels.attention_tiles import Form
+from jagged_kernels.launch import extent_of
+from jagged_kernels.matrices import alignment, allows_tf32
+from jagged_kernels.matrix_tiles import attention_tiles
+from jagged_kernels.operands import Attention, dropout_threshold
+from jagged_kernels.tuning import Tile
+
+_form = functools.cache(Form)
+
+
+class Plan(NamedTuple):
+    inputs: tuple[torch.Tensor, ...]  # q, k, v, and in the backward pass the gradient
+    numbers: tuple[Any, ...]
+    form: Form
+    tiles: tuple[Tile, Tile, Tile]
+    extent: int
+
+
+def plan_attention(call: Attention, *grad: torch.Tensor) -> Plan:
+    """Copies an input whose features do not lie side by side."""
+    q, k, v, queries, keys, weighting, bias, _, targets = call
+    (tokens, heads, key_size), (key_tokens, key_heads, value_size) = q.shape, v.shape
+    inputs, strides, low_bits = [], [], key_size | value_size
+    extent = max(tokens, key_tokens) * heads * max(key_size, value_size, 2) | queries.offsets.size(0)
+    for tensor in (q, k, v, *grad):
+        if tensor.stride(2) != 1:
+            tensor = tensor.contiguous()
+        token_stride, head_stride, _ = tensor.stride()
+        inputs.append(tensor)
+        strides.append((token_stride, head_stride))
+        low_bits |= token_stride | head_stride
+        extent |= token_stride * tensor.size(0) | head_stride * heads
+    bias_strides, bias_axes = (0, 0, 0, 0), (False, False)
+    if bias is not None:
+        bias_strides = tuple([stride * (size > 1) for size, stride in zip(bias.shape, bias.stride(), strict=True)])
+        bias_axes, extent = (bias_strides[2] != 0, bias_strides[3] != 0), extent | extent_of(bias)
+
+    scale, silu = float(weighting.scale), weighting.silu_scale is not None
+    limits = [min(limit, key_tokens + 1) for limit in weighting[-3:]]
+    query_bound, key_bound = min(queries.max_len, tokens), min(keys.max_len, key_tokens)
+    key_width, value_width = (max(tuning.power_of_two(size, 256), 16) for size in (key_size, value_size))
+    rows = queries.offsets.size(0) - 1
+    tiles = attention_tiles(q, max(key_width, value_width), tokens // rows, key_tokens // rows, bias_axes)
+    form = _form(
+        key_size,
+        value_size,
+        key_width,
+        value_width,
+        heads // key_heads,
+        alignment(low_bits, q.itemsize),
+        compute_type(q.dtype),
+        "ieee" if q.dtype is not torch.float32 else "tf32" if allows_tf32() else "tf32x3",
+        queries.offsets is keys.offsets and (tokens, query_bound) == (key_tokens, key_bound),
+        "start" if silu else weighting.causal,
+        silu and (targets is not None or any(limits)),
+        silu,
+        silu or bias is not None or not scale > 0,
+        weighting.bias_tokens,
+        bias_axes,
+        bool(tuning.active.split),
+    )
+    threshold = dropout_threshold(weighting.dropout)
+    numbers = (
+        (heads, tokens, query_bound, key_tokens, key_bound),
+        (*limits, threshold - (threshold >> 31 << 32)),  # the same bits, as a signed integer
+        (scale, (weighting.silu_scale if silu else 1) / (1 - weighting.dropout)),
+        (*strides[:3], bias_strides, *strides[3:]),
+    )
+    return Plan(tuple(inputs), numbers, form, tiles, extent)

@@ -1,0 +1,273 @@
+"""A matrix product for each row, whichever of its three axes are ragged. `operands.Product` gives the layouts."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from jagged_kernels import tuning
+from jagged_kernels.arithmetic import compute_type
+from jagged_kernels.launch import extent_of, kernel
+from jagged_kernels.matrices import alignment, allows_tf32, dot, multiple
+from jagged_kernels.matrix_tiles import product_tile
+from jagged_kernels.operands import Pairs, Product, Ragged
+from jagged_kernels.reduce import reduce_fwd
+from jagged_kernels.schedule import first_slots, row_span, schedule, scheduled, slot_count
+from jagged_kernels.tuning import Tile, ceil_div
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Storage:
+    """A kernel's constant: how one of the three matrices lies in memory."""
+
+    origin: str  # what its first axis counts: "rows", the tokens of its "lines" or "columns", or "pairs"
+    transposed: bool  # of pairs
+    unit: str | None  # the axis whose stride is 1
+    align: int  # divides the other strides, and the size of that axis
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Form:
+    wide: tl.dtype
+    precision: str
+
+
+_storage, _form = functools.cache(Storage), functools.cache(Form)
+
+
+class Span(NamedTuple):
+    """One row's part of an axis."""
+
+    start: tl.tensor
+    length: tl.tensor
+
+
+class Matrix(NamedTuple):
+    ptr: tl.tensor
+    lines: tl.tensor
+    columns: tl.tensor
+    line_stride: tl.tensor
+    column_stride: tl.tensor
+
+
+@triton.jit
+def _span(offsets_ptr: tl.tensor, row: tl.tensor, size: tl.tuple) -> Span:
+    if offsets_ptr is None:
+        return Span(size[0] * 0, size[1])
+    else:
+        start, length = row_span(offsets_ptr, row, size[0], size[1])
+        return Span(start, length)
+
+
+@triton.jit
+def _matrix(
+    ptr: tl.tensor,
+    origins_ptr: tl.tensor,
+    layout: tl.tuple,
+    row: tl.tensor,
+    group: tl.tensor,
+    lines: Span,
+    columns: Span,
+    STORAGE: tl.constexpr,
+) -> Matrix:
+    """One row's and one group's matrix. `origins` are the offsets of pairs, or the index of a dense operand."""
+    count, origin_stride, group_stride, line_stride, column_stride = layout
+    height, width, origin = lines.length, columns.length, row
+    if origins_ptr is not None:
+        origin = tl.minimum(tl.maximum(tl.load(origins_ptr + row), 0), count - 1).to(row.dtype)
+    if STORAGE.origin == "lines":
+        origin = lines.start
+    elif STORAGE.origin == "columns":
+        origin = columns.start
+    elif STORAGE.origin == "pairs":
+        if STORAGE.transposed:
+            column_stride *= height
+        else:
+            line_stride *= width
+        height = tl.where(height.to(tl.int64) * width <= count - origin, height, 0)
+    ptr += origin * multiple(origin_stride, STORAGE.align) + group * multiple(group_stride, STORAGE.align)
+    if STORAGE.unit == "lines":
+        return Matrix(ptr, multiple(height, STORAGE.align), width, 1, multiple(column_stride, STORAGE.align))
+    elif STORAGE.unit == "columns":
+        return Matrix(ptr, height, multiple(width, STORAGE.align), multiple(line_stride, STORAGE.align), 1)
+    else:
+        return Matrix(ptr, height, width, line_stride, column_stride)
+
+
+@triton.jit
+def _window(matrix: Matrix, line: tl.tensor, column: tl.tensor, LINES: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    """The addresses of a tile, and which of them exist."""
+    lines, columns = tl.arange(0, LINES)[:, None], tl.arange(0, COLUMNS)[None, :]
+    corner = matrix.ptr + (line * matrix.line_stride + column * matrix.column_stride)
+    exists = (lines < matrix.lines - line) & (columns < matrix.columns - column)
+    return corner + (lines * matrix.line_stride + columns * matrix.column_stride), exists
+
+
+@triton.jit
+def _multiply_tile(
+    a: Matrix,
+    b: Matrix,
+    out: Matrix,
+    line: tl.tensor,
+    column: tl.tensor,
+    FORM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    total = tl.full((TILE.lines, TILE.columns), 0, FORM.wide)
+    for done in tl.range(0, a.columns, TILE.step, num_stages=TILE.stages):
+        a_ptrs, a_exists = _window(a, line, done, TILE.lines, TILE.step)
+        b_ptrs, b_exists = _window(b, done, column, TILE.step, TILE.columns)
+        total = dot(tl.load(a_ptrs, a_exists, 0.0), tl.load(b_ptrs, b_exists, 0.0), total, FORM)
+    ptrs, exists = _window(out, line, column, TILE.lines, TILE.columns)
+    tl.store(ptrs, total.to(out.ptr.dtype.element_ty), exists)
+
+
+@kernel()
+@triton.jit
+def _product_fwd_kernel(
+    a_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    k_offsets_ptr: tl.tensor,
+    n_offsets_ptr: tl.tensor,
+    a_origins_ptr: tl.tensor,
+    b_origins_ptr: tl.tensor,
+    out_origins_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    grid: tl.tuple,
+    sizes: tl.tuple,
+    layouts: tl.tuple,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    OUT: tl.constexpr,
+    FORM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """`out = a @ b` for each row and group. `tiles` is the schedule of the lines, if they are ragged.
+
+    A program owns a tile of `out`; or, if the columns are ragged, every `parts`-th tile along them. An empty sum
+    gives 0. Accumulates in float32 or wider; deterministic.
+    """
+    groups, parts = grid
+    rest, part = tl.program_id(0) // parts.to(tl.int32), tl.program_id(0) % parts.to(tl.int32)
+    slot, group = rest // groups.to(tl.int32), (rest % groups.to(tl.int32)).to(groups.dtype)
+    if tiles_ptr is None:
+        tiles = (sizes[0][1] + TILE.lines - 1) // TILE.lines
+        row, tile, m = slot // tiles, slot % tiles, _span(None, slot, sizes[0])
+    else:
+        row, tile, start, length = scheduled(tiles_ptr, slot, groups)
+        if length == 0:
+            return
+        m = Span(start, length)
+    k, n = _span(k_offsets_ptr, row, sizes[1]), _span(n_offsets_ptr, row, sizes[2])
+    a = _matrix(a_ptr, a_origins_ptr, layouts[0], row, group, m, k, A)
+    b = _matrix(b_ptr, b_origins_ptr, layouts[1], row, group, k, n, B)
+    out = _matrix(out_ptr, out_origins_ptr, layouts[2], row, group, m, n, OUT)
+    first = part.to(groups.dtype) * TILE.columns
+    if n_offsets_ptr is None:
+        _multiply_tile(a, b, out, tile * TILE.lines, first, FORM, TILE)
+    else:
+        for column in tl.range(first, n.length, parts * TILE.columns, num_stages=1):
+            _multiply_tile(a, b, out, tile * TILE.lines, column, FORM, TILE)
+
+
+def _describe(
+    matrix: torch.Tensor, lines: Ragged | None, columns: Ragged | None, pairs: Pairs | None
+) -> tuple[Storage, tuple[int, ...]]:
+    """The storage, and the kernel's `layout`: the size of the first axis, and four strides."""
+    strides, count = matrix.stride(), matrix.size(0)
+    if pairs is not None:
+        unit = None if strides[0] != 1 else "lines" if pairs.transposed else "columns"
+        return _storage("pairs", pairs.transposed, unit, 1), (count, *strides, strides[0], strides[0])
+    if lines is not None:
+        origin, strides = "lines", (*strides[:2], strides[0], strides[2])
+    elif columns is not None:
+        origin, strides = "columns", (*strides, strides[0])
+    else:
+        origin = "rows"
+    unit, low_bits = None, 1
+    if strides[3] == 1 and columns is None:
+        unit, low_bits = "columns", matrix.size(-1) | strides[2]
+    elif strides[2] == 1 and lines is None:
+        unit, low_bits = "lines", matrix.size(2) | strides[3]
+    low_bits |= strides[0] * (count > 1) | strides[1] * (matrix.size(1) > 1)
+    return _storage(origin, False, unit, alignment(low_bits, matrix.itemsize)), (count, *strides)
+
+
+def _launch(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out: torch.Tensor,
+    product: Product,
+    index: torch.Tensor | None,
+    sizes: tuple[tuple[int, int], ...],
+    tile: Tile,
+) -> None:
+    m, k, n, a_pairs, b_pairs, out_pairs = product
+    tiles, groups = None if m is None else schedule(m, tile.lines), out.size(1)
+    slots = out.size(0) * ceil_div(sizes[0][1], tile.lines) if tiles is None else tiles.size(0)
+    parts = ceil_div(sizes[2][1] if n is None else ceil_div(n.total, n.offsets.size(0) - 1), tile.columns)
+    described = _describe(a, m, k, a_pairs), _describe(b, k, n, b_pairs), _describe(out, m, n, out_pairs)
+    storages, layouts = zip(*described, strict=True)
+    origins = a_pairs and a_pairs.offsets, b_pairs.offsets if b_pairs else index, out_pairs and out_pairs.offsets
+    precision = "tf32" if a.dtype is torch.float32 and allows_tf32() else "ieee"
+    _product_fwd_kernel.launch(
+        slots * groups * parts,
+        (a, b, tiles, k and k.offsets, n and n.offsets, *origins, out),
+        ((groups, parts), sizes, layouts),
+        (*storages, _form(compute_type(a.dtype), precision), tile),
+        tile.warps,
+        extent_of(a, b, out) | 4 * slots,
+    )
+
+
+def _sum_over_rows(
+    a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, k: Ragged, sizes: tuple[tuple[int, int], ...], tile: Tile
+) -> torch.Tensor:
+    """A row that would outlast all others is cut into chunks, whose products are added afterwards."""
+    tiles = out.size(1) * ceil_div(out.size(2), tile.lines) * ceil_div(out.size(3), tile.columns)
+    chunk = max(tuning.power_of_two(k.total * tiles // 512, 1 << 30), tuning.active.min_chunk_tokens)
+    if sizes[1][1] <= 2 * chunk:
+        _launch(a, b, out, Product(None, k, None), None, sizes, tile)
+        return out
+
+    def chunk_offsets() -> torch.Tensor:
+        _, place, start, length = schedule(k, chunk).unbind(1)
+        return torch.nn.functional.pad((start + place * chunk).masked_fill(length == 0, k.total), (0, 1), value=k.total)
+
+    key = "chunks", chunk, k.total, k.max_len
+    chunks = k._replace(offsets=k.memo(key, chunk_offsets))
+    partials = out.new_empty((slot_count(k, chunk), *out.shape[1:]), dtype=torch.promote_types(a.dtype, torch.float32))
+    _launch(a, b, partials, Product(None, chunks, None), None, sizes, tile)
+    most = ceil_div(sizes[1][1], chunk)
+    memo = lambda part, build: k.memo((key, part), build)  # noqa: E731
+    return reduce_fwd(partials, None, first_slots(k, chunk), "sum", None, out.dtype, most, memo)[0]
+
+
+def _size(axis: Ragged | None, matrix: torch.Tensor, dim: int) -> tuple[int, int]:
+    """The total and the bound of a ragged axis; 0 and the size of another, which `matrix` has at `dim`."""
+    return (0, matrix.size(dim)) if axis is None else (axis.total, min(axis.max_len, axis.total))
+
+
+def product_fwd(a: torch.Tensor, b: torch.Tensor, product: Product, index: torch.Tensor | None = None) -> torch.Tensor:
+    """`a @ b` for each row. `index [B]` names each row's matrix of the operand that has no ragged axis."""
+    m, k, n, a_pairs, b_pairs, out_pairs = product
+    if m is None and n is not None:  # the transposed result lies in memory as this one does
+        flipped = b_pairs and b_pairs._replace(transposed=not b_pairs.transposed)
+        return product_fwd(b, a.mT if k is None else a, Product(n, k, None, flipped), index)
+    rows, groups = (m or k).offsets.size(0) - 1, a.size(1)
+    sizes = _size(m, a, 2), _size(k, a, -1), _size(n, b, -1)
+    if out_pairs is not None:
+        out = a.new_empty(groups, out_pairs.count).T
+    else:
+        out = a.new_empty((rows, groups, sizes[0][1], sizes[2][1]) if m is None else (m.total, groups, sizes[2][1]))
+    if not (out.numel() and a.numel() and b.numel() and rows):
+        return out.zero_()
+    tile = product_tile(a, *[total // rows if total else size for total, size in sizes])
+    if m is None:
+        return _sum_over_rows(a, b, out, k, sizes, tile)
+    _launch(a, b, out, product, index, sizes, tile)
+    return out
