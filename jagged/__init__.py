@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jagged import _rules, _serialization, functional  # noqa: F401  (the first two register rules)
+from jagged import _pair_rules, _rules, _serialization, functional  # noqa: F401  (the first three register rules)
 from jagged._backend import backend
 from jagged._constructors import from_dense, from_lengths, from_row_ids, from_rows
 from jagged._per_row import keep_where, slice_rows, split_rows

@@ -50,7 +50,7 @@ class FoldedTensor(Wrapper):
                 kwargs = {"weight": _torch.l1_loss_weight(), **kwargs}
         if name == "data.__set__" and isinstance(args[0], FoldedTensor):
             raise NotImplementedError("`.data` cannot replace folded values; use copy_(), or assign the tensor itself")
-        if JaggedTensor in types or name in _NEED_MEMORY:
+        if any(issubclass(kind, JaggedTensor) for kind in types) or name in _NEED_MEMORY:
             args, kwargs = _torch.tree_map_only(FoldedTensor, _Unfold.apply, (args, kwargs))
             return func(*args, **kwargs)
         if func is torch.Tensor.backward:  # with `__torch_function__` on, which a checkpoint's recomputation needs

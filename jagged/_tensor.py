@@ -209,12 +209,24 @@ def require_values(values: torch.Tensor) -> torch.Tensor:
     return require_tensor(values, "values", 1)
 
 
+class Bridge(NamedTuple):
+    """`build` and `gradient_values` for another kind of layout. The rest of the bridge is shared."""
+
+    build: Callable[..., JaggedTensor]
+    gradient_values: Callable[..., torch.Tensor]
+
+
+bridges: dict[type, Bridge] = {}
+
+
 def build(values: torch.Tensor, layout: Layout, strides: Sequence[int] | None = None) -> JaggedTensor:
     """A wrapper with no history around values with none. Its strides mirror theirs, as if it were padded."""
     if layout.axes == STANDARD_AXES:
         shape = [layout.rows, layout.max_len, *values.shape[1:]]
         if strides is None and values.is_contiguous():
             return JaggedTensor._around(values, layout, shape, None)
+    elif type(layout) is not Layout:
+        return bridges[type(layout)].build(values, layout, strides)
     else:
         shape = layout.arrange(layout.rows, layout.max_len, values.shape[1:])
     if strides is None:
@@ -302,6 +314,8 @@ def require_editable(x: JaggedTensor) -> None:
 
 def gradient_values(grad: torch.Tensor, layout: Layout, shape: torch.Size) -> torch.Tensor:
     """A gradient for a tensor of this layout, jagged or padded, as values of `shape`."""
+    if type(layout) is not Layout:
+        return bridges[type(layout)].gradient_values(grad, layout, shape)
     if not isinstance(grad, JaggedTensor):
         return padding.from_dense(layout.standardize(grad), layout.offsets, shape[0], "right")
     if grad._layout is layout:

@@ -42,9 +42,12 @@ class Wrapper(torch.Tensor):
     def _offsets(self, offsets: torch.Tensor) -> None:
         self._layout = self._layout._replace(offsets=offsets)
 
+    def _inner_tensors(self) -> list[torch.Tensor]:
+        return [self._values, self._offsets]
+
     def _stable_hash_for_caching(self) -> str:
         """The key of a compiled graph's cache. The rules are traced into it, so their source belongs there."""
-        parts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in (self, self._values, self._offsets)]
+        parts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in (self, *self._inner_tensors())]
         form = self._layout.axes, getattr(self, "_origin", None) is not None
         return hashlib.sha256(repr((type(self), parts, form, _source_hash())).encode()).hexdigest()
 

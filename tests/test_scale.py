@@ -8,8 +8,9 @@ from tests.cases import TABLE, Case, each
 from tests.cases._check import check, run
 from tests.cases._operands import WIDTH, Operands
 
-# Cases that name `d` are left out, since that operand has rows times `max_len` entries itself.
-UNPADDED = [case for case in TABLE if "d" not in case.names]
+# Cases that name `d` or `grid` are left out, since those operands are padded themselves.
+UNPADDED = [case for case in TABLE if not {"d", "grid"} & case.names and not case.pairs]
+ON_PAIRS = [case for case in TABLE if not {"d", "grid"} & case.names and case.pairs]
 
 ONE_OF_EACH_KIND = [
     *each("x * c + table; torch.cat([c, x], 1); x.var(1, False); x.softmax(1); x.cumsum(1); ids.cummax(1)"),
@@ -56,6 +57,12 @@ def assert_follows_the_values(case, size=3000):
 @pytest.mark.parametrize("case", UNPADDED, ids=str)
 def test_memory_follows_the_values(case):
     assert_follows_the_values(case)
+
+
+@pytest.mark.parametrize("case", ON_PAIRS, ids=str)
+def test_memory_follows_the_pairs(case, longest=40, rows=1500):
+    """No tensor is as large as a mask that is padded on both ragged axes."""
+    assert max(allocations(case, skewed(longest, rows)), default=0) < rows * longest * longest
 
 
 @pytest.mark.parametrize("case", each("x.mask(); x.to_dense(); [x * 2 for _ in range(999)]"), ids=str)

@@ -11,6 +11,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from jagged import _torch
+from jagged._pairs import implements_on_pairs
 from jagged._routing import implements
 from jagged._tensor import JaggedTensor, gradient_values, unwrap
 
@@ -38,8 +39,11 @@ def _on_values(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
 
 def _require_fit(output: JaggedTensor, grad: torch.Tensor) -> None:
     shape = list(grad.shape)
-    if isinstance(grad, JaggedTensor) and len(shape) == output.dim():
-        shape[grad._layout.axes[1]] = output.max_len
+    if isinstance(grad, JaggedTensor):
+        if type(grad) is not type(output):
+            raise ValueError("backward: the output and its gradient differ in their number of ragged axes")
+        for dim in grad._layout.axes[1:] if len(shape) == output.dim() else ():
+            shape[dim] = output.size(dim)
     if shape != list(output.shape) or grad.device != output.device:
         raise ValueError(
             f"backward: the output is {list(output.shape)} on {output.device}, "
@@ -51,6 +55,7 @@ def _edges(inputs: Sequence[Any]) -> list[Any]:
     return [get_gradient_edge(tensor) if isinstance(tensor, JaggedTensor) else tensor for tensor in inputs]
 
 
+@implements_on_pairs("backward", dispatch=False)
 @implements("backward", dispatch=False)
 def backward(func: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
     """`Tensor.backward` and `torch.autograd.backward`."""
@@ -66,6 +71,7 @@ def backward(func: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
         torch.autograd.backward(outputs, grads, *args[1:], **kwargs)
 
 
+@implements_on_pairs("grad", dispatch=False)
 @implements("grad", dispatch=False)
 def grad(
     func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads: bool = False, **kwargs: Any

@@ -5,21 +5,34 @@ from typing import Any
 
 import torch
 
+from jagged import _pairs_routing
 from jagged._layout import Layout, larger
 from jagged._ops import padding
 from jagged._routing import name_of, unsupported
 from jagged._tensor import JaggedTensor, unwrap, wrap
 
 
+class CrossedAxes(NotImplementedError):
+    """The operands' ragged axes stand in different places. A rule that catches this goes on with `as_pairs`."""
+
+
+def as_pairs(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a call whose operands broadcast to two ragged axes."""
+    return _pairs_routing.front(func, args, kwargs)
+
+
 def common_layout(func: Any, operands: Sequence[Any]) -> tuple[JaggedTensor, Layout, int]:
     """The first jagged operand, and the layout and rank that all operands broadcast to."""
     jagged = [operand for operand in operands if isinstance(operand, JaggedTensor)]
     rank = max(operand.dim() for operand in operands if isinstance(operand, torch.Tensor))
+    if any(type(x) is not JaggedTensor for x in jagged):
+        raise CrossedAxes(*_pairs_routing.unsupported_on_pairs(func).args)
     layout, *others = [x._layout if x.dim() == rank else x._layout.inserting(0, rank - x.dim()) for x in jagged]
     for other in others:
         if other.axes != layout.axes:
             shapes = " and ".join(str(list(x.shape)) for x in jagged)
-            raise unsupported(func, f"when the operands' batch and ragged axes do not line up, as in {shapes}")
+            error = unsupported(func, f"when the operands' batch and ragged axes do not line up, as in {shapes}")
+            raise CrossedAxes(*error.args) if other.axes[0] == layout.axes[0] else error
         layout.require_same_rows(other, name_of(func))
         if other.max_len is not layout.max_len:
             layout = layout._replace(max_len=larger(layout.max_len, other.max_len))
@@ -76,6 +89,8 @@ def align(func: Any, operands: Sequence[Any]) -> tuple[Layout, list[Any]]:
             elif operand._layout is not layout or operand._values.dim() != values_rank:
                 return _align_generally(func, operands)
         elif isinstance(operand, torch.Tensor):
+            if isinstance(operand, JaggedTensor):
+                return _align_generally(func, operands)
             dense_rank = max(dense_rank, operand.dim())
     if layout is None:
         raise unsupported(func, "in this position")

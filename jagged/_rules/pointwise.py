@@ -7,7 +7,7 @@ import torch
 
 from jagged._ops.combine import combine, fused_dtype
 from jagged._routing import POINTWISE, POINTWISE_IN_PLACE, Builtin, front_rules, implements, name_of, unsupported
-from jagged._rules.broadcasting import align, align_call, common_layout, place_dense, wrap_all
+from jagged._rules.broadcasting import CrossedAxes, align, align_call, as_pairs, common_layout, place_dense, wrap_all
 from jagged._tensor import JaggedTensor, borrow, build, mutate, unwrap, wrap
 
 _SOUND = Builtin.SOUND_WITHIN_ROWS
@@ -44,14 +44,17 @@ _FUSED = {
 
 @implements(POINTWISE, *_UNTAGGED, *_DUNDERS, derivative=_SOUND)
 def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
-    if not kwargs:
-        layout, operands = align(func, args)
-        result = func(*operands)
-    elif kwargs.get("inplace"):
-        return pointwise_in_place(func, *args, **kwargs)
-    else:
-        layout, operands, options = align_call(func, args, kwargs)
-        result = func(*operands, **options)
+    try:
+        if not kwargs:
+            layout, operands = align(func, args)
+            result = func(*operands)
+        elif kwargs.get("inplace"):
+            return pointwise_in_place(func, *args, **kwargs)
+        else:
+            layout, operands, options = align_call(func, args, kwargs)
+            result = func(*operands, **options)
+    except CrossedAxes:
+        return as_pairs(func, *args, **kwargs)
     if type(result) is not torch.Tensor:
         return wrap_all(result, layout)
     # Dropout in evaluation, for one, returns its operand; a second wrapper would hide that they alias.
@@ -78,7 +81,10 @@ def pointwise_in_place(func: Any, target: Any, *args: Any, **kwargs: Any) -> Any
     for operand in (*args, *kwargs.values()):
         if isinstance(operand, torch.Tensor) and operand.dim() > target.dim():
             raise ValueError(f"{name_of(func)}: {list(operand.shape)} does not broadcast to {list(target.shape)}")
-    _, (_, *operands), options = align_call(func, (frame, *args), kwargs)
+    try:
+        _, (_, *operands), options = align_call(func, (frame, *args), kwargs)
+    except CrossedAxes:
+        return as_pairs(func, target, *args, **kwargs)
     return mutate(target, lambda values: func(values, *operands, **options), (*operands, *options.values()))
 
 
@@ -143,7 +149,10 @@ def allclose(func: Any, *args: Any, **kwargs: Any) -> bool:
 
 @implements("broadcast_tensors", dispatch=False)
 def broadcast_tensors(func: Any, *tensors: Any) -> tuple[JaggedTensor, ...]:
-    layout, operands = align(func, tensors[0] if isinstance(tensors[0], (list, tuple)) else tensors)
+    try:
+        layout, operands = align(func, tensors[0] if isinstance(tensors[0], (list, tuple)) else tensors)
+    except CrossedAxes:
+        return as_pairs(func, *tensors)
     return tuple(borrow(values, layout) for values in torch.broadcast_tensors(*operands))
 
 

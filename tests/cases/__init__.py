@@ -20,9 +20,11 @@ module defines, and these operands. The real ones are float64, and their gradien
     z       jagged [B, k, 6], on other lengths                  table   [S, 6]
     ids     jagged [B, j], integers from 0 to 5                 v, m    [6] and [6, 6]
     cut     [B], an integer from 0 to the length of each row    picks   the indices [5, 1]
+    square  [S, S]                                              grid    [B, 2, S, S]
 
-On one row alone, `c`, `d` and `cut` keep that row's line, and `d` and `table` stop at its length. In an expected
-expression a jagged name is a list of rows without the batch axis; a list stands for rows, and a tensor for itself.
+On one row alone, `c`, `d`, `grid` and `cut` keep that row's line, and `d` and `table` stop at its length. In an
+expected expression a jagged name is a list of rows without the batch axis; a list stands for rows, and a tensor for
+itself.
 
 Cases also run on the CPU and the meta device whatever the machine, so a helper makes tensors on its operand's device.
 After a change here, run `python -m tests.operators_page`.

@@ -38,6 +38,8 @@ class Case:
     net: str | None = None
     # What the host waits for, forward or backward. "lengths": the offsets, unless it has a copy. "data": always.
     reads: Literal["lengths", "data"] | None = None
+    # Some tensor in it has two ragged axes, so its memory follows the number of pairs.
+    pairs: bool = False
     family: str | None = None
 
     def __str__(self):

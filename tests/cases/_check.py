@@ -5,6 +5,7 @@ import contextlib
 import torch
 
 from jagged import JaggedTensor, testing
+from jagged._pairs import PairTensor
 from tests.cases._operands import Operands
 from tests.oracle import DEVICE, gradients
 
@@ -77,6 +78,10 @@ def _batch_dim(result):
 
 
 def _assert_well_formed(result):
+    if isinstance(result, PairTensor):
+        sizes = result.mask().sum((1, 2))
+        assert result.offsets().tolist() == [0, *sizes.cumsum(0).tolist()] and sizes.sum() == len(result.values())
+        return
     offsets, lengths = result.offsets().tolist(), result.lengths().tolist()
     assert (offsets[0], offsets[-1]) == (0, len(result.values()))
     assert all(0 <= length <= result.max_len for length in lengths)

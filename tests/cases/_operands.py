@@ -32,6 +32,9 @@ class Operands:
 
         shapes = {"c": (rows, 1), "d": (rows, columns), "table": (columns,), "v": (), "m": (WIDTH,)}
         self.dense = {name: real(*shape) for name, shape in shapes.items() if name in words}
+        for name, shape in {"square": (columns, columns), "grid": (rows, 2, columns, columns)}.items():
+            if name in words:
+                self.dense[name] = torch.randn(shape, dtype=torch.float64).to(device).requires_grad_()
         self.dense["picks"] = torch.tensor([5, 1], device=device)
         self.dense["cut"] = (torch.rand(rows) * (torch.tensor(lengths) + 1)).long().to(device)
 
@@ -59,7 +62,7 @@ class Operands:
         whole = self.as_lists()
         for row, length in list(enumerate(self.lengths))[rows]:
             line = slice(row, row + 1)
-            parts = {"c": line, "cut": line, "d": (line, slice(length)), "table": slice(length)}
+            parts = {"c": line, "cut": line, "grid": line, "d": (line, slice(length)), "table": slice(length)}
             alone = self._with_transposed({name: whole[name][row][None] for name in self.ragged})
             yield whole | alone | {name: whole[name][part] for name, part in parts.items() if name in whole}
 

@@ -1,0 +1,237 @@
+"""A JaggedTensor with two ragged axes, such as `q @ k.mT`. A rule for it reads like one for a single axis:
+
+    @implements_on_pairs("name")                      # gets every call in which some operand is a PairTensor
+    def rule(func, scores, v):
+        layout, values = scores._layout, unwrap(scores)            # a PairLayout, and [count, *F]
+        layout.axis_at(3).layout().require_same_rows(v._layout, "name")
+        ...
+        return wrap(per_query, layout.axis_at(2).layout((0, 2)))   # one ragged axis
+
+    layout = pair_layout("name", q._layout, k._layout, axes=(0, 2, 3))   # [B, H, q, k]
+    scores = wrap_pairs(values, layout)                                  # values [layout.count, H]
+
+The values of `s.mT` are those of `s`: see `layout.is_transposed`, or let `values_in` copy them into the order wanted.
+A PairTensor is an instance of JaggedTensor, so a rule that takes both kinds must ask for it first.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, cast
+
+import torch
+
+from jagged import _layout, _lost_edits, _pairs_routing, _pairs_values, _tensor, _torch
+from jagged._arguments import require_side, require_size
+from jagged._pairs_layout import PAIR_AXES, Axis, PairLayout, needs_one_axis, pair_layout
+from jagged._pairs_routing import implements_on_pairs, unsupported_on_pairs
+from jagged._tensor import JaggedTensor, borrow, require_values, unwrap, wrap
+
+__all__ = [
+    "PairLayout",
+    "PairTensor",
+    "borrow_pairs",
+    "build_pairs",
+    "implements_on_pairs",
+    "pair_layout",
+    "unsupported_on_pairs",
+    "unwrap",
+    "values_in",
+    "wrap_pairs",
+]
+
+
+def _one_axis_only(name: str) -> Any:
+    def refuse(self: "PairTensor") -> NoReturn:
+        raise NotImplementedError(
+            f"{name} is not defined for a JaggedTensor with two ragged axes; ask a tensor that has one of them, "
+            "such as x.sum(-1), or use x.shape, x.mask() or x.to_dense()"
+        )
+
+    return refuse
+
+
+class PairTensor(JaggedTensor):
+    """A matrix of its own size for each row, shaped like `[B, *F, max_q, max_k]` with the axes in any order."""
+
+    _layout: PairLayout  # type: ignore[assignment]
+
+    lengths, positions, inverse_offsets = map(_one_axis_only, ("lengths", "positions", "inverse_offsets"))
+    max_len = property(_one_axis_only("max_len"))
+
+    @staticmethod
+    def __new__(cls: type["PairTensor"], *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("a JaggedTensor with two ragged axes comes from an operator, or from x.with_values()")
+
+    @property
+    def _offsets(self) -> NoReturn:  # type: ignore[override]
+        raise needs_one_axis("this operator")
+
+    def _in_reading_order(self) -> PairLayout:
+        self._layout.require_current()
+        return self._layout.running_along(max(self._layout.axes[1:]))
+
+    def values(self) -> torch.Tensor:
+        """The matrices end to end, `[pairs, *F]`, with the later ragged axis varying fastest.
+
+        Gradients flow through it. It is a view, unless the matrices lie the other way in memory, as after `mT`.
+        """
+        layout = self._in_reading_order()
+        if layout is self._layout:
+            return super().values()
+        with _torch.no_torch_function():
+            return _lost_edits.watch(self._values, values_in(self, layout))
+
+    def offsets(self) -> torch.Tensor:
+        """Where each matrix starts in `values()`, then the number of pairs: int64 `[B + 1]`."""
+        return self._layout.pair_offsets.clone()  # other tensors on these rows rely on the original
+
+    def mask(self) -> torch.Tensor:
+        """Bool `[B, earlier bound, later bound]`: true where `to_dense()` holds a real value."""
+        layout = self._in_reading_order()
+        lines, columns = (
+            torch.arange(axis.max_len, device=axis.offsets.device) < axis.offsets.diff()[:, None]
+            for axis in (layout.lines, layout.columns)
+        )
+        return lines[:, :, None] & columns[:, None]
+
+    def with_values(self, values: torch.Tensor) -> "PairTensor":
+        """The same matrices around other values `[pairs, *G]`, given in the order of `values()`.
+
+        The batch and ragged axes keep their places if the values keep their rank, and otherwise come first.
+        """
+        layout, own = self._in_reading_order(), self._values
+        if require_values(values).size(0) != layout.count:
+            raise ValueError(f"with_values: the rows hold {layout.count} values, but {values.size(0)} were given")
+        if values.device != own.device:
+            raise ValueError(f"with_values: the rows are on {own.device} but the values on {values.device}")
+        return borrow_pairs(values, layout if values.dim() == own.dim() else layout.moved(*PAIR_AXES))
+
+    def to_dense(  # type: ignore[override]
+        self,
+        padding_value: complex | torch.Tensor = 0,
+        length: int | Sequence[int] | None = None,
+        *,
+        padding_side: str = "right",
+    ) -> torch.Tensor:
+        """Pad both ragged axes: to their bounds, to one `length`, or to one each in the order of the shape."""
+        layout, side = self._layout, require_side(padding_side)
+        layout.require_current()
+        height, width = layout.lines.max_len, layout.columns.max_len
+        if length is not None:
+            sizes = length if isinstance(length, Sequence) else (length, length)
+            if len(sizes) != 2:
+                raise ValueError(f"length must be one integer, or one for each ragged axis, not {length}")
+            height, width = (require_size(size, "length") for size in (sizes[::-1] if layout.is_transposed else sizes))
+
+        def padded(values: torch.Tensor, fill: complex = 0) -> torch.Tensor:
+            return _pairs_values.to_dense(values, layout, height, width, side, fill).movedim(PAIR_AXES, layout.axes)
+
+        with _torch.no_torch_function():
+            values = unwrap(self)
+        if isinstance(padding_value, (int, float, complex)):
+            return padded(values, padding_value)
+        real, dense = values.new_ones((layout.count, *[1] * (values.dim() - 1)), dtype=torch.bool), padded(values)
+        return torch.where(padded(real), dense, torch.as_tensor(padding_value).to(dense).expand_as(dense))
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        self._layout.require_current()
+        return ["_values", *_STRUCTURE], self._layout.axes
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor], form: Any, shape: Sequence[int], strides: Sequence[int]
+    ) -> "PairTensor":
+        pairs, *offsets = (_layout.with_visible_edits(inner[name]) for name in list(_STRUCTURE)[:3])
+        totals, bounds = inner["_totals"].shape[:2], (shape[form[1]], shape[form[2]])
+        lines, columns = map(Axis.of, offsets, totals, bounds)
+        layout = PairLayout(pairs, shape[form[0]], inner["_values"].size(0), lines, columns, form)
+        return PairTensor._around(inner["_values"], cast(Any, layout), shape, strides)
+
+    def _inner_tensors(self) -> list[torch.Tensor]:
+        return [getattr(self, name) for name in ("_values", *_STRUCTURE)]
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        for kind in types:
+            if kind is not PairTensor and kind is not JaggedTensor and kind is not torch.Tensor:
+                return NotImplemented
+        with _torch.no_torch_function():
+            return _pairs_routing.front(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if not all(issubclass(kind, (JaggedTensor, *_torch.TRACING_TENSORS)) for kind in types):
+            return NotImplemented
+        return _torch.below_autograd(_pairs_routing.dispatch, func, args, kwargs or {}, torch.is_grad_enabled())
+
+
+# What a compiled graph sees beside the values. The totals are the sizes of an empty tensor, so they can be symbolic.
+_STRUCTURE: dict[str, Callable[[PairTensor], torch.Tensor]] = {
+    "_pair_offsets": lambda x: x._layout.pair_offsets,
+    "_line_offsets": lambda x: x._layout.lines.offsets,
+    "_column_offsets": lambda x: x._layout.columns.offsets,
+    "_totals": lambda x: x._layout.pair_offsets.new_empty((x._layout.lines.total, x._layout.columns.total, 0)),
+}
+for _name, _read in _STRUCTURE.items():
+    setattr(PairTensor, _name, property(_read))
+
+
+def build_pairs(values: torch.Tensor, layout: PairLayout, strides: Sequence[int] | None = None) -> PairTensor:
+    """A wrapper with no history around values with none. Its strides mirror theirs, as if it were padded."""
+    if strides is None:
+        step, *feature_strides = values.stride()
+        line = step * _layout.larger(layout.columns.max_len, 1)
+        strides = layout.arrange((line * _layout.larger(layout.lines.max_len, 1), line, step), feature_strides)
+    return PairTensor._around(values, cast(Any, layout), layout.shape(values.shape[1:]), strides)
+
+
+def wrap_pairs(values: torch.Tensor, layout: PairLayout) -> PairTensor:
+    """Wrap values `[layout.count, *F]` that nobody else holds, with their history."""
+    return cast(PairTensor, wrap(values, cast(Any, layout)))
+
+
+def borrow_pairs(values: torch.Tensor, layout: PairLayout) -> PairTensor:
+    """Wrap values that live on elsewhere. If they have history, an edit that it would miss is an error."""
+    return cast(PairTensor, borrow(values, cast(Any, layout)))
+
+
+def values_in(x: PairTensor, layout: PairLayout) -> torch.Tensor:
+    """`unwrap(x)` in the order of `layout`, which has the same axes or is their swap. The latter costs a copy."""
+    own = x._layout
+    return unwrap(x) if own.is_transposed == layout.is_transposed else _pairs_values.swap(unwrap(x), own)
+
+
+def require_same_pairs(op: str, layout: PairLayout, other: PairLayout) -> None:
+    """Raise unless the earlier ragged axes of both have the same lengths, and the later ones too."""
+    other = other if other.is_transposed == layout.is_transposed else other.swapped()
+    require_same_axis(op, layout.lines, other.lines.layout(), layout.axes[1])
+    require_same_axis(op, layout.columns, other.columns.layout(), layout.axes[2])
+
+
+def require_same_axis(op: str, axis: Axis, other: _layout.Layout, dim: int) -> None:
+    if axis.offsets is not other.offsets:
+        axis.layout().require_same_rows(other, f"{op} along axis {dim}")
+
+
+def _gradient_values(grad: torch.Tensor, layout: PairLayout, shape: torch.Size) -> torch.Tensor:
+    """A gradient for a tensor of this layout, with two ragged axes or padded, as values of `shape`."""
+    if not isinstance(grad, JaggedTensor):
+        return _pairs_values.from_dense(grad.movedim(layout.axes, PAIR_AXES), layout).expand(shape)
+    if not isinstance(grad, PairTensor):
+        raise ValueError("backward: the output has two ragged axes, but its gradient has one")
+    own = grad._layout
+    if own is layout:
+        return unwrap(grad)
+    # Undoing a reshape may put a batch or ragged axis of size 1 on a neighbour of size 1.
+    sizes = layout.rows, layout.lines.max_len, layout.columns.max_len
+    if own.axes not in (layout.axes, layout.swapped().axes) and 1 not in sizes:
+        raise ValueError(f"backward: the batch and ragged axes are {layout.axes}, but {own.axes} in the gradient")
+    require_same_pairs("backward", layout, own)
+    return values_in(grad, layout).reshape(shape)
+
+
+_tensor.bridges[PairLayout] = _tensor.Bridge(build_pairs, _gradient_values)
+_torch.run_eagerly(PairTensor.__torch_function__)

@@ -1,0 +1,102 @@
+"""Find and run the rule for a call that has an operand with two ragged axes.
+
+Such a call never reaches the tables of `_routing`, whose rules would take the pairs for one axis. The two routes and
+the form of a rule are the same as there.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from jagged import _calls, _routing, _torch
+from jagged._pairs_layout import PairLayout, needs_one_axis
+from jagged._routing import Builtin, DispatchRule, Rule, name_of
+
+front_rules: dict[str, Rule] = {}
+dispatch_rules: dict[str, DispatchRule] = {}
+front_rule_for = _routing._Resolved(front_rules)
+dispatch_rule_for = _routing._Resolved(dispatch_rules)
+
+
+def implements_on_pairs(
+    *names: str, front: bool = True, dispatch: bool = True, derivative: Builtin = Builtin.WRONG
+) -> Callable[[Rule], Rule]:
+    """Register the rule for calls of these operators in which any operand has two ragged axes."""
+
+    def register(rule: Rule) -> Rule:
+        for name in names:
+            if (front and name in front_rules) or (dispatch and name in dispatch_rules):
+                raise RuntimeError(f"{name} already has a rule for two ragged axes")
+            if front:
+                front_rules[name] = rule
+            if dispatch:
+                dispatch_rules[name] = DispatchRule(rule, derivative)
+        return rule
+
+    return register
+
+
+def unsupported_on_pairs(func: Any, case: str = "") -> NotImplementedError:
+    return needs_one_axis(name_of(func), case)
+
+
+def _pair_layout_of(tensor: torch.Tensor) -> PairLayout | None:
+    layout = getattr(tensor, "_layout", None)
+    return layout if isinstance(layout, PairLayout) else None
+
+
+def _current_tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    tensors = _calls._tensors_in((*args, *kwargs.values()))
+    for layout in map(_pair_layout_of, tensors):
+        if layout is not None:
+            layout.require_current()
+    return tensors
+
+
+def front(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a call above autograd, with `__torch_function__` off."""
+    rule = front_rule_for[func]
+    if rule is not None:
+        _current_tensors(args, kwargs)
+        return _calls.run_rule(rule, func, args, kwargs) if kwargs else rule(func, *args)
+    if _routing.front_rule_for[func] is not None:  # torch's own spelling of it would count with the bounds
+        raise unsupported_on_pairs(func)
+    try:
+        return func(*args, **kwargs)
+    except NotImplementedError as error:
+        if str(error).startswith(f"{name_of(func)} ") or "JaggedTensor" not in str(error):
+            raise
+        raise unsupported_on_pairs(func) from error
+
+
+def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: bool) -> Any:
+    """Run an ATen operator below autograd. `recording` says whether autograd is on above."""
+    if _torch.in_functional_grad():
+        raise NotImplementedError("torch.func cannot differentiate through a JaggedTensor; use torch.autograd.grad")
+    entry = dispatch_rule_for[func]
+    if entry is None:
+        may_decompose = _routing.dispatch_rule_for[func] is None
+        result = _torch.decompose(func, *args, **kwargs) if may_decompose else NotImplemented
+        if result is NotImplemented:
+            raise unsupported_on_pairs(func)
+        return result
+    tracked = [tensor for tensor in _current_tensors(args, kwargs) if tensor.requires_grad]
+    result = _calls.run_rule(entry.rule, func, args, kwargs) if kwargs else entry.rule(func, *args)
+    if recording and tracked and entry.derivative is not Builtin.ABSENT:
+        for output in _calls._tensors_in((result,)):
+            is_inexact = output.is_floating_point() or output.is_complex()
+            if is_inexact and (entry.derivative is Builtin.WRONG or not _gradients_keep_their_form(tracked, output)):
+                case = "with gradients inside another operator, or while __torch_function__ is off"
+                raise unsupported_on_pairs(func, case)
+    return result
+
+
+def _gradients_keep_their_form(operands: list[torch.Tensor], output: torch.Tensor) -> bool:
+    """Whether torch's derivative needs no sum over the batch or a ragged axis, and no change of bounds."""
+
+    def bounds(tensor: torch.Tensor) -> list[int] | None:
+        layout = _pair_layout_of(tensor)
+        return None if layout is None else sorted((layout.lines.max_len, layout.columns.max_len))
+
+    return bounds(output) is not None and all(bounds(operand) == bounds(output) for operand in operands)
