@@ -21,6 +21,7 @@ no_torch_function = torch._C.DisableTorchFunctionSubclass
 torch_function_on = torch._C._EnableTorchFunction
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 active_dispatch_modes = torch._C._len_torch_dispatch_stack
+any_autocast = torch._C._is_any_autocast_enabled
 assert_on_device = torch._assert_async
 assume = torch._check
 

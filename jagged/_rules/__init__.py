@@ -1,6 +1,7 @@
 """One module of rules for each family of operators. Importing a module registers its rules."""
 
 from jagged._rules import (  # noqa: F401
+    attention,
     autograd,
     cat,
     composites,

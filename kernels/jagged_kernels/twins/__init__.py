@@ -1,8 +1,9 @@
 """A vectorised PyTorch twin of each launcher, under the same module, name and signature.
 
-They serve every device that Triton does not. None loops over rows, and none reads from the device.
+They serve every device that Triton does not. None loops over rows, and only attention reads the offsets.
 """
 
+from jagged_kernels.twins.attention import attention_bwd, attention_fwd
 from jagged_kernels.twins.cat import cat_fwd
 from jagged_kernels.twins.cat_rows import cat_rows_bwd, cat_rows_fwd
 from jagged_kernels.twins.dense_grad import combine_bwd
@@ -17,6 +18,8 @@ from jagged_kernels.twins.square import square_mul_bwd, square_mul_fwd
 from jagged_kernels.twins.to_dense import to_dense_fwd
 
 __all__ = [
+    "attention_bwd",
+    "attention_fwd",
     "cat_fwd",
     "cat_rows_bwd",
     "cat_rows_fwd",

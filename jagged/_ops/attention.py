@@ -1,0 +1,138 @@
+"""Fused attention on `q [Tq, H, D]`, `k [Tk, H / group, D]` and `v [Tk, H / group, E]`.
+
+`jagged_kernels.operands` explains the arguments. A training step waits for the host, so they travel as flat tuples.
+"""
+
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from jagged import _torch
+from jagged._backend import launchers_for
+from jagged._ops.library import memo_of, needs_history, on_saved_backend, registered, save, wide_dtype
+from jagged_kernels import twins
+from jagged_kernels.operands import Attention, Ragged, Weighting
+
+FLOAT_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+MAX_HEAD_SIZE = 256
+
+_SETUP = (
+    "Tensor offsets, Tensor key_offsets, Tensor? bias, Tensor? noise, Tensor? targets, SymInt max_queries, "
+    "SymInt max_keys, float scale, str? causal, float dropout, str? bias_tokens, float? silu_scale, int window, "
+    "int context, int full"
+)
+
+
+class Setup(NamedTuple):
+    """The arguments that get no gradient, in the order of the schemas."""
+
+    tensors: tuple[torch.Tensor | None, ...]
+    numbers: tuple[Any, ...]
+
+
+def set_up(
+    q: torch.Tensor,
+    offsets: torch.Tensor,
+    key_offsets: torch.Tensor,
+    max_queries: int,
+    max_keys: int,
+    weighting: Weighting,
+    bias: torch.Tensor | None = None,
+    targets: torch.Tensor | None = None,
+) -> Setup:
+    """Dropout draws from torch's generator here, so seeds, checkpoints and CUDA graphs treat it as torch's own."""
+    noise = None
+    if weighting.dropout:
+        noise = torch.randint(-(2**31), 2**31, (q.size(1), q.size(0)), dtype=torch.int32, device=q.device)
+    return Setup((offsets, key_offsets, bias, noise, targets), (max_queries, max_keys, *weighting))
+
+
+def _describe(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, setup: tuple[Any, ...]
+) -> tuple[ModuleType, Attention]:
+    offsets, key_offsets, bias, noise, targets, max_queries, max_keys = setup[:7]
+    (total, _, size), (key_total, _, value_size) = q.shape, v.shape
+    queries = keys = Ragged(offsets, total, max_queries, memo_of(offsets))
+    if key_offsets is not offsets or key_total != total or max_keys != max_queries:
+        keys = Ragged(key_offsets, key_total, max_keys, memo_of(key_offsets))
+    launchers = launchers_for(q) if 0 < size <= MAX_HEAD_SIZE and 0 < value_size <= MAX_HEAD_SIZE else twins
+    return launchers, Attention(q, k, v, queries, keys, Weighting._make(setup[7:]), bias, noise, targets)
+
+
+def _fake_forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *setup: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    total, heads, _ = q.shape
+    return q.new_empty((total, heads, v.size(2))), q.new_empty((2, heads, total), dtype=wide_dtype(q.dtype))
+
+
+@registered(f"attention(Tensor q, Tensor k, Tensor v, {_SETUP}) -> (Tensor, Tensor)", _fake_forward)
+def run_forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *setup: Any) -> Any:
+    launchers, call = _describe(q, k, v, setup)
+    return launchers.attention_fwd(call)
+
+
+@registered(
+    f"attention_bwd(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor statistics, {_SETUP}) "
+    "-> (Tensor, Tensor, Tensor)",
+    lambda grad, q, k, v, *rest: tuple(x.new_empty(x.shape) for x in (q, k, v)),
+)
+def _run_backward(
+    grad: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    out: torch.Tensor,
+    statistics: torch.Tensor,
+    *setup: Any,
+) -> Any:
+    launchers, call = _describe(q, k, v, setup)
+    return launchers.attention_bwd(call, out, statistics, grad)
+
+
+def forward_and_save(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, setup: Setup) -> Any:
+    """The result and the statistics, for a Function whose backward pass calls `gradients`."""
+    tensors, ctx.numbers = setup
+    results = run_forward(q, k, v, *tensors, *ctx.numbers)
+    save(ctx, q, k, v, *results, *tensors)
+    return results
+
+
+@on_saved_backend
+def gradients(ctx: Any, grad: torch.Tensor) -> Any:
+    run = _Gradients.apply if torch.is_grad_enabled() else _run_backward
+    return run(grad, *ctx.saved_tensors, *ctx.numbers)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, setup: Setup) -> Any:
+        return forward_and_save(ctx, q, k, v, setup)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return *gradients(ctx, grad), None
+
+
+class _Gradients(torch.autograd.Function):
+    """Unlike `once_differentiable`, this also refuses when only the operands have history, and not `grad`."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        return _run_backward(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        raise NotImplementedError(
+            "fused attention on jagged rows has no second derivative; write it out, as in "
+            "(q @ k.mT * scale).softmax(-1) @ v on JaggedTensors, which has one"
+        )
+
+
+_apply = _torch.direct_apply(_Attention)
+
+
+def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, setup: Setup) -> torch.Tensor:
+    """`[Tq, H, E]`."""
+    if needs_history(q, k, v):
+        return _apply(q, k, v, setup)
+    return run_forward(q, k, v, *setup.tensors, *setup.numbers)[0]
