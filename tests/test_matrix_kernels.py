@@ -51,7 +51,9 @@ def allowed(queries, keys, weighting, targets):
     skipped = max(weighting.context - 1, 0)
     history = keys - skipped - targets
     rank_a, rank_b = ((p - skipped).clamp(min=0).clamp(max=history) for p in (a, b))
-    near = (rank_a - rank_b <= (weighting.window or keys)) | ((rank_a >= history - weighting.full) & (weighting.full > 0))
+    near = (rank_a - rank_b <= (weighting.window or keys)) | (
+        (rank_a >= history - weighting.full) & (weighting.full > 0)
+    )
     return (((a == b) | (rank_a > rank_b)) & near) | ((rank_a == 0) & (rank_b < history) & (weighting.context > 0))
 
 
@@ -145,7 +147,13 @@ def test_attention_on_drawn_rows(backend, lengths, causal, random):
 @scales
 @pytest.mark.parametrize(
     ("axes", "tokens", "kind"),
-    [("bhqk", None, "real"), ("qk", None, "bool"), ("k", "keys", "bool"), ("hqk", "queries", "lowest"), ("b", None, "inf")],
+    [
+        ("bhqk", None, "real"),
+        ("qk", None, "bool"),
+        ("k", "keys", "bool"),
+        ("hqk", "queries", "lowest"),
+        ("b", None, "inf"),
+    ],
 )
 def test_biases(backend, tiles, scale, axes, tokens, kind):
     call = attention_call(times(scale, 33, 0, 5), times(scale, 20, 1, 34), bias_tokens=tokens)
@@ -199,7 +207,9 @@ def check_product(axes, tiles, scale=1, transposed=False, dtype=torch.float64, f
     lengths = {"m": times(scale, 35, 0, 4, 1), "k": times(scale, 3, 7, 0, 40), "n": times(scale, 18, 2, 33, 0)}
     m, k, n = (ragged(lengths[axis]) if axis in axes else None for axis in "mkn")
     sizes = [lengths[axis] if axis in axes else [size] * 4 for axis, size in zip("mkn", fixed, strict=True)]
-    left, right = ([randn(2, *shape).to(dtype).double() for shape in zip(*pair, strict=True)] for pair in (sizes[:2], sizes[1:]))
+    left, right = (
+        [randn(2, *shape).to(dtype).double() for shape in zip(*pair, strict=True)] for pair in (sizes[:2], sizes[1:])
+    )
     (a, a_pairs), (b, b_pairs) = stored(left, m, k, transposed, dtype), stored(right, k, n, transposed, dtype)
     if index is not None:
         left, right = (left, [right[i] for i in index]) if m else ([left[i] for i in index], right)

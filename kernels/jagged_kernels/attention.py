@@ -53,9 +53,13 @@ def _attend(
         scores = score(dot(q, k.T, None, FORM), query, key, row, bias, scale, 1, FORM)
         if EDGE:
             if FORM.split:
-                scores = tl.where(visible(query[:, None], key[None, :], row, FORM), scores, 0 if FORM.silu else -INFINITY)
+                scores = tl.where(
+                    visible(query[:, None], key[None, :], row, FORM), scores, 0 if FORM.silu else -INFINITY
+                )
             elif first >= clear:
-                scores = tl.where(visible(query[:, None], key[None, :], row, FORM), scores, 0 if FORM.silu else -INFINITY)
+                scores = tl.where(
+                    visible(query[:, None], key[None, :], row, FORM), scores, 0 if FORM.silu else -INFINITY
+                )
         if FORM.silu:
             weights = scores * sigmoid(scores)
         else:
@@ -115,7 +119,9 @@ def _attention_fwd_kernel(
     if FORM.split:
         state = _attend(state, q, keys, values, query, low, clear, clear, row, bias, dropout, scale, False, FORM, TILE)
         low = clear
-    out, peak, total = _attend(state, q, keys, values, query, low, clear, high, row, bias, dropout, scale, True, FORM, TILE)
+    out, peak, total = _attend(
+        state, q, keys, values, query, low, clear, high, row, bias, dropout, scale, True, FORM, TILE
+    )
 
     if FORM.silu:
         out *= gain

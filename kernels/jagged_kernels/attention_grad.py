@@ -1,5 +1,7 @@
 """Flash attention's backward pass. One kernel for the queries and one for the keys need no atomics."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -28,22 +30,37 @@ from jagged_kernels.operands import Attention
 from jagged_kernels.schedule import schedule
 
 
-@triton.jit
-def _load_statistics(
-    ptr: tl.tensor, plane: tl.tensor, real: tl.tensor, KEY_AXIS: tl.constexpr, FORM: tl.constexpr
-) -> tl.tuple:
-    """What `_weigh` takes from the scores, and then from the exponent. A missing query's weights stay finite."""
-    if FORM.silu:
-        return 0.0, 0.0
-    elif FORM.prescaled:
-        peak, logarithm = tl.load(ptr, real, INFINITY), tl.load(ptr + plane, real, 0.0)
-        return tl.expand_dims(peak, KEY_AXIS), tl.expand_dims(logarithm, KEY_AXIS)
-    else:
-        return 0.0, tl.expand_dims(tl.load(ptr, real, 0.0) * LOG2_E, KEY_AXIS)
+class Notes(NamedTuple):
+    """What the backward pass needs to know about each query of a tile."""
+
+    peak: tl.tensor  # to take from prescaled scores
+    logarithm: tl.tensor  # of the sum of the weights, to base 2
+    mean: tl.tensor  # of the weights' gradients, under the weights
+    noise: tl.tensor
 
 
 @triton.jit
-def _weigh(scores: tl.tensor, statistics: tl.tuple, scale: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def _store_notes(ptr: tl.tensor, real: tl.tensor, notes: Notes) -> None:
+    """Side by side, so that the keys' kernel fetches them as one small tile: four vectors would cost each of its
+    threads sixteen copies apiece."""
+    noise = notes.noise.to(notes.mean.dtype, bitcast=notes.mean.dtype == tl.float32)
+    table = tl.join(tl.join(notes.logarithm, notes.peak), tl.join(notes.mean, noise))
+    tl.store(ptr[:, None] + tl.arange(0, 4)[None, :], table.reshape(real.shape[0], 4), real[:, None])
+
+
+@triton.jit
+def _load_notes(ptr: tl.tensor, real: tl.tensor) -> Notes:
+    """A missing query's weights stay finite, and meet a gradient of 0."""
+    table = tl.load(ptr[:, None] + tl.arange(0, 4)[None, :], real[:, None], 0.0)
+    even, odd = tl.split(table.reshape(real.shape[0], 2, 2))
+    logarithm, peak = tl.split(even)
+    mean, noise = tl.split(odd)
+    noise = noise.to(tl.int32, bitcast=noise.dtype == tl.float32)
+    return Notes(tl.where(real, peak, INFINITY)[None, :], logarithm[None, :], mean[None, :], noise[None, :])
+
+
+@triton.jit
+def _weigh(scores: tl.tensor, notes: Notes, scale: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     """The weights, and the slope of each in its own score if the others' sum stood still."""
     if FORM.silu:
         gate = sigmoid(scores)
@@ -51,9 +68,9 @@ def _weigh(scores: tl.tensor, statistics: tl.tuple, scale: tl.tensor, FORM: tl.c
         return weights, gate + weights * (1 - gate)
     else:
         if FORM.prescaled:
-            weights = tl.exp2((scores - statistics[0]) * LOG2_E - statistics[1])
+            weights = tl.exp2((scores - notes.peak) * LOG2_E - notes.logarithm)
         else:
-            weights = tl.exp2(scores * (scale * LOG2_E) - statistics[1])
+            weights = tl.exp2(scores * (scale * LOG2_E) - notes.logarithm)
         return weights, weights
 
 
@@ -75,28 +92,28 @@ def _sum_over_keys(
     high: tl.tensor,
     row: Row,
     bias: tl.tuple,
-    dropout: tl.tuple,
+    threshold: tl.tensor,
     scale: tl.tensor,
     EDGE: tl.constexpr,
     FORM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    q, grad, statistics, mean = held
+    q, grad, notes = held
     for first in tl.range(low, high, TILE.step, num_stages=TILE.stages):
         key = first + tl.arange(0, TILE.step)
         k = load_tokens(keys, first, TILE.step, FORM.key_size, FORM.key_width, EDGE)
         v = load_tokens(values, first, TILE.step, FORM.value_size, FORM.value_width, EDGE)
         scores = score(dot(q, k.T, None, FORM), query, key, row, bias, scale, 1, FORM)
         weight_grads = dot(grad, v.T, None, FORM)
-        _, slopes = _weigh(scores, statistics, scale, FORM)
+        _, slopes = _weigh(scores, notes, scale, FORM)
         if EDGE:
             if FORM.split:
                 slopes = tl.where(visible(query[:, None], key[None, :], row, FORM), slopes, 0)
             elif first >= clear:
                 slopes = tl.where(visible(query[:, None], key[None, :], row, FORM), slopes, 0)
-        if len(dropout) > 0:
-            weight_grads = tl.where(kept(dropout[0], key[None, :], dropout[1]), weight_grads, 0)
-        dq = dot((slopes * (weight_grads - mean)).to(k.dtype), k, dq, FORM)
+        if FORM.dropout:
+            weight_grads = tl.where(kept(notes.noise, key[None, :], threshold), weight_grads, 0)
+        dq = dot((slopes * (weight_grads if FORM.silu else weight_grads - notes.mean)).to(k.dtype), k, dq, FORM)
     return dq
 
 
@@ -105,13 +122,13 @@ def _sum_over_keys(
 def _attention_bwd_queries_kernel(
     inputs: tl.tuple,
     bias_ptr: tl.tensor,
-    noise_ptr: tl.tensor,
     targets_ptr: tl.tensor,
     key_offsets_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
+    noise_ptr: tl.tensor,
     statistics_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    means_ptr: tl.tensor,
+    notes_ptr: tl.tensor,
     dq_ptr: tl.tensor,
     shape: tl.tuple,
     options: tl.tuple,
@@ -120,10 +137,9 @@ def _attention_bwd_queries_kernel(
     FORM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """`inputs` q, k, v and the result's gradient to `dq [Tq, H, D]`, and to `means [H, Tq]` for the keys' kernel.
+    """`inputs` q, k, v and the result's gradient to `dq [Tq, H, D]`, and to `notes [H, Tq, 4]` for the keys' kernel.
 
-    A query's mean is that of its weights' gradients, under the weights. A program owns one head of a tile of
-    queries. Accumulates in float32 or wider; deterministic.
+    A program owns one head of a tile of queries. Accumulates in float32 or wider; deterministic.
     """
     row, head, first, exists = claim_tile(
         tiles_ptr, key_offsets_ptr, targets_ptr, shape, options, False, FORM, TILE.lines
@@ -140,23 +156,30 @@ def _attention_bwd_queries_kernel(
     grad = load_tokens(grads, first, TILE.lines, FORM.value_size, FORM.value_width, True)
     query = first + tl.arange(0, TILE.lines)
     entry, real = head * tokens + row.query_start + query, query < row.queries
-    statistics = _load_statistics(statistics_ptr + entry, heads * tokens, real, 1, FORM)
-    mean = 0.0
+    zeros = tl.full((TILE.lines,), 0, FORM.wide)
+    peak, logarithm, mean = zeros, zeros, zeros
     if not FORM.silu:
+        if FORM.prescaled:
+            peak = tl.load(statistics_ptr + entry, real)
+            logarithm = tl.load(statistics_ptr + heads * tokens + entry, real)
+        else:
+            logarithm = tl.load(statistics_ptr + entry, real) * LOG2_E
         outs = Head(out_ptr + (row.query_start * heads + head) * FORM.value_size, heads * FORM.value_size, row.queries)
         out = load_tokens(outs, first, TILE.lines, FORM.value_size, FORM.value_width, True)
         mean = tl.sum(out.to(FORM.wide) * grad.to(FORM.wide), 1) / gain
-        tl.store(means_ptr + entry, mean, mask=real)
-        mean = mean[:, None]
+    noise = tl.load(noise_ptr + entry, real) if FORM.dropout else tl.full((TILE.lines,), 0, tl.int32)
+    _store_notes(notes_ptr + 4 * entry, real, Notes(peak, logarithm, mean, noise))
     bias = bias_of(bias_ptr, strides[3], row, head, FORM)
-    dropout = () if noise_ptr is None else (tl.load(noise_ptr + entry, mask=real)[:, None], options[3])
 
-    dq, held = tl.full((TILE.lines, FORM.key_width), 0, FORM.wide), (q, grad, statistics, mean)
+    dq = tl.full((TILE.lines, FORM.key_width), 0, FORM.wide)
+    held = q, grad, Notes(peak[:, None], logarithm[:, None], mean[:, None], noise[:, None])
     low, clear, high = key_range(first, row, FORM, TILE)
     if FORM.split:
-        dq = _sum_over_keys(dq, held, keys, values, query, low, clear, clear, row, bias, dropout, scale, False, FORM, TILE)
+        dq = _sum_over_keys(
+            dq, held, keys, values, query, low, clear, clear, row, bias, options[3], scale, False, FORM, TILE
+        )
         low = clear
-    dq = _sum_over_keys(dq, held, keys, values, query, low, clear, high, row, bias, dropout, scale, True, FORM, TILE)
+    dq = _sum_over_keys(dq, held, keys, values, query, low, clear, high, row, bias, options[3], scale, True, FORM, TILE)
     store_tokens(dq_ptr, heads, head, row.query_start, row.queries, first, dq * (scale * gain), FORM.key_size)
 
 
@@ -166,14 +189,14 @@ def _sum_over_queries(
     held: tl.tuple,
     queries: Head,
     grads: Head,
-    notes: tl.tuple,
+    notes_ptr: tl.tensor,
     key: tl.tensor,
     low: tl.tensor,
     clear: tl.tensor,
     high: tl.tensor,
     row: Row,
     bias: tl.tuple,
-    dropout: tl.tuple,
+    threshold: tl.tensor,
     scale: tl.tensor,
     MASKED: tl.constexpr,
     FORM: tl.constexpr,
@@ -182,17 +205,14 @@ def _sum_over_queries(
     """The scores are transposed here, so that they enter both products from registers."""
     dk, dv = state
     k, v = held
-    statistics_ptr, plane, means_ptr = notes
     for first in tl.range(low, high, TILE.step, num_stages=TILE.stages):
         query = first + tl.arange(0, TILE.step)
-        real = query < row.queries
         q = load_tokens(queries, first, TILE.step, FORM.key_size, FORM.key_width, True)
         grad = load_tokens(grads, first, TILE.step, FORM.value_size, FORM.value_width, True)
-        statistics = _load_statistics(statistics_ptr + query, plane, real, 0, FORM)
-        mean = 0.0 if FORM.silu else tl.load(means_ptr + query, mask=real, other=0.0)[None, :]
+        notes = _load_notes(notes_ptr + 4 * query, query < row.queries)
         scores = score(dot(k, q.T, None, FORM), query, key, row, bias, scale, 0, FORM)
         weight_grads = dot(v, grad.T, None, FORM)
-        weights, slopes = _weigh(scores, statistics, scale, FORM)
+        weights, slopes = _weigh(scores, notes, scale, FORM)
         if MASKED:
             if FORM.split:
                 weights, slopes = _mask(weights, slopes, visible(query[None, :], key[:, None], row, FORM), FORM)
@@ -200,11 +220,11 @@ def _sum_over_queries(
                 weights, slopes = _mask(weights, slopes, visible(query[None, :], key[:, None], row, FORM), FORM)
             if not FORM.silu:
                 slopes = weights
-        if len(dropout) > 0:
-            stays = kept(tl.load(dropout[0] + query, mask=real)[None, :], key[:, None], dropout[1])
+        if FORM.dropout:
+            stays = kept(notes.noise, key[:, None], threshold)
             weights, weight_grads = tl.where(stays, weights, 0), tl.where(stays, weight_grads, 0)
         dv = dot(weights.to(grad.dtype), grad, dv, FORM)
-        dk = dot((slopes * (weight_grads - mean)).to(q.dtype), q, dk, FORM)
+        dk = dot((slopes * (weight_grads if FORM.silu else weight_grads - notes.mean)).to(q.dtype), q, dk, FORM)
     return dk, dv
 
 
@@ -213,12 +233,10 @@ def _sum_over_queries(
 def _attention_bwd_keys_kernel(
     inputs: tl.tuple,
     bias_ptr: tl.tensor,
-    noise_ptr: tl.tensor,
     targets_ptr: tl.tensor,
     query_offsets_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
-    statistics_ptr: tl.tensor,
-    means_ptr: tl.tensor,
+    notes_ptr: tl.tensor,
     dk_ptr: tl.tensor,
     dv_ptr: tl.tensor,
     shape: tl.tuple,
@@ -252,24 +270,82 @@ def _attention_bwd_keys_kernel(
         head = key_head * FORM.group + member
         queries = head_of(inputs[0], strides[0], row.query_start, row.queries, head, FORM)
         grads = head_of(inputs[3], strides[4], row.query_start, row.queries, head, FORM)
-        entry = head * tokens + row.query_start
-        notes = statistics_ptr + entry, heads * tokens, means_ptr + entry
+        notes = notes_ptr + 4 * (head * tokens + row.query_start)
         bias = bias_of(bias_ptr, strides[3], row, head, FORM)
-        dropout = () if noise_ptr is None else (noise_ptr + entry, options[3])
         if FORM.causal is None:
             state = _sum_over_queries(
-                state, (k, v), queries, grads, notes, key, low, clear, high, row, bias, dropout, scale, False, FORM, TILE
+                state,
+                (k, v),
+                queries,
+                grads,
+                notes,
+                key,
+                low,
+                clear,
+                high,
+                row,
+                bias,
+                options[3],
+                scale,
+                False,
+                FORM,
+                TILE,
             )
         elif FORM.split:
             state = _sum_over_queries(
-                state, (k, v), queries, grads, notes, key, low, clear, clear, row, bias, dropout, scale, True, FORM, TILE
+                state,
+                (k, v),
+                queries,
+                grads,
+                notes,
+                key,
+                low,
+                clear,
+                clear,
+                row,
+                bias,
+                options[3],
+                scale,
+                True,
+                FORM,
+                TILE,
             )
             state = _sum_over_queries(
-                state, (k, v), queries, grads, notes, key, clear, clear, high, row, bias, dropout, scale, False, FORM, TILE
+                state,
+                (k, v),
+                queries,
+                grads,
+                notes,
+                key,
+                clear,
+                clear,
+                high,
+                row,
+                bias,
+                options[3],
+                scale,
+                False,
+                FORM,
+                TILE,
             )
         else:
             state = _sum_over_queries(
-                state, (k, v), queries, grads, notes, key, low, clear, high, row, bias, dropout, scale, True, FORM, TILE
+                state,
+                (k, v),
+                queries,
+                grads,
+                notes,
+                key,
+                low,
+                clear,
+                high,
+                row,
+                bias,
+                options[3],
+                scale,
+                True,
+                FORM,
+                TILE,
             )
     heads //= FORM.group
     store_tokens(dk_ptr, heads, key_head, row.key_start, row.keys, first, state[0] * (scale * gain), FORM.key_size)
@@ -283,13 +359,19 @@ def attention_bwd(
     dq, dk, dv = out.new_empty(call.q.shape), out.new_empty(call.k.shape), out.new_empty(call.v.shape)
     if not (out.numel() and dk.size(0)):
         return dq.zero_(), dk.zero_(), dv.zero_()
-    plan, means = plan_attention(call, grad), statistics.new_empty(statistics.shape[1:])
-    shared = plan.inputs, call.bias, call.noise, call.targets
-    for run, tile, own, other, heads, results in (
-        (_attention_bwd_queries_kernel, plan.tiles[1], call.queries, call.keys, dq.size(1), (out.contiguous(), means, dq)),
-        (_attention_bwd_keys_kernel, plan.tiles[2], call.keys, call.queries, dk.size(1), (means, dk, dv)),
+    plan, notes = plan_attention(call, grad), statistics.new_empty((*statistics.shape[1:], 4))
+    for run, tile, own, other, heads, rest in (
+        (
+            _attention_bwd_queries_kernel,
+            plan.tiles[1],
+            call.queries,
+            call.keys,
+            dq.size(1),
+            (call.noise, statistics, out.contiguous(), notes, dq),
+        ),
+        (_attention_bwd_keys_kernel, plan.tiles[2], call.keys, call.queries, dk.size(1), (notes, dk, dv)),
     ):
         tiles = schedule(own, tile.lines)
-        pointers = *shared, other.offsets, tiles, statistics, *results
+        pointers = plan.inputs, call.bias, call.targets, other.offsets, tiles, *rest
         run.launch(tiles.size(0) * heads, pointers, plan.numbers, (plan.form, tile), tile.warps, plan.extent)
     return dq, dk, dv

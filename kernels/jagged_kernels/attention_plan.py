@@ -30,7 +30,7 @@ def plan_attention(call: Attention, *grad: torch.Tensor) -> Plan:
     q, k, v, queries, keys, weighting, bias, _, targets = call
     (tokens, heads, key_size), (key_tokens, key_heads, value_size) = q.shape, v.shape
     inputs, strides, low_bits = [], [], key_size | value_size
-    extent = max(tokens, key_tokens) * heads * max(key_size, value_size, 2) | queries.offsets.size(0)
+    extent = max(tokens, key_tokens) * heads * max(key_size, value_size, 4) | queries.offsets.size(0)
     for tensor in (q, k, v, *grad):
         if tensor.stride(2) != 1:
             tensor = tensor.contiguous()
@@ -63,6 +63,7 @@ def plan_attention(call: Attention, *grad: torch.Tensor) -> Plan:
         "start" if silu else weighting.causal,
         silu and (targets is not None or any(limits)),
         silu,
+        weighting.dropout > 0,
         silu or bias is not None or not scale > 0,
         weighting.bias_tokens,
         bias_axes,

@@ -36,6 +36,7 @@ class Form:
     causal: str | None
     ranked: bool  # HSTU's mask, with one of its options
     silu: bool
+    dropout: bool
     # The scores are scaled, and biased, as soon as they are made. Otherwise the scale joins the exponent's factor,
     # which saves a multiplication but needs a positive scale and scores that the factor cannot overflow.
     prescaled: bool
@@ -237,7 +238,9 @@ def score(
         ptr, query_stride, key_stride = bias
         if FORM.bias_axes[0] and FORM.bias_axes[1]:
             query, key = tl.expand_dims(query, KEY_AXIS), tl.expand_dims(key, 1 - KEY_AXIS)
-            entries = tl.load(ptr + (query * query_stride + key * key_stride), (query < row.queries) & (key < row.keys), 0)
+            entries = tl.load(
+                ptr + (query * query_stride + key * key_stride), (query < row.queries) & (key < row.keys), 0
+            )
         elif FORM.bias_axes[0]:
             entries = tl.expand_dims(tl.load(ptr + query * query_stride, query < row.queries, 0), KEY_AXIS)
         else:
