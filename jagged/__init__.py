@@ -7,6 +7,7 @@ from jagged import _pair_rules, _rules, _serialization, functional  # noqa: F401
 from jagged._backend import backend
 from jagged._constructors import from_dense, from_lengths, from_row_ids, from_rows
 from jagged._per_row import keep_where, slice_rows, split_rows
+from jagged._segment_matmul import segment_matmul
 from jagged._tensor import JaggedTensor
 
 __version__ = "0.1.0"
@@ -19,6 +20,7 @@ __all__ = [
     "from_rows",
     "functional",
     "keep_where",
+    "segment_matmul",
     "slice_rows",
     "split_rows",
 ]

@@ -109,7 +109,7 @@ def test_dropout_draws_once_for_each_value():
 @pytest.mark.parametrize(
     "case",
     each("""
-    x.mT.flatten(1); xt @ x; F.linear(xt, x[0].new_ones(2, 3)); x.roll(1); xt.argmax(); x * x.transpose(0, 1)
+    x.mT.flatten(1); x @ x; F.linear(m, x); x.roll(1); xt.argmax(); x * x.transpose(0, 1)
     x.numpy(); x.__array__(); x.__dlpack__(); torch.func.grad(torch.mean)(x); x.diag_embed(0, 0, 2)
     torch.add(x[0], 1, out=x); torch.fft.fft(x, dim=1); x.cumsum(0)
     """),

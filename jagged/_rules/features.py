@@ -44,7 +44,7 @@ def last_axes(count: int, func: Any, x: JaggedTensor, *args: Any, **kwargs: Any)
     return _on_last_axes(count, func, x, args, kwargs)
 
 
-for _count, _names in enumerate(("one_hot bucketize isin", "linear", "tril triu")):
+for _count, _names in ((0, "one_hot bucketize isin"), (2, "tril triu")):
     implements(*_names.split())(functools.partial(last_axes, _count))
 
 
@@ -81,14 +81,3 @@ def bilinear(func: Any, first: torch.Tensor, second: torch.Tensor, *args: Any, *
         raise unsupported(func, "unless both inputs are jagged, with features last")
     layout, operands = align(func, (first, second))
     return wrap(func(*operands, *args, **kwargs), layout)
-
-
-@implements("matmul", "__matmul__", "linalg_matmul")
-def matmul(func: Any, left: torch.Tensor, other: torch.Tensor) -> Any:
-    """A product with one shared matrix or vector, or between matrices that lie wholly in the features."""
-    if not isinstance(other, JaggedTensor) and other.dim() <= 2:
-        return last_axes(1, torch.matmul, left, other)  # type: ignore[arg-type]
-    if any(x.dim() < 2 or (isinstance(x, JaggedTensor) and trailing_features(x) < 2) for x in (left, other)):
-        raise unsupported(func, "when a matrix of the product spans the batch or the ragged axis")
-    layout, operands = align(func, (left, other))
-    return wrap(torch.matmul(*operands), layout)

@@ -1,6 +1,7 @@
 """A vectorised PyTorch twin of each launcher, under the same module, name and signature.
 
-They serve every device that Triton does not. None loops over rows, and only attention reads the offsets.
+They serve every device that Triton does not. Attention and matrix products plan on the host, so they read the
+offsets, and may give a large row a call of its own. No other twin reads from the device or loops over rows.
 """
 
 from jagged_kernels.twins.attention import attention_bwd, attention_fwd
@@ -9,6 +10,7 @@ from jagged_kernels.twins.cat_rows import cat_rows_bwd, cat_rows_fwd
 from jagged_kernels.twins.dense_grad import combine_bwd
 from jagged_kernels.twins.from_dense import combine_fwd, from_dense_fwd
 from jagged_kernels.twins.inverse import inverse_offsets_fwd
+from jagged_kernels.twins.product import product_fwd
 from jagged_kernels.twins.reduce import reduce_fwd
 from jagged_kernels.twins.runs import copy_runs_fwd, pick_rows_fwd
 from jagged_kernels.twins.scan import scan_fwd
@@ -29,6 +31,7 @@ __all__ = [
     "from_dense_fwd",
     "inverse_offsets_fwd",
     "pick_rows_fwd",
+    "product_fwd",
     "reduce_fwd",
     "scan_fwd",
     "select_fwd",

@@ -1,0 +1,188 @@
+"""Twin of `jagged_kernels.product`. It plans on the host, so it reads the offsets if they are elsewhere.
+
+A row that is large enough to repay a call of its own is multiplied where it lies. The others are sorted into classes
+of similar sizes, and each class is copied into one batched product, padded only to its own longest row.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from jagged_kernels.operands import Pairs, Product, Ragged
+from jagged_kernels.twins.tokens import token_rows
+
+# In elements of a row's three matrices; measured on one x86 core.
+_LARGE_ROW = 2**14
+_BATCH = 2**20  # a class is cut into batches of about this size, which stay in the cache
+_FEW_ROWS = 6  # gathering a class costs about as many calls as multiplying this many rows one by one
+
+
+class _Axis(NamedTuple):
+    """On the host: each row's size, and for a ragged axis its first token."""
+
+    sizes: torch.Tensor
+    starts: torch.Tensor | None
+
+
+class _Matrix(NamedTuple):
+    """An operand or the result. With two ragged axes its data is `[G, count]`, and `starts` says where a row's is."""
+
+    data: torch.Tensor
+    lines: _Axis
+    columns: _Axis
+    starts: torch.Tensor | None
+    transposed: bool  # as stored, the columns come before the lines
+
+    @property
+    def stored_axes(self) -> tuple[_Axis, _Axis]:
+        return (self.columns, self.lines) if self.transposed else (self.lines, self.columns)
+
+    def views(self, rows: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Each of these rows in place, as `[G, lines, columns]`."""
+        outer, inner = self.stored_axes
+        if outer.starts is None:
+            return (self.data[row] for row in rows.tolist())
+        heights = outer.sizes[rows].tolist()
+        if self.starts is None:
+            data, dim = (self.data.permute(1, 2, 0), 2) if self.transposed else (self.data.transpose(0, 1), 1)
+            return (data.narrow(dim, *span) for span in zip(outer.starts[rows].tolist(), heights, strict=True))
+        blocks = zip(self.starts[rows].tolist(), heights, inner.sizes[rows].tolist(), strict=True)
+        views = (self.data.narrow(1, start, h * w).view(-1, h, w) for start, h, w in blocks)
+        return (view.mT for view in views) if self.transposed else views
+
+    def places(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """For the ragged axes of these rows, padded: where each entry is stored, and whether it exists."""
+        outer, inner = self.stored_axes
+        assert outer.starts is not None
+        line, exists = _steps(outer.sizes[rows])
+        if self.starts is None:
+            places = outer.starts[rows, None] + line
+        else:
+            widths = inner.sizes[rows]
+            column, in_line = _steps(widths)
+            places = (self.starts[rows, None] + line * widths[:, None])[:, :, None] + column[:, None]
+            exists = exists[:, :, None] & in_line[:, None]
+        return places.to(self.data.device), exists.to(self.data.device)
+
+    def gather(self, rows: torch.Tensor, zero_padded: bool) -> torch.Tensor:
+        """These rows as `[G, rows, lines, columns]`. Unless it is zero, the padding repeats entries of its own row."""
+        if self.stored_axes[0].starts is None:
+            return self.data.index_select(0, rows.to(self.data.device)).transpose(0, 1)
+        places, exists = self.places(rows)
+        if self.starts is None:
+            block = self.data.index_select(0, places.flatten()).unflatten(0, places.shape).permute(2, 0, 1, 3)
+            exists = exists[:, :, None]
+        else:
+            block = self.data.index_select(1, places.flatten()).unflatten(1, places.shape)
+        if zero_padded:
+            block.masked_fill_(~exists, 0)
+        return block.mT if self.transposed else block
+
+    def scatter(self, rows: torch.Tensor, block: torch.Tensor) -> None:
+        """The inverse of `gather`."""
+        if self.stored_axes[0].starts is None:
+            self.data.index_copy_(0, rows.to(self.data.device), block.transpose(0, 1))
+            return
+        places, exists = self.places(rows)
+        real = exists.flatten().nonzero().squeeze(1)
+        places, block = places.flatten().index_select(0, real), block.mT if self.transposed else block
+        if self.starts is None:
+            self.data.index_copy_(0, places, block.permute(1, 2, 0, 3).flatten(0, 1).index_select(0, real))
+        else:
+            self.data.index_copy_(1, places, block.flatten(1).index_select(1, real))
+
+
+def _steps(sizes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """0, 1, 2, ... up to the largest size, held at each row's last; and which of them the row has."""
+    steps, last = torch.arange(int(sizes.max()), device="cpu"), sizes[:, None] - 1
+    return torch.minimum(steps, last), steps <= last
+
+
+def _ragged_axis(axis: Ragged) -> _Axis:
+    offsets = axis.memo("host offsets", lambda: axis.offsets.to("cpu", torch.int64, copy=True))
+    return _Axis(offsets.diff(), offsets)
+
+
+def _matrix(data: torch.Tensor, lines: _Axis, columns: _Axis, pairs: Pairs | None) -> _Matrix:
+    if pairs is None:
+        return _Matrix(data, lines, columns, None, lines.starts is None and columns.starts is not None)
+    areas = lines.sizes * columns.sizes
+    return _Matrix(data.T.contiguous(), lines, columns, areas.cumsum(0) - areas, pairs.transposed)
+
+
+def _plan(axes: Sequence[_Axis], groups: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """Of the rows that have any work, those to multiply one by one, and batches of the others."""
+    m, k, n = (axis.sizes for axis in axes)
+    rows = ((m > 0) & (k > 0) & (n > 0)).nonzero().squeeze(1)
+    if rows.size(0) <= _FEW_ROWS:
+        return rows, []
+    elements = (m * k + k * n + m * n) * groups
+    is_large = elements[rows] >= _LARGE_ROW
+    alone, rows, batches = [rows[is_large]], rows[~is_large], []
+    classes = torch.zeros_like(rows)
+    for axis in axes:
+        if axis.starts is not None:  # sizes within a factor of the square root of 2
+            classes = classes * 64 + (axis.sizes[rows].float().log2() * 2).ceil().long()
+    classes, order = classes.sort(stable=True)
+    for members in rows[order].split(classes.unique_consecutive(return_counts=True)[1].tolist()):
+        if members.size(0) <= _FEW_ROWS:
+            alone.append(members)
+        else:
+            batches += members.split(max(_BATCH // int(elements[members[0]]), 1))
+    return torch.cat(alone), batches
+
+
+def _by_weight(a: torch.Tensor, b: torch.Tensor, product: Product, index: torch.Tensor) -> torch.Tensor:
+    """Make one row of all the tokens that meet one matrix, so that no matrix is copied for each of its rows."""
+    axis = product.m or product.n
+    assert axis is not None
+    tokens, weights = (a, b) if product.m else (b, a)
+    chosen, order = index.long()[token_rows(axis.offsets, axis.total, axis.memo)].sort(stable=True)
+    offsets = torch.searchsorted(chosen, torch.arange(weights.size(0) + 1, device=chosen.device))
+    merged, tokens = Ragged(offsets, axis.total, axis.total, lambda key, build: build()), tokens.index_select(0, order)
+    if product.m:
+        out = product_fwd(tokens, weights, Product(merged, None, None))
+    else:
+        out = product_fwd(weights, tokens, Product(None, None, merged))
+    return torch.empty_like(out).index_copy_(0, order, out)
+
+
+def empty_result(a: torch.Tensor, b: torch.Tensor, product: Product) -> torch.Tensor:
+    m, k, n, groups = product.m, product.k, product.n, a.size(1)
+    if product.out_pairs:
+        return a.new_empty(groups, product.out_pairs.count).T
+    if m:
+        return a.new_empty(m.total, groups, b.size(-1))
+    if n:
+        return a.new_empty(n.total, groups, a.size(2))
+    assert k is not None
+    return a.new_empty(k.offsets.size(0) - 1, groups, a.size(2), b.size(2))
+
+
+def product_fwd(a: torch.Tensor, b: torch.Tensor, product: Product, index: torch.Tensor | None = None) -> torch.Tensor:
+    out = empty_result(a, b, product)
+    if out.is_meta or not (out.numel() and a.numel() and b.numel()):
+        return out.zero_()
+    if index is not None:
+        return _by_weight(a, b, product, index)
+    ragged = [axis and _ragged_axis(axis) for axis in product[:3]]
+    count, groups = next(axis for axis in ragged if axis).sizes.size(0), a.size(1)
+    sizes = a.size(-1 if product.k else -2), a.size(-1), b.size(-1)  # right for the axes that are not ragged
+    m, k, n = (
+        axis or _Axis(torch.full((count,), size, device="cpu"), None) for axis, size in zip(ragged, sizes, strict=True)
+    )
+    if not k.sizes.all():
+        out.zero_()
+    left, right = _matrix(a, m, k, product.a_pairs), _matrix(b, k, n, product.b_pairs)
+    result = _matrix(out, m, n, product.out_pairs)
+
+    # Autocast leaves a call with `out` alone.
+    alone, batches = _plan((m, k, n), groups)
+    for first, second, target in zip(left.views(alone), right.views(alone), result.views(alone), strict=True):
+        torch.bmm(first, second, out=target)
+    for rows in batches:
+        first, second = (matrix.gather(rows, product.k is not None).flatten(0, 1) for matrix in (left, right))
+        block = torch.bmm(first, second, out=out.new_empty(first.size(0), first.size(1), second.size(2)))
+        result.scatter(rows, block.unflatten(0, (groups, -1)))
+    return out
