@@ -14,12 +14,13 @@ import torch
 import torch.nn.functional as F
 
 from jagged_kernels.operands import DROPOUT_STEP, MIX, Attention, dropout_threshold
-from jagged_kernels.twins.buckets import Bucket, buckets_of
+from jagged_kernels.twins.buckets import Bucket, plan_buckets
 
 _flash_fwd = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _flash_bwd = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 _BLOCK_SCORES, _LEAST_BLOCK = 2**18, 64
+_LARGEST_STATISTIC = 1000
 
 
 class _Block(NamedTuple):
@@ -33,11 +34,11 @@ class _Block(NamedTuple):
 
 def attention_fwd(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
     """The statistics hold, token after token, the flash kernel's log of the sum of each query's exponentials."""
-    (total, heads, _), flash = call.q.shape, _takes_flash(call)
-    out = call.q.new_zeros(total + 1, heads, call.v.size(2))
+    (total, heads, _), flash, plan = call.q.shape, _takes_flash(call), plan_buckets(call)
+    out = _with_spare(call.q, call.v.size(2), plan.has_all_queries)
     statistics = call.q.new_zeros(2, heads, total, dtype=_wide(call.q.dtype))
     with _without_autocast(call.q.device):
-        for bucket in buckets_of(call):
+        for bucket in plan.buckets:
             q, k, v = _operands(call, bucket, flash)
             results = []
             for block in _blocks(call, bucket, flash):
@@ -55,10 +56,14 @@ def attention_fwd(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
 def attention_bwd(
     call: Attention, out: torch.Tensor, statistics: torch.Tensor, grad: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    flash = _takes_flash(call)
-    dq, dk, dv = (x.new_zeros(x.size(0) + 1, *x.shape[1:]) for x in (call.q, call.k, call.v))
+    plan, flash = plan_buckets(call), _takes_flash(call)
+    if flash and call.bias is not None and statistics.numel():
+        # Beside a bias such as -1e9 on all of a query's keys, the logarithm of their sum was lost to rounding.
+        flash = not (statistics.view(-1, call.q.size(1))[: call.q.size(0)].abs() > _LARGEST_STATISTIC).any()
+    dq = _with_spare(call.q, call.q.size(2), plan.has_all_queries)
+    dk, dv = (_with_spare(x, x.size(2), plan.has_all_keys) for x in (call.k, call.v))
     with _without_autocast(call.q.device):
-        for bucket in buckets_of(call):
+        for bucket in plan.buckets:
             q, k, v = _operands(call, bucket, flash)
             upstream = bucket.queries.read(grad).to(q.dtype)
             saved = [bucket.queries.read(x) for x in (out, statistics.view(-1, q.size(1)))] if flash else []
@@ -89,7 +94,7 @@ def _takes_flash(call: Attention) -> bool:
     """That kernel scales the scores after it has hidden some as -inf, so it needs a positive scale."""
     weighting = call.weighting
     is_plain = weighting.silu_scale is None and not weighting.dropout and weighting.scale > 1e-30
-    return is_plain and call.q.is_cpu and call.q.size(2) == call.v.size(2)
+    return is_plain and call.q.is_cpu and call.q.size(2) == call.v.size(2) != 0
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -99,6 +104,11 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
+
+
+def _with_spare(like: torch.Tensor, size: int, gets_written: bool) -> torch.Tensor:
+    """Room for a result, and for the one more token that `Side.write` needs."""
+    return (like.new_empty if gets_written else like.new_zeros)(like.size(0) + 1, like.size(1), size)
 
 
 def _without_spare(values: torch.Tensor) -> torch.Tensor:

@@ -1,9 +1,12 @@
 """Group rows of similar lengths, so that a dense attention kernel can take each group in one call."""
 
+import operator
+import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from jagged_kernels.operands import Attention, Ragged
 
@@ -23,7 +26,8 @@ class Side:
         self.lengths = lengths.to(device).view(-1, 1, 1, 1)
         places = torch.arange(self.width, device=device)
         self.tokens = (starts.to(device)[:, None] + places).view(-1)
-        self._run = slice(int(starts), int(starts) + self.width) if self.rows == 1 else None
+        is_run = self.is_full and (self.rows == 1 or bool((starts.diff() == self.width).all()))
+        self._run = slice(int(starts[0]), int(starts[-1]) + self.width) if is_run else None
         self._targets = self.tokens
         if not self.is_full:
             self._gaps = (places >= self.lengths).view(-1).nonzero().view(-1)
@@ -42,10 +46,14 @@ class Side:
     def write(self, values: torch.Tensor, part: torch.Tensor) -> None:
         """The inverse of `read`. `values` has one spare token, which takes the padding."""
         part = part.transpose(1, 2).flatten(0, 1)
-        if self._run is None:
-            values.index_copy_(0, self._targets, part.to(values.dtype))
-        else:
+        if self._run is not None:
             values[self._run] = part
+            return
+        part = part.to(values.dtype)
+        if values.is_cpu and values.size(-1) * values.itemsize % 16 == 0 and values.dim() == 3 and part.is_contiguous():
+            # `index_copy_` moves one element at a time, so make them large.
+            values, part = (x.view(-1).view(torch.complex128).view(x.size(0), -1) for x in (values, part))
+        values.index_copy_(0, self._targets, part)
 
 
 class Bucket(NamedTuple):
@@ -56,32 +64,59 @@ class Bucket(NamedTuple):
     most_surplus: int
 
 
-def buckets_of(call: Attention) -> Iterator[Bucket]:
-    """Every row that has both queries and keys, once. Reads the offsets, the first time."""
+class Plan(NamedTuple):
+    """Every row that has both queries and keys is in one bucket."""
+
+    buckets: list[Bucket]
+    has_all_queries: bool = False
+    has_all_keys: bool = False
+
+
+# The latest plan for some keys, which every layer and the backward pass ask for again.
+_plans = WeakIdKeyDictionary()
+
+
+def plan_buckets(call: Attention) -> Plan:
+    """Reads the offsets, the first time."""
     (_, heads, size), device = call.q.shape, call.q.device
-    if call.q.is_meta or not (call.q.numel() and call.v.numel()):
-        return
-    is_self = call.queries.offsets is call.keys.offsets and call.queries.total == call.keys.total
-    query_offsets, key_offsets = _host_offsets(call.queries), _host_offsets(call.keys)
-    table = torch.stack([query_offsets[:-1], query_offsets.diff(), key_offsets[:-1], key_offsets.diff()])
-    rows = (table[1] * table[3]).nonzero().view(-1)
+    if call.q.is_meta or not (heads and call.queries.total and call.v.numel()):
+        return Plan([])
+    queries, keys = _host_offsets(call.queries), _host_offsets(call.keys)
+    room = _BUCKET_ELEMENTS * torch.get_num_threads() // (heads * max(size, 1))
+    spare_pairs = _CALL_COST // (heads * (size + call.v.size(2) + 32))  # a weight costs about 32 more
+    made_for, limits, plan = _plans.get(keys, (None, None, None))
+    if limits != (room, spare_pairs) or made_for() is not queries:
+        table = torch.stack([queries[:-1], queries.diff(), keys[:-1], keys.diff()])
+        rows = (table[1] * table[3]).nonzero().view(-1)
+        totals = call.queries.total, call.keys.total
+        found = list(_buckets(table, rows, totals, queries is keys, room, spare_pairs, device))
+        plan = Plan(found, *map(operator.eq, table[1::2, rows].sum(1).tolist(), totals))
+        _plans[keys] = weakref.ref(queries), (room, spare_pairs), plan
+    return plan
+
+
+def _buckets(
+    table: torch.Tensor,
+    rows: torch.Tensor,
+    totals: tuple[int, int],
+    is_self: bool,
+    room: int,
+    spare_pairs: int,
+    device: torch.device,
+) -> Iterator[Bucket]:
+    """`table [4, B]` has the starts and lengths of the queries, then of the keys. `room` is a bucket's, in tokens."""
     classes = table[1::2, rows].float().log2_().mul_(_CLASSES_PER_DOUBLING).ceil_().long()
     classes, order = (classes[0] * 1024 + classes[1]).sort(stable=True)
     rows = rows[order]
-    table = table[:, rows]
-    room = _BUCKET_ELEMENTS * torch.get_num_threads() // (heads * size)
-    spare_pairs = _CALL_COST // (heads * (size + call.v.size(2) + 32))  # a weight costs about 32 more
-    for first, stop, width in _merged(classes, table[1::2], spare_pairs):
-        step = room // width if room >= _FEWEST_ROWS * width else 1
-        for start in range(first, stop, step):
-            part = slice(start, min(start + step, stop))
-            query_starts, query_lengths, key_starts, key_lengths = table[:, part]
-            queries = Side(query_starts, query_lengths, call.queries.total, device)
+    for first, stop, width in _merged(classes, table[1::2, rows], spare_pairs):
+        for members in rows[first:stop].split(room // width if room >= _FEWEST_ROWS * width else 1):
+            query_starts, query_lengths, key_starts, key_lengths = table[:, members]
+            queries = Side(query_starts, query_lengths, totals[0], device)
             if is_self:
-                yield Bucket(rows[part], queries, queries, 0, 0)
+                yield Bucket(members, queries, queries, 0, 0)
             else:
-                keys = Side(key_starts, key_lengths, call.keys.total, device)
-                yield Bucket(rows[part], queries, keys, *map(int, (key_lengths - query_lengths).aminmax()))
+                keys = Side(key_starts, key_lengths, totals[1], device)
+                yield Bucket(members, queries, keys, *map(int, (key_lengths - query_lengths).aminmax()))
 
 
 def _host_offsets(axis: Ragged) -> torch.Tensor:
