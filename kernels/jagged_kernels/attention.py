@@ -52,7 +52,7 @@ def _attend(
         k = load_tokens(keys, first, TILE.step, FORM.key_size, FORM.key_width, EDGE)
         scores = score(dot(q, k.T, None, FORM), query, key, row, bias, scale, 1, FORM)
         if EDGE:
-            if FORM.split:
+            if TILE.split:
                 scores = tl.where(
                     visible(query[:, None], key[None, :], row, FORM), scores, 0 if FORM.silu else -INFINITY
                 )
@@ -116,7 +116,7 @@ def _attention_fwd_kernel(
     out = tl.full((TILE.lines, FORM.value_width), 0, FORM.wide)
     state = out, tl.full((TILE.lines,), -INFINITY, FORM.wide), tl.full((TILE.lines,), 0, FORM.wide)
     low, clear, high = key_range(first, row, FORM, TILE)
-    if FORM.split:
+    if TILE.split:
         state = _attend(state, q, keys, values, query, low, clear, clear, row, bias, dropout, scale, False, FORM, TILE)
         low = clear
     out, peak, total = _attend(

@@ -107,7 +107,7 @@ def _sum_over_keys(
         weight_grads = dot(grad, v.T, None, FORM)
         _, slopes = _weigh(scores, notes, scale, FORM)
         if EDGE:
-            if FORM.split:
+            if TILE.split:
                 slopes = tl.where(visible(query[:, None], key[None, :], row, FORM), slopes, 0)
             elif first >= clear:
                 slopes = tl.where(visible(query[:, None], key[None, :], row, FORM), slopes, 0)
@@ -174,7 +174,7 @@ def _attention_bwd_queries_kernel(
     dq = tl.full((TILE.lines, FORM.key_width), 0, FORM.wide)
     held = q, grad, Notes(peak[:, None], logarithm[:, None], mean[:, None], noise[:, None])
     low, clear, high = key_range(first, row, FORM, TILE)
-    if FORM.split:
+    if TILE.split:
         dq = _sum_over_keys(
             dq, held, keys, values, query, low, clear, clear, row, bias, options[3], scale, False, FORM, TILE
         )
@@ -214,7 +214,7 @@ def _sum_over_queries(
         weight_grads = dot(v, grad.T, None, FORM)
         weights, slopes = _weigh(scores, notes, scale, FORM)
         if MASKED:
-            if FORM.split:
+            if TILE.split:
                 weights, slopes = _mask(weights, slopes, visible(query[None, :], key[:, None], row, FORM), FORM)
             elif first < clear:
                 weights, slopes = _mask(weights, slopes, visible(query[None, :], key[:, None], row, FORM), FORM)
@@ -291,7 +291,7 @@ def _attention_bwd_keys_kernel(
                 FORM,
                 TILE,
             )
-        elif FORM.split:
+        elif TILE.split:
             state = _sum_over_queries(
                 state,
                 (k, v),

@@ -10,7 +10,7 @@ from jagged_kernels.arithmetic import compute_type
 from jagged_kernels.attention_tiles import Form
 from jagged_kernels.launch import extent_of
 from jagged_kernels.matrices import alignment, allows_tf32
-from jagged_kernels.matrix_tiles import attention_tiles
+from jagged_kernels.matrix_tiles import attention_tiles, typical_length
 from jagged_kernels.operands import Attention, dropout_threshold
 from jagged_kernels.tuning import Tile
 
@@ -48,8 +48,7 @@ def plan_attention(call: Attention, *grad: torch.Tensor) -> Plan:
     limits = [min(limit, key_tokens + 1) for limit in weighting[-3:]]
     query_bound, key_bound = min(queries.max_len, tokens), min(keys.max_len, key_tokens)
     key_width, value_width = (max(tuning.power_of_two(size, 256), 16) for size in (key_size, value_size))
-    rows = queries.offsets.size(0) - 1
-    tiles = attention_tiles(q, max(key_width, value_width), tokens // rows, key_tokens // rows, bias_axes)
+    tiles = attention_tiles(q, max(key_width, value_width), typical_length(queries), typical_length(keys))
     form = _form(
         key_size,
         value_size,
@@ -67,7 +66,6 @@ def plan_attention(call: Attention, *grad: torch.Tensor) -> Plan:
         silu or bias is not None or not scale > 0,
         weighting.bias_tokens,
         bias_axes,
-        bool(tuning.active.split),
     )
     threshold = dropout_threshold(weighting.dropout)
     numbers = (

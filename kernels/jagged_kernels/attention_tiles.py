@@ -42,7 +42,6 @@ class Form:
     prescaled: bool
     bias_tokens: str | None
     bias_axes: tuple[bool, bool]  # whether it varies along the queries, and along the keys
-    split: bool
 
 
 class Row(NamedTuple):

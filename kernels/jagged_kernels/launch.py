@@ -103,7 +103,7 @@ class Kernel:
         if compiled is None:
             variant = Variant(self.signature(pointers, numbers, wide), alignment, constants, warps)
             if (device, variant) not in self.compiled:
-                self.compiled[device, variant] = self.compile(variant)
+                self.compiled[device, variant] = self._compile_to_fit(variant, device)
             compiled = self._by_call[(alignment, *key)] = self.compiled[device, variant]
 
         stream = torch._C._cuda_getCurrentRawStream(device)
@@ -140,6 +140,14 @@ class Kernel:
         if registers := getattr(constants.get("TILE"), "registers", None):
             options["maxnreg"] = registers
         return triton.compile(source, target=target, options=options)
+
+    def _compile_to_fit(self, variant: Variant, device: int) -> CompiledKernel:
+        """A last constant that is a `Tile` gives way until the kernel fits the device's shared memory."""
+        compiled, tile = self.compile(variant), variant.constants[-1]
+        while isinstance(tile, tuning.Tile) and compiled.metadata.shared > shared_memory(device):
+            if tile := tile.leaner():
+                compiled = self.compile(variant._replace(constants=(*variant.constants[:-1], tile)))
+        return compiled
 
     def _convert(
         self,
@@ -191,6 +199,12 @@ def can_start_early(device: torch.device) -> bool:
     """Whether the device has programmatic dependent launch."""
     is_nvidia = device.type == "cuda" and not (INTERPRETED or torch.version.hip)
     return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+@functools.cache
+def shared_memory(device: int) -> int:
+    """How many bytes one program can have. Without a GPU, as many as on an H100."""
+    return triton.runtime.driver.active.utils.get_device_properties(device)["max_shared_mem"] if device >= 0 else 227 << 10
 
 
 def _has_launch_hooks() -> bool:

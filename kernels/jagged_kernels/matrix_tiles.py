@@ -3,11 +3,18 @@
 import torch
 
 from jagged_kernels import tuning
+from jagged_kernels.operands import Ragged
 from jagged_kernels.tuning import Tile
 
 
+def typical_length(axis: Ragged) -> int:
+    """About the length of the row that a token finds itself in: the mean, unless one row holds most tokens."""
+    longest = min(axis.max_len, axis.total)
+    return max(axis.total // (axis.offsets.size(0) - 1), longest * longest // axis.total)
+
+
 def attention_tiles(
-    q: torch.Tensor, width: int, queries: int, keys: int, bias_axes: tuple[bool, bool]
+    q: torch.Tensor, width: int, queries: int, keys: int
 ) -> tuple[Tile, Tile, Tile]:
     if tuning.active.attention_tiles:
         return tuning.active.attention_tiles

@@ -15,6 +15,13 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None  # a cap for each thread, so that more programs share a multiprocessor
+    split: bool = False  # attention's steps that need no mask get a loop of their own
+
+    def leaner(self) -> "Tile | None":
+        """The same share in less shared memory."""
+        if self.stages > 2 or (self.stages == 2 and self.step == 16):
+            return self._replace(stages=self.stages - 1)
+        return self._replace(step=self.step // 2) if self.step > 16 else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)  # hashed by identity, as part of the key of cached plans
@@ -44,7 +51,6 @@ class Tuning:
     # In the place of the rules in `matrix_tiles.py`.
     product_tile: Tile | None = None
     attention_tiles: tuple[Tile, Tile, Tile] | None = None  # forward, queries' gradient, keys' gradient
-    split: bool | None = None
 
     def packets(self, packet_bytes: int) -> int:
         """How many packets one program of a token-driven kernel moves."""
