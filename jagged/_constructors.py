@@ -9,6 +9,8 @@ from jagged import _layout, _offsets
 from jagged._arguments import integer_vector, require_same_device, require_side, require_size, require_tensor
 from jagged._layout import STANDARD_AXES
 from jagged._ops import padding
+from jagged._pairs import PairTensor
+from jagged._pairs_layout import needs_one_axis
 from jagged._tensor import JaggedTensor, borrow, require_values, wrap
 
 Lengths = torch.Tensor | Sequence[int]
@@ -161,6 +163,8 @@ def from_dense(
 def _from_like(dense: torch.Tensor, like: JaggedTensor, side: str) -> JaggedTensor:
     if not isinstance(like, JaggedTensor):
         raise TypeError(f"like must be a JaggedTensor, not {type(like).__name__}")
+    if isinstance(like, PairTensor):
+        raise needs_one_axis("from_dense", "as `like`; dense.expand_as(like) takes the real pairs")
     require_same_device("from_dense", (dense, like._values))
     # As in `with_values`: `like.to_dense()` comes back with its axes where they were.
     layout = like._layout if dense.dim() == like._values.dim() + 1 else like._layout.moved(*STANDARD_AXES)

@@ -134,17 +134,26 @@ class PairTensor(JaggedTensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         self._layout.require_current()
-        return ["_values", *_STRUCTURE], self._layout.axes
+        return ["_values", *_STRUCTURE], (self._layout.axes, self._origin)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], form: Any, shape: Sequence[int], strides: Sequence[int]
     ) -> "PairTensor":
         pairs, *offsets = (_layout.with_visible_edits(inner[name]) for name in list(_STRUCTURE)[:3])
-        totals, bounds = inner["_totals"].shape[:2], (shape[form[1]], shape[form[2]])
+        axes, origin = form
+        totals, bounds = inner["_totals"].shape[:2], (shape[axes[1]], shape[axes[2]])
         lines, columns = map(Axis.of, offsets, totals, bounds)
-        layout = PairLayout(pairs, shape[form[0]], inner["_values"].size(0), lines, columns, form)
-        return PairTensor._around(inner["_values"], cast(Any, layout), shape, strides)
+        layout = PairLayout(pairs, shape[axes[0]], inner["_values"].size(0), lines, columns, axes)
+        x = PairTensor._around(inner["_values"], cast(Any, layout), shape, strides)
+        x._origin = origin
+        return x
+
+    def __coerce_same_metadata_as_tangent__(self, form: Any, kind: type | None = None) -> "PairTensor | None":
+        """A gradient in the order that a compiled backward pass was traced for."""
+        if kind not in (None, PairTensor) or form[0] != self._layout.swapped().axes:
+            return None
+        return build_pairs(_pairs_values.swap(self._values, self._layout), self._layout.swapped(), self.stride())
 
     def _inner_tensors(self) -> list[torch.Tensor]:
         return [getattr(self, name) for name in ("_values", *_STRUCTURE)]

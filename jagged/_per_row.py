@@ -8,6 +8,8 @@ import torch
 
 from jagged import _torch
 from jagged._arguments import integer_vector, require_tensor
+from jagged._pairs import PairTensor
+from jagged._pairs_layout import needs_one_axis
 from jagged._rules.masks import marked_tokens
 from jagged._rules.slicing import Bound, cut, span_in_rows
 from jagged._rules.structure import host_offsets, measured_layout, one_for_each_value
@@ -26,7 +28,9 @@ def keep_where(x: JaggedTensor, mask: torch.Tensor) -> JaggedTensor:
     >>> keep_where(x, x % 2 == 1).tolist()
     [[1, 3], [], [5]]
     """
-    _require_jagged(x)
+    _require_jagged("keep_where", x)
+    if isinstance(mask, PairTensor):
+        raise needs_one_axis("keep_where", "as its mask")
     if require_tensor(mask, "mask", 0).dtype is not torch.bool:
         raise ValueError(f"keep_where: the mask must be bool, not {mask.dtype}; compare it, as in mask != 0")
     if mask.dim() < 2:
@@ -50,7 +54,7 @@ def slice_rows(x: JaggedTensor, start: Positions | None = None, stop: Positions 
     >>> slice_rows(x, torch.tensor([1, -1]), 9).tolist()
     [[2, 3], [5]]
     """
-    _require_jagged(x)
+    _require_jagged("slice_rows", x)
     with _torch.no_torch_function():
         first, count = _span(x, _bound(x, start, "start"), _bound(x, stop, "stop"))
         return cut(x, first, *measured_layout(x, count))
@@ -66,15 +70,18 @@ def split_rows(x: JaggedTensor, at: Positions) -> tuple[JaggedTensor, JaggedTens
     >>> before.tolist(), after.tolist()
     ([[1], []], [[2, 3], [4, 5]])
     """
+    _require_jagged("split_rows", x)
     if at is None:
         raise TypeError("at must be an integer, or one for each row, not None")
     at = at.cpu() if isinstance(at, torch.Tensor) else at
     return slice_rows(x, None, at), slice_rows(x, at, None)
 
 
-def _require_jagged(x: object) -> None:
+def _require_jagged(op: str, x: object) -> None:
     if not isinstance(x, JaggedTensor):
         raise TypeError(f"x must be a JaggedTensor, not {type(x).__name__}")
+    if isinstance(x, PairTensor):
+        raise needs_one_axis(op)
 
 
 def _bound(x: JaggedTensor, given: Any, name: str) -> Bound:

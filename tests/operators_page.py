@@ -30,7 +30,7 @@ READS = """\
 
 A read makes the host wait for the GPU. These operators read, in the forward or the backward pass; the others wait
 only where torch would on a plain tensor. [Concepts](concepts.md#device-reads) covers the constructors, and operands
-on different offsets.
+on different offsets. A tensor gets [two ragged axes](pairs.md#device-reads) only once the host has the lengths.
 
 Whether a call reads can depend on its axis and arguments, so each line quotes a case that does and, if there is one,
 a case that never does. In them `x` and `y` are jagged `[B, j, 6]`, `xt` and `yt` are their transposes `[B, 6, j]`,
@@ -79,7 +79,8 @@ def uses():
                 if outermost_only or name not in homes:
                     homes[name].add(use.case.family)
     for use in found:
-        own = [name for name in use.operators if use.case.family in homes.get(name, [use.case.family])]
+        is_own_table = use.case.family == "pairs"  # its rules stand apart from those of the basic families
+        own = [name for name in use.operators if is_own_table or use.case.family in homes.get(name, [use.case.family])]
         yield use._replace(operators=own or use.operators[:1])
 
 
@@ -109,7 +110,8 @@ def page():
     found = list(uses())
     families = [*BASIC, *sorted({case.family for case in TABLE} - set(BASIC))]
     sections = [family_section(family, found) for family in families]
-    return "\n".join([INTRODUCTION, *sections, READS, *(reads_section(kind, found) for kind in KINDS_OF_READ)])
+    reads = [reads_section(kind, [use for use in found if use.case.family != "pairs"]) for kind in KINDS_OF_READ]
+    return "\n".join([INTRODUCTION, *sections, READS, *reads])
 
 
 if __name__ == "__main__":

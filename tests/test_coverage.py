@@ -5,7 +5,8 @@ import contextlib
 import pytest
 import torch
 
-from jagged import _routing
+from jagged import _pairs_routing, _routing
+from jagged._pair_rules.axes import along
 from tests.cases import TABLE, each
 from tests.cases._check import run
 from tests.cases._operands import Operands
@@ -19,6 +20,9 @@ EXCUSED = {
         "__abs__ __neg__ __pos__ __pow__ __ipow__ __itruediv__ __rtruediv__"
     ),
 }
+
+# These give no tensor, only raise, or are autograd's own calls.
+IN_TEST_PAIRS = "tolist equal allclose detach_ new_empty_strided __deepcopy__ __reduce_ex__"
 
 
 class Recorder:
@@ -36,7 +40,7 @@ class Recorder:
         return rule
 
 
-def reached_by(cases):
+def reached_by(cases, routing=_routing):
     """Runs the cases itself, so the answer does not depend on which other tests this process ran."""
     reached = set()
     for case in cases:
@@ -46,7 +50,7 @@ def reached_by(cases):
             names = operands.as_jagged()
             with pytest.MonkeyPatch.context() as patch, mode():
                 for route in ("front_rule_for", "dispatch_rule_for"):
-                    patch.setattr(_routing, route, Recorder(getattr(_routing, route), reached))
+                    patch.setattr(routing, route, Recorder(getattr(routing, route), reached))
                 run(case, names, operands.leaves(operands.net))
     return reached
 
@@ -56,6 +60,16 @@ def test_every_rule_has_a_case():
     excused = {name for names in EXCUSED.values() for name in names.split()}
     assert unreached <= excused, f"add cases to tests/cases/ for: {' '.join(sorted(unreached - excused))}"
     assert excused <= unreached, f"these need no excuse: {' '.join(sorted(excused - unreached))}"
+
+
+def test_every_rule_for_two_ragged_axes_has_a_case():
+    """Names that share a rule need one case between them, unless that rule must know where each takes its axes."""
+    rules = {name: entry.rule for name, entry in _pairs_routing.dispatch_rules.items()} | _pairs_routing.front_rules
+    rules = {name: rule for name, rule in rules.items() if rule is not _routing.front_rules.get(name)}
+    reached = rules.keys() & reached_by([case for case in TABLE if case.pairs], _pairs_routing)
+    shared = {rules[name] for name in reached if getattr(rules[name], "func", None) is not along}
+    unreached = {name for name, rule in rules.items() if name not in reached and rule not in shared}
+    assert sorted(unreached) == sorted(IN_TEST_PAIRS.split())
 
 
 def test_only_a_call_on_a_jagged_tensor_counts():

@@ -17,6 +17,8 @@ from tests.cases._operands import Operands
 from tests.oracle import DEVICE, randn, random_rows, tunings
 
 BATCHES = testing.lengths(st.integers(1, 5), max_total=40)
+# The rules for two ragged axes launch the kernels for one, many times a case. test_pairs.py interprets each route.
+ON_ONE_AXIS = [case for case in TABLE if case.family != "pairs"]
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"] if DEVICE == "cuda" else ["torch"], indirect=True)
@@ -36,12 +38,12 @@ def test_row_by_row(backend, case, lengths, slack):
 class TestInTheInterpreter:
     """A launch takes a tenth of a second there, so each case gets one batch, and drawn batches get drawn cases."""
 
-    @pytest.mark.parametrize("case", TABLE, ids=str)
+    @pytest.mark.parametrize("case", ON_ONE_AXIS, ids=str)
     def test_every_case(self, backend, case):
         check(case, [3, 0, 5], slack=1)
 
     @settings(max_examples=settings().max_examples * 2)
-    @given(st.sampled_from(TABLE), BATCHES, st.integers(0, 1), tunings)
+    @given(st.sampled_from(ON_ONE_AXIS), BATCHES, st.integers(0, 1), tunings)
     def test_drawn_cases(self, backend, case, lengths, slack, tiles):
         with tuning.forced(**tiles):
             check(case, lengths, slack)

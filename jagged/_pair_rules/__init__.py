@@ -1,3 +1,3 @@
 """Rules for calls with an operand that has two ragged axes. Importing a module registers its rules."""
 
-from jagged._pair_rules import copies, pointwise, views  # noqa: F401
+from jagged._pair_rules import axes, copies, features, indexing, losses, pointwise, views  # noqa: F401

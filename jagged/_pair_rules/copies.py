@@ -51,8 +51,9 @@ dispatch_rule(
 
 @front_rule("contiguous")
 def contiguous(func: Any, x: PairTensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Torch's own spelling will do: the tensor itself, or a clone."""
-    return func(x, *args, **kwargs)
+    """On a dense tensor this copies a slice, so that later edits leave the base alone."""
+    result = func(x, *args, **kwargs)
+    return x.clone() if result is x and x._origin is not None else result
 
 
 @dispatch_rule("_conj", "_neg_view")

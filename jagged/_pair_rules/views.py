@@ -25,7 +25,10 @@ def view_of(
 ) -> PairTensor:
     # Torch makes a view share its base's version counter, which an inference tensor cannot.
     with _offsets.counting_edits(not x.is_inference()):
-        return build_pairs(values, layout or x._layout, strides)
+        view = build_pairs(values, layout or x._layout, strides)
+    if x._origin is not None:
+        view._origin = x._origin
+    return view
 
 
 def feature_dim(func: Any, x: PairTensor, dim: int) -> tuple[int, int]:
@@ -208,7 +211,10 @@ def flatten(func: Any, x: PairTensor, start_dim: int = 0, end_dim: int = -1) -> 
 
 def pieces_of(x: PairTensor, values: Sequence[torch.Tensor], layout: PairLayout) -> list[PairTensor]:
     if is_recorded(x):
-        return [borrow_pairs(piece, layout) for piece in values]
+        pieces = [borrow_pairs(piece, layout) for piece in values]
+        for piece in pieces:
+            piece._origin = x._origin
+        return pieces
     pieces = [view_of(x, piece, layout) for piece in values]
     if not torch.is_grad_enabled():
         return pieces
@@ -235,14 +241,12 @@ def _as_matrix(layout: PairLayout, values: torch.Tensor, height: int, width: int
     return values.unflatten(0, (height, width)).movedim((0, 1), (line - (batch < line), column - (batch < column)))
 
 
-def matrix_of(op: str, x: PairTensor, index: int) -> torch.Tensor:
-    """Row `index`, as a dense view."""
-    layout = x._layout
+def matrix_in(op: str, values: torch.Tensor, layout: PairLayout, index: int) -> torch.Tensor:
+    """Row `index`, as a view of `values`."""
     if not -layout.rows <= index < layout.rows:
         raise missing_row(op, index, layout.rows)
     pairs, lines, columns = (host[index % layout.rows :][:2].tolist() for host in _host_offsets(op, layout))
-    values = JaggedTensor.values(x)[slice(*pairs)]
-    return _as_matrix(layout, values, lines[1] - lines[0], columns[1] - columns[0])
+    return _as_matrix(layout, values[slice(*pairs)], lines[1] - lines[0], columns[1] - columns[0])
 
 
 @front_rule("unbind")

@@ -13,7 +13,7 @@ from jagged._layout import Layout, larger
 from jagged._ops import cat as kernels
 from jagged._ops.indices import uniform_offsets
 from jagged._routing import implements, unsupported
-from jagged._rules.broadcasting import align, per_value
+from jagged._rules.broadcasting import CrossedAxes, align, as_pairs, per_value
 from jagged._tensor import JaggedTensor, unwrap, wrap
 
 
@@ -23,7 +23,10 @@ def cat(func: Any, tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tenso
     x = tensors[list(map(type, tensors)).index(JaggedTensor)]
     assert isinstance(x, JaggedTensor)
     dim = positive_dim(dim, x.dim(), "cat")
-    tensors = _alike(tensors, x, dim)
+    try:
+        tensors = _alike(tensors, x, dim)
+    except CrossedAxes:
+        return as_pairs(torch.cat, tensors, dim)
     if dim == x._layout.axes[1]:
         return _cat_ragged(tensors, x)
     return _cat_batch(tensors, x) if dim == x._layout.axes[0] else _cat_features(func, tensors, x, dim)
@@ -35,6 +38,8 @@ def _alike(tensors: Sequence[torch.Tensor], x: JaggedTensor, dim: int) -> list[t
     for tensor in tensors:
         regular = regular and tensor.dtype is dtype and tensor.device == device and tensor.dim() != 1
         if type(tensor) is JaggedTensor and tensor._layout.axes != axes:
+            if tensor._layout.axes[0] == axes[0] and dim not in (*axes, *tensor._layout.axes):
+                raise CrossedAxes
             raise ValueError("cat: the tensors have their batch and ragged axes in different places; transpose alike")
     if not regular:
         require_same_device("cat", tensors)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from jagged import _torch
 from jagged._routing import Rule, implements, name_of, unsupported
 from jagged._rules.axes import DimArgument, implements_along, one_operand, several_operands
-from jagged._rules.broadcasting import common_layout
+from jagged._rules.broadcasting import CrossedAxes, as_pairs, common_layout
 from jagged._rules.reductions import reduce
 from jagged._rules.structure import ALL, require_lengths
 
@@ -60,7 +60,10 @@ def _frobenius_norm(input: torch.Tensor, dim: Any, keepdim: bool = False) -> tor
 def composite(
     along_rows: Callable[..., Any], along_features: Rule, dim: DimArgument, func: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    _, layout, rank = common_layout(func, [*args, *kwargs.values()])
+    try:
+        _, layout, rank = common_layout(func, [*args, *kwargs.values()])
+    except CrossedAxes:
+        return as_pairs(func, *args, **kwargs)
     if layout.axes[1] not in (dim.read(func, args, kwargs, rank) or ()):
         return along_features(dim, func, *args, **kwargs)
     with _torch.torch_function_on():

@@ -15,7 +15,7 @@ from jagged import _offsets, _torch
 from jagged._layout import STANDARD_AXES, Layout
 from jagged._ops.library import wide_dtype
 from jagged._routing import Rule, implements, unsupported
-from jagged._rules.broadcasting import align_per_value, common_layout
+from jagged._rules.broadcasting import CrossedAxes, align_per_value, as_pairs, common_layout
 from jagged._signatures import Call
 from jagged._tensor import JaggedTensor, unwrap, wrap
 
@@ -33,7 +33,10 @@ def _on_values(func: Any, *args: Any, **kwargs: Any) -> tuple[Layout, list[Any],
     *"poisson_nll_loss soft_margin_loss hinge_embedding_loss margin_ranking_loss".split(),
 )
 def elementwise(func: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:
-    layout, operands, options = _on_values(func, *args, **kwargs)
+    try:
+        layout, operands, options = _on_values(func, *args, **kwargs)
+    except CrossedAxes:
+        return as_pairs(func, *args, **kwargs)
     loss = func(*operands, **options)
     return wrap(loss, layout) if loss.dim() else loss
 
