@@ -31,7 +31,7 @@ def implements_product(*names: str, dispatch: bool = True) -> Callable[[Rule], R
 
 def _autocast(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     """As autocast would hand them to a matrix product."""
-    device = tensors[0].device.type
+    device = tensors[0].device.type if _torch.any_autocast() else "meta"
     if device == "meta" or not torch.is_autocast_enabled(device):
         return tensors
     dtype = torch.get_autocast_dtype(device)
@@ -61,8 +61,9 @@ def contract(
         operands, labels = zip(*map(_diagonal, operands, labels), strict=True)
     if len(operands) == 1 and len(output) == len(labels[0]):
         return operands[0].permute([labels[0].index(label) for label in output])
-    device = next(operand.device for operand in operands if operand.dim())
-    operands = [operand if operand.dim() else operand.to(device) for operand in operands]
+    if not all(labels):  # a number may be on the CPU
+        device = next(operand.device for operand in operands if operand.dim())
+        operands = [operand if operand.dim() else operand.to(device) for operand in operands]
     require_same_device(name_of(func), operands)
     axes = Axes(func, operands, labels, exact)
     terms = _in_common_dtype(axes, list(map(axes.term, operands, labels)), "".join(labels), output)

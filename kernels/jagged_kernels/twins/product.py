@@ -4,6 +4,7 @@ A row that is large enough to repay a call of its own is multiplied where it lie
 of similar sizes, and each class is copied into one batched product, padded only to its own longest row.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from jagged_kernels.twins.tokens import token_rows
 # In elements of a row's three matrices; measured on one x86 core.
 _LARGE_ROW = 2**14
 _BATCH = 2**20  # a class is cut into batches of about this size, which stay in the cache
-_FEW_ROWS = 6  # gathering a class costs about as many calls as multiplying this many rows one by one
+_FEW_ROWS = 12  # gathering a class costs about as many calls as multiplying this many rows one by one
 
 
 class _Axis(NamedTuple):
@@ -65,32 +66,45 @@ class _Matrix(NamedTuple):
             exists = exists[:, :, None] & in_line[:, None]
         return places.to(self.data.device), exists.to(self.data.device)
 
+    def windows(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """A view `[any, G, *stored axes]` that holds these rows whole, and where; no pair then needs an index."""
+        outer, inner = self.stored_axes
+        if outer.starts is None:
+            return self.data, rows.to(self.data.device)
+        if self.starts is None or not self.data.is_cpu:  # CUDA's deterministic `index_put_` would copy the view
+            return None
+        heights, widths = outer.sizes[rows], inner.sizes[rows]
+        height, width = int(heights[0]), int(widths[0])
+        if ((heights != height) | (widths != width)).any():
+            return None
+        view = self.data.unfold(1, height * width, 1).unflatten(2, (height, width)).transpose(0, 1)
+        return view, self.starts[rows]
+
     def gather(self, rows: torch.Tensor, zero_padded: bool) -> torch.Tensor:
-        """These rows as `[G, rows, lines, columns]`. Unless it is zero, the padding repeats entries of its own row."""
-        if self.stored_axes[0].starts is None:
-            return self.data.index_select(0, rows.to(self.data.device)).transpose(0, 1)
-        places, exists = self.places(rows)
-        if self.starts is None:
-            block = self.data.index_select(0, places.flatten()).unflatten(0, places.shape).permute(2, 0, 1, 3)
-            exists = exists[:, :, None]
+        """These rows as `[rows, G, lines, columns]`. Unless it is zero, the padding repeats entries of its own row."""
+        if (windows := self.windows(rows)) is not None:
+            block = windows[0].index_select(0, windows[1])
         else:
-            block = self.data.index_select(1, places.flatten()).unflatten(1, places.shape)
-        if zero_padded:
-            block.masked_fill_(~exists, 0)
+            places, exists = self.places(rows)
+            dim = 0 if self.starts is None else 1
+            block = self.data.index_select(dim, places.flatten())
+            if zero_padded:
+                block.index_fill_(dim, (~exists).flatten().nonzero().squeeze(1), 0)
+            block = block.unflatten(dim, places.shape).movedim(2 if self.starts is None else 0, 1)
         return block.mT if self.transposed else block
 
     def scatter(self, rows: torch.Tensor, block: torch.Tensor) -> None:
         """The inverse of `gather`."""
-        if self.stored_axes[0].starts is None:
-            self.data.index_copy_(0, rows.to(self.data.device), block.transpose(0, 1))
+        block = block.mT if self.transposed else block
+        if (windows := self.windows(rows)) is not None:
+            windows[0][windows[1]] = block  # the windows overlap, but those of two rows never do
             return
         places, exists = self.places(rows)
         real = exists.flatten().nonzero().squeeze(1)
-        places, block = places.flatten().index_select(0, real), block.mT if self.transposed else block
-        if self.starts is None:
-            self.data.index_copy_(0, places, block.permute(1, 2, 0, 3).flatten(0, 1).index_select(0, real))
-        else:
-            self.data.index_copy_(1, places, block.flatten(1).index_select(1, real))
+        dim, entries = (
+            (0, block.transpose(1, 2).flatten(0, 1)) if self.starts is None else (1, block.transpose(0, 1).flatten(1))
+        )
+        self.data.index_copy_(dim, places.flatten().index_select(0, real), entries.index_select(dim, real))
 
 
 def _steps(sizes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -119,18 +133,20 @@ def _plan(axes: Sequence[_Axis], groups: int) -> tuple[torch.Tensor, list[torch.
         return rows, []
     elements = (m * k + k * n + m * n) * groups
     is_large = elements[rows] >= _LARGE_ROW
-    alone, rows, batches = [rows[is_large]], rows[~is_large], []
-    classes = torch.zeros_like(rows)
-    for axis in axes:
-        if axis.starts is not None:  # sizes within a factor of the square root of 2
-            classes = classes * 64 + (axis.sizes[rows].float().log2() * 2).ceil().long()
-    classes, order = classes.sort(stable=True)
-    for members in rows[order].split(classes.unique_consecutive(return_counts=True)[1].tolist()):
-        if members.size(0) <= _FEW_ROWS:
-            alone.append(members)
-        else:
+    large, rows = rows[is_large], rows[~is_large]
+    batches: list[torch.Tensor] = []
+    exact = [axis.sizes for axis in axes if axis.starts is not None]
+    similar = [(sizes.clamp(min=1).float().log2() * 2).ceil().long() for sizes in exact]  # within a factor of 1.42
+    for keys in (exact, similar) if len(exact) > 1 else (similar,):  # pairs of one shape are the fastest to copy
+        classes = functools.reduce(lambda high, low: high * _LARGE_ROW + low, [key[rows] for key in keys])
+        classes, order = classes.sort(stable=True)
+        rows, counts = rows[order], classes.unique_consecutive(return_counts=True)[1]
+        is_common = counts > _FEW_ROWS
+        is_taken = is_common.repeat_interleave(counts)
+        for members in rows[is_taken].split(counts[is_common].tolist()):
             batches += members.split(max(_BATCH // int(elements[members[0]]), 1))
-    return torch.cat(alone), batches
+        rows = rows[~is_taken]
+    return torch.cat([large, rows]), batches
 
 
 def _by_weight(a: torch.Tensor, b: torch.Tensor, product: Product, index: torch.Tensor) -> torch.Tensor:
@@ -184,5 +200,5 @@ def product_fwd(a: torch.Tensor, b: torch.Tensor, product: Product, index: torch
     for rows in batches:
         first, second = (matrix.gather(rows, product.k is not None).flatten(0, 1) for matrix in (left, right))
         block = torch.bmm(first, second, out=out.new_empty(first.size(0), first.size(1), second.size(2)))
-        result.scatter(rows, block.unflatten(0, (groups, -1)))
+        result.scatter(rows, block.unflatten(0, (-1, groups)))
     return out
