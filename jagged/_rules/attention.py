@@ -22,6 +22,7 @@ from jagged._rules.attention_shapes import (
     shapes_of,
 )
 from jagged._rules.broadcasting import align, per_value, place_dense, values_at_rank
+from jagged._rules.dtypes import autocast, autocast_dtype
 from jagged._rules.features import trailing_features
 from jagged._tensor import JaggedTensor, build, gradient_values, make_current, wrap
 from jagged_kernels.operands import Weighting
@@ -106,7 +107,7 @@ def _plain_head_size(query: Any, key: Any, value: Any, enable_gqa: bool) -> int:
         and 0 < value_size <= fused.MAX_HEAD_SIZE
         and dtype is k.dtype is v.dtype
         and dtype in fused.FLOAT_DTYPES
-        and (not _torch.any_autocast() or _autocast_dtype(q) is dtype)
+        and (not _torch.any_autocast() or autocast_dtype(q) is dtype)
     )
     return size if is_plain else 0
 
@@ -147,20 +148,6 @@ class _OnRows(torch.autograd.Function):
 
 
 _apply_on_rows = _torch.direct_apply(_OnRows)
-
-
-def _autocast_dtype(x: torch.Tensor) -> torch.dtype:
-    kind = x.device.type
-    is_eligible = x.is_floating_point() and x.dtype is not torch.float64 and torch.amp.is_autocast_available(kind)
-    return torch.get_autocast_dtype(kind) if is_eligible and torch.is_autocast_enabled(kind) else x.dtype
-
-
-def autocast(*operands: Any) -> Sequence[Any]:
-    """As autocast treats the operands of torch's own attention."""
-    if not _torch.any_autocast():
-        return operands
-    with _torch.torch_function_on():
-        return [x.to(_autocast_dtype(x)) if isinstance(x, torch.Tensor) else x for x in operands]
 
 
 def _is_within_features(x: Any) -> bool:

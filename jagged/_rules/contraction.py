@@ -19,7 +19,7 @@ from jagged._ops.library import wide_dtype
 from jagged._ops.product import Matrix, multiply
 from jagged._pairs import implements_on_pairs
 from jagged._routing import Rule, implements, name_of
-from jagged._rules.dtypes import is_inexact
+from jagged._rules.dtypes import autocast, is_inexact
 from jagged._rules.terms import Axes, Term, among, without
 from jagged_kernels.operands import Pairs
 
@@ -29,19 +29,10 @@ def implements_product(*names: str, dispatch: bool = True) -> Callable[[Rule], R
     return lambda rule: implements_on_pairs(*names, dispatch=dispatch)(implements(*names, dispatch=dispatch)(rule))
 
 
-def _autocast(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """As autocast would hand them to a matrix product."""
-    device = tensors[0].device.type if _torch.any_autocast() else "meta"
-    if device == "meta" or not torch.is_autocast_enabled(device):
-        return tensors
-    dtype = torch.get_autocast_dtype(device)
-    return [t.to(dtype) if t.is_floating_point() and t.dtype is not torch.float64 else t for t in tensors]
-
-
 def in_one_dtype(op: str, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     """The operands of a matrix product, which does not promote."""
     require_same_device(op, tensors)
-    tensors = _autocast(tensors)
+    tensors = autocast(*tensors)
     for tensor in tensors[1:]:
         if tensor.dtype is not tensors[0].dtype:
             raise ValueError(f"{op}: the operands are {tensors[0].dtype} and {tensor.dtype}; convert one with .to()")
@@ -99,7 +90,7 @@ def _in_common_dtype(axes: Axes, terms: list[Term], labels: str, output: str) ->
     if len(set(summed)) < len(summed):
         found = in_one_dtype(axes.name, values)
     else:
-        found = values if values[0].is_cpu else _autocast(values)  # on a CPU, autocast acts on einsum's parts
+        found = values if values[0].is_cpu else autocast(*values)  # on a CPU, autocast acts on einsum's parts
         dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in found])
         found = [tensor.to(dtype if is_inexact(dtype) or not summed else torch.int64) for tensor in found]
     return [Term(tensor, term.structure, term.features) for tensor, term in zip(found, terms, strict=True)]

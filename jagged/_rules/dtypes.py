@@ -1,6 +1,11 @@
-"""The dtype in which torch would give a reduction or a scan, for rules that never call torch's own kernel."""
+"""The dtype in which torch would give a reduction, a scan or a product, for rules that never call torch's own kernel."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+
+from jagged import _torch
 
 # Autocast runs these in float32.
 _WIDENED = {
@@ -30,6 +35,20 @@ def convert(
     if for_integers is None and not is_inexact(dtype):
         raise RuntimeError(f"{op} needs a floating point or complex dtype, not {dtype}; convert with .float()")
     return values if dtype is own or (own, dtype) in _EXACT else values.to(dtype), dtype
+
+
+def autocast_dtype(x: torch.Tensor) -> torch.dtype:
+    kind = x.device.type
+    is_eligible = x.is_floating_point() and x.dtype is not torch.float64 and torch.amp.is_autocast_available(kind)
+    return torch.getautocast_dtype(kind) if is_eligible and torch.is_autocast_enabled(kind) else x.dtype
+
+
+def autocast(*operands: Any) -> Sequence[Any]:
+    """As autocast treats the operands of torch's own matrix products and attention."""
+    if not _torch.any_autocast():
+        return operands
+    with _torch.torch_function_on():
+        return [x.to(autocast_dtype(x)) if isinstance(x, torch.Tensor) else x for x in operands]
 
 
 def require_real(op: str, values: torch.Tensor) -> torch.Tensor:
