@@ -1,4 +1,4 @@
-"""The dtype in which torch would give a reduction, a scan or a product, for rules that never call torch's own kernel."""
+"""The dtype in which torch would give a reduction, a scan or a product, for rules that never call its kernel."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +40,7 @@ def convert(
 def autocast_dtype(x: torch.Tensor) -> torch.dtype:
     kind = x.device.type
     is_eligible = x.is_floating_point() and x.dtype is not torch.float64 and torch.amp.is_autocast_available(kind)
-    return torch.getautocast_dtype(kind) if is_eligible and torch.is_autocast_enabled(kind) else x.dtype
+    return torch.get_autocast_dtype(kind) if is_eligible and torch.is_autocast_enabled(kind) else x.dtype
 
 
 def autocast(*operands: Any) -> Sequence[Any]:
