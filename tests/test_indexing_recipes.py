@@ -33,6 +33,7 @@ DEFINITIONS = {
     "`jagged_index_select`": "[X[i] for i in indices]",
     "`jagged_slice`": "[x[s : s + n] for x, s in zip(X, start)]",
     "`masked_select_jagged_1d`": "[x[m] for x, m in zip(X, mask.split([len(x) for x in X]))]",
+    "`dense_jagged_cat_jagged_out`": "[torch.cat([d[:1], x]) for x, d in zip(X, dense)]",
     "`concat_2D_jagged`": "[torch.cat([x, y]) for x, y in zip(X, Y)]",
     "`concat_2D_jagged`, the right side's first `n` in front": "[torch.cat([y[:n], x, y[n:]]) for x, y in zip(X, Y)]",
     "`split_2D_jagged`": "[j[: len(x)] for x, j in zip(X, joined)], [j[len(x) :] for x, j in zip(X, joined)]",

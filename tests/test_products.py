@@ -343,6 +343,7 @@ ERRORS = {
     "torch.einsum('bjj->b', x)": (ValueError, "axes of different sizes"),
     "torch.tensordot(x, randn(3, 3), ([2, 2], [0, 1]))": (ValueError, "once each"),
     "(x @ randn(3, 5)) @ x": (NotImplementedError, "a feature axis of one operand meets the ragged axis"),
+    "torch.einsum('bid,bjd->ij', x, z)": (NotImplementedError, "einsum .* keeps two ragged axes"),
     "torch.inner(x, x)": (NotImplementedError, "batch axes do not line up"),
     "torch.einsum('bid,bjd,bkd->bijk', x, x, z)": (NotImplementedError, "three ragged axes"),
     "jagged.segment_matmul(x, randn(2, 3, 4), [0, 2, 1])": (IndexError, "index 2 of row 1 is out of range for 2"),

@@ -53,6 +53,15 @@ def test_operators_along_rows(backend, offsets, width, tiles):
         assert jagged.from_lengths(values, [3, 37]).sum(1)[:, 0].tolist() == [3, 37]  # no counter was left raised
 
 
+@settings(max_examples=settings.default.max_examples // 3)
+@given(garbage_of(5))
+def test_products(backend, offsets):
+    values, weights = ones(40, 3), ones(4, 3, 3)
+    x = JaggedTensor(values, offsets, 20, check=False)
+    assert_finishes(x.mT @ (x @ weights), [values, weights])
+    assert_finishes(jagged.segment_matmul(x, weights, [2, 0, 2, 3]).values(), [values, weights])
+
+
 @given(garbage_of(5), garbage_of(4), garbage_of(12), st.sampled_from([1, 8]), tunings)
 def test_functional_operators(backend, offsets, lengths, inverse, width, tiles):
     dense, x, y = ones(4, 5, width), ones(200), ones(9, 9)

@@ -26,7 +26,8 @@ def ragged(offsets: torch.Tensor, total: int, max_len: int) -> Ragged:
 
 def _flattened(product: Product) -> tuple[list[torch.Tensor], list[int], str]:
     """In the types of a schema. The form has a letter for each field: absent, ragged, pairs or transposed pairs."""
-    offsets, sizes, form = [], [], ""
+    sizes: list[int] = []
+    offsets, form = [], ""
     for part in product:
         if part is None:
             form += "-"

@@ -18,7 +18,7 @@ from jagged._arguments import require_same_device
 from jagged._ops.library import wide_dtype
 from jagged._ops.product import Matrix, multiply
 from jagged._pairs import implements_on_pairs
-from jagged._routing import Rule, implements, name_of
+from jagged._routing import Rule, implements, name_of, unsupported
 from jagged._rules.dtypes import autocast, is_inexact
 from jagged._rules.terms import Axes, Term, among, without
 from jagged_kernels.operands import Pairs
@@ -67,6 +67,8 @@ def contract(
     term = axes.summed(terms[0], output)
     if not term.structure or axes.batch in output:
         return axes.tensor(term, output, contiguous)
+    if len(term.ragged) == 2:
+        raise unsupported(func, "when it sums over the batch and keeps two ragged axes")
     by_row = axes.tensor(term, axes.batch + output, False)
     with _torch.torch_function_on():
         return by_row.sum(0, dtype=by_row.dtype)
@@ -104,7 +106,7 @@ def _cheapest_pair(axes: Axes, terms: Sequence[Term], output: str) -> tuple[int,
         a, b = (terms[place] for place in pair)
         is_outer = not without(among(a.labels, b.labels), axes.batch)
         left = set(among(a.labels + b.labels, kept)) - {axes.batch}
-        # A product of two dense terms is small, but one with no common axis only puts the work off.
+        # Up to one ragged axis, it matters more that the two have an axis in common.
         return max(len(left & axes.layouts.keys()), 1), is_outer, len(left)
 
     return min(itertools.combinations(range(len(terms)), 2), key=cost)
