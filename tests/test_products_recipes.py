@@ -48,7 +48,7 @@ def test_every_line_has_a_definition():
 @pytest.mark.parametrize("operator", RECIPES)
 def test_recipe(operator):
     lengths, features = [4, 0, 2], (2, 4) if "[B, H" in operator else (4,)
-    shapes = {name: (6, *features) for name in "XYQKV"} | {"A": (20,)}
+    shapes = dict.fromkeys("XYQKV", (6, *features)) | {"A": (20,)}
     shapes |= {"dense": (3, 4, 3), "bias": (3, 3), "attn_bias": (3, 5, 3), "v": (6, 5)}
     leaves = {name: randn(*shape, requires_grad=True) for name, shape in shapes.items()}
     common = {"torch": torch, "F": F, "dots": dots, "mix": mix, "B": 3, "H": 2, "M": 5, "alpha": 0.3}

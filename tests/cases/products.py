@@ -26,7 +26,7 @@ def chosen(cut):
 CASES = [
     *each("""
         x @ own(c); torch.bmm(x, own(c).mT); own(c) @ xt; xt @ y; heads(x).mT @ heads(y); x @ c.mT
-        heads(x) @ heads(own(c))[:, :, :3]; heads(x) @ own(c)[:, None, :3]; heads(x) @ m.view(2, 3, 6)
+        heads(x) @ heads(own(c))[:, :, :3]; heads(x) @ own(c)[:, None, :3]; heads(x) @ weights(m)[:2, :3]
         d.mT @ x; xt @ table; xt @ table[:, 0]; xt.__rmatmul__(m), v @ xt; x[..., None, :] @ own(c)[:, None]
         torch.baddbmm(c, x, own(c), beta=0.5, alpha=2); own(c).baddbmm(xt, y); (y * 1).baddbmm_(x, own(c))
         torch.mm(x[..., 0], table), torch.mv(x[..., 0], table[:, 0]); F.linear(xt, table.T, v)
@@ -36,7 +36,7 @@ CASES = [
     """),
     *each(
         """
-        x @ z.mT; (heads(x) @ heads(z).mT).sin() @ heads(z); (x @ z.mT).mT @ y; (x @ z.mT) @ (y @ z.mT).mT
+        x @ z.mT; heads(x) @ heads(z).mT @ heads(z); (x @ z.mT).mT @ y; (x @ z.mT) @ (y @ z.mT).mT
         torch.einsum('bid,bjd->bji', x, z); torch.bmm(x, yt).bmm(d)
         """,
         pairs=True,
