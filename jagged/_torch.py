@@ -23,6 +23,7 @@ make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 active_dispatch_modes = torch._C._len_torch_dispatch_stack
 any_autocast = torch._C._is_any_autocast_enabled
 assert_on_device = torch._assert_async
+safe_softmax = torch.ops.aten._safe_softmax  # gives 0 where every score is -inf
 assume = torch._check
 
 

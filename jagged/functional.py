@@ -14,12 +14,20 @@ import torch
 
 from jagged import _backend, _offsets, _torch
 from jagged._arguments import require_same_device, require_side, require_size, require_tensor
+from jagged._hstu import hstu_mha
 from jagged._ops import cat as _cat
 from jagged._ops import padding as _padding
 from jagged._ops import square as _square
 from jagged._tensor import JaggedTensor
 
-__all__ = ["cat", "dense_to_jagged", "jagged_dense_elementwise_mul_jagged_out", "pack_sequence", "unpack_sequence"]
+__all__ = [
+    "cat",
+    "dense_to_jagged",
+    "hstu_mha",
+    "jagged_dense_elementwise_mul_jagged_out",
+    "pack_sequence",
+    "unpack_sequence",
+]
 
 
 def _plain(tensor: object, name: str, least_dims: int) -> torch.Tensor:

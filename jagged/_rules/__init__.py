@@ -14,6 +14,7 @@ from jagged._rules import (  # noqa: F401
     indexing,
     losses,
     masks,
+    multihead,
     normalization,
     pointwise,
     pooling,

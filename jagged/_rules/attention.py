@@ -9,19 +9,20 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from jagged import _routing, _torch
 from jagged._ops import attention as fused
-from jagged._ops import padding
 from jagged._ops.library import needs_history
+from jagged._pairs import PairTensor, implements_on_pairs
 from jagged._routing import implements
 from jagged._rules.attention_shapes import (
     OP,
     Shapes,
-    Tokens,
     padded_shape,
     require_mask_fits,
     require_operands,
     shapes_of,
+    token_values,
 )
-from jagged._rules.broadcasting import align, per_value, place_dense, values_at_rank
+from jagged._rules.attention_weights import attend_unfused
+from jagged._rules.broadcasting import align, per_value, values_at_rank
 from jagged._rules.dtypes import autocast, autocast_dtype
 from jagged._rules.features import trailing_features
 from jagged._tensor import JaggedTensor, build, gradient_values, make_current, wrap
@@ -33,6 +34,7 @@ HEADS_FIRST = (0, 2)  # the batch and ragged axes of [B, H, j, D]
 _routing.guests.add((torch.nn.functional.scaled_dot_product_attention, CausalBias))
 
 
+@implements_on_pairs(OP)
 @implements(OP)
 def scaled_dot_product_attention(
     func: Any,
@@ -59,23 +61,21 @@ def scaled_dot_product_attention(
         causal = "end" if attn_mask.variant == CausalVariant.LOWER_RIGHT else "start"
         causal_shape, attn_mask = (attn_mask.seq_len_q, attn_mask.seq_len_kv), None
     *operands, mask = autocast(query, key, value, attn_mask)
-    require_operands(operands, mask)
+    masks = [] if mask is None else [mask]
+    require_operands(operands, masks)
     if causal_shape is None and all(_is_within_features(x) for x in (*operands, mask)):
         return _for_each_value(func, operands, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    shapes = shapes_of(func, operands, mask, enable_gqa)
+    shapes = shapes_of(func, operands, masks, enable_gqa)
     if causal_shape is not None:
         require_mask_fits(causal_shape, shapes, operands)
 
     size, value_size = query.size(-1), value.size(-1)
-    scale = max(size, 1) ** -0.5 if scale is None else float(scale)
-    weighting = Weighting(scale, causal, 0.0 if dropout_p == 1 else dropout_p)
-    if not (0 < size <= fused.MAX_HEAD_SIZE and 0 < value_size <= fused.MAX_HEAD_SIZE) or not _fits_kernel(mask):
-        raise _routing.unsupported(func, "with a bias that needs a gradient, or a head size above 256")
-    result = _fused(func, shapes, operands, mask, weighting)
-    return _times_zero(result) if dropout_p == 1 else result
-
-
-def _times_zero(result: torch.Tensor) -> torch.Tensor:
+    weighting = Weighting(max(size, 1) ** -0.5 if scale is None else float(scale), causal, dropout_p)
+    if not (0 < size <= fused.MAX_HEAD_SIZE and 0 < value_size <= fused.MAX_HEAD_SIZE and _fits_kernel(mask)):
+        return attend_unfused(func, shapes, operands, masks, weighting)[0]
+    if dropout_p < 1:
+        return _fused(func, shapes, operands, mask, weighting)
+    result = _fused(func, shapes, operands, mask, weighting._replace(dropout=0.0))
     with _torch.torch_function_on():
         return result * 0
 
@@ -163,7 +163,7 @@ def _for_each_value(func: Any, operands: Sequence[Any], mask: Any, *args: Any, *
 
 
 def _fits_kernel(mask: Any) -> bool:
-    return mask is None or not (needs_history(mask) or (isinstance(mask, JaggedTensor) and len(mask._layout.axes) > 2))
+    return mask is None or not (needs_history(mask) or isinstance(mask, PairTensor))
 
 
 def _fused(func: Any, shapes: Shapes, operands: Sequence[Any], mask: Any, weighting: Weighting) -> torch.Tensor:
@@ -184,19 +184,6 @@ def _fused(func: Any, shapes: Shapes, operands: Sequence[Any], mask: Any, weight
     if shapes.queries is None:
         return queries.layout.restore(out.view(shapes.rows, query.size(-2), *heads, out.size(2)))
     return wrap(out if len(heads) == 1 else out.view(out.size(0), *heads, out.size(2)), queries.layout)
-
-
-def token_values(func: Any, x: torch.Tensor, tokens: Tokens, is_uniform: bool, rank: int) -> torch.Tensor:
-    """An operand as `[total, *heads, D]`. Along a ragged axis, a dense one is read as any dense operand is."""
-    if isinstance(x, JaggedTensor):
-        return values_at_rank(x, rank)
-    layout, total = tokens
-    placed, placement = place_dense(func, x, layout, rank)
-    if is_uniform:
-        return placed.expand(layout.rows, *placed.shape[1:]).flatten(0, 1)
-    if placement is None:
-        return placed[0].expand(total, *placed.shape[2:])
-    return padding.from_dense(placed, layout.offsets, total, placement, layout.max_len)
 
 
 def _with_heads(values: torch.Tensor, heads: list[int]) -> torch.Tensor:

@@ -7,9 +7,12 @@ import torch
 
 from jagged._arguments import require_same_device, require_tensor
 from jagged._layout import Layout, larger
+from jagged._ops import padding
 from jagged._ops.attention import FLOAT_DTYPES
 from jagged._ops.indices import uniform_offsets
+from jagged._pairs import PairTensor
 from jagged._routing import unsupported
+from jagged._rules.broadcasting import place_dense, values_at_rank
 from jagged._tensor import JaggedTensor
 
 OP = "scaled_dot_product_attention"
@@ -50,26 +53,28 @@ class Shapes(NamedTuple):
         return Tokens(layout, rows * length)
 
 
-def require_operands(operands: Sequence[torch.Tensor], mask: torch.Tensor | None) -> None:
+def require_operands(operands: Sequence[torch.Tensor], masks: Sequence[torch.Tensor]) -> None:
     """The checks that do not depend on where the rows are."""
     query, key, _ = (require_tensor(x, name, 2) for x, name in zip(operands, NAMES, strict=True))
-    require_same_device(OP, operands if mask is None else (*operands, mask))
+    require_same_device(OP, (*operands, *masks))
     if query.dtype not in FLOAT_DTYPES or any(x.dtype != query.dtype for x in operands):
         raise ValueError(
             f"{OP}: query, key and value need one floating-point dtype, but have "
             f"{', '.join(str(x.dtype) for x in operands)}; convert them with .to()"
         )
-    if mask is not None and mask.dtype not in (torch.bool, torch.float32, query.dtype):
-        raise ValueError(f"{OP}: attn_mask must be bool, float32 or the query's {query.dtype}, not {mask.dtype}")
+    for mask in masks:
+        if mask.dtype not in (torch.bool, torch.float32, query.dtype):
+            raise ValueError(f"{OP}: attn_mask must be bool, float32 or the query's {query.dtype}, not {mask.dtype}")
     if query.size(-1) != key.size(-1):
         raise ValueError(f"{OP}: query has head size {query.size(-1)} but key {key.size(-1)}; both need the same")
 
 
-def shapes_of(func: Any, operands: Sequence[torch.Tensor], mask: torch.Tensor | None, enable_gqa: bool) -> Shapes:
+def shapes_of(func: Any, operands: Sequence[torch.Tensor], masks: Sequence[torch.Tensor], enable_gqa: bool) -> Shapes:
     rank = max(x.dim() for x in operands)
-    if mask is not None and mask.dim() > rank:
-        raise ValueError(f"{OP}: attn_mask {list(mask.shape)} has more axes than the scores, which have {rank}")
-    named = [*zip(NAMES, operands, strict=True), ("attn_mask", mask)]
+    for mask in masks:
+        if mask.dim() > rank:
+            raise ValueError(f"{OP}: attn_mask {list(mask.shape)} has more axes than the scores, which have {rank}")
+    named = [*zip(NAMES, operands, strict=True), *(("attn_mask", mask) for mask in masks)]
     jagged = [(name, x) for name, x in named if isinstance(x, JaggedTensor)]
     example = jagged[0][1]
     batch_dim, rows = example._layout.axes[0] + rank - example.dim(), example._layout.rows
@@ -93,13 +98,16 @@ def shapes_of(func: Any, operands: Sequence[torch.Tensor], mask: torch.Tensor | 
     _, key, value = operands
     if shapes.keys is None and key.size(-2) != value.size(-2):
         raise ValueError(f"{OP}: key has length {key.size(-2)} but value {value.size(-2)}; both need the same")
-    if mask is not None:
+    for mask in masks:
         require_mask_fits(mask.shape, shapes, operands, mask._layout.axes[1:] if isinstance(mask, JaggedTensor) else ())
     return shapes
 
 
 def _along(x: JaggedTensor, dim: int, axes: tuple[int, int]) -> Tokens:
     """The rows along a ragged axis. Offsets that were edited are checked on the way."""
+    if isinstance(x, PairTensor):
+        axis = x._layout.axis_at(dim + x.dim())
+        return Tokens(axis.layout(axes), axis.total)
     return Tokens(Layout(x._offsets, x._layout.rows, x._layout.max_len, axes), x._values.size(0))
 
 
@@ -150,3 +158,16 @@ def require_mask_fits(
         if size != x.size(-2) if side is None else size < side.layout.max_len:
             need = x.size(-2) if side is None else f"at least max_len, {side.layout.max_len}"
             raise ValueError(f"{OP}: attn_mask {list(shape)} has size {size} along the {name}, and needs 1 or {need}")
+
+
+def token_values(func: Any, x: torch.Tensor, tokens: Tokens, is_uniform: bool, rank: int) -> torch.Tensor:
+    """An operand as `[total, *heads, D]`. Along a ragged axis, a dense one is read as any dense operand is."""
+    if isinstance(x, JaggedTensor):
+        return values_at_rank(x, rank)
+    layout, total = tokens
+    placed, placement = place_dense(func, x, layout, rank)
+    if is_uniform:
+        return placed.expand(layout.rows, *placed.shape[1:]).flatten(0, 1)
+    if placement is None:
+        return placed[0].expand(total, *placed.shape[2:])
+    return padding.from_dense(placed, layout.offsets, total, placement, layout.max_len)

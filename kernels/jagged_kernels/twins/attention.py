@@ -37,7 +37,7 @@ def attention_fwd(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
     (total, heads, _), flash, plan = call.q.shape, _takes_flash(call), plan_buckets(call)
     out = _with_spare(call.q, call.v.size(2), plan.has_all_queries)
     statistics = call.q.new_zeros(2, heads, total, dtype=_wide(call.q.dtype))
-    with _without_autocast(call.q.device):
+    with without_autocast(call.q.device):
         for bucket in plan.buckets:
             q, k, v = _operands(call, bucket, flash)
             results = []
@@ -62,7 +62,7 @@ def attention_bwd(
         flash = not (statistics.view(-1, call.q.size(1))[: call.q.size(0)].abs() > _LARGEST_STATISTIC).any()
     dq = _with_spare(call.q, call.q.size(2), plan.has_all_queries)
     dk, dv = (_with_spare(x, x.size(2), plan.has_all_keys) for x in (call.k, call.v))
-    with _without_autocast(call.q.device):
+    with without_autocast(call.q.device):
         for bucket in plan.buckets:
             q, k, v = _operands(call, bucket, flash)
             upstream = bucket.queries.read(grad).to(q.dtype)
@@ -101,7 +101,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
 
