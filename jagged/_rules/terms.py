@@ -11,7 +11,7 @@ from jagged._ops import padding
 from jagged._ops.product import ragged
 from jagged._ops.reduce import reduce
 from jagged._ops.rows import Rows
-from jagged._pairs import PairLayout, PairTensor, pair_layout, wrap_pairs
+from jagged._pairs import PairLayout, pair_layout, wrap_pairs
 from jagged._routing import name_of, unsupported
 from jagged._tensor import JaggedTensor, unwrap, wrap
 from jagged._wrapper import Wrapper
@@ -79,8 +79,7 @@ class Axes:
         self.sizes: dict[str, int] = {}
         self._pairs: dict[str, PairLayout] = {}
         for operand, own in zip(operands, labels, strict=True):
-            if isinstance(operand, PairTensor):
-                pairs = operand._layout
+            if isinstance(pairs := getattr(operand, "_layout", None), PairLayout):
                 batch, line, column = pairs.axes
                 self._note_rows(own[batch], own[line], pairs.lines.layout(), pairs.lines.total)
                 self._note_rows(own[batch], own[column], pairs.columns.layout(), pairs.columns.total)
