@@ -111,6 +111,7 @@ def _vectorise_joins(monkeypatch):
 
 
 def _check_accesses(monkeypatch):
+    import numpy as np
     from triton.runtime.interpreter import InterpreterBuilder
 
     from jagged_kernels.launch import Kernel
@@ -123,20 +124,21 @@ def _check_accesses(monkeypatch):
     )
 
     def note_spans(self, programs, pointers, *rest):
-        tensors = [t for p in pointers for t in (p if isinstance(p, tuple) else (p,)) if t is not None and t.numel()]
+        parts = [getattr(t, "base", t) for p in pointers for t in (p if isinstance(p, tuple) else (p,))]
+        tensors = [t for t in parts if t is not None and t.numel()]
         last = [sum((size - 1) * step for size, step in zip(t.shape, t.stride(), strict=True)) for t in tensors]
         spans[:] = [(t.data_ptr(), t.data_ptr() + end * t.itemsize) for t, end in zip(tensors, last, strict=True)]
         return interpret(self, programs, pointers, *rest)
 
     def check(pointers, mask):
-        addresses = pointers.data[mask.data.astype(bool)]
+        addresses = pointers.data[np.asarray(mask.data, bool)]
         for first, last in spans:
             addresses = addresses[(addresses < first) | (addresses > last)]
         assert not addresses.size, "a kernel reached outside its tensors"
 
-    def checked_load(self, pointers, mask, *rest):
+    def checked_load(self, pointers, mask, *rest, **options):
         check(pointers, mask)
-        return load(self, pointers, mask, *rest)
+        return load(self, pointers, mask, *rest, **options)
 
     def checked_store(self, pointers, value, mask, *rest):
         check(pointers, mask)

@@ -15,7 +15,7 @@ from jagged_kernels import launch, launchers, reduce, tuning
 
 
 def compile_instead(self, programs, pointers, numbers, constants, warps, extent):
-    signature = self.signature(pointers, numbers, extent >= tuning.active.narrow_index_limit)
+    signature = self.signature(pointers, numbers, launch.is_wide(extent))
     ptx = self.compile(launch.Variant(signature, 16, constants, warps), GPUTarget("cuda", 90, 32)).asm["ptx"]
     stores = sorted(set(re.findall(r"st\.global\.(\S+)", ptx)))
     print(json.dumps({"kernel": self.function.__name__, "workload": workload, "stores": stores}))

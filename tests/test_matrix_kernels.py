@@ -17,7 +17,10 @@ from tests.oracle import DEVICE, kernels_under, randn, tensor
 
 pytestmark = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 
-SMALL = {"attention_tiles": (Tile(32, 0, 16, 4, 2), Tile(16, 0, 32, 4, 2), Tile(32, 0, 16, 4, 2))}
+SMALL = {"attention_tiles": (Tile(32, 0, 16, 4, 2), Tile(16, 0, 32, 4, 2, split=True), Tile(32, 0, 16, 4, 2))}
+SPLIT = {
+    "attention_tiles": (Tile(16, 0, 32, 4, 2, split=True), Tile(32, 0, 16, 4, 2), Tile(32, 0, 16, 1, 2, split=True))
+}
 SMALL |= {"product_tile": Tile(16, 16, 16, 4, 2), "min_chunk_tokens": 8, "inverse_tile": 16}
 # The interpreter is slow, so it gets small tiles; a GPU also runs those that users get, on longer rows.
 SCALES = [(SMALL, 1), *([({}, 7)] if DEVICE == "cuda" else [])]
@@ -141,7 +144,7 @@ def test_causal_self_attention(backend, tiles, scale, dtype, size):
 @given(testing.lengths(st.integers(1, 5), max_total=80), st.sampled_from([None, "start", "end"]), st.randoms())
 def test_attention_on_drawn_rows(backend, lengths, causal, random):
     call = attention_call(lengths, random.sample(lengths, len(lengths)), heads=(1, 1), causal=causal)
-    check_attention(call, {**SMALL, "narrow_index_limit": 0})
+    check_attention(call, {**SPLIT, "narrow_index_limit": 0})
 
 
 @scales
@@ -203,12 +206,15 @@ def stored(matrices, lines, columns, transposed, dtype):
     return (joined.mT.contiguous().mT if transposed else joined).to(dtype), None
 
 
-def check_product(axes, tiles, scale=1, transposed=False, dtype=torch.float64, fixed=(20, 24, 17), index=None):
+def check_product(
+    axes, tiles, scale=1, transposed=False, dtype=torch.float64, fixed=(20, 24, 17), index=None, groups=2
+):
     lengths = {"m": times(scale, 35, 0, 4, 1), "k": times(scale, 3, 7, 0, 40), "n": times(scale, 18, 2, 33, 0)}
     m, k, n = (ragged(lengths[axis]) if axis in axes else None for axis in "mkn")
     sizes = [lengths[axis] if axis in axes else [size] * 4 for axis, size in zip("mkn", fixed, strict=True)]
     left, right = (
-        [randn(2, *shape).to(dtype).double() for shape in zip(*pair, strict=True)] for pair in (sizes[:2], sizes[1:])
+        [randn(groups, *shape).to(dtype).double() for shape in zip(*pair, strict=True)]
+        for pair in (sizes[:2], sizes[1:])
     )
     (a, a_pairs), (b, b_pairs) = stored(left, m, k, transposed, dtype), stored(right, k, n, transposed, dtype)
     if index is not None:
@@ -237,3 +243,22 @@ def test_products_in_each_dtype(backend, tiles, scale, axes, dtype):
 @pytest.mark.parametrize("axes", "mn")
 def test_products_with_an_index(backend, axes):
     check_product(axes, SMALL, fixed=(3, 3, 3), index=[2, 0, 2, 1])
+
+
+@pytest.mark.parametrize(("transposed", "index"), [(False, None), (True, [3, 3, 0, 1])])
+@pytest.mark.parametrize("scale", [2, 30] if DEVICE == "cuda" else [2])
+def test_large_products(backend, monkeypatch, transposed, index, scale):
+    from jagged_kernels import product
+    from jagged_kernels.launch import describe_device
+
+    if not describe_device(tensor(0).get_device()).is_hopper:
+        pytest.skip("needs the tensor copy engine")
+    monkeypatch.setattr(product, "_launch", None)  # which the general kernel needs
+    tiles = {"large_tile": Tile(16, 32, 16, 4, 2)} if scale == 2 else {}
+    # Only the weights are transposed, and "n" is computed as the transpose of "m".
+    axes, fixed = "n" if transposed else "m", (20 * scale, 68 * scale, 20 * scale)
+    check_product(axes, tiles, scale, False, torch.float16, fixed, index, groups=1)
+
+
+def test_keys_and_values_get_their_gradients_one_by_one(backend):
+    check_attention(attention_call([40, 3], heads=(1, 1), sizes=(100, 8), dtype=torch.float16, causal="start"), SPLIT)

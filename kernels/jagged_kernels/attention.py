@@ -52,11 +52,7 @@ def _attend(
         k = load_tokens(keys, first, TILE.step, FORM.key_size, FORM.key_width, EDGE)
         scores = score(dot(q, k.T, None, FORM), query, key, row, bias, scale, 1, FORM)
         if EDGE:
-            if TILE.split:
-                scores = tl.where(
-                    visible(query[:, None], key[None, :], row, FORM), scores, 0 if FORM.silu else -INFINITY
-                )
-            elif first >= clear:
+            if TILE.split or first >= clear:
                 scores = tl.where(
                     visible(query[:, None], key[None, :], row, FORM), scores, 0 if FORM.silu else -INFINITY
                 )
@@ -147,12 +143,6 @@ def attention_fwd(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
     plan = plan_attention(call)
     tile = plan.tiles[0]
     tiles = schedule(call.queries, tile.lines)
-    _attention_fwd_kernel.launch(
-        tiles.size(0) * heads,
-        (plan.inputs, call.bias, call.noise, call.targets, call.keys.offsets, tiles, out, statistics),
-        plan.numbers,
-        (plan.form, tile),
-        tile.warps,
-        plan.extent,
-    )
+    pointers = plan.inputs, plan.bias, call.noise, call.targets, call.keys.offsets, tiles, out, statistics
+    plan.launch(_attention_fwd_kernel, tiles.size(0) * heads, pointers, tile)
     return out, statistics

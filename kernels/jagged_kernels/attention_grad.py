@@ -1,6 +1,6 @@
 """Flash attention's backward pass. One kernel for the queries and one for the keys need no atomics."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -28,6 +28,8 @@ from jagged_kernels.launch import kernel
 from jagged_kernels.matrices import dot
 from jagged_kernels.operands import Attention
 from jagged_kernels.schedule import schedule
+
+_SUMS_PER_WARP = 128 * 32
 
 
 class Notes(NamedTuple):
@@ -107,9 +109,7 @@ def _sum_over_keys(
         weight_grads = dot(grad, v.T, None, FORM)
         _, slopes = _weigh(scores, notes, scale, FORM)
         if EDGE:
-            if TILE.split:
-                slopes = tl.where(visible(query[:, None], key[None, :], row, FORM), slopes, 0)
-            elif first >= clear:
+            if TILE.split or first >= clear:
                 slopes = tl.where(visible(query[:, None], key[None, :], row, FORM), slopes, 0)
         if FORM.dropout:
             weight_grads = tl.where(kept(notes.noise, key[None, :], threshold), weight_grads, 0)
@@ -214,9 +214,7 @@ def _sum_over_queries(
         weight_grads = dot(v, grad.T, None, FORM)
         weights, slopes = _weigh(scores, notes, scale, FORM)
         if MASKED:
-            if TILE.split:
-                weights, slopes = _mask(weights, slopes, visible(query[None, :], key[:, None], row, FORM), FORM)
-            elif first < clear:
+            if TILE.split or first < clear:
                 weights, slopes = _mask(weights, slopes, visible(query[None, :], key[:, None], row, FORM), FORM)
             if not FORM.silu:
                 slopes = weights
@@ -235,10 +233,10 @@ def _attention_bwd_keys_kernel(
     bias_ptr: tl.tensor,
     targets_ptr: tl.tensor,
     query_offsets_ptr: tl.tensor,
-    tiles_ptr: tl.tensor,
     notes_ptr: tl.tensor,
     dk_ptr: tl.tensor,
     dv_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
     shape: tl.tuple,
     options: tl.tuple,
     factors: tl.tuple,
@@ -246,7 +244,7 @@ def _attention_bwd_keys_kernel(
     FORM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """`inputs` q, k, v and the result's gradient to `dk [Tk, Hk, D]` and `dv [Tk, Hk, E]`.
+    """`inputs` q, k, v and the result's gradient to `dk [Tk, Hk, D]` and `dv [Tk, Hk, E]`, or to one of them.
 
     A program owns one head of a tile of keys, and visits each query head of its group. Accumulates in float32 or
     wider; deterministic.
@@ -348,8 +346,10 @@ def _attention_bwd_keys_kernel(
                 TILE,
             )
     heads //= FORM.group
-    store_tokens(dk_ptr, heads, key_head, row.key_start, row.keys, first, state[0] * (scale * gain), FORM.key_size)
-    store_tokens(dv_ptr, heads, key_head, row.key_start, row.keys, first, state[1] * gain, FORM.value_size)
+    if dk_ptr is not None:
+        store_tokens(dk_ptr, heads, key_head, row.key_start, row.keys, first, state[0] * (scale * gain), FORM.key_size)
+    if dv_ptr is not None:
+        store_tokens(dv_ptr, heads, key_head, row.key_start, row.keys, first, state[1] * gain, FORM.value_size)
 
 
 def attention_bwd(
@@ -360,18 +360,14 @@ def attention_bwd(
     if not (out.numel() and dk.size(0)):
         return dq.zero_(), dk.zero_(), dv.zero_()
     plan, notes = plan_attention(call, grad), statistics.new_empty((*statistics.shape[1:], 4))
-    for run, tile, own, other, heads, rest in (
-        (
-            _attention_bwd_queries_kernel,
-            plan.tiles[1],
-            call.queries,
-            call.keys,
-            dq.size(1),
-            (call.noise, statistics, out.contiguous(), notes, dq),
-        ),
-        (_attention_bwd_keys_kernel, plan.tiles[2], call.keys, call.queries, dk.size(1), (notes, dk, dv)),
-    ):
-        tiles = schedule(own, tile.lines)
-        pointers = plan.inputs, call.bias, call.targets, other.offsets, tiles, *rest
-        run.launch(tiles.size(0) * heads, pointers, plan.numbers, (plan.form, tile), tile.warps, plan.extent)
+    shared, (_, query_tile, key_tile) = (plan.inputs, plan.bias, call.targets), plan.tiles
+    tiles = schedule(call.queries, query_tile.lines)
+    pointers: tuple[Any, ...] = *shared, call.keys.offsets, tiles, call.noise, statistics, out.contiguous(), notes, dq
+    plan.launch(_attention_bwd_queries_kernel, tiles.size(0) * dq.size(1), pointers, query_tile)
+    tiles = schedule(call.keys, key_tile.lines)
+    # Two sums this large would not fit a thread's registers, and computing the scores twice costs less.
+    one_by_one = key_tile.lines * (plan.form.key_width + plan.form.value_width) > _SUMS_PER_WARP * key_tile.warps
+    for results in ((dk, None), (None, dv)) if one_by_one else ((dk, dv),):
+        pointers = *shared, call.queries.offsets, notes, *results, tiles
+        plan.launch(_attention_bwd_keys_kernel, tiles.size(0) * dk.size(1), pointers, key_tile)
     return dq, dk, dv

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from jagged_kernels import tuning
-from jagged_kernels.arithmetic import compute_type
 from jagged_kernels.attention_tiles import Form
-from jagged_kernels.launch import extent_of
-from jagged_kernels.matrices import alignment, allows_tf32
+from jagged_kernels.launch import Kernel, extent_of
+from jagged_kernels.matrices import alignment, arithmetic_for
 from jagged_kernels.matrix_tiles import attention_tiles, typical_length
 from jagged_kernels.operands import Attention, dropout_threshold
 from jagged_kernels.tuning import Tile
@@ -19,10 +18,14 @@ _form = functools.cache(Form)
 
 class Plan(NamedTuple):
     inputs: tuple[torch.Tensor, ...]  # q, k, v, and in the backward pass the gradient
+    bias: torch.Tensor | None
     numbers: tuple[Any, ...]
     form: Form
-    tiles: tuple[Tile, Tile, Tile]
+    tiles: tuple[Tile, ...]
     extent: int
+
+    def launch(self, kernel: Kernel, programs: int, pointers: tuple[Any, ...], tile: Tile) -> None:
+        kernel.launch(programs, pointers, self.numbers, (self.form, tile), tile.warps, self.extent)
 
 
 def plan_attention(call: Attention, *grad: torch.Tensor) -> Plan:
@@ -39,16 +42,20 @@ def plan_attention(call: Attention, *grad: torch.Tensor) -> Plan:
         strides.append((token_stride, head_stride))
         low_bits |= token_stride | head_stride
         extent |= token_stride * tensor.size(0) | head_stride * heads
-    bias_strides, bias_axes = (0, 0, 0, 0), (False, False)
+    bias_strides: tuple[int, ...] = (0, 0, 0, 0)
     if bias is not None:
+        if q.dtype is torch.float64 and bias.dtype is not q.dtype:  # Triton cannot compile that mixture
+            bias = bias.double().log() if bias.dtype is torch.bool else bias.double()
         bias_strides = tuple([stride * (size > 1) for size, stride in zip(bias.shape, bias.stride(), strict=True)])
-        bias_axes, extent = (bias_strides[2] != 0, bias_strides[3] != 0), extent | extent_of(bias)
+        extent |= extent_of(bias)
 
     scale, silu = float(weighting.scale), weighting.silu_scale is not None
     limits = [min(limit, key_tokens + 1) for limit in weighting[-3:]]
     query_bound, key_bound = min(queries.max_len, tokens), min(keys.max_len, key_tokens)
     key_width, value_width = (max(tuning.power_of_two(size, 256), 16) for size in (key_size, value_size))
-    tiles = attention_tiles(q, max(key_width, value_width), typical_length(queries), typical_length(keys))
+    is_busy = bias is not None or weighting.dropout > 0
+    tiles = attention_tiles(q, max(key_width, value_width), typical_length(queries), typical_length(keys), is_busy)
+    arithmetic = arithmetic_for(q.dtype, "tf32x3")  # as in torch's own fused attention
     form = _form(
         key_size,
         value_size,
@@ -56,8 +63,8 @@ def plan_attention(call: Attention, *grad: torch.Tensor) -> Plan:
         value_width,
         heads // key_heads,
         alignment(low_bits, q.itemsize),
-        compute_type(q.dtype),
-        "ieee" if q.dtype is not torch.float32 else "tf32" if allows_tf32() else "tf32x3",
+        arithmetic.wide,
+        arithmetic.precision,
         queries.offsets is keys.offsets and (tokens, query_bound) == (key_tokens, key_bound),
         "start" if silu else weighting.causal,
         silu and (targets is not None or any(limits)),
@@ -65,13 +72,13 @@ def plan_attention(call: Attention, *grad: torch.Tensor) -> Plan:
         weighting.dropout > 0,
         silu or bias is not None or not scale > 0,
         weighting.bias_tokens,
-        bias_axes,
+        (bias_strides[2] != 0, bias_strides[3] != 0),
     )
     threshold = dropout_threshold(weighting.dropout)
     numbers = (
         (heads, tokens, query_bound, key_tokens, key_bound),
         (*limits, threshold - (threshold >> 31 << 32)),  # the same bits, as a signed integer
-        (scale, (weighting.silu_scale if silu else 1) / (1 - weighting.dropout)),
+        (scale, (1 if weighting.silu_scale is None else weighting.silu_scale) / (1 - weighting.dropout)),
         (*strides[:3], bias_strides, *strides[3:]),
     )
-    return Plan(tuple(inputs), numbers, form, tiles, extent)
+    return Plan(tuple(inputs), bias, numbers, form, tiles, extent)

@@ -11,17 +11,18 @@ bits unless every tensor is small enough for 32, which halves the instructions o
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 from triton.compiler import ASTSource, CompiledKernel
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from jagged_kernels import tuning
 
-Pointer = torch.Tensor | tuple[torch.Tensor, ...] | None
-Number = float | tuple[float, ...]
+Pointer: TypeAlias = torch.Tensor | TensorDescriptor | tuple[torch.Tensor, ...] | None
+Number: TypeAlias = "float | tuple[Number, ...]"
 
 TRITON_DTYPES = {
     torch.bool: tl.uint8,
@@ -52,7 +53,8 @@ class Variant(NamedTuple):
 class Kernel:
     """A kernel whose parameters are pointers, then numbers, then constants.
 
-    A pointer or a number may be a tuple, whose length the constants must determine. Parameters named
+    A pointer or a number may be a tuple, whose length the constants must determine, as they must the
+    block of a pointer that is a `TensorDescriptor`. Parameters named
     in `bits` hold data that is only copied: such a pointer is read as integers of its item size, which
     is bit-exact and serves every dtype, and such an integer always has 64 bits. So has every float.
 
@@ -72,10 +74,13 @@ class Kernel:
         numbers: tuple[Number, ...],
         constants: tuple[Any, ...],
         warps: int,
-        extent: int,
+        extent: int | None,
     ) -> None:
-        """Run on the current stream of the last pointer's device. `extent` bounds every index: see `extent_of`."""
-        wide = extent >= tuning.active.narrow_index_limit
+        """Run on the current stream of the last pointer's device.
+
+        `extent` bounds every index: see `extent_of`. It is None for a kernel that must have 32 bits.
+        """
+        wide = is_wide(extent)
         if INTERPRETED:
             return self._interpret(programs, pointers, numbers, constants, wide)
         device = pointers[-1].get_device()
@@ -93,6 +98,8 @@ class Kernel:
             elif type(pointer) is tuple:
                 address, dtype = tuple([tensor.data_ptr() for tensor in pointer]), (pointer[0].dtype, pointer[-1].dtype)
                 low_bits |= functools.reduce(operator.or_, address)
+            elif type(pointer) is TensorDescriptor:
+                address, dtype = pointer, pointer.base.dtype
             else:
                 address, dtype = pointer.data_ptr(), pointer.dtype
                 low_bits |= address
@@ -121,7 +128,9 @@ class Kernel:
             lambda _, dtype: f"*{TRITON_DTYPES[dtype].mangle()}",
             lambda _, dtype: TRITON_DTYPES[dtype].mangle(),
         )
-        return tuple(kind or "constexpr" for kind in types)
+        return tuple(
+            _descriptor_type(kind) if type(kind) is TensorDescriptor else kind or "constexpr" for kind in types
+        )
 
     def compile(self, variant: Variant, target: Any = None) -> CompiledKernel:
         """Build one variant, for the current GPU unless a `GPUTarget` is given."""
@@ -136,15 +145,17 @@ class Kernel:
                 paths = [(index, slot) for slot in range(len(kind))] if isinstance(kind, tuple) else [(index,)]
                 aligned |= {path: [["tt.divisibility", variant.alignment]] for path in paths}
         source = ASTSource(self.function, dict(zip(names, types, strict=True)), constants, aligned)
-        options = {"num_warps": variant.warps} | ({"launch_pdl": True} if constants.get("EARLY") else {})
-        if registers := getattr(constants.get("TILE"), "registers", None):
-            options["maxnreg"] = registers
+        options: dict[str, Any] = {"num_warps": variant.warps} | (
+            {"launch_pdl": True} if constants.get("EARLY") else {}
+        )
+        if isinstance(tile := constants.get("TILE"), tuning.Tile):
+            options |= {"num_stages": tile.stages, "maxnreg": tile.registers}
         return triton.compile(source, target=target, options=options)
 
     def _compile_to_fit(self, variant: Variant, device: int) -> CompiledKernel:
         """A last constant that is a `Tile` gives way until the kernel fits the device's shared memory."""
         compiled, tile = self.compile(variant), variant.constants[-1]
-        while isinstance(tile, tuning.Tile) and compiled.metadata.shared > shared_memory(device):
+        while isinstance(tile, tuning.Tile) and compiled.metadata.shared > describe_device(device).shared_memory:
             if tile := tile.leaner():
                 compiled = self.compile(variant._replace(constants=(*variant.constants[:-1], tile)))
         return compiled
@@ -163,8 +174,8 @@ class Kernel:
                 return tuple(visit(name, item) for item in argument)
             if isinstance(argument, torch.Tensor):
                 return pointer(argument, _WORDS[argument.itemsize] if name in self.bits else argument.dtype)
-            if argument is None:
-                return None
+            if argument is None or type(argument) is TensorDescriptor:
+                return argument
             if isinstance(argument, float):
                 return number(argument, torch.float64)
             return number(argument, torch.int64 if wide or name in self.bits else torch.int32)
@@ -201,10 +212,28 @@ def can_start_early(device: torch.device) -> bool:
     return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
+class Device(NamedTuple):
+    shared_memory: int  # bytes for one program
+    processors: int
+    is_hopper: bool  # it has the tensor copy engine, and the shared memory for its largest tiles
+
+
 @functools.cache
-def shared_memory(device: int) -> int:
-    """How many bytes one program can have. Without a GPU, as many as on an H100."""
-    return triton.runtime.driver.active.utils.get_device_properties(device)["max_shared_mem"] if device >= 0 else 227 << 10
+def describe_device(index: int) -> Device:
+    """The CPU, at index -1, stands in for a small H100."""
+    if index < 0:
+        return Device(227 << 10, 2, True)
+    facts = triton.runtime.driver.active.utils.get_device_properties(index)
+    is_hopper = not torch.version.hip and torch.cuda.get_device_capability(index)[0] == 9
+    return Device(facts["max_shared_mem"], facts["multiprocessor_count"], is_hopper)
+
+
+def is_wide(extent: int | None) -> bool:
+    return extent is not None and extent >= tuning.active.narrow_index_limit
+
+
+def _descriptor_type(descriptor: TensorDescriptor) -> str:
+    return f"tensordesc<{TRITON_DTYPES[descriptor.base.dtype].mangle()}{list(descriptor.block_shape)}>"
 
 
 def _has_launch_hooks() -> bool:

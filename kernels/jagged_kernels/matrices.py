@@ -1,12 +1,34 @@
 """What the kernels that multiply tiles share."""
 
+import dataclasses
+import functools
+
 import torch
 import triton
 import triton.language as tl
 
+from jagged_kernels.arithmetic import compute_type
 from jagged_kernels.launch import INTERPRETED
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Arithmetic:
+    """A kernel's constant."""
+
+    wide: tl.dtype  # of its sums
+    precision: str  # of its float32 products
+
+
+_arithmetic = functools.cache(lambda dtype, precision: Arithmetic(compute_type(dtype), precision))
+
+
+def arithmetic_for(dtype: torch.dtype, careful: str = "ieee") -> Arithmetic:
+    """Float32 operands are rounded to TF32 if the user lets torch do so; otherwise `careful` is the precision."""
+    if dtype is not torch.float32:
+        return _arithmetic(dtype, "ieee")
+    return _arithmetic(dtype, "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else careful)
 
 
 @triton.jit
@@ -27,8 +49,3 @@ def alignment(numbers: int, itemsize: int) -> int:
     """How many elements one access can take, given the bitwise OR of the sizes and strides that it depends on."""
     numbers |= 16 // itemsize
     return numbers & -numbers
-
-
-def allows_tf32() -> bool:
-    """Whether the user lets torch's own float32 products round their operands."""
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"

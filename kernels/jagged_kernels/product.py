@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 
 from jagged_kernels import tuning
-from jagged_kernels.arithmetic import compute_type
+from jagged_kernels.large_product import large_product
 from jagged_kernels.launch import extent_of, kernel
-from jagged_kernels.matrices import alignment, allows_tf32, dot, multiple
-from jagged_kernels.matrix_tiles import product_tile
+from jagged_kernels.matrices import alignment, arithmetic_for, dot, multiple
+from jagged_kernels.matrix_tiles import is_large, product_tile, typical_length
 from jagged_kernels.operands import Pairs, Product, Ragged
 from jagged_kernels.reduce import reduce_fwd
 from jagged_kernels.schedule import first_slots, row_span, schedule, scheduled, slot_count
@@ -29,13 +29,7 @@ class Storage:
     align: int  # divides the other strides, and the size of that axis
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Form:
-    wide: tl.dtype
-    precision: str
-
-
-_storage, _form = functools.cache(Storage), functools.cache(Form)
+_storage = functools.cache(Storage)
 
 
 class Span(NamedTuple):
@@ -211,14 +205,13 @@ def _launch(
     slots = out.size(0) * ceil_div(sizes[0][1], tile.lines) if tiles is None else tiles.size(0)
     parts = ceil_div(sizes[2][1] if n is None else ceil_div(n.total, n.offsets.size(0) - 1), tile.columns)
     described = _describe(a, m, k, a_pairs), _describe(b, k, n, b_pairs), _describe(out, m, n, out_pairs)
-    storages, layouts = zip(*described, strict=True)
+    storages, layouts = [storage for storage, _ in described], tuple([layout for _, layout in described])
     origins = a_pairs and a_pairs.offsets, b_pairs.offsets if b_pairs else index, out_pairs and out_pairs.offsets
-    precision = "tf32" if a.dtype is torch.float32 and allows_tf32() else "ieee"
     _product_fwd_kernel.launch(
         slots * groups * parts,
         (a, b, tiles, k and k.offsets, n and n.offsets, *origins, out),
         ((groups, parts), sizes, layouts),
-        (*storages, _form(compute_type(a.dtype), precision), tile),
+        (*storages, arithmetic_for(a.dtype), tile),
         tile.warps,
         extent_of(a, b, out) | 4 * slots,
     )
@@ -258,7 +251,9 @@ def product_fwd(a: torch.Tensor, b: torch.Tensor, product: Product, index: torch
     if m is None and n is not None:  # the transposed result lies in memory as this one does
         flipped = b_pairs and b_pairs._replace(transposed=not b_pairs.transposed)
         return product_fwd(b, a.mT if k is None else a, Product(n, k, None, flipped), index)
-    rows, groups = (m or k).offsets.size(0) - 1, a.size(1)
+    ragged = m or k
+    assert ragged is not None
+    rows, groups = ragged.offsets.size(0) - 1, a.size(1)
     sizes = _size(m, a, 2), _size(k, a, -1), _size(n, b, -1)
     if out_pairs is not None:
         out = a.new_empty(groups, out_pairs.count).T
@@ -266,8 +261,12 @@ def product_fwd(a: torch.Tensor, b: torch.Tensor, product: Product, index: torch
         out = a.new_empty((rows, groups, sizes[0][1], sizes[2][1]) if m is None else (m.total, groups, sizes[2][1]))
     if not (out.numel() and a.numel() and b.numel() and rows):
         return out.zero_()
-    tile = product_tile(a, *[total // rows if total else size for total, size in sizes])
+    typical = [typical_length(axis) if axis else size for axis, (_, size) in zip((m, k, n), sizes, strict=True)]
+    if m and not (k or n) and a.size(1) == 1 and is_large(*typical):
+        if large_product(a[:, 0], b[:, 0], out[:, 0], m, index):
+            return out
+    tile = product_tile(a.itemsize, any((a_pairs, b_pairs, out_pairs)), *typical)
     if m is None:
-        return _sum_over_rows(a, b, out, k, sizes, tile)
+        return _sum_over_rows(a, b, out, ragged, sizes, tile)
     _launch(a, b, out, product, index, sizes, tile)
     return out
