@@ -10,24 +10,20 @@ from typing import Any
 
 import torch
 
-from benchmarks import cat, host, indexing, multiply, padding, rows
-from benchmarks.case import Case, Peer, fbgemm
-from benchmarks.timing import Time, call_time, device_time
+from benchmarks import attention, cat, contest, host, indexing, multiply, padding, products, rows, transformer
+from benchmarks.case import Case, Peer, assert_rounded, fbgemm
+from benchmarks.timing import call_time, device_time, floor_time
 from benchmarks.workloads import WORKLOADS, Batch
 from jagged import JaggedTensor
 
 PEERS = ("indexed", "nested", "padded", "segment", "fbgemm")
 PEER_MARGIN = 1.03
+CONTESTS = {"attention": attention.contests, "products": products.contests, "transformer": transformer.contests}
+PARTS = [*WORKLOADS, *CONTESTS, "host"]
 
 
 def values_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.values() if isinstance(tensor, JaggedTensor) else tensor
-
-
-def floor_time(byte_count: int, device: str, timer: Callable[..., Time]) -> float:
-    """A copy that reads and writes `byte_count` bytes in all."""
-    source = torch.randint(256, (byte_count // 2,), dtype=torch.uint8, device=device)
-    return timer(source.clone, device).median
 
 
 def extra_memory(run: Callable[[], torch.Tensor], device: str) -> int | None:
@@ -39,16 +35,6 @@ def extra_memory(run: Callable[[], torch.Tensor], device: str) -> int | None:
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     del result
     return extra
-
-
-def assert_rounded(found: torch.Tensor, expected: torch.Tensor) -> None:
-    """The largest error, and their sum, are a few roundings. An absolute bound would pass zeros for a long softmax."""
-    assert found.shape == expected.shape
-    assert torch.equal(found.isfinite(), expected.isfinite())
-    errors, sizes = (tensor.nan_to_num(0, 0, 0) for tensor in (found - expected, expected))
-    for order in (1, torch.inf):
-        error, size = (torch.linalg.vector_norm(tensor, order, dtype=torch.float64) for tensor in (errors, sizes))
-        assert error <= max(3 * torch.finfo(found.dtype).eps, 1e-5) * size
 
 
 def measure_forward(case: Case, device: str) -> dict[str, Any]:
@@ -138,12 +124,12 @@ def host_line(record: dict[str, Any]) -> str:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(WORKLOADS)}, host (default: all)")
+    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)} (default: all)")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cuda", "cpu"])
     parser.add_argument("--shrink", type=int, default=1, help="divide rows and lengths by this, for a quick trial")
     parser.add_argument("--json", type=pathlib.Path, help="also save every figure, with its spread, to this file")
     options = parser.parse_args(arguments)
-    if unknown := set(options.parts) - {*WORKLOADS, "host"}:
+    if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
 
     machine = {"device": "CPU", "torch": torch.__version__}
@@ -151,10 +137,14 @@ def main(arguments: list[str] | None = None) -> None:
         machine |= {"device": torch.cuda.get_device_name(), "triton": importlib.metadata.version("triton")}
     print(", ".join(f"{key} {value}" for key, value in machine.items()), "(times in microseconds)")
     records = []
-    for part in options.parts or [*WORKLOADS, "host"]:
+    for part in options.parts or PARTS:
         if part == "host":
             print(f"\n{'host time':26}{''.join(map(cell, ('ours', 'plain', 'nested', 'bar')))}")
             lines, measured = host_line, host.measure(options.device)
+        elif part in CONTESTS:
+            print(f"\n{part}")
+            contests = CONTESTS[part](options.device, options.shrink)
+            lines, measured = contest.line, (contest.measure(each, options.device) for each in contests)
         else:
             print(f"\n{part:26}{cell('ours')}{cell('floor')}  ratio   bar   GB/s{''.join(map(cell, PEERS))}")
             lines, measured = kernel_line, measure_kernels(part, options.device, options.shrink)

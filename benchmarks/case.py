@@ -29,6 +29,16 @@ class Case:
     allowance: float = 0  # microseconds on top of the forward bar, for a call that must read its result's size
 
 
+def assert_rounded(found: torch.Tensor, expected: torch.Tensor) -> None:
+    """The largest error, and their sum, are a few roundings. An absolute bound would pass zeros for a long softmax."""
+    assert found.shape == expected.shape
+    assert torch.equal(found.isfinite(), expected.isfinite())
+    errors, sizes = (tensor.nan_to_num(0, 0, 0) for tensor in (found - expected, expected))
+    for order in (1, torch.inf):
+        error, size = (torch.linalg.vector_norm(tensor, order, dtype=torch.float64) for tensor in (errors, sizes))
+        assert error <= max(3 * torch.finfo(found.dtype).eps, 1e-5) * size
+
+
 @functools.cache
 def fbgemm() -> Any:
     """FBGEMM's operators, or None if it is not installed."""

@@ -47,6 +47,23 @@ def device_time(run: Callable[[], object], device: str) -> Time:
     return _summarize([start.elapsed_time(stop) * 1e3 for start, stop in events])
 
 
+def step_time(run: Callable[[], object], device: str) -> Time:
+    """Wall time for each of several calls in a row, until the device is done: the slower of the two sets the pace."""
+    if device == "cpu":
+        return call_time(run, device)
+    samples = []
+    for _ in range(5):
+        torch.cuda.synchronize()
+        samples.append(host_time(run, 4) + host_time(torch.cuda.synchronize, 1) / 4)
+    return _summarize(samples)
+
+
+def floor_time(byte_count: int, device: str, timer: Callable[..., Time]) -> float:
+    """A copy that reads and writes `byte_count` bytes in all."""
+    source = torch.randint(256, (byte_count // 2,), dtype=torch.uint8, device=device)
+    return timer(source.clone, device).median
+
+
 def host_time(run: Callable[[], object], calls: int) -> float:
     """Wall time for each of several calls in a row."""
     start = time.perf_counter()

@@ -17,6 +17,7 @@ class Workload:
     padded_to: int
     features: int
     dtype: torch.dtype
+    shortest: int = 0
 
     @property
     def is_narrow(self) -> bool:
@@ -42,7 +43,8 @@ class Batch:
         generator = random.Random(0)
         self.workload, self.device = workload, device
         self.rows, self.columns = max(workload.rows // shrink, 8), max(workload.padded_to // shrink, 8)
-        self.host_lengths = [min(workload.length(generator, row), self.columns) for row in range(self.rows)]
+        drawn = [workload.length(generator, row) for row in range(self.rows)]
+        self.host_lengths = [min(max(length, workload.shortest), self.columns) for length in drawn]
         self.total = sum(self.host_lengths)
         self.x = self.jagged()
         self.values, self.offsets = self.x.values(), self.x.offsets()
@@ -50,13 +52,16 @@ class Batch:
         self.row = torch.repeat_interleave(self.lengths)
         self.column = torch.arange(self.total, device=device) - self.offsets[self.row]
         self.slot = self.row * self.columns + self.column
-        self.dense = self.random(self.rows, self.columns)
 
     def random(self, *leading: int) -> torch.Tensor:
         return torch.randn(*leading, self.workload.features, dtype=self.workload.dtype, device=self.device)
 
     def jagged(self, lengths: list[int] | None = None) -> jagged.JaggedTensor:
         return jagged.from_lengths(self.random(self.total), lengths or self.host_lengths)
+
+    @functools.cached_property
+    def dense(self) -> torch.Tensor:
+        return self.random(self.rows, self.columns)
 
     @functools.cached_property
     def mask(self) -> torch.Tensor:

@@ -1,0 +1,82 @@
+"""Cases that are bound by arithmetic or by the host, and so are judged against a rival and not only the floor."""
+
+import dataclasses
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from benchmarks.case import Peer, assert_rounded
+from benchmarks.timing import Time, call_time, floor_time
+
+_ROUNDS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Contest:
+    name: str
+    contenders: dict[str, Callable[[], Peer]]  # "ours" and its peers, each set up only when it is wanted
+    expected: torch.Tensor
+    rival: str  # a contender, or "floor"
+    bar: float | None  # the most that our time may be, as a multiple of the rival's
+    floor_bytes: int = 0
+    flops: int = 0
+    timer: Callable[[Callable[[], object], str], Time] = call_time
+
+
+def _peak_memory(run: Callable[[], object], device: str) -> int | None:
+    """All that a call allocates, its result included."""
+    if device == "cpu":
+        return None
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    run()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def measure(contest: Contest, device: str) -> dict[str, Any]:
+    times: dict[str, float | str] = {}
+    peaks, close = {}, {}
+    for name, set_up in contest.contenders.items():
+        try:
+            peer = set_up()
+            assert_rounded(peer.read(peer.run()), contest.expected)
+        except (AssertionError, RuntimeError, ValueError) as error:
+            if name == "ours":
+                raise
+            times[name] = "wrong" if isinstance(error, AssertionError) else "fails"
+            continue
+        peaks[name] = _peak_memory(peer.run, device)
+        if name in ("ours", contest.rival):
+            close[name] = peer.run
+        else:
+            times[name] = contest.timer(peer.run, device).median
+        del peer
+    # A GPU slows as it warms, so the two whose ratio counts take turns.
+    rounds = [{name: contest.timer(run, device).median for name, run in close.items()} for _ in range(_ROUNDS)]
+    times |= {name: statistics.median(found[name] for found in rounds) for name in close}
+    if contest.floor_bytes:
+        times["floor"] = floor_time(contest.floor_bytes, device, call_time)
+    about = {"contest": contest.name, "rival": contest.rival, "bar": contest.bar, "flops": contest.flops}
+    return {**about, "times": times, "rounds": rounds, "peak_bytes": peaks}
+
+
+def line(record: dict[str, Any]) -> str:
+    times, peaks, bar = record["times"], record["peak_bytes"], record["bar"]
+    ours, rival = times["ours"], times.get(record["rival"])
+    text = f"{record['contest']:34}"
+    if isinstance(rival, float):
+        text += f"{ours / rival:5.2f} of {record['rival']}" + (f", bar {bar:.2f}" if bar else "")
+        text += ", over the bar" * bool(bar and ours > bar * rival)
+    if record["flops"]:
+        text += f"; {record['flops'] / ours / 1e6:.0f} TFLOP/s"
+    cells = [
+        f"{name} {time}" if isinstance(time, str) else f"{name} {time:,.0f}" + _mebibytes(peaks.get(name))
+        for name, time in sorted(times.items(), key=lambda item: item[0] != "ours")
+    ]
+    return f"{text}\n    {', '.join(cells)}"
+
+
+def _mebibytes(count: int | None) -> str:
+    return "" if count is None else f" ({count / 2**20:,.0f} MiB)"
