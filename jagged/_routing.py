@@ -39,8 +39,6 @@ class DispatchRule(NamedTuple):
 
 front_rules: dict[str, Rule] = {}
 dispatch_rules: dict[str, DispatchRule] = {}
-# A function, and a tensor subclass that its rule understands. The front yields to every other subclass.
-guests: set[tuple[Any, type]] = set()
 
 
 def implements(

@@ -182,7 +182,7 @@ class JaggedTensor(Wrapper):
         cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         for kind in types:
-            if kind is not JaggedTensor and kind is not torch.Tensor and (func, kind) not in _routing.guests:
+            if kind is not JaggedTensor and kind is not torch.Tensor:
                 return NotImplemented
         rule = _routing.front_rule_for[func]
         with _torch.no_torch_function():

@@ -11,6 +11,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.nn.attention.bias import CausalBias
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["OpOverload", "OpOverloadPacket", "tree_leaves", "tree_map_only"]
@@ -24,6 +25,7 @@ active_dispatch_modes = torch._C._len_torch_dispatch_stack
 any_autocast = torch._C._is_any_autocast_enabled
 assert_on_device = torch._assert_async
 safe_softmax = torch.ops.aten._safe_softmax  # gives 0 where every score is -inf
+attend_with_causal_bias = CausalBias._dispatch
 assume = torch._check
 
 
@@ -146,6 +148,11 @@ def l1_loss_weight() -> torch.Tensor | None:
 def implicit_softmax_dim(name: str, rank: int) -> int:
     """The axis that `F.softmax` and its kin take if they are given none. Warns as they do."""
     return torch.nn.functional._get_softmax_dim(name, rank, 5)  # type: ignore[attr-defined, no-any-return]
+
+
+def take_over_causal_bias(function: Callable[..., torch.Tensor]) -> None:
+    """Have `function` stand in for `attend_with_causal_bias`, to which it must pass every call on dense tensors."""
+    CausalBias._dispatch = staticmethod(function)  # type: ignore[method-assign]
 
 
 def run_eagerly(method: Any) -> None:

@@ -206,6 +206,20 @@ def test_upper_left_is_causal():
     testing.assert_close(sdpa(q, k, k, causal_upper_left(9, 7)), sdpa(q, k, k, is_causal=True))
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_lower_right_with_equal_bounds(is_compiled):
+    """Torch takes that for the upper left, as it may on dense tensors, which it still gets to handle."""
+
+    def run(q, k, bias):
+        return sdpa(q, k, k, attn_mask=bias)
+
+    run = torch.compile(run, fullgraph=True, backend="eager") if is_compiled else run
+    q, k, bias = rows([2, 5], 2).detach(), rows([5, 3], 2).detach(), causal_lower_right(5, 5)
+    testing.assert_close(run(q, k, bias), row_by_row(q, k, k, causal="end"))
+    q, k = q.to_dense(), k.to_dense()
+    torch.testing.assert_close(run(q, k, bias), definition(q, k, k, causal="end"))
+
+
 def test_the_batch_axis_need_not_come_first():
     q, k = rows(LENGTHS, 2), rows(KEY_LENGTHS, 2)
     mask, few = randn(B, 1, S, S), dense(B, 2, S, D)

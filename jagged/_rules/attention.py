@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from jagged import _routing, _torch
+from jagged import _torch
 from jagged._ops import attention as fused
 from jagged._ops.library import needs_history
 from jagged._pairs import PairTensor, implements_on_pairs
@@ -30,9 +30,6 @@ from jagged_kernels.operands import Weighting
 
 HEADS_FIRST = (0, 2)  # the batch and ragged axes of [B, H, j, D]
 
-# Left to itself, this class decides by the bounds: with equal ones, it takes the lower right for the upper left.
-_routing.guests.add((torch.nn.functional.scaled_dot_product_attention, CausalBias))
-
 
 @implements_on_pairs(OP)
 @implements(OP)
@@ -51,25 +48,62 @@ def scaled_dot_product_attention(
     causal = "start" if is_causal else None
     if attn_mask is None and 0 <= dropout_p < 1 and (size := _plain_head_size(query, key, value, enable_gqa)):
         return _on_rows(query, key, value, Weighting(size**-0.5 if scale is None else float(scale), causal, dropout_p))
+    return _in_general(func, (query, key, value, attn_mask), dropout_p, causal, None, scale, enable_gqa)
+
+
+def _with_causal_bias(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: CausalBias,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """Left to itself that class goes by the bounds: if they are equal, it takes the lower right for the upper left.
+
+    The front could claim such a call, but the compiler hands it to the class without asking.
+    """
+    if not (isinstance(query, JaggedTensor) or isinstance(key, JaggedTensor) or isinstance(value, JaggedTensor)):
+        return _torch.attend_with_causal_bias(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if is_causal:
+        raise ValueError(f"{OP}: pass either a CausalBias or is_causal=True, not both")
+    causal = "end" if attn_mask.variant == CausalVariant.LOWER_RIGHT else "start"
+    shape = attn_mask.seq_len_q, attn_mask.seq_len_kv
+    return _in_each_row((query, key, value, None), dropout_p, causal, shape, scale, enable_gqa)
+
+
+@torch.compiler.allow_in_graph
+def _in_each_row(*arguments: Any) -> torch.Tensor:
+    with _torch.no_torch_function():
+        return _in_general(torch.nn.functional.scaled_dot_product_attention, *arguments)
+
+
+_torch.take_over_causal_bias(_with_causal_bias)
+
+
+def _in_general(
+    func: Any,
+    tensors: Sequence[Any],
+    dropout_p: float,
+    causal: str | None,
+    causal_shape: Sequence[int] | None,
+    scale: float | None,
+    enable_gqa: bool,
+) -> torch.Tensor:
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"{OP}: dropout_p must lie in [0, 1], but it is {dropout_p}")
-
-    causal_shape = None
-    if isinstance(attn_mask, CausalBias):
-        if is_causal:
-            raise ValueError(f"{OP}: pass either a CausalBias or is_causal=True, not both")
-        causal = "end" if attn_mask.variant == CausalVariant.LOWER_RIGHT else "start"
-        causal_shape, attn_mask = (attn_mask.seq_len_q, attn_mask.seq_len_kv), None
-    *operands, mask = autocast(query, key, value, attn_mask)
+    *operands, mask = autocast(*tensors)
     masks = [] if mask is None else [mask]
     require_operands(operands, masks)
     if causal_shape is None and all(_is_within_features(x) for x in (*operands, mask)):
-        return _for_each_value(func, operands, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        return _for_each_value(func, operands, mask, dropout_p, bool(causal), scale=scale, enable_gqa=enable_gqa)
     shapes = shapes_of(func, operands, masks, enable_gqa)
     if causal_shape is not None:
         require_mask_fits(causal_shape, shapes, operands)
 
-    size, value_size = query.size(-1), value.size(-1)
+    size, value_size = operands[0].size(-1), operands[2].size(-1)
     weighting = Weighting(max(size, 1) ** -0.5 if scale is None else float(scale), causal, dropout_p)
     if not (0 < size <= fused.MAX_HEAD_SIZE and 0 < value_size <= fused.MAX_HEAD_SIZE and _fits_kernel(mask)):
         return attend_unfused(func, shapes, operands, masks, weighting)[0]
