@@ -14,16 +14,17 @@ The values of `s.mT` are those of `s`: see `layout.is_transposed`, or let `value
 A PairTensor is an instance of JaggedTensor, so a rule that takes both kinds must ask for it first.
 """
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Sequence
 from typing import Any, NoReturn, cast
 
 import torch
 
 from jagged import _layout, _lost_edits, _pairs_routing, _pairs_values, _tensor, _torch
 from jagged._arguments import require_side, require_size
-from jagged._pairs_layout import PAIR_AXES, Axis, PairLayout, needs_one_axis, pair_layout
+from jagged._pairs_layout import PAIR_AXES, Axis, PairLayout, pair_layout
 from jagged._pairs_routing import implements_on_pairs, unsupported_on_pairs
-from jagged._tensor import JaggedTensor, borrow, require_values, unwrap, wrap
+from jagged._tensor import JaggedTensor, Unreachable, borrow, require_values, unwrap, wrap
 
 __all__ = [
     "PairLayout",
@@ -37,6 +38,9 @@ __all__ = [
     "values_in",
     "wrap_pairs",
 ]
+
+# The origin of a copy that stands for a view.
+PART_OF_PAIRS = Unreachable("it is a part of a tensor with two ragged axes")
 
 
 def _one_axis_only(name: str) -> Any:
@@ -55,15 +59,11 @@ class PairTensor(JaggedTensor):
     _layout: PairLayout  # type: ignore[assignment]
 
     lengths, positions, inverse_offsets = map(_one_axis_only, ("lengths", "positions", "inverse_offsets"))
-    max_len = property(_one_axis_only("max_len"))
+    max_len, _offsets = (property(_one_axis_only(name)) for name in ("max_len", "a single set of offsets"))
 
     @staticmethod
-    def __new__(cls: type["PairTensor"], *args: Any, **kwargs: Any) -> NoReturn:
+    def __new__(cls: type["PairTensor"], *args: Any, **kwargs: Any) -> "PairTensor":
         raise TypeError("a JaggedTensor with two ragged axes comes from an operator, or from x.with_values()")
-
-    @property
-    def _offsets(self) -> NoReturn:  # type: ignore[override]
-        raise needs_one_axis("this operator")
 
     def _in_reading_order(self) -> PairLayout:
         self._layout.require_current()
@@ -132,22 +132,35 @@ class PairTensor(JaggedTensor):
         real, dense = values.new_ones((layout.count, *[1] * (values.dim() - 1)), dtype=torch.bool), padded(values)
         return torch.where(padded(real), dense, torch.as_tensor(padding_value).to(dense).expand_as(dense))
 
+    # What a compiled graph sees beside the values.
+    _pair_offsets = property(operator.attrgetter("_layout.pair_offsets"))
+    _line_offsets = property(operator.attrgetter("_layout.lines.offsets"))
+    _line_blank = property(operator.attrgetter("_layout.lines.blank"))
+    _column_offsets = property(operator.attrgetter("_layout.columns.offsets"))
+    _column_blank = property(operator.attrgetter("_layout.columns.blank"))
+
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         self._layout.require_current()
-        return ["_values", *_STRUCTURE], (self._layout.axes, self._origin)
+        names = ["_values", "_pair_offsets", "_line_offsets", "_line_blank", "_column_offsets", "_column_blank"]
+        return names, (self._layout.axes, self._origin is not None)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], form: Any, shape: Sequence[int], strides: Sequence[int]
     ) -> "PairTensor":
-        pairs, *offsets = (_layout.with_visible_edits(inner[name]) for name in list(_STRUCTURE)[:3])
-        axes, origin = form
-        totals, bounds = inner["_totals"].shape[:2], (shape[axes[1]], shape[axes[2]])
-        lines, columns = map(Axis.of, offsets, totals, bounds)
-        layout = PairLayout(pairs, shape[axes[0]], inner["_values"].size(0), lines, columns, axes)
-        x = PairTensor._around(inner["_values"], cast(Any, layout), shape, strides)
-        x._origin = origin
+        (axes, is_copy), values = form, inner["_values"]
+        lines, columns = (
+            Axis.around(_layout.with_visible_edits(inner[f"_{name}_offsets"]), inner[f"_{name}_blank"], shape[dim])
+            for name, dim in zip(("line", "column"), axes[1:], strict=True)
+        )
+        offsets = _layout.with_visible_edits(inner["_pair_offsets"])
+        x = build_pairs(values, PairLayout(offsets, shape[axes[0]], values.size(0), lines, columns, axes), strides)
+        if is_copy:
+            x._origin = PART_OF_PAIRS
         return x
+
+    def __coerce_tangent_metadata__(self) -> "PairTensor":
+        return self if self._origin is None else build_pairs(self._values, self._layout, self.stride())
 
     def __coerce_same_metadata_as_tangent__(self, form: Any, kind: type | None = None) -> "PairTensor | None":
         """A gradient in the order that a compiled backward pass was traced for."""
@@ -156,7 +169,7 @@ class PairTensor(JaggedTensor):
         return build_pairs(_pairs_values.swap(self._values, self._layout), self._layout.swapped(), self.stride())
 
     def _inner_tensors(self) -> list[torch.Tensor]:
-        return [getattr(self, name) for name in ("_values", *_STRUCTURE)]
+        return [getattr(self, name) for name in self.__tensor_flatten__()[0]]
 
     @classmethod
     def __torch_function__(
@@ -175,17 +188,6 @@ class PairTensor(JaggedTensor):
         if not all(issubclass(kind, (JaggedTensor, *_torch.TRACING_TENSORS)) for kind in types):
             return NotImplemented
         return _torch.below_autograd(_pairs_routing.dispatch, func, args, kwargs or {}, torch.is_grad_enabled())
-
-
-# What a compiled graph sees beside the values. The totals are the sizes of an empty tensor, so they can be symbolic.
-_STRUCTURE: dict[str, Callable[[PairTensor], torch.Tensor]] = {
-    "_pair_offsets": lambda x: x._layout.pair_offsets,
-    "_line_offsets": lambda x: x._layout.lines.offsets,
-    "_column_offsets": lambda x: x._layout.columns.offsets,
-    "_totals": lambda x: x._layout.pair_offsets.new_empty((x._layout.lines.total, x._layout.columns.total, 0)),
-}
-for _name, _read in _STRUCTURE.items():
-    setattr(PairTensor, _name, property(_read))
 
 
 def build_pairs(values: torch.Tensor, layout: PairLayout, strides: Sequence[int] | None = None) -> PairTensor:

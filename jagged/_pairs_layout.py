@@ -26,13 +26,22 @@ class Axis(NamedTuple):
     """One of the two ragged axes."""
 
     offsets: torch.Tensor
-    total: int
+    blank: torch.Tensor  # `[total, 0]`: a compiled graph can take the total as symbolic only if it is a tensor's size
     max_len: int
     version: int | None  # of the offsets, when the pairs were counted; None for a compiler's stand-in
 
     @staticmethod
+    def around(offsets: torch.Tensor, blank: torch.Tensor, max_len: int) -> "Axis":
+        return Axis(offsets, blank, max_len, None if _torch.is_traced(offsets) else _torch.version_of(offsets))
+
+    @staticmethod
     def of(offsets: torch.Tensor, total: int, max_len: int) -> "Axis":
-        return Axis(offsets, total, max_len, None if _torch.is_traced(offsets) else _torch.version_of(offsets))
+        blank = _offsets.cached(offsets, ("blank", total), lambda: offsets.new_empty((total, 0)))
+        return Axis.around(offsets, blank, max_len)
+
+    @property
+    def total(self) -> int:
+        return self.blank.size(0)
 
     def layout(self, axes: tuple[int, int] = STANDARD_AXES) -> Layout:
         """For a tensor that has only this ragged axis."""
@@ -58,7 +67,9 @@ class PairLayout(NamedTuple):
         """Code for one ragged axis asks for this or for `offsets`, and so cannot go on."""
         raise needs_one_axis("this operator")
 
-    offsets = max_len
+    @property
+    def offsets(self) -> NoReturn:
+        raise needs_one_axis("this operator")
 
     @property
     def is_transposed(self) -> bool:

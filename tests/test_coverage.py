@@ -22,7 +22,10 @@ EXCUSED = {
 }
 
 # These give no tensor, only raise, or are autograd's own calls.
-IN_TEST_PAIRS = "tolist equal allclose detach_ new_empty_strided __deepcopy__ __reduce_ex__"
+IN_TEST_PAIRS = """
+    tolist equal allclose detach_ __deepcopy__ __reduce_ex__ new_empty new_zeros new_ones new_full
+    _local_scalar_dense _is_any_true _is_all_true
+"""
 
 
 class Recorder:

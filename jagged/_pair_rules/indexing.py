@@ -4,7 +4,7 @@ Feature axes and single rows give views. Any other part is a copy, which refuses
 """
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -13,6 +13,7 @@ from jagged._arguments import positive_dim
 from jagged._pair_rules import views
 from jagged._pair_rules.pointwise import pointwise_in_place
 from jagged._pairs import (
+    PART_OF_PAIRS,
     PairLayout,
     PairTensor,
     implements_on_pairs,
@@ -27,16 +28,18 @@ from jagged._routing import name_of
 from jagged._rules import indexing as one_axis
 from jagged._rules.slicing import checked_slice, is_whole
 from jagged._rules.structure import ALL, require_lengths, require_readable
-from jagged._tensor import JaggedTensor, Unreachable, build, mutate, unwrap, wrap
+from jagged._tensor import JaggedTensor, build, mutate, unwrap, wrap
 
 Entries = list[tuple[int, Any]]
-
-_COPY = Unreachable("it is a part of a tensor with two ragged axes")
 
 
 def _featureless(axis: Axis) -> JaggedTensor:
     """A tensor without memory, to learn what an operator on one ragged axis makes of these rows."""
-    return build(axis.offsets.new_empty((axis.total, 0)), axis.layout())
+    return build(axis.blank, axis.layout())
+
+
+def _indexed(func: Any, x: JaggedTensor, index: Any) -> JaggedTensor:
+    return cast(JaggedTensor, one_axis.getitem(func, x, index))
 
 
 def _at(x: PairTensor, rows: torch.Tensor, lines: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
@@ -44,20 +47,25 @@ def _at(x: PairTensor, rows: torch.Tensor, lines: torch.Tensor, columns: torch.T
     return unwrap(x).index_select(0, layout.pair_offsets[rows] + lines * layout.columns.offsets.diff()[rows] + columns)
 
 
+def _standing_for_view(x: PairTensor, copy: JaggedTensor) -> JaggedTensor:
+    """The copy refuses edits. One that is made through its values or a row raises at the next use of `x`."""
+    copy._origin, copy._values = PART_OF_PAIRS, _lost_edits.watch(x._values, copy._values)
+    return copy
+
+
 def _pick_rows(func: Any, x: PairTensor, where: slice | torch.Tensor) -> PairTensor:
     layout = x._layout
+    where = torch.arange(layout.rows, device="cpu")[where] if isinstance(where, slice) else where
     parts = _featureless(layout.lines), _featureless(layout.columns), wrap(unwrap(x), layout.by_matrix())
-    lines, columns, matrices = (one_axis.getitem(func, part, where) for part in parts)
-    picked = pair_layout(name_of(func), lines._layout, columns._layout, layout.axes)  # type: ignore[attr-defined]
-    return wrap_pairs(unwrap(matrices), picked)  # type: ignore[arg-type]
+    lines, columns, matrices = (_indexed(func, part, where) for part in parts)
+    return wrap_pairs(unwrap(matrices), pair_layout(name_of(func), lines._layout, columns._layout, layout.axes))
 
 
 def _slice_ragged(func: Any, x: PairTensor, dim: int, where: slice) -> PairTensor:
     layout = x._layout.running_along(dim)
     parts = _featureless(layout.columns), wrap(values_in(x, layout), layout.by_line())
-    columns, lines = (one_axis.getitem(func, part, (ALL, where)) for part in parts)
-    sliced = pair_layout(name_of(func), layout.lines.layout(), columns._layout, layout.axes)  # type: ignore[attr-defined]
-    return wrap_pairs(unwrap(lines), sliced)  # type: ignore[arg-type]
+    columns, lines = (_indexed(func, part, (ALL, where)) for part in parts)
+    return wrap_pairs(unwrap(lines), pair_layout(name_of(func), layout.lines.layout(), columns._layout, layout.axes))
 
 
 def _select_ragged(func: Any, x: PairTensor, dim: int, index: int) -> JaggedTensor:
@@ -74,19 +82,19 @@ def _select_ragged(func: Any, x: PairTensor, dim: int, index: int) -> JaggedTens
 def _apply_views(func: Any, x: PairTensor, entries: Entries) -> tuple[PairTensor, dict[int, Any]]:
     """Take the part of an index that gives a view of the features. Return it, and what is left, by axis."""
     basic: list[Any] = []
-    left, dim = {}, 0
+    left: dict[int, Any] = {}
+    dim = 0
     for axis, entry in entries:
         if isinstance(entry, torch.Tensor):
             if type(entry) is not torch.Tensor or entry.dim() != 1 or axis in x._layout.axes[1:]:
                 raise unsupported_on_pairs(func, "with a tensor index, other than a vector for the batch or a feature")
-            left[dim], entry = entry, ALL
+            left[dim] = entry
         elif entry is not None and axis in x._layout.axes:
-            entry = checked_slice(name_of(func), entry) if isinstance(entry, slice) else entry
-            if not (isinstance(entry, slice) and is_whole(entry, x.size(axis))):
-                left[dim] = entry
-            entry = ALL
-        basic.append(entry)
-        dim += entry is None or isinstance(entry, slice)
+            where = checked_slice(name_of(func), entry) if isinstance(entry, slice) else entry
+            if not (isinstance(where, slice) and is_whole(where, x.size(axis))):
+                left[dim] = where
+        basic.append(ALL if dim in left or (entry is not None and axis in x._layout.axes) else entry)
+        dim += basic[-1] is None or isinstance(basic[-1], slice)
     if sum(isinstance(entry, torch.Tensor) for entry in left.values()) > 1:
         raise unsupported_on_pairs(func, "with several tensor indices")
     return x[tuple(basic)], left  # type: ignore[return-value]
@@ -144,9 +152,7 @@ def getitem(func: Any, x: Any, index: Any) -> torch.Tensor:
             part = _select_ragged(func, part, dim, positions[dim])
         else:
             return _lost_edits.watch(x._values, one_axis.getitem(func, part, (*[ALL] * dim, positions[dim])))
-    if stands_for_view:
-        part._origin = _COPY
-    return part
+    return _standing_for_view(x, part) if stands_for_view else part
 
 
 @implements_on_pairs("__setitem__", dispatch=False)
@@ -197,6 +203,4 @@ def diagonal(func: Any, x: PairTensor, offset: int = 0, dim1: int = 0, dim2: int
         along = Axis.of(_offsets.from_host(host, x.device), int(host[-1]), bound)
     rows, positions = _pairs_values.rows_and_positions(along)
     values = _at(x, rows, positions + skips[0], positions + skips[1])
-    result = wrap(values, along.layout((layout.removing(dims).axes[0], x.dim() - 2)))
-    result._origin = _COPY
-    return result
+    return _standing_for_view(x, wrap(values, along.layout((layout.removing(dims).axes[0], x.dim() - 2))))

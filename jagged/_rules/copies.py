@@ -107,6 +107,8 @@ def is_shared(func: Any, x: JaggedTensor) -> bool:
 def set_data(func: Any, x: torch.Tensor, data: torch.Tensor) -> None:
     if not (isinstance(x, JaggedTensor) and isinstance(data, JaggedTensor)):
         raise ValueError("`.data` cannot turn a dense tensor into a JaggedTensor or back; assign the tensor itself")
+    if type(data) is not type(x):
+        raise ValueError("`.data` cannot change the number of ragged axes; assign the tensor itself")
     func(x, data)
     x._values, x._layout, x._origin = data._values, data._layout, data._origin and data._origin.detached()
 
