@@ -59,7 +59,9 @@ def reached_by(cases, routing=_routing):
 
 
 def test_every_rule_has_a_case():
-    unreached = {*_routing.front_rules, *_routing.dispatch_rules} - reached_by(TABLE)
+    unreached = {*_routing.front_rules, *_routing.dispatch_rules} - reached_by(
+        case for case in TABLE if case.family != "pairs"
+    )
     excused = {name for names in EXCUSED.values() for name in names.split()}
     assert unreached <= excused, f"add cases to tests/cases/ for: {' '.join(sorted(unreached - excused))}"
     assert excused <= unreached, f"these need no excuse: {' '.join(sorted(excused - unreached))}"

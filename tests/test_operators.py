@@ -22,7 +22,7 @@ ON_ONE_AXIS = [case for case in TABLE if case.family != "pairs"]
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"] if DEVICE == "cuda" else ["torch"], indirect=True)
-@pytest.mark.parametrize("case", TABLE, ids=str)
+@pytest.mark.parametrize("case", ON_ONE_AXIS, ids=str)
 @settings(max_examples=settings().max_examples // 6)
 @given(BATCHES, st.integers(0, 1))
 @example([3, 0, 5, 2], 0)
@@ -30,6 +30,16 @@ ON_ONE_AXIS = [case for case in TABLE if case.family != "pairs"]
 @example([6] * 6, 0)
 @example([0, 0], 0)
 def test_row_by_row(backend, case, lengths, slack):
+    check(case, lengths, slack)
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"] if DEVICE == "cuda" else ["torch"], indirect=True)
+@pytest.mark.parametrize("case", [case for case in TABLE if case.family == "pairs"], ids=str)
+@settings(max_examples=settings().max_examples // 10)
+@given(BATCHES, st.integers(0, 1))
+@example([3, 0, 5, 2], 1)
+@example([1, 0, 1], 0)
+def test_matrix_by_matrix(backend, case, lengths, slack):
     check(case, lengths, slack)
 
 

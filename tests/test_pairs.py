@@ -53,7 +53,7 @@ def test_rows_never_see_each_other(data):
     torch.testing.assert_close(other_rows(x, z), clean, rtol=0, atol=0)
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="test_row_by_row runs the compiled kernels")
+@pytest.mark.skipif(DEVICE == "cuda", reason="test_matrix_by_matrix runs the compiled kernels")
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
 @pytest.mark.parametrize(
     "case",

@@ -103,7 +103,7 @@ CASES = [
         s.sum((-1, -2)), s.mT.sum((2, 3), keepdim=True), s.mean(1), o.var(-1, keepdim=True), o.max(3), F.glu(o)
         F.linear(o, m, v), F.layer_norm(o, [6], v), F.rms_norm(o, [6]), o.index_select(3, picks), o[..., picks]
         F.embedding(g, m).permute(0, 3, 1, 2), m[g], m[:, g].movedim(0, 1), F.one_hot(g, 6), torch.isin(g, picks)
-        torch.bucketize(s, v.detach().sort().values), aten.embedding(m, g), o.unflatten(3, (2, 3)).triu()
+        torch.bucketize(o, v.detach().sort().values), aten.embedding(m, g), o.unflatten(3, (2, 3)).triu()
         torch.cat([s, s * 2], 1), torch.concat([o, o], -1), torch.concatenate([q, q.mT], 1), torch.stack([q, q.mT], -1)
     """),
     # Views, parts and copies
