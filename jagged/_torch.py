@@ -26,6 +26,7 @@ any_autocast = torch._C._is_any_autocast_enabled
 assert_on_device = torch._assert_async
 safe_softmax = torch.ops.aten._safe_softmax  # gives 0 where every score is -inf
 attend_with_causal_bias = CausalBias._dispatch
+native_attention = torch._native_multi_head_attention
 assume = torch._check
 
 

@@ -366,6 +366,14 @@ def test_a_second_derivative_is_refused(heads):
         torch.autograd.grad((grad * q).sum(), q)
 
 
+def test_the_unfused_route_has_a_second_derivative():
+    def run(values, bias):
+        q = jagged.from_lengths(values, [2, 0, 3])
+        return sdpa(q, q, q, bias, is_causal=True).values()
+
+    assert torch.autograd.gradgradcheck(run, (dense(5, 2), dense(3, 3)), fast_mode=True, nondet_tol=1e-12)
+
+
 @pytest.mark.parametrize("edited", ["operand", "result", "offsets"])
 def test_an_edit_before_the_backward_pass_is_seen(edited):
     q = rows(LENGTHS, 2) * 1

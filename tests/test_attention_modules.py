@@ -214,7 +214,16 @@ def test_decoders(mode):
     check_stack(whole, mode, lambda x, z, rows: whole(z, x, tgt_mask=causal(x.size(1))))
 
 
-@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize("masks", [(), ("src_key_padding_mask",), ("src_mask", "src_key_padding_mask")], ids=str)
+def test_the_fast_path_that_the_compiler_takes(masks):
+    layer = prepared(nn.TransformerEncoderLayer(C, H, activation="gelu", norm_first=True, **LAYER)).eval()
+    x, given = rows(LENGTHS).detach(), {"src_mask": randn(7, 7), "src_key_padding_mask": randn(B, 7)}
+    given = {name: given[name] for name in masks}
+    with torch.no_grad():
+        testing.assert_close(torch.compile(layer, fullgraph=True, backend="eager")(x, **given), layer(x, **given))
+
+
+@WEIGHTS
 def test_autocast(need_weights):
     module = nn.MultiheadAttention(C, H, batch_first=True, add_bias_kv=True).to(DEVICE)
     x, hidden = rows(LENGTHS).float(), hidden_keys()

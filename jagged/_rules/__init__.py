@@ -26,5 +26,6 @@ from jagged._rules import (  # noqa: F401
     scans,
     slicing,
     sorting,
+    transformer,
     views,
 )

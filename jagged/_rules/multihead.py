@@ -1,7 +1,6 @@
 """`nn.MultiheadAttention`, and through it the Transformer classes.
 
-Torch's own spelling merges the batch axis with the heads, and sizes its masks by the bound. Its fast paths decline
-any tensor that has a `__torch_function__`.
+Torch's own spelling merges the batch axis with the heads, and sizes its masks by the bound.
 """
 
 import math
@@ -89,12 +88,6 @@ def multi_head_attention(
             attention = (attention.mean(1) if average_attn_weights else attention).to(mixed.dtype)
             attention = _rolled(attention, -extra) if extra and masks else attention
     return _project_out(mixed, out_proj_weight, out_proj_bias), attention if need_weights else None
-
-
-@implements("_nested_tensor_from_mask_left_aligned", dispatch=False)
-def declines_nesting(func: Any, src: torch.Tensor, mask: torch.Tensor) -> bool:
-    """`nn.TransformerEncoder` asks this before it looks at the type of its input."""
-    return False
 
 
 def _require_inputs(func: Any, inputs: Sequence[torch.Tensor], width: int, heads: int) -> None:
