@@ -22,7 +22,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from jagged_kernels import tuning
 
 Pointer: TypeAlias = torch.Tensor | TensorDescriptor | tuple[torch.Tensor, ...] | None
-Number: TypeAlias = "float | tuple[Number, ...]"
+Number: TypeAlias = float | tuple["Number", ...]
 
 TRITON_DTYPES = {
     torch.bool: tl.uint8,
