@@ -24,11 +24,17 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: 
             raise _routing.unsupported(func)
         return result
     result = run_rule(entry.rule, func, args, kwargs) if kwargs else entry.rule(func, *args)
-    if recording and entry.derivative is not Builtin.ABSENT:
+    if recording and entry.derivative is not Builtin.ABSENT and not _is_plain_view(func, entry, args, result):
         tracked = [operand for operand in _tensors_in((*args, *kwargs.values())) if operand.requires_grad]
         if tracked:
             _require_sound_derivative(func, entry.derivative, tracked, result)
     return result
+
+
+def _is_plain_view(func: Any, entry: _routing.DispatchRule, args: Sequence[Any], result: Any) -> bool:
+    """A view on the same rows, whose derivative is sound. Models make many, so this spares them the general test."""
+    is_view = func.is_view and entry.derivative is Builtin.SOUND_WITHIN_ROWS and isinstance(result, Wrapper)
+    return is_view and result._layout.offsets is args[0]._layout.offsets
 
 
 def _tensors_in(items: Sequence[Any]) -> list[torch.Tensor]:

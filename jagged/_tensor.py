@@ -9,6 +9,7 @@ from jagged import _calls, _layout, _lost_edits, _printing, _routing, _torch
 from jagged._arguments import require_side, require_size, require_tensor
 from jagged._layout import STANDARD_AXES, Layout
 from jagged._ops import indices, padding
+from jagged._shortcut import Shortcut
 from jagged._wrapper import Wrapper
 
 if TYPE_CHECKING:
@@ -54,6 +55,8 @@ class JaggedTensor(Wrapper):
     """
 
     _origin: "Origin | Unreachable | None" = None  # set on a slice that had to be copied, and on its views
+    _shortcut: Shortcut | None = None
+    _retains_late = False  # `retain_grad` came after the shortcut was taken
 
     @staticmethod
     def __new__(
@@ -198,8 +201,9 @@ class JaggedTensor(Wrapper):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if not all(issubclass(kind, (JaggedTensor, *_torch.TRACING_TENSORS)) for kind in types):
-            return NotImplemented
+        for kind in types:
+            if kind is not JaggedTensor and not issubclass(kind, (JaggedTensor, *_torch.TRACING_TENSORS)):
+                return NotImplemented
         return _torch.below_autograd(_calls.dispatch, func, args, kwargs or {}, torch.is_grad_enabled())
 
 
@@ -248,18 +252,52 @@ def wrap(values: torch.Tensor, layout: Layout) -> JaggedTensor:
     return _apply_wrap(values, layout) if values.requires_grad else build(values, layout)
 
 
+def wrap_result(values: torch.Tensor, layout: Layout) -> JaggedTensor:
+    """`wrap`, with a shortcut, for a new tensor that the rule uses for nothing else."""
+    if not values.requires_grad:
+        return build(values, layout)
+    return with_shortcut(_apply_wrap(values, layout), values)
+
+
+def with_shortcut(x: JaggedTensor, values: torch.Tensor) -> JaggedTensor:
+    if type(values) is torch.Tensor and type(x) is JaggedTensor:  # a compiler drops the crossings itself
+        x._shortcut = Shortcut(x, values)
+    return x
+
+
+def shortcut_of(x: JaggedTensor) -> torch.Tensor | None:
+    """The values with `x`'s history, if they can be had without a crossing."""
+    return x._shortcut.take(x) if x._shortcut is not None and torch.is_grad_enabled() else None
+
+
+def view_with_shortcut(x: JaggedTensor, values: torch.Tensor, layout: Layout, *call: Any) -> JaggedTensor:
+    """The view of `x` that `call`, a method and its arguments, makes. `values` are that view of `shortcut_of(x)`."""
+    view = _apply_view(values, layout, (x, *call))
+    _torch.allow_edits_like(view, x)
+    view._shortcut = Shortcut(view, values)
+    return view
+
+
+def wrap_gradient(grad: torch.Tensor, layout: Layout) -> JaggedTensor:
+    grad = torch.zeros_like(grad) if _torch.is_zero_tensor(grad) else grad.resolve_conj().resolve_neg()
+    return wrap(grad, layout) if torch.is_grad_enabled() else build(grad, layout)
+
+
 def borrow(values: torch.Tensor, layout: Layout) -> JaggedTensor:
     """Wrap values that live on elsewhere. If they have history, an edit that it would miss is an error."""
     values = values.resolve_conj().resolve_neg()
     if is_recorded(values) or _torch.in_forward_ad():
-        return _Borrow.apply(values, layout)
+        return _apply_borrow(values, layout)
     return build(Wrapper._plain(values).detach(), layout)
 
 
 def unwrap(x: JaggedTensor) -> torch.Tensor:
     """The values with `x`'s history, for a rule to read. Neither edit them nor hand out a view of them."""
     make_current(x)
-    return _apply_unwrap(x) if x.requires_grad and torch.is_grad_enabled() else x._values
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return x._values
+    values = None if torch.compiler.is_dynamo_compiling() else shortcut_of(x)
+    return _apply_unwrap(x) if values is None else values
 
 
 def make_current(x: JaggedTensor) -> None:
@@ -341,6 +379,21 @@ class _Wrap(torch.autograd.Function):
         return gradient_values(grad, *ctx.form), None
 
 
+class _View(torch.autograd.Function):
+    """To torch a view like any other, which edits pass through; but its gradient goes to the values' view."""
+
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, layout: Layout, call: tuple[Any, ...]) -> JaggedTensor:
+        ctx.form = layout, values.shape
+        view = _torch.view_without_dispatch(*call)
+        view._values, view._layout = values.detach(), layout
+        return view
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return gradient_values(grad, *ctx.form), None, None
+
+
 class _Borrow(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, layout: Layout) -> torch.Tensor:
@@ -351,7 +404,12 @@ class _Borrow(torch.autograd.Function):
             ctx.probe = _torch.version_probe(Wrapper._plain(values))
             ctx.version = _torch.version_of(ctx.probe)
         # torch refuses to edit a view that was made inside a Function.
-        return torch.ops.aten.alias.default(build(Wrapper._plain(values).detach(), layout))
+        whole = build(Wrapper._plain(values).detach(), layout)
+        if type(values) is not torch.Tensor:  # a compiler must see it
+            return torch.ops.aten.alias.default(whole)
+        view = _torch.view_without_dispatch(whole)
+        view._values, view._layout = whole._values, layout
+        return view
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
@@ -371,8 +429,7 @@ class _Unwrap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        grad = torch.zeros_like(grad) if _torch.is_zero_tensor(grad) else grad.resolve_conj().resolve_neg()
-        return wrap(grad, ctx.layout) if torch.is_grad_enabled() else build(grad, ctx.layout)
+        return wrap_gradient(grad, ctx.layout)
 
 
 class _UnwrapView(_Unwrap):
@@ -399,6 +456,6 @@ class _Rebase(torch.autograd.Function):
         return torch.zeros_like(grad) if ctx.is_view else None, gradient_values(grad, *ctx.form)
 
 
-_apply_wrap, _apply_unwrap = _torch.direct_apply(_Wrap), _torch.direct_apply(_Unwrap)
+_apply_wrap, _apply_unwrap, _apply_view, _apply_borrow = map(_torch.direct_apply, (_Wrap, _Unwrap, _View, _Borrow))
 torch.compiler.allow_in_graph(JaggedTensor)
 _torch.run_eagerly(JaggedTensor.__torch_function__)

@@ -1,6 +1,7 @@
 """Every private PyTorch API that the package relies on. `tests/test_torch.py` pins their behaviour."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ __all__ = ["OpOverload", "OpOverloadPacket", "tree_leaves", "tree_map_only"]
 
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 
+_autograd: Any = torch._C._autograd
+_EDITABLE = _autograd.CreationMeta.DEFAULT
 no_torch_function = torch._C.DisableTorchFunctionSubclass
 torch_function_on = torch._C._EnableTorchFunction
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
@@ -63,8 +66,31 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
 
 def refuses_edits(tensor: torch.Tensor) -> bool:
     """Whether `tensor` is a view whose in-place edits autograd cannot follow."""
-    autograd: Any = torch._C._autograd
-    return tensor._is_view() and autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT
+    return tensor._is_view() and _autograd._get_creation_meta(tensor) != _EDITABLE
+
+
+def view_without_dispatch(wrapper: torch.Tensor, method: Callable[..., torch.Tensor] | None = None, *args: Any) -> Any:
+    """A view of a wrapper, with its class but none of its attributes, made in C++ from its sizes and strides alone."""
+    replays = torch._C._is_view_replay_enabled()
+    torch._C._set_view_replay_enabled(True)  # or an edit would make torch repeat the last step with `as_strided`
+    try:
+        with torch._C._DisableTorchDispatch():
+            return (wrapper if method is None else method(wrapper, *args)).as_subclass(type(wrapper))
+    finally:
+        torch._C._set_view_replay_enabled(replays)
+
+
+def allow_edits_like(view: torch.Tensor, source: torch.Tensor) -> None:
+    """Lift the ban on edits that torch lays on a view made in a Function, unless its `source` is under one."""
+    if not refuses_edits(source):
+        _autograd._set_creation_meta(view, _EDITABLE)
+
+
+def stored_grad(tensor: torch.Tensor) -> torch.Tensor | None:
+    """`tensor.grad`, without the warning that it is no leaf."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The .grad attribute")
+        return tensor.grad
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:

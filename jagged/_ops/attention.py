@@ -88,28 +88,19 @@ def _run_backward(
     return launchers.attention_bwd(call, out, statistics, grad)
 
 
-def forward_and_save(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, setup: Setup) -> Any:
-    """The result and the statistics, for a Function whose backward pass calls `gradients`."""
-    tensors, ctx.numbers = setup
-    results = run_forward(q, k, v, *tensors, *ctx.numbers)
-    save(ctx, q, k, v, *results, *tensors)
-    return results
-
-
-@on_saved_backend
-def gradients(ctx: Any, grad: torch.Tensor) -> Any:
-    run = _Gradients.apply if torch.is_grad_enabled() else _run_backward
-    return run(grad, *ctx.saved_tensors, *ctx.numbers)
-
-
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, setup: Setup) -> Any:
-        return forward_and_save(ctx, q, k, v, setup)[0]
+        tensors, ctx.numbers = setup
+        out, statistics = run_forward(q, k, v, *tensors, *ctx.numbers)
+        save(ctx, q, k, v, out, statistics, *tensors)
+        return out
 
     @staticmethod
+    @on_saved_backend
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return *gradients(ctx, grad), None
+        run = _Gradients.apply if torch.is_grad_enabled() else _run_backward
+        return *run(grad, *ctx.saved_tensors, *ctx.numbers), None
 
 
 class _Gradients(torch.autograd.Function):

@@ -11,6 +11,7 @@ from jagged._rules import (  # noqa: F401
     embedding_bag,
     features,
     gather,
+    gradients,
     indexing,
     losses,
     masks,

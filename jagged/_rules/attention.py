@@ -25,7 +25,7 @@ from jagged._rules.attention_weights import attend_unfused
 from jagged._rules.broadcasting import align, per_value, values_at_rank
 from jagged._rules.dtypes import autocast, autocast_dtype
 from jagged._rules.features import trailing_features
-from jagged._tensor import JaggedTensor, build, gradient_values, make_current, wrap
+from jagged._tensor import JaggedTensor, unwrap, wrap, wrap_result
 from jagged_kernels.operands import Weighting
 
 HEADS_FIRST = (0, 2)  # the batch and ragged axes of [B, H, j, D]
@@ -147,41 +147,10 @@ def _plain_head_size(query: Any, key: Any, value: Any, enable_gqa: bool) -> int:
 
 
 def _on_rows(query: JaggedTensor, key: JaggedTensor, value: JaggedTensor, weighting: Weighting) -> JaggedTensor:
-    make_current(query)
-    make_current(key)
-    make_current(value)
-    queries, keys, offsets = query._layout, key._layout, query._offsets
+    queries, keys, offsets, q = query._layout, key._layout, query._offsets, unwrap(query)
     key_offsets = offsets if keys.offsets is offsets else key._offsets
-    setup = fused.set_up(query._values, offsets, key_offsets, queries.max_len, keys.max_len, weighting)
-    if needs_history(query, key, value):
-        return _apply_on_rows(query, key, value, setup)[0]
-    return build(fused.attention(query._values, key._values, value._values, setup), queries)
-
-
-class _OnRows(torch.autograd.Function):
-    """Unwraps, attends and wraps in one node where five would take several times the host's time.
-
-    The saved operands have no history. The statistics are an output so that they have, and a second derivative
-    finds its way to the node that refuses it.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, query: JaggedTensor, key: JaggedTensor, value: JaggedTensor, setup: fused.Setup) -> Any:
-        out, statistics = fused.forward_and_save(ctx, query._values, key._values, value._values, setup)
-        ctx.set_materialize_grads(False)
-        ctx.form = query._layout, key._layout, value._layout, out.shape
-        return build(out, query._layout), statistics
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor | None, unused: None) -> Any:
-        if grad is None:
-            return None, None, None, None
-        queries, keys, values, shape = ctx.form
-        dq, dk, dv = fused.gradients(ctx, gradient_values(grad, queries, shape))
-        return wrap(dq, queries), wrap(dk, keys), wrap(dv, values), None
-
-
-_apply_on_rows = _torch.direct_apply(_OnRows)
+    setup = fused.set_up(q, offsets, key_offsets, queries.max_len, keys.max_len, weighting)
+    return wrap_result(fused.attention(q, unwrap(key), unwrap(value), setup), queries)
 
 
 def _is_within_features(x: Any) -> bool:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd.graph import get_gradient_edge
 
 from jagged import _torch
 from jagged._pairs import implements_on_pairs
 from jagged._routing import implements
-from jagged._tensor import JaggedTensor, gradient_values, unwrap
+from jagged._rules.gradients import gradient_edge, retain_grad, taken_shortcut
+from jagged._tensor import JaggedTensor, gradient_values, unwrap, wrap_gradient
 
 
 def _listed(items: Any) -> list[Any]:
@@ -52,7 +52,7 @@ def _require_fit(output: JaggedTensor, grad: torch.Tensor) -> None:
 
 
 def _edges(inputs: Sequence[Any]) -> list[Any]:
-    return [get_gradient_edge(tensor) if isinstance(tensor, JaggedTensor) else tensor for tensor in inputs]
+    return [gradient_edge(tensor) if isinstance(tensor, JaggedTensor) else tensor for tensor in inputs]
 
 
 @implements_on_pairs("backward", dispatch=False)
@@ -65,7 +65,7 @@ def backward(func: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
         inputs = _listed(kwargs["inputs"])
         for tensor in inputs:
             if isinstance(tensor, JaggedTensor):
-                tensor.retain_grad()
+                retain_grad(torch.Tensor.retain_grad, tensor)
         kwargs["inputs"] = _edges(inputs)
     with _torch.torch_function_on():
         torch.autograd.backward(outputs, grads, *args[1:], **kwargs)
@@ -82,6 +82,10 @@ def grad(
     edges = _edges(tensors)
     with _torch.torch_function_on():
         found = func(outputs, edges, grads, **kwargs)
+    found = tuple(
+        wrap_gradient(gradient, tensor._layout) if gradient is not None and taken_shortcut(tensor) else gradient
+        for tensor, gradient in zip(tensors, found, strict=True)
+    )
     if materialize_grads:
         found = tuple(
             torch.zeros_like(tensor, requires_grad=kwargs.get("create_graph", False)) if gradient is None else gradient

@@ -95,6 +95,7 @@ def on_both_parts(func: Any, x: JaggedTensor, *args: Any) -> Any:
 
 @dispatch_rule("detach_", derivative=Builtin.ABSENT)
 def detach_in_place(func: Any, x: JaggedTensor) -> JaggedTensor:
+    x._shortcut = None  # which would keep the history alive
     return x
 
 
@@ -110,6 +111,8 @@ def set_data(func: Any, x: torch.Tensor, data: torch.Tensor) -> None:
     if type(data) is not type(x):
         raise ValueError("`.data` cannot change the number of ragged axes; assign the tensor itself")
     func(x, data)
+    if x._shortcut is not None:
+        x._shortcut.version = -1  # its values are no longer these
     x._values, x._layout, x._origin = data._values, data._layout, data._origin and data._origin.detached()
 
 

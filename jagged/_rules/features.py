@@ -10,7 +10,7 @@ from jagged._arguments import positive_dim
 from jagged._routing import implements, unsupported
 from jagged._rules.axes import DimArgument, implements_along, one_operand, several_operands
 from jagged._rules.broadcasting import align, require_only_first, wrap_all
-from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged._tensor import JaggedTensor, unwrap, wrap, wrap_result
 
 _FFTS = " ".join(f"fft_{name}" for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"))
 _ALONG = [
@@ -37,7 +37,7 @@ def _on_last_axes(count: int, func: Any, x: JaggedTensor, args: Sequence[Any], k
     if count > trailing_features(x):
         raise unsupported(func, "when the last axes, on which it acts, include the batch or the ragged axis")
     result = func(unwrap(x), *args, **kwargs)
-    return wrap(result, layout) if type(result) is torch.Tensor else wrap_all(result, layout)
+    return wrap_result(result, layout) if type(result) is torch.Tensor else wrap_all(result, layout)
 
 
 def last_axes(count: int, func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from jagged._ops.combine import combine, fused_dtype
 from jagged._routing import POINTWISE, POINTWISE_IN_PLACE, Builtin, front_rules, implements, name_of, unsupported
 from jagged._rules.broadcasting import CrossedAxes, align, align_call, as_pairs, common_layout, place_dense, wrap_all
-from jagged._tensor import JaggedTensor, borrow, build, mutate, unwrap, wrap
+from jagged._tensor import JaggedTensor, borrow, build, mutate, unwrap, wrap_result
 
 _SOUND = Builtin.SOUND_WITHIN_ROWS
 
@@ -58,7 +58,9 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     if type(result) is not torch.Tensor:
         return wrap_all(result, layout)
     # Dropout in evaluation, for one, returns its operand; a second wrapper would hide that they alias.
-    return args[0] if args and result is operands[0] and type(args[0]) is JaggedTensor else wrap(result, layout)
+    if args and result is operands[0] and type(args[0]) is JaggedTensor:
+        return args[0]
+    return wrap_result(result, layout)
 
 
 @implements(
@@ -116,7 +118,7 @@ def _fused(func: Any, op: str, x: JaggedTensor, dense: torch.Tensor) -> JaggedTe
     values, features = unwrap(x), placed.shape[2:]
     if features != shape[1:] and any(b != 1 and a != b for a, b in zip(shape[1:], features, strict=True)):
         values = values.expand(shape[0], *torch.broadcast_shapes(shape[1:], features))
-    return wrap(combine(values, placed, x._offsets, op, placement, dtype, layout.max_len), layout)
+    return wrap_result(combine(values, placed, x._offsets, op, placement, dtype, layout.max_len), layout)
 
 
 @implements("where", derivative=_SOUND)

@@ -14,7 +14,7 @@ from jagged._routing import name_of, unsupported
 from jagged._rules.contraction import contract, implements_product, in_one_dtype
 from jagged._rules.features import last_axes, trailing_features
 from jagged._rules.terms import unnamed
-from jagged._tensor import JaggedTensor, is_recorded, unwrap, wrap
+from jagged._tensor import JaggedTensor, is_recorded, unwrap, wrap, wrap_result
 from jagged._wrapper import Wrapper
 
 
@@ -138,7 +138,7 @@ def _require_addable(op: str, addend: torch.Tensor, product: torch.Tensor) -> No
 def linear(func: Any, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
     is_shared = not (isinstance(weight, Wrapper) or isinstance(bias, Wrapper))
     if is_shared and type(input) is JaggedTensor and input._values.dim() > max(input._layout.axes):
-        return wrap(func(unwrap(input), weight, bias), input._layout)
+        return wrap_result(func(unwrap(input), weight, bias), input._layout)
     if not isinstance(input, Wrapper) or not is_shared:
         raise unsupported(func, "other than as its first operand")
     if weight.dim() not in (1, 2):

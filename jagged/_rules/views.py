@@ -4,6 +4,7 @@ A view with one output goes through dispatch, so that autograd knows it for a vi
 in-place edits through it. A view whose built-in derivative would allocate a padded tensor is taken at the front.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -20,7 +21,16 @@ from jagged._routing import Builtin, front_rules, implements, name_of, unsupport
 from jagged._rules.axes import require_features
 from jagged._rules.rows import row_of, rows_of
 from jagged._rules.structure import derived_layout, require_lengths
-from jagged._tensor import JaggedTensor, borrow, build, is_recorded, unwrap
+from jagged._tensor import (
+    JaggedTensor,
+    borrow,
+    build,
+    is_recorded,
+    shortcut_of,
+    unwrap,
+    view_with_shortcut,
+    with_shortcut,
+)
 
 view_rule = functools.partial(implements, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
 front_rule = functools.partial(implements, dispatch=False)
@@ -29,9 +39,11 @@ front_rule = functools.partial(implements, dispatch=False)
 def view_of(
     x: JaggedTensor, values: torch.Tensor, layout: Layout | None = None, strides: Sequence[int] | None = None
 ) -> JaggedTensor:
-    # Torch makes a view share its base's version counter, which an inference tensor cannot.
-    with _offsets.counting_edits(not x.is_inference()):
-        view = build(values, layout or x._layout, strides)
+    if torch.is_inference_mode_enabled() and not x.is_inference():
+        # Torch makes a view share its base's version counter, which an inference tensor cannot.
+        with _offsets.counting_edits():
+            return view_of(x, values, layout, strides)
+    view = build(values, layout or x._layout, strides)
     if x._origin is not None:
         view._origin = x._origin
     return view
@@ -65,28 +77,44 @@ def reinterpret(func: Any, x: JaggedTensor) -> JaggedTensor:
     return view_of(x, func(x._values))
 
 
-@view_rule("permute")
-def permute(func: Any, x: JaggedTensor, dims: Sequence[int]) -> JaggedTensor:
-    order = [positive_dim(dim, x.dim(), "permute") for dim in dims]
-    if sorted(order) != list(range(x.dim())):
-        raise ValueError(f"permute: {list(dims)} must name each of the {x.dim()} axes once")
-    return _permuted(x, order)
+def _order(func: Any, rank: int, *args: Any, **kwargs: Any) -> tuple[int, ...]:
+    """The old position of each axis after a transpose or a permute."""
+    if (name := name_of(func)) == "permute":
+        dims = one_list(*args, *kwargs.values())
+        order = [positive_dim(dim, rank, name) for dim in dims]
+        if sorted(order) != list(range(rank)):
+            raise ValueError(f"permute: {dims} must name each of the {rank} axes once")
+    else:
+        if name == "t" and rank != 2:
+            raise ValueError(f"t: expected 2 axes, but there are {rank}; use transpose")
+        first, second = (0, 1) if name == "t" else (*args, *kwargs.values())
+        order, first, second = list(range(rank)), positive_dim(first, rank, name), positive_dim(second, rank, name)
+        order[first], order[second] = second, first
+    return tuple(order)
 
 
-def _permuted(x: JaggedTensor, order: list[int]) -> JaggedTensor:
+@functools.cache
+def _reordered(axes: tuple[int, int], order: tuple[int, ...]) -> tuple[tuple[int, int], tuple[int, ...]]:
+    """Where the batch and ragged axes go, and the order of the values' axes."""
+    features = [dim for dim in order if dim not in axes]
+    return (order.index(axes[0]), order.index(axes[1])), (0, *(sorted(features).index(dim) + 1 for dim in features))
+
+
+@view_rule("permute", "transpose", "t")
+def permute(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
     layout, strides = x._layout, x.stride()
-    values = x._values.permute([0, *layout.feature_dims(order)])
-    return view_of(x, values, layout.moved(*map(order.index, layout.axes)), [strides[dim] for dim in order])
+    order = _order(func, len(strides), *args, **kwargs)
+    axes, values_order = _reordered(layout.axes, order)
+    return view_of(x, x._values.permute(values_order), layout.moved(*axes), [strides[dim] for dim in order])
 
 
-@view_rule("transpose", "t")
-def transpose(func: Any, x: JaggedTensor, dim0: int = 0, dim1: int = 1) -> JaggedTensor:
-    if name_of(func) == "t" and x.dim() != 2:
-        raise ValueError(f"t: expected 2 axes, but the shape is {list(x.shape)}; use transpose")
-    order = list(range(x.dim()))
-    dim0, dim1 = (positive_dim(dim, x.dim(), "transpose") for dim in (dim0, dim1))
-    order[dim0], order[dim1] = dim1, dim0
-    return _permuted(x, order)
+@front_rule("permute", "transpose")
+def permute_with_shortcut(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
+    if x._origin is not None or (values := shortcut_of(x)) is None:
+        return func(x, *args, **kwargs)
+    order = _order(func, values.dim() + 1, *args, **kwargs)
+    axes, values_order = _reordered(x._layout.axes, order)
+    return view_with_shortcut(x, values.permute(values_order), x._layout.moved(*axes), torch.Tensor.permute, order)
 
 
 @view_rule("unsqueeze")
@@ -166,7 +194,7 @@ def scatter_into_zeros(func: Any, grad: JaggedTensor, sizes: Sequence[int], dim:
 
 def pieces_of(x: JaggedTensor, values: Sequence[torch.Tensor], layout: Layout) -> list[JaggedTensor]:
     if is_recorded(x):
-        pieces = [borrow(piece, layout) for piece in values]
+        pieces = [with_shortcut(borrow(piece, layout), piece) for piece in values]
         for piece in pieces:
             piece._origin = x._origin
         return pieces
@@ -203,14 +231,21 @@ def diagonal(func: Any, x: JaggedTensor, offset: int = 0, dim1: int = 0, dim2: i
     return pieces_of(x, [unwrap(x).diagonal(offset, *values_dims)], x._layout.removing(dims))[0]
 
 
-def _reshaped(x: JaggedTensor, shape: Sequence[int]) -> tuple[Layout, list[int]] | None:
-    """The layout and feature sizes under which `shape` keeps both structural axes whole, if there are any.
+def _reshaped(x: JaggedTensor, shape: Sequence[int]) -> tuple[Layout, Sequence[int]] | None:
+    """The layout and feature sizes under which `shape` keeps both structural axes whole, if there are any."""
+    layout, sizes = x._layout, (*x.shape, *shape)
+    is_symbolic = torch.SymInt in map(type, sizes)
+    found = (_regroup if is_symbolic else _cached_regroup)(layout.axes, x._values.dim() + 1, sizes)
+    return found and (layout.moved(*found[0]), found[1])
+
+
+def _regroup(axes: tuple[int, int], rank: int, sizes: Sequence[int]) -> tuple[tuple[int, int], Sequence[int]] | None:
+    """`sizes` are the old shape, of this rank, and then the new one.
 
     Plain integers cannot tell an axis of size 1 from its neighbours of size 1. Such an axis keeps its place
     counted from the left if it can, and else from the right.
     """
-    layout, old = x._layout, x.shape
-    first, second = sorted(layout.axes)
+    (first, second), old, shape = sorted(axes), sizes[:rank], sizes[rank:]
     groups = [math.prod(old[:first]), math.prod(old[first + 1 : second]), math.prod(old[second + 1 :])]
     shift = len(shape) - len(old)
     preferred = [(first, second), (first, second + shift), (first + shift, second + shift)]
@@ -218,9 +253,11 @@ def _reshaped(x: JaggedTensor, shape: Sequence[int]) -> tuple[Layout, list[int]]
         if 0 <= i < j < len(shape) and shape[i] in (-1, old[first]) and shape[j] in (-1, old[second]):
             parts = list(map(resolve_sizes, (shape[:i], shape[i + 1 : j], shape[j + 1 :]), groups))
             if all(part is not None for part in parts):
-                features = [size for part in parts for size in part or ()]
-                return layout.moved(*((i, j) if layout.axes[0] == first else (j, i))), features
+                return (i, j) if axes[0] == first else (j, i), tuple(size for part in parts for size in part or ())
     return None
+
+
+_cached_regroup = functools.lru_cache(maxsize=256, typed=True)(_regroup)  # the layers of a model ask the same
 
 
 def _folded(x: JaggedTensor, values: torch.Tensor, shape: Sequence[int], copy: bool) -> torch.Tensor | None:
@@ -293,6 +330,9 @@ def reshape(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Ten
         raise _cannot_reshape(func, x, shape)
     layout, features = reshaped
     shape = layout.arrange(layout.rows, layout.max_len, features)
+    if x._origin is None and (values := shortcut_of(x)) is not None:
+        with contextlib.suppress(RuntimeError):  # the strides allow no view
+            return view_with_shortcut(x, values.view(values.size(0), *features), layout, torch.Tensor.view, shape)
     return x.reshape(shape) if copy else x.view(shape)
 
 
