@@ -65,3 +65,10 @@ def test_operator_schemas():
     assert _torch.parameter_defaults(torch.ops.aten.l1_loss.default) == {"self": None, "target": None, "reduction": 1}
     assert _torch.op_name(torch.ops.aten.add.Tensor) == _torch.op_name(torch.ops.aten.add) == ("aten", "add")
     assert _torch.tensor_parameters(torch.ops.aten.clamp.Tensor) == [(0, "self"), (1, "min"), (2, "max")]
+
+
+def test_what_attention_relies_on():
+    with torch.autocast("cpu"):
+        assert _torch.any_autocast()
+    assert not _torch.any_autocast()
+    assert _torch.safe_softmax(torch.full((2,), -torch.inf), 0).tolist() == [0, 0]
