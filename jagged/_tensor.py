@@ -78,7 +78,9 @@ class JaggedTensor(Wrapper):
         """The rows end to end, `[total, *F]`. A view, through which gradients flow."""
         make_current(self)
         if is_recorded(self):
-            return _UnwrapView.apply(self)
+            with _torch.no_torch_function():
+                values = shortcut_of(self)
+            return _UnwrapView.apply(self) if values is None else _torch.ban_edits(values.view_as(values))
         # As a view made without gradients it refuses an edit that needs them, which `self` would not learn of.
         with torch.no_grad():
             return self._values.view_as(self._values)
@@ -256,10 +258,10 @@ def wrap_result(values: torch.Tensor, layout: Layout) -> JaggedTensor:
     """`wrap`, with a shortcut, for a new tensor that the rule uses for nothing else."""
     if not values.requires_grad:
         return build(values, layout)
-    return with_shortcut(_apply_wrap(values, layout), values)
+    return _with_shortcut(_apply_wrap(values, layout), values)
 
 
-def with_shortcut(x: JaggedTensor, values: torch.Tensor) -> JaggedTensor:
+def _with_shortcut(x: JaggedTensor, values: torch.Tensor) -> JaggedTensor:
     if type(values) is torch.Tensor and type(x) is JaggedTensor:  # a compiler drops the crossings itself
         x._shortcut = Shortcut(x, values)
     return x
@@ -267,7 +269,9 @@ def with_shortcut(x: JaggedTensor, values: torch.Tensor) -> JaggedTensor:
 
 def shortcut_of(x: JaggedTensor) -> torch.Tensor | None:
     """The values with `x`'s history, if they can be had without a crossing."""
-    return x._shortcut.take(x) if x._shortcut is not None and torch.is_grad_enabled() else None
+    if torch.compiler.is_dynamo_compiling() or x._shortcut is None or not torch.is_grad_enabled():
+        return None
+    return x._shortcut.take(x)
 
 
 def view_with_shortcut(x: JaggedTensor, values: torch.Tensor, layout: Layout, *call: Any) -> JaggedTensor:
@@ -287,8 +291,14 @@ def borrow(values: torch.Tensor, layout: Layout) -> JaggedTensor:
     """Wrap values that live on elsewhere. If they have history, an edit that it would miss is an error."""
     values = values.resolve_conj().resolve_neg()
     if is_recorded(values) or _torch.in_forward_ad():
-        return _apply_borrow(values, layout)
+        return borrow_alias(values.view_as(values) if type(values) is torch.Tensor else values, layout)
     return build(Wrapper._plain(values).detach(), layout)
+
+
+def borrow_alias(values: torch.Tensor, layout: Layout) -> JaggedTensor:
+    """`borrow`, for a new view with history that is used for nothing else."""
+    with _torch.no_torch_function():
+        return _with_shortcut(_apply_borrow(values, layout), values)
 
 
 def unwrap(x: JaggedTensor) -> torch.Tensor:
@@ -296,7 +306,7 @@ def unwrap(x: JaggedTensor) -> torch.Tensor:
     make_current(x)
     if not (x.requires_grad and torch.is_grad_enabled()):
         return x._values
-    values = None if torch.compiler.is_dynamo_compiling() else shortcut_of(x)
+    values = shortcut_of(x)
     return _apply_unwrap(x) if values is None else values
 
 

@@ -80,10 +80,20 @@ def view_without_dispatch(wrapper: torch.Tensor, method: Callable[..., torch.Ten
         torch._C._set_view_replay_enabled(replays)
 
 
+def ban_edits(view: torch.Tensor) -> torch.Tensor:
+    """As if a Function had made this view."""
+    _autograd._set_creation_meta(view, _autograd.CreationMeta.IN_CUSTOM_FUNCTION)
+    return view
+
+
 def allow_edits_like(view: torch.Tensor, source: torch.Tensor) -> None:
     """Lift the ban on edits that torch lays on a view made in a Function, unless its `source` is under one."""
     if not refuses_edits(source):
         _autograd._set_creation_meta(view, _EDITABLE)
+
+
+def first_input_edge(node: Any) -> torch.autograd.graph.GradientEdge:
+    return torch.autograd.graph.GradientEdge(*node.next_functions[0])
 
 
 def stored_grad(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -240,9 +240,11 @@ def test_products_in_each_dtype(backend, tiles, scale, axes, dtype):
     check_product(axes, tiles, scale, dtype=dtype, fixed=(8 * scale, 24 * scale, 16 * scale))
 
 
+@pytest.mark.parametrize("index", [None, [2, 0, 2, 1]])
+@pytest.mark.parametrize("groups", [1, 2], ids=["narrow kernel", "general kernel"])
 @pytest.mark.parametrize("axes", "mn")
-def test_products_with_an_index(backend, axes):
-    check_product(axes, SMALL, fixed=(3, 3, 3), index=[2, 0, 2, 1])
+def test_products_with_small_matrices(backend, axes, groups, index):
+    check_product(axes, {**SMALL, "narrow_product_tokens": 32}, fixed=(5, 3, 2), index=index, groups=groups)
 
 
 @pytest.mark.parametrize(("transposed", "index"), [(False, None), (True, [3, 3, 0, 1])])
@@ -262,3 +264,14 @@ def test_large_products(backend, monkeypatch, transposed, index, scale):
 
 def test_keys_and_values_get_their_gradients_one_by_one(backend):
     check_attention(attention_call([40, 3], heads=(1, 1), sizes=(100, 8), dtype=torch.float16, causal="start"), SPLIT)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("causal", [None, "end"])
+def test_torchs_kernel_stands_in_for_decoding(backend, causal):
+    from jagged_kernels.torch_attention import suits_torch
+
+    call = attention_call([1] * 4, [9000, 0, 3, 700], (8, 2), (64, 64), torch.bfloat16, causal=causal)
+    if not suits_torch(call):
+        pytest.skip("not on this GPU")
+    check_attention(call._replace(q=call.q * 4), {})

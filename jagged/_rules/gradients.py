@@ -25,8 +25,12 @@ def taken_shortcut(x: torch.Tensor) -> Shortcut | None:
 
 def gradient_edge(x: torch.Tensor) -> GradientEdge:
     """Where the whole gradient of `x` arrives; past a taken shortcut, as plain values."""
-    shortcut: Any = taken_shortcut(x)
-    return get_gradient_edge(x) if shortcut is None else GradientEdge(*shortcut.node.next_functions[0])
+    if (shortcut := taken_shortcut(x)) is not None:
+        return _torch.first_input_edge(shortcut.node)
+    if x.requires_grad and x.is_leaf:  # torch would find its node through a view in dispatch, at twice the cost
+        with torch.inference_mode(False):
+            return _torch.first_input_edge(_torch.view_without_dispatch(x).grad_fn)
+    return get_gradient_edge(x)
 
 
 def _close_unless_taken(x: JaggedTensor) -> Shortcut | None:

@@ -24,12 +24,12 @@ from jagged._rules.structure import derived_layout, require_lengths
 from jagged._tensor import (
     JaggedTensor,
     borrow,
+    borrow_alias,
     build,
     is_recorded,
     shortcut_of,
     unwrap,
     view_with_shortcut,
-    with_shortcut,
 )
 
 view_rule = functools.partial(implements, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
@@ -194,7 +194,7 @@ def scatter_into_zeros(func: Any, grad: JaggedTensor, sizes: Sequence[int], dim:
 
 def pieces_of(x: JaggedTensor, values: Sequence[torch.Tensor], layout: Layout) -> list[JaggedTensor]:
     if is_recorded(x):
-        pieces = [with_shortcut(borrow(piece, layout), piece) for piece in values]
+        pieces = [borrow_alias(piece, layout) for piece in values]
         for piece in pieces:
             piece._origin = x._origin
         return pieces

@@ -25,6 +25,7 @@ from jagged_kernels.launch import kernel
 from jagged_kernels.matrices import dot
 from jagged_kernels.operands import Attention
 from jagged_kernels.schedule import schedule
+from jagged_kernels.torch_attention import suits_torch, torch_attention_fwd
 
 
 @triton.jit
@@ -76,8 +77,8 @@ def _attend(
 def _attention_fwd_kernel(
     inputs: tl.tuple,
     bias_ptr: tl.tensor,
-    noise_ptr: tl.tensor,
     targets_ptr: tl.tensor,
+    noise_ptr: tl.tensor,
     key_offsets_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -135,14 +136,16 @@ def _attention_fwd_kernel(
 
 def attention_fwd(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
     """The weighted values `[Tq, H, E]`, and the statistics `[2, H, Tq]` from which `attention_bwd` gets the weights."""
+    if suits_torch(call):
+        return torch_attention_fwd(call)
     tokens, heads, _ = call.q.shape
     out = call.q.new_empty((tokens, heads, call.v.size(2)))
     statistics = out.new_empty((2, heads, tokens), dtype=torch.promote_types(out.dtype, torch.float32))
     if not (out.numel() and call.k.size(0)):
         return out.zero_(), statistics
-    plan = plan_attention(call)
+    shared, plan = plan_attention(call)
     tile = plan.tiles[0]
     tiles = schedule(call.queries, tile.lines)
-    pointers = plan.inputs, plan.bias, call.noise, call.targets, call.keys.offsets, tiles, out, statistics
+    pointers = *shared, call.noise, call.keys.offsets, tiles, out, statistics
     plan.launch(_attention_fwd_kernel, tiles.size(0) * heads, pointers, tile)
     return out, statistics

@@ -359,8 +359,8 @@ def attention_bwd(
     dq, dk, dv = out.new_empty(call.q.shape), out.new_empty(call.k.shape), out.new_empty(call.v.shape)
     if not (out.numel() and dk.size(0)):
         return dq.zero_(), dk.zero_(), dv.zero_()
-    plan, notes = plan_attention(call, grad), statistics.new_empty((*statistics.shape[1:], 4))
-    shared, (_, query_tile, key_tile) = (plan.inputs, plan.bias, call.targets), plan.tiles
+    (shared, plan), notes = plan_attention(call, grad), statistics.new_empty((*statistics.shape[1:], 4))
+    _, query_tile, key_tile = plan.tiles
     tiles = schedule(call.queries, query_tile.lines)
     pointers: tuple[Any, ...] = *shared, call.keys.offsets, tiles, call.noise, statistics, out.contiguous(), notes, dq
     plan.launch(_attention_bwd_queries_kernel, tiles.size(0) * dq.size(1), pointers, query_tile)

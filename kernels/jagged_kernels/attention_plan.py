@@ -7,18 +7,16 @@ import torch
 
 from jagged_kernels import tuning
 from jagged_kernels.attention_tiles import Form
-from jagged_kernels.launch import Kernel, extent_of
-from jagged_kernels.matrices import alignment, arithmetic_for
+from jagged_kernels.launch import Kernel
+from jagged_kernels.matrices import Arithmetic, Geometry, alignment, arithmetic_for, extent_of_geometry
 from jagged_kernels.matrix_tiles import attention_tiles, typical_length
-from jagged_kernels.operands import Attention, dropout_threshold
+from jagged_kernels.operands import Attention, Weighting, dropout_threshold
 from jagged_kernels.tuning import Tile
 
 _form = functools.cache(Form)
 
 
 class Plan(NamedTuple):
-    inputs: tuple[torch.Tensor, ...]  # q, k, v, and in the backward pass the gradient
-    bias: torch.Tensor | None
     numbers: tuple[Any, ...]
     form: Form
     tiles: tuple[Tile, ...]
@@ -28,51 +26,80 @@ class Plan(NamedTuple):
         kernel.launch(programs, pointers, self.numbers, (self.form, tile), tile.warps, self.extent)
 
 
-def plan_attention(call: Attention, *grad: torch.Tensor) -> Plan:
-    """Copies an input whose features do not lie side by side."""
+def plan_attention(call: Attention, *grad: torch.Tensor) -> tuple[tuple[Any, ...], Plan]:
+    """The kernels' first three arguments, and the plan. Copies an input whose features do not lie side by side."""
     q, k, v, queries, keys, weighting, bias, _, targets = call
-    (tokens, heads, key_size), (key_tokens, key_heads, value_size) = q.shape, v.shape
-    inputs, strides, low_bits = [], [], key_size | value_size
-    extent = max(tokens, key_tokens) * heads * max(key_size, value_size, 4) | queries.offsets.size(0)
-    for tensor in (q, k, v, *grad):
-        if tensor.stride(2) != 1:
-            tensor = tensor.contiguous()
-        token_stride, head_stride, _ = tensor.stride()
-        inputs.append(tensor)
-        strides.append((token_stride, head_stride))
-        low_bits |= token_stride | head_stride
-        extent |= token_stride * tensor.size(0) | head_stride * heads
+    inputs, dtype = (q, k, v, *grad), q.dtype
+    geometries = tuple([(x.shape, x.stride()) for x in inputs])
+    if any(strides[2] != 1 for _, strides in geometries):
+        inputs = tuple([x if x.stride(2) == 1 else x.contiguous() for x in inputs])
+        geometries = tuple([(x.shape, x.stride()) for x in inputs])
+    if bias is not None and dtype is torch.float64 and bias.dtype is not dtype:  # Triton cannot compile that mixture
+        bias = bias.double().log() if bias.dtype is torch.bool else bias.double()
+    plan = _plan(
+        geometries,
+        None if bias is None else (bias.shape, bias.stride()),
+        (queries.offsets.size(0) - 1, queries.max_len, keys.max_len),
+        queries.offsets is keys.offsets,
+        targets is not None,
+        weighting,
+        arithmetic_for(dtype, "tf32x3"),  # as in torch's own fused attention
+        q.get_device(),
+        tuning.active,
+    )
+    return (inputs, bias, targets), plan
+
+
+@functools.lru_cache(maxsize=64)  # the layers of a model ask the same
+def _plan(
+    inputs: tuple[Geometry, ...],
+    bias: Geometry | None,
+    bounds: tuple[int, int, int],
+    same_offsets: bool,
+    has_targets: bool,
+    weighting: Weighting,
+    arithmetic: Arithmetic,
+    device: int,
+    settings: tuning.Tuning,
+) -> Plan:
+    (tokens, heads, key_size), (key_tokens, key_heads, value_size) = inputs[0][0], inputs[2][0]
+    rows, query_bound, key_bound = bounds[0], min(bounds[1], tokens), min(bounds[2], key_tokens)
+    strides = [own[:2] for _, own in inputs]
+    low_bits = functools.reduce(int.__or__, [token | head for token, head in strides], key_size | value_size)
+    extent = max(tokens, key_tokens) * heads * max(key_size, value_size, 4) | rows | extent_of_geometry(*inputs)
     bias_strides: tuple[int, ...] = (0, 0, 0, 0)
     if bias is not None:
-        if q.dtype is torch.float64 and bias.dtype is not q.dtype:  # Triton cannot compile that mixture
-            bias = bias.double().log() if bias.dtype is torch.bool else bias.double()
-        bias_strides = tuple([stride * (size > 1) for size, stride in zip(bias.shape, bias.stride(), strict=True)])
-        extent |= extent_of(bias)
+        bias_strides = tuple([stride * (size > 1) for size, stride in zip(*bias, strict=True)])
+        extent |= extent_of_geometry(bias)
 
     scale, silu = float(weighting.scale), weighting.silu_scale is not None
-    limits = [min(limit, key_tokens + 1) for limit in weighting[-3:]]
-    query_bound, key_bound = min(queries.max_len, tokens), min(keys.max_len, key_tokens)
+    limits = [min(limit, key_tokens + 1) for limit in (weighting.window, weighting.context, weighting.full)]
     key_width, value_width = (max(tuning.power_of_two(size, 256), 16) for size in (key_size, value_size))
-    is_busy = bias is not None or weighting.dropout > 0
-    tiles = attention_tiles(q, max(key_width, value_width), typical_length(queries), typical_length(keys), is_busy)
-    arithmetic = arithmetic_for(q.dtype, "tf32x3")  # as in torch's own fused attention
+    tiles = settings.attention_tiles or attention_tiles(
+        device,
+        arithmetic.itemsize,
+        max(key_width, value_width),
+        typical_length(rows, tokens, query_bound),
+        typical_length(rows, key_tokens, key_bound),
+        is_busy=bias is not None or weighting.dropout > 0,
+    )
     form = _form(
-        key_size,
-        value_size,
-        key_width,
-        value_width,
-        heads // key_heads,
-        alignment(low_bits, q.itemsize),
-        arithmetic.wide,
-        arithmetic.precision,
-        queries.offsets is keys.offsets and (tokens, query_bound) == (key_tokens, key_bound),
-        "start" if silu else weighting.causal,
-        silu and (targets is not None or any(limits)),
-        silu,
-        weighting.dropout > 0,
-        silu or bias is not None or not scale > 0,
-        weighting.bias_tokens,
-        (bias_strides[2] != 0, bias_strides[3] != 0),
+        key_size=key_size,
+        value_size=value_size,
+        key_width=key_width,
+        value_width=value_width,
+        group=heads // key_heads,
+        align=alignment(low_bits, arithmetic.itemsize),
+        wide=arithmetic.wide,
+        precision=arithmetic.precision,
+        same_rows=same_offsets and (tokens, query_bound) == (key_tokens, key_bound),
+        causal="start" if silu else weighting.causal,
+        ranked=silu and (has_targets or any(limits)),
+        silu=silu,
+        dropout=weighting.dropout > 0,
+        prescaled=silu or bias is not None or not scale > 0,
+        bias_tokens=weighting.bias_tokens,
+        bias_axes=(bias_strides[2] != 0, bias_strides[3] != 0),
     )
     threshold = dropout_threshold(weighting.dropout)
     numbers = (
@@ -81,4 +108,4 @@ def plan_attention(call: Attention, *grad: torch.Tensor) -> Plan:
         (scale, (1 if weighting.silu_scale is None else weighting.silu_scale) / (1 - weighting.dropout)),
         (*strides[:3], bias_strides, *strides[3:]),
     )
-    return Plan(tuple(inputs), bias, numbers, form, tiles, extent)
+    return Plan(numbers, form, tiles, extent)

@@ -10,6 +10,8 @@ import triton.language as tl
 from jagged_kernels.arithmetic import compute_type
 from jagged_kernels.launch import INTERPRETED
 
+Geometry = tuple[torch.Size, tuple[int, ...]]  # a tensor's shape and strides, as part of the key of a cached plan
+
 _INTERPRETED = tl.constexpr(INTERPRETED)
 
 
@@ -17,11 +19,12 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 class Arithmetic:
     """A kernel's constant."""
 
+    itemsize: int
     wide: tl.dtype  # of its sums
     precision: str  # of its float32 products
 
 
-_arithmetic = functools.cache(lambda dtype, precision: Arithmetic(compute_type(dtype), precision))
+_arithmetic = functools.cache(lambda dtype, precision: Arithmetic(dtype.itemsize, compute_type(dtype), precision))
 
 
 def arithmetic_for(dtype: torch.dtype, careful: str = "ieee") -> Arithmetic:
@@ -49,3 +52,8 @@ def alignment(numbers: int, itemsize: int) -> int:
     """How many elements one access can take, given the bitwise OR of the sizes and strides that it depends on."""
     numbers |= 16 // itemsize
     return numbers & -numbers
+
+
+def extent_of_geometry(*geometries: Geometry) -> int:
+    """As `launch.extent_of`."""
+    return max(sum(size * max(stride, 1) for size, stride in zip(*geometry, strict=True)) for geometry in geometries)

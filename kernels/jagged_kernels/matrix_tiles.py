@@ -1,13 +1,10 @@
 """The tiles of attention and of matrix products, chosen by rule from sizes that the host knows. Swept on an H100."""
 
-import torch
-
 from jagged_kernels import tuning
 from jagged_kernels.launch import describe_device
-from jagged_kernels.operands import Ragged
 from jagged_kernels.tuning import Tile, power_of_two
 
-_TINY_ROW, _LONG_ROW = 24, 1024
+_TINY_ROW, _SHORT_ROW, _LONG_ROW = 24, 256, 1024
 _ROOMY = 200 << 10  # bytes of shared memory, which the tiles for long rows need
 
 
@@ -28,39 +25,44 @@ _ATTENTION = {
     ),
     (2, 256): (
         (_tile(64, 16, 4, 3), _tile(64, 16, 4, 3), _tile(32, 32, 4, 3)),
-        (_tile(128, 64, 8, 2), _tile(128, 32, 8, 3), _tile(128, 32, 8, 3)),
+        (_tile(128, 64, 8, 2), _tile(128, 32, 8, 3), _tile(128, 32, 8, 3, split=True)),
     ),
     (4, 64): ((_tile(32, 32, 2, 2), _tile(32, 32, 2, 2), _tile(32, 32, 4, 2)),) * 2,
-    (4, 128): ((_tile(32, 32, 4, 2),) * 3,) * 2,
+    (4, 128): ((_tile(32, 16, 4, 2), _tile(32, 32, 4, 2), _tile(32, 32, 4, 2)),) * 2,
     (4, 256): ((_tile(16, 16, 4, 2),) * 3,) * 2,
     (8, 64): ((_tile(32, 16, 4, 2),) * 3,) * 2,
     (8, 128): ((_tile(16, 16, 4, 2),) * 3,) * 2,
     (8, 256): ((_tile(16, 16, 4, 1),) * 3,) * 2,
 }
-_TINY, _FEW_AMONG_MANY = _tile(16, 16, 1, 2), _tile(16, 64, 4, 3)
 
 
-def typical_length(axis: Ragged) -> int:
+def typical_length(rows: int, total: int, longest: int) -> int:
     """About the length of the row that a token finds itself in: the mean, unless one row holds most tokens."""
-    longest = min(axis.max_len, axis.total)
-    return max(axis.total // (axis.offsets.size(0) - 1), longest * longest // axis.total)
+    return max(total // rows, longest * longest // total)
 
 
-def attention_tiles(q: torch.Tensor, width: int, queries: int, keys: int, is_busy: bool) -> tuple[Tile, ...]:
+def _for_tiny_rows(others: int) -> Tile:
+    """For a side with a handful of tokens in a row, by how many it meets."""
+    if others <= _TINY_ROW:
+        return _tile(16, 16, 1, 2)
+    return _tile(16, 32, 1, 3) if others < _SHORT_ROW else _tile(16, 64, 4, 3)
+
+
+def attention_tiles(device: int, itemsize: int, width: int, queries: int, keys: int, is_busy: bool) -> tuple[Tile, ...]:
     """For heads of this width, and rows that typically have this many queries and keys.
 
-    A kernel is busy if it also has a bias or dropout, for which the largest tiles leave no registers.
+    A kernel is busy if it also has a bias or dropout, for which a head of 128 leaves few registers.
     """
-    if tuning.active.attention_tiles:
-        return tuning.active.attention_tiles
-    is_long = min(queries, keys) >= _LONG_ROW and describe_device(q.get_device()).shared_memory >= _ROOMY
-    forward, of_queries, of_keys = _ATTENTION[q.itemsize, max(width, 64)][is_long and not (is_busy and width == 128)]
-    if q.itemsize == 2 and width <= 128:
-        small = _TINY if max(queries, keys) <= _TINY_ROW else _FEW_AMONG_MANY
+    is_crowded = is_busy and width == 128
+    is_long = min(queries, keys) >= _LONG_ROW and describe_device(device).shared_memory >= _ROOMY and not is_crowded
+    forward, of_queries, of_keys = _ATTENTION[itemsize, max(width, 64)][is_long]
+    if itemsize == 2 and width <= 128:
         if queries <= _TINY_ROW:
-            forward = of_queries = small
+            forward = of_queries = _for_tiny_rows(keys)
+        elif width == 128 and keys < _SHORT_ROW and not is_busy:
+            forward = _tile(64, 32, 4, 3, 128)
         if keys <= _TINY_ROW:
-            of_keys = small
+            of_keys = _for_tiny_rows(queries)
     return forward, of_queries, of_keys
 
 
@@ -72,10 +74,14 @@ def is_large(lines: int, depth: int, columns: int) -> bool:
 
 def product_tile(itemsize: int, has_pairs: bool, lines: int, depth: int, columns: int) -> Tile:
     """For typical sizes of a row's matrices. Pairs are not aligned, so each of their elements needs an address."""
-    if tuning.active.product_tile:
-        return tuning.active.product_tile
-    if itemsize == 2 and not has_pairs and is_large(lines, depth, columns):
+    if itemsize > 2 or has_pairs:
+        limits = 64, 64 // itemsize, 64
+    elif is_large(lines, depth, columns):
         return tuning.active.large_tile._replace(stages=3)
-    side, step = (128, 64) if itemsize == 2 and not has_pairs else (64, 64 // itemsize)
-    lines, columns, step = (max(power_of_two(*pair), 16) for pair in ((lines, side), (columns, side), (depth, step)))
+    elif max(lines, columns) <= 16:  # nothing to share out but the sum
+        step = max(power_of_two(depth, 128), 16)
+        return Tile(16, 16, step, 4 if step == 128 else 1, 3)
+    else:  # a short sum ends before a deep pipeline fills, so more programs must share a multiprocessor
+        limits = (64, 32, 128) if depth <= 128 and columns > 64 else (128, 64, 128)
+    lines, step, columns = (max(power_of_two(*pair), 16) for pair in zip((lines, depth, columns), limits, strict=True))
     return Tile(lines, columns, step, max(min(lines * columns // 512, 4), 1), 3)

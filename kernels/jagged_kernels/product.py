@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -10,13 +11,17 @@ import triton.language as tl
 
 from jagged_kernels import tuning
 from jagged_kernels.large_product import large_product
-from jagged_kernels.launch import extent_of, kernel
-from jagged_kernels.matrices import alignment, arithmetic_for, dot, multiple
+from jagged_kernels.launch import kernel
+from jagged_kernels.matrices import Arithmetic, Geometry, alignment, arithmetic_for, dot, extent_of_geometry, multiple
 from jagged_kernels.matrix_tiles import is_large, product_tile, typical_length
-from jagged_kernels.operands import Pairs, Product, Ragged
+from jagged_kernels.narrow_product import LARGEST_MATRIX, narrow_product
+from jagged_kernels.operands import Product, Ragged
 from jagged_kernels.reduce import reduce_fwd
 from jagged_kernels.schedule import first_slots, row_span, schedule, scheduled, slot_count
 from jagged_kernels.tuning import Tile, ceil_div
+from jagged_kernels.twins.product import empty_result
+
+_PROGRAMS = 512  # enough to fill an H100
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -168,27 +173,54 @@ def _product_fwd_kernel(
             _multiply_tile(a, b, out, tile * TILE.lines, column, FORM, TILE)
 
 
-def _describe(
-    matrix: torch.Tensor, lines: Ragged | None, columns: Ragged | None, pairs: Pairs | None
-) -> tuple[Storage, tuple[int, ...]]:
+class Plan(NamedTuple):
+    """What a launch takes from sizes and strides alone."""
+
+    parts: int
+    numbers: tuple[Any, ...]
+    constants: tuple[Any, ...]
+    extent: int
+
+
+Size = tuple[int, int]  # of a ragged axis, its total and its bound; of another, 0 and its size
+
+
+def _describe(geometry: Geometry, lines: Size, columns: Size, transposed: bool, itemsize: int) -> tuple[Storage, Any]:
     """The storage, and the kernel's `layout`: the size of the first axis, and four strides."""
-    strides, count = matrix.stride(), matrix.size(0)
-    if pairs is not None:
-        unit = None if strides[0] != 1 else "lines" if pairs.transposed else "columns"
-        return _storage("pairs", pairs.transposed, unit, 1), (count, *strides, strides[0], strides[0])
-    if lines is not None:
+    shape, strides = geometry
+    if lines[0] and columns[0]:
+        unit = None if strides[0] != 1 else "lines" if transposed else "columns"
+        return _storage("pairs", transposed, unit, 1), (shape[0], *strides, strides[0], strides[0])
+    if lines[0]:
         origin, strides = "lines", (*strides[:2], strides[0], strides[2])
-    elif columns is not None:
+    elif columns[0]:
         origin, strides = "columns", (*strides, strides[0])
     else:
         origin = "rows"
     unit, low_bits = None, 1
-    if strides[3] == 1 and columns is None:
-        unit, low_bits = "columns", matrix.size(-1) | strides[2]
-    elif strides[2] == 1 and lines is None:
-        unit, low_bits = "lines", matrix.size(2) | strides[3]
-    low_bits |= strides[0] * (count > 1) | strides[1] * (matrix.size(1) > 1)
-    return _storage(origin, False, unit, alignment(low_bits, matrix.itemsize)), (count, *strides)
+    if strides[3] == 1 and not columns[0]:
+        unit, low_bits = "columns", columns[1] | strides[2]
+    elif strides[2] == 1 and not lines[0]:
+        unit, low_bits = "lines", lines[1] | strides[3]
+    low_bits |= strides[0] * (shape[0] > 1) | strides[1] * (shape[1] > 1)
+    return _storage(origin, False, unit, alignment(low_bits, itemsize)), (shape[0], *strides)
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(
+    geometries: tuple[Geometry, ...],
+    transposed: tuple[bool, ...],
+    sizes: tuple[Size, Size, Size],
+    tile: Tile,
+    rows: int,
+    arithmetic: Arithmetic,
+) -> Plan:
+    m, k, n = sizes
+    matrices = zip(geometries, (m, k, m), (k, n, n), transposed, strict=True)
+    storages, layouts = zip(*[_describe(*matrix, arithmetic.itemsize) for matrix in matrices], strict=True)
+    parts = ceil_div(ceil_div(n[0], rows) or n[1], tile.columns)
+    numbers = (geometries[2][0][1], parts), sizes, layouts
+    return Plan(parts, numbers, (*storages, arithmetic, tile), extent_of_geometry(*geometries))
 
 
 def _launch(
@@ -197,76 +229,84 @@ def _launch(
     out: torch.Tensor,
     product: Product,
     index: torch.Tensor | None,
-    sizes: tuple[tuple[int, int], ...],
+    sizes: tuple[Size, Size, Size],
     tile: Tile,
+    rows: int,
 ) -> None:
     m, k, n, a_pairs, b_pairs, out_pairs = product
-    tiles, groups = None if m is None else schedule(m, tile.lines), out.size(1)
-    slots = out.size(0) * ceil_div(sizes[0][1], tile.lines) if tiles is None else tiles.size(0)
-    parts = ceil_div(sizes[2][1] if n is None else ceil_div(n.total, n.offsets.size(0) - 1), tile.columns)
-    described = _describe(a, m, k, a_pairs), _describe(b, k, n, b_pairs), _describe(out, m, n, out_pairs)
-    storages, layouts = [storage for storage, _ in described], tuple([layout for _, layout in described])
+    geometries = (a.shape, a.stride()), (b.shape, b.stride()), (out.shape, out.stride())
+    transposed = bool(a_pairs and a_pairs.transposed), bool(b_pairs and b_pairs.transposed), False
+    plan = _plan(geometries, transposed, sizes, tile, rows, arithmetic_for(a.dtype))
+    tiles = None if m is None else schedule(m, tile.lines)
+    slots = rows * ceil_div(sizes[0][1], tile.lines) if tiles is None else tiles.size(0)
     origins = a_pairs and a_pairs.offsets, b_pairs.offsets if b_pairs else index, out_pairs and out_pairs.offsets
     _product_fwd_kernel.launch(
-        slots * groups * parts,
+        slots * out.size(1) * plan.parts,
         (a, b, tiles, k and k.offsets, n and n.offsets, *origins, out),
-        ((groups, parts), sizes, layouts),
-        (*storages, arithmetic_for(a.dtype), tile),
+        plan.numbers,
+        plan.constants,
         tile.warps,
-        extent_of(a, b, out) | 4 * slots,
+        plan.extent | 4 * slots,
     )
 
 
 def _sum_over_rows(
-    a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, k: Ragged, sizes: tuple[tuple[int, int], ...], tile: Tile
+    a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, k: Ragged, sizes: tuple[Size, Size, Size], tile: Tile
 ) -> torch.Tensor:
     """A row that would outlast all others is cut into chunks, whose products are added afterwards."""
-    tiles = out.size(1) * ceil_div(out.size(2), tile.lines) * ceil_div(out.size(3), tile.columns)
-    chunk = max(tuning.power_of_two(k.total * tiles // 512, 1 << 30), tuning.active.min_chunk_tokens)
+    rows, groups, lines, columns = out.shape
+    tiles = groups * ceil_div(lines, tile.lines) * ceil_div(columns, tile.columns)
+    chunk = max(tuning.power_of_two(k.total * tiles // _PROGRAMS, 1 << 30), tuning.active.min_chunk_tokens)
     if sizes[1][1] <= 2 * chunk:
-        _launch(a, b, out, Product(None, k, None), None, sizes, tile)
+        _launch(a, b, out, Product(None, k, None), None, sizes, tile, rows)
         return out
 
     def chunk_offsets() -> torch.Tensor:
         _, place, start, length = schedule(k, chunk).unbind(1)
         return torch.nn.functional.pad((start + place * chunk).masked_fill(length == 0, k.total), (0, 1), value=k.total)
 
-    key = "chunks", chunk, k.total, k.max_len
-    chunks = k._replace(offsets=k.memo(key, chunk_offsets))
-    partials = out.new_empty((slot_count(k, chunk), *out.shape[1:]), dtype=torch.promote_types(a.dtype, torch.float32))
-    _launch(a, b, partials, Product(None, chunks, None), None, sizes, tile)
+    def memo(part: Hashable, build: Callable[[], torch.Tensor]) -> torch.Tensor:
+        return k.memo(("chunks", chunk, k.total, k.max_len, part), build)
+
+    chunks, count = k._replace(offsets=memo("offsets", chunk_offsets)), slot_count(k, chunk)
+    partials = out.new_empty((count, groups, lines, columns), dtype=torch.promote_types(a.dtype, torch.float32))
+    _launch(a, b, partials, Product(None, chunks, None), None, sizes, tile, count)
     most = ceil_div(sizes[1][1], chunk)
-    memo = lambda part, build: k.memo((key, part), build)  # noqa: E731
     return reduce_fwd(partials, None, first_slots(k, chunk), "sum", None, out.dtype, most, memo)[0]
 
 
-def _size(axis: Ragged | None, matrix: torch.Tensor, dim: int) -> tuple[int, int]:
-    """The total and the bound of a ragged axis; 0 and the size of another, which `matrix` has at `dim`."""
+def _size(axis: Ragged | None, matrix: torch.Tensor, dim: int) -> Size:
     return (0, matrix.size(dim)) if axis is None else (axis.total, min(axis.max_len, axis.total))
+
+
+@functools.lru_cache(maxsize=256)
+def _choose(sizes: tuple[Size, ...], rows: int, itemsize: int, settings: tuning.Tuning) -> tuple[Tile, bool]:
+    """The tile, and whether the product is large."""
+    lines, depth, columns = (typical_length(rows, total, size) if total else size for total, size in sizes)
+    has_pairs = sum(total > 0 for total, _ in sizes) > 1
+    tile = settings.product_tile or product_tile(itemsize, has_pairs, lines, depth, columns)
+    return tile, is_large(lines, depth, columns)
 
 
 def product_fwd(a: torch.Tensor, b: torch.Tensor, product: Product, index: torch.Tensor | None = None) -> torch.Tensor:
     """`a @ b` for each row. `index [B]` names each row's matrix of the operand that has no ragged axis."""
-    m, k, n, a_pairs, b_pairs, out_pairs = product
+    m, k, n, _, b_pairs, _ = product
     if m is None and n is not None:  # the transposed result lies in memory as this one does
         flipped = b_pairs and b_pairs._replace(transposed=not b_pairs.transposed)
         return product_fwd(b, a.mT if k is None else a, Product(n, k, None, flipped), index)
-    ragged = m or k
+    ragged, out = m or k, empty_result(a, b, product)
     assert ragged is not None
-    rows, groups = ragged.offsets.size(0) - 1, a.size(1)
-    sizes = _size(m, a, 2), _size(k, a, -1), _size(n, b, -1)
-    if out_pairs is not None:
-        out = a.new_empty(groups, out_pairs.count).T
-    else:
-        out = a.new_empty((rows, groups, sizes[0][1], sizes[2][1]) if m is None else (m.total, groups, sizes[2][1]))
+    rows, sizes = ragged.offsets.size(0) - 1, (_size(m, a, 2), _size(k, a, -1), _size(n, b, -1))
     if not (out.numel() and a.numel() and b.numel() and rows):
         return out.zero_()
-    typical = [typical_length(axis) if axis else size for axis, (_, size) in zip((m, k, n), sizes, strict=True)]
-    if m and not (k or n) and a.size(1) == 1 and is_large(*typical):
-        if large_product(a[:, 0], b[:, 0], out[:, 0], m, index):
-            return out
-    tile = product_tile(a.itemsize, any((a_pairs, b_pairs, out_pairs)), *typical)
+    tile, large = _choose(sizes, rows, a.itemsize, tuning.active)
     if m is None:
         return _sum_over_rows(a, b, out, ragged, sizes, tile)
-    _launch(a, b, out, product, index, sizes, tile)
+    if k is None and n is None and a.size(1) == 1:
+        if sizes[1][1] * sizes[2][1] <= LARGEST_MATRIX:
+            narrow_product(a[:, 0], b[:, 0], out, m, index)
+            return out
+        if large and large_product(a[:, 0], b[:, 0], out[:, 0], m, index):
+            return out
+    _launch(a, b, out, product, index, sizes, tile, rows)
     return out

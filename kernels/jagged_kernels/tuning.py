@@ -48,6 +48,7 @@ class Tuning:
     square_sum_width: int = 64
     square_sum_scratch: int = 1 << 22  # elements; more if the input is over 16 times as large
     min_chunk_tokens: int = 512  # a product that sums over a row cuts it no finer
+    narrow_product_tokens: int = 256
     large_tile: Tile = Tile(128, 256, 64, 8, 4)  # noqa: RUF009  (it is immutable)
     # In the place of the rules in `matrix_tiles.py`.
     product_tile: Tile | None = None
