@@ -45,6 +45,8 @@ def hstu_mha(
     >>> hstu_mha(100, 1.0, q, q, v, torch.tensor([0, 2, 3])).flatten()
     tensor([1., 3., 4.])
     """
+    if _torch.in_functional_grad():
+        raise NotImplementedError("torch.func cannot differentiate hstu_mha; use torch.autograd.grad")
     if not causal:
         raise ValueError("hstu_mha: causal must be True, as HSTU's mask is defined for no other case")
     if not 0 <= dropout_pr <= 1:

@@ -357,7 +357,7 @@ def test_autocast(mask):
     testing.assert_close(*(torch.autograd.grad(x.sum(), q)[0] for x in (out, expected)), rtol=0.05, atol=0.05)
 
 
-@pytest.mark.parametrize("heads", [(2,), ()], ids=["one node", "through the bridge"])
+@pytest.mark.parametrize("heads", [(2,), ()], ids=["the common form", "another"])
 def test_a_second_derivative_is_refused(heads):
     q = rows(LENGTHS, *heads)
     (grad,) = torch.autograd.grad(sdpa(q, q, q).sum(), q, create_graph=True)

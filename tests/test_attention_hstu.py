@@ -96,6 +96,12 @@ def test_a_head_too_wide_for_the_kernel():
     assert_same([hstu_mha(1, 0.01, q, q, q, operands(LENGTHS)[3])], [definition(0.01, q, q, q, LENGTHS)], [q])
 
 
+def test_torch_func_is_refused():
+    q, k, v, offsets = operands(LENGTHS)
+    with pytest.raises(NotImplementedError, match="cannot differentiate hstu_mha"):
+        torch.func.grad(lambda x: hstu_mha(9, 1.0, x, k, v, offsets).sum())(q)
+
+
 def test_it_compiles():
     def run(q, k, v, offsets, targets):
         return hstu_mha(9, 0.4, q, k, v, offsets, num_targets=targets, attn_scale=q[:, 0, 0], max_attn_len=2)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from jagged import _torch
 from jagged._backend import launchers_for
 from jagged._ops.library import memo_of, needs_history, on_saved_backend, registered, save, wide_dtype
 from jagged_kernels import twins
@@ -118,8 +119,11 @@ class _Gradients(torch.autograd.Function):
         )
 
 
+_apply = _torch.direct_apply(_Attention)
+
+
 def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, setup: Setup) -> torch.Tensor:
     """`[Tq, H, E]`."""
     if needs_history(q, k, v):
-        return _Attention.apply(q, k, v, setup)
+        return _apply(q, k, v, setup)
     return run_forward(q, k, v, *setup.tensors, *setup.numbers)[0]
