@@ -11,6 +11,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from benchmarks.case import Peer
 from benchmarks.contest import Contest
+from benchmarks.timing import device_time
 from benchmarks.workloads import WORKLOADS, Batch, Workload
 
 # The workload, the heads and their size, and the speed-up to reach: forward, and with the backward pass.
@@ -50,12 +51,16 @@ def _contender(
     with_backward: bool,
 ) -> Peer:
     """`convert` takes values `[T, H, D]` to the contender's own form, and `read` takes them back."""
-    *inputs, grad = (convert(part).detach() for part in values)
+    *leaves, grad = (part.detach() for part in values)
     if not with_backward:
+        inputs = [convert(leaf) for leaf in leaves]
         return Peer(lambda: attend(*inputs), read)
-    inputs = [part.requires_grad_() for part in inputs]
+    inputs, grad = [convert(leaf.requires_grad_()) for leaf in leaves], convert(grad)
+    if type(inputs[0]) is torch.Tensor:  # padding is not to be timed
+        leaves = inputs = [part.detach().requires_grad_() for part in inputs]
     return Peer(
-        lambda: torch.autograd.grad(attend(*inputs), inputs, grad), lambda grads: torch.cat([*map(read, grads)])
+        lambda: torch.autograd.grad(attend(*inputs), leaves, grad),
+        lambda grads: torch.cat([part if part.dim() == 3 else read(part) for part in grads]),
     )
 
 
@@ -82,7 +87,7 @@ def _contests(name: str, b: Batch, heads: int, size: int, bars: tuple[float, flo
     expected = out.detach(), torch.cat(torch.autograd.grad(out, exact, values[3].float()))
     flops = 2 * heads * size * sum(length * (length + 1) for length in b.host_lengths)
     for with_backward in (False, True):
-        yield Contest(
+        contest = Contest(
             f"{name}, {heads} x {size}" + ", with backward" * with_backward,
             {label: functools.partial(_contender, *form, values, with_backward) for label, form in forms.items()},
             expected[with_backward],
@@ -91,6 +96,9 @@ def _contests(name: str, b: Batch, heads: int, size: int, bars: tuple[float, flo
             values[0].nbytes * (12 if with_backward else 4),
             flops * 7 // 2 if with_backward else flops,
         )
+        yield contest
+    closest = {label: contest.contenders[label] for label in ("ours", contest.rival)}
+    yield dataclasses.replace(contest, name=f"{contest.name}, device only", contenders=closest, timer=device_time)
 
 
 def contests(device: str, shrink: int) -> Iterator[Contest]:

@@ -12,8 +12,7 @@ from benchmarks.workloads import WORKLOADS, Batch, Workload
 _SHAPES = {
     "experts": (Workload(64, lambda r, _: r.randint(0, 1024), 1024, 2048, torch.bfloat16), "grouped_mm", 0.9),
     "users": (Workload(1024, lambda r, _: r.randint(0, 156), 156, 256, torch.bfloat16), "floor", 1.4),
-    **{name: (WORKLOADS[name], "floor", 1.4) for name in ("skewed", "width-100", "giant")},
-    "width-3": (WORKLOADS["width-3"], "floor", None),
+    **{name: (WORKLOADS[name], "floor", 1.4) for name in ("skewed", "width-100", "width-3", "giant")},
 }
 
 

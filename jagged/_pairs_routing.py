@@ -60,8 +60,8 @@ def front(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if rule is not None:
         _current_tensors(args, kwargs)
         return _calls.run_rule(rule, func, args, kwargs) if kwargs else rule(func, *args)
-    if _routing.front_rule_for[func] is not None:  # torch's own spelling of it would count with the bounds
-        raise unsupported_on_pairs(func)
+    if _routing.front_rule_for[func] is not None and name_of(func) not in _routing.shortcut_rules:
+        raise unsupported_on_pairs(func)  # torch's own spelling of it would count with the bounds
     try:
         return func(*args, **kwargs)
     except NotImplementedError as error:

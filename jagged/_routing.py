@@ -39,6 +39,7 @@ class DispatchRule(NamedTuple):
 
 front_rules: dict[str, Rule] = {}
 dispatch_rules: dict[str, DispatchRule] = {}
+shortcut_rules: set[str] = set()
 
 
 def implements(
@@ -57,6 +58,12 @@ def implements(
         return rule
 
     return register
+
+
+def serves_shortcut(*names: str) -> Callable[[Rule], Rule]:
+    """Register a front rule that only `_shortcut.py` needs, so that tensors without one may go past it."""
+    shortcut_rules.update(names)
+    return implements(*names, dispatch=False)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,6 +8,8 @@ The wrapper's node leads to the same values, so their gradient is always the who
 a wrapper's gradient, through a hook or as an input, must therefore look there: see `_rules/gradients.py`.
 """
 
+from typing import Any
+
 import torch
 
 from jagged import _torch
@@ -16,14 +18,26 @@ from jagged import _torch
 class Shortcut:
     __slots__ = ("is_taken", "node", "values", "version")
 
-    def __init__(self, x: torch.Tensor, values: torch.Tensor) -> None:
-        """`x` has just got its history from `values`, which stand for no other wrapper."""
-        self.values, self.node, self.version = values, x.grad_fn, _torch.version_of(values)
-        self.is_taken = False
+    is_taken: bool
+    node: Any  # the wrapper's, when it got its history from the values
+    values: torch.Tensor
+    version: int  # the values', at that time
 
-    def take(self, x: torch.Tensor) -> torch.Tensor | None:
-        """The values, unless an edit or a custom Function has given `x` another history."""
-        if x.grad_fn is not self.node or _torch.version_of(self.values) != self.version:
-            return None
-        self.is_taken = True
-        return self.values
+
+def offer(x: Any, values: torch.Tensor) -> None:
+    """`x` has just got its history from `values`, which stand for no other wrapper."""
+    if type(values) is torch.Tensor:  # a compiler drops the crossings itself
+        x._shortcut = shortcut = Shortcut()
+        shortcut.is_taken, shortcut.node = False, x.grad_fn
+        shortcut.values, shortcut.version = values, _torch.version_of(values)
+
+
+def take(x: Any) -> torch.Tensor | None:
+    """The values with the history of `x`, unless an edit or a custom Function has given it another since."""
+    if torch.compiler.is_dynamo_compiling() or (shortcut := x._shortcut) is None or not torch.is_grad_enabled():
+        return None
+    values = shortcut.values
+    if x.grad_fn is not shortcut.node or _torch.version_of(values) != shortcut.version:
+        return None
+    shortcut.is_taken = True
+    return values

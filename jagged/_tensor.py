@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 
-from jagged import _calls, _layout, _lost_edits, _printing, _routing, _torch
+from jagged import _calls, _layout, _lost_edits, _printing, _routing, _shortcut, _torch
 from jagged._arguments import require_side, require_size, require_tensor
 from jagged._layout import STANDARD_AXES, Layout
 from jagged._ops import indices, padding
-from jagged._shortcut import Shortcut
 from jagged._wrapper import Wrapper
 
 if TYPE_CHECKING:
     from jagged._origin import Origin
+    from jagged._shortcut import Shortcut
 
 
 class Unreachable(NamedTuple):
@@ -55,7 +55,7 @@ class JaggedTensor(Wrapper):
     """
 
     _origin: "Origin | Unreachable | None" = None  # set on a slice that had to be copied, and on its views
-    _shortcut: Shortcut | None = None
+    _shortcut: "Shortcut | None" = None
     _retains_late = False  # `retain_grad` came after the shortcut was taken
 
     @staticmethod
@@ -79,7 +79,7 @@ class JaggedTensor(Wrapper):
         make_current(self)
         if is_recorded(self):
             with _torch.no_torch_function():
-                values = shortcut_of(self)
+                values = _shortcut.take(self)
             return _UnwrapView.apply(self) if values is None else _torch.ban_edits(values.view_as(values))
         # As a view made without gradients it refuses an edit that needs them, which `self` would not learn of.
         with torch.no_grad():
@@ -258,27 +258,16 @@ def wrap_result(values: torch.Tensor, layout: Layout) -> JaggedTensor:
     """`wrap`, with a shortcut, for a new tensor that the rule uses for nothing else."""
     if not values.requires_grad:
         return build(values, layout)
-    return _with_shortcut(_apply_wrap(values, layout), values)
-
-
-def _with_shortcut(x: JaggedTensor, values: torch.Tensor) -> JaggedTensor:
-    if type(values) is torch.Tensor and type(x) is JaggedTensor:  # a compiler drops the crossings itself
-        x._shortcut = Shortcut(x, values)
+    x = _apply_wrap(values, layout)
+    _shortcut.offer(x, values)
     return x
 
 
-def shortcut_of(x: JaggedTensor) -> torch.Tensor | None:
-    """The values with `x`'s history, if they can be had without a crossing."""
-    if torch.compiler.is_dynamo_compiling() or x._shortcut is None or not torch.is_grad_enabled():
-        return None
-    return x._shortcut.take(x)
-
-
 def view_with_shortcut(x: JaggedTensor, values: torch.Tensor, layout: Layout, *call: Any) -> JaggedTensor:
-    """The view of `x` that `call`, a method and its arguments, makes. `values` are that view of `shortcut_of(x)`."""
+    """The view of `x` that `call`, a method and its arguments, makes. `values` are that view of `x`'s shortcut."""
     view = _apply_view(values, layout, (x, *call))
     _torch.allow_edits_like(view, x)
-    view._shortcut = Shortcut(view, values)
+    _shortcut.offer(view, values)
     return view
 
 
@@ -298,7 +287,10 @@ def borrow(values: torch.Tensor, layout: Layout) -> JaggedTensor:
 def borrow_alias(values: torch.Tensor, layout: Layout) -> JaggedTensor:
     """`borrow`, for a new view with history that is used for nothing else."""
     with _torch.no_torch_function():
-        return _with_shortcut(_apply_borrow(values, layout), values)
+        x = _apply_borrow(values, layout)
+        if type(layout) is Layout:
+            _shortcut.offer(x, values)
+    return x
 
 
 def unwrap(x: JaggedTensor) -> torch.Tensor:
@@ -306,8 +298,8 @@ def unwrap(x: JaggedTensor) -> torch.Tensor:
     make_current(x)
     if not (x.requires_grad and torch.is_grad_enabled()):
         return x._values
-    values = shortcut_of(x)
-    return _apply_unwrap(x) if values is None else values
+    values = _shortcut.take(x)
+    return cross(x) if values is None else values
 
 
 def make_current(x: JaggedTensor) -> None:
@@ -325,39 +317,6 @@ def root_values(x: JaggedTensor) -> torch.Tensor:
     while x._origin is not None and not isinstance(x._origin, Unreachable):
         x = x._origin.base
     return x._values
-
-
-def mutate(x: JaggedTensor, edit: Callable[[torch.Tensor], object], operands: Sequence[Any] = ()) -> JaggedTensor:
-    """Run `edit` in place on the values, and move `x`'s history and version along as torch would."""
-    return mutate_values(x, edit, operands) if x._origin is None else x._origin.edit(x, edit, operands)
-
-
-def mutate_values(x: JaggedTensor, edit: Callable[[torch.Tensor], object], operands: Sequence[Any]) -> JaggedTensor:
-    """`mutate`, without regard for a base that `x` was copied from."""
-    if not any_recorded(x, *operands):
-        edit(x._values)
-        torch.autograd.graph.increment_version(x)
-        return x
-    require_editable(x)
-    values = _apply_unwrap(x)
-    edit(values)
-    return _Rebase.apply(x, values)
-
-
-def is_editable(x: JaggedTensor) -> bool:
-    """Whether autograd could follow an edit."""
-    return not (_torch.refuses_edits(x) or (x.requires_grad and _torch.view_base(x).is_leaf))
-
-
-def require_editable(x: JaggedTensor) -> None:
-    """Refuse an edit that is to be recorded, if autograd could not follow it."""
-    if _torch.refuses_edits(x):
-        raise RuntimeError(
-            "this JaggedTensor is a view of values that autograd cannot follow through an inplace edit; "
-            "clone() it first, or use the out-of-place operator"
-        )
-    if not is_editable(x):
-        raise RuntimeError("a leaf JaggedTensor that requires grad, or a view of one, is used in an in-place operation")
 
 
 def gradient_values(grad: torch.Tensor, layout: Layout, shape: torch.Size) -> torch.Tensor:
@@ -451,21 +410,7 @@ class _UnwrapView(_Unwrap):
         return x._values.view_as(x._values)
 
 
-class _Rebase(torch.autograd.Function):
-    """Make the history of `x`'s edited values the history of `x`."""
-
-    @staticmethod
-    def forward(ctx: Any, x: JaggedTensor, values: torch.Tensor) -> JaggedTensor:
-        ctx.mark_dirty(x)
-        ctx.form, ctx.is_view = (x._layout, values.shape), _torch.view_base(x) is not x
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        # The old contents get their gradient through `values`; in a view's base that part must be cleared.
-        return torch.zeros_like(grad) if ctx.is_view else None, gradient_values(grad, *ctx.form)
-
-
-_apply_wrap, _apply_unwrap, _apply_view, _apply_borrow = map(_torch.direct_apply, (_Wrap, _Unwrap, _View, _Borrow))
+_apply_wrap, _apply_view, _apply_borrow = map(_torch.direct_apply, (_Wrap, _View, _Borrow))
+cross = _torch.direct_apply(_Unwrap)  # `unwrap` through a node of its own, never by the shortcut
 torch.compiler.allow_in_graph(JaggedTensor)
 _torch.run_eagerly(JaggedTensor.__torch_function__)

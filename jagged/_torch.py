@@ -1,6 +1,7 @@
 """Every private PyTorch API that the package relies on. `tests/test_torch.py` pins their behaviour."""
 
 import inspect
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -46,9 +47,8 @@ def stream_of(tensor: torch.Tensor) -> int:
     return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """A count of in-place edits. Inference tensors have none."""
-    return tensor._version
+# A count of in-place edits. Inference tensors have none.
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
 def version_probe(tensor: torch.Tensor) -> torch.Tensor:

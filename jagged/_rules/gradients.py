@@ -12,7 +12,7 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from jagged import _torch
-from jagged._routing import implements
+from jagged._routing import serves_shortcut
 from jagged._shortcut import Shortcut
 from jagged._tensor import JaggedTensor, gradient_values, wrap_gradient
 
@@ -46,11 +46,11 @@ def _too_late(name: str) -> RuntimeError:
     )
 
 
-@implements("register_hook", dispatch=False)
+@serves_shortcut("register_hook")
 def register_hook(func: Any, x: JaggedTensor, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> Any:
     if (shortcut := _close_unless_taken(x)) is None:
         return func(x, hook)
-    if shortcut.take(x) is None:
+    if _torch.version_of(shortcut.values) != shortcut.version:
         raise _too_late("register_hook")
     layout, shape = x._layout, x._values.shape
 
@@ -64,7 +64,7 @@ def register_hook(func: Any, x: JaggedTensor, hook: Callable[[torch.Tensor], tor
     return shortcut.values.register_hook(on_values)
 
 
-@implements("retain_grad", dispatch=False)
+@serves_shortcut("retain_grad")
 def retain_grad(func: Any, x: JaggedTensor) -> None:
     if _close_unless_taken(x) is None:
         return func(x)
@@ -86,17 +86,17 @@ def retain_grad(func: Any, x: JaggedTensor) -> None:
     return None
 
 
-@implements("retains_grad.__get__", dispatch=False)
+@serves_shortcut("retains_grad.__get__")
 def retains_grad(func: Any, x: JaggedTensor) -> bool:
     return x._retains_late or func(x)
 
 
-@implements("grad_fn.__get__", dispatch=False)
+@serves_shortcut("grad_fn.__get__")
 def grad_fn(func: Any, x: JaggedTensor) -> Any:
     """A node that the whole gradient reaches, since the caller may hook it or ask for its input."""
     return func(x) if _close_unless_taken(x) is None else gradient_edge(x).node
 
 
-@implements("output_nr.__get__", dispatch=False)
+@serves_shortcut("output_nr.__get__")
 def output_nr(func: Any, x: JaggedTensor) -> int:
     return func(x) if _close_unless_taken(x) is None else gradient_edge(x).output_nr

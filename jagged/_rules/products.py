@@ -14,7 +14,7 @@ from jagged._routing import name_of, unsupported
 from jagged._rules.contraction import contract, implements_product, in_one_dtype
 from jagged._rules.features import last_axes, trailing_features
 from jagged._rules.terms import unnamed
-from jagged._tensor import JaggedTensor, is_recorded, unwrap, wrap, wrap_result
+from jagged._tensor import JaggedTensor, is_recorded, unwrap, wrap_result
 from jagged._wrapper import Wrapper
 
 
@@ -23,7 +23,7 @@ def by_own_matrix(op: str, x: JaggedTensor, matrices: torch.Tensor, index: torch
     values, matrices = in_one_dtype(op, (unwrap(x), matrices))
     rows = ragged(x._offsets, values.size(0), x._layout.max_len)
     out = multiply(Matrix(values.unsqueeze(1), rows), Matrix(matrices.unsqueeze(1)), None, index)
-    return wrap(out.squeeze(1), x._layout)
+    return wrap_result(out.squeeze(1), x._layout)
 
 
 def _has_own_matrix(x: torch.Tensor, other: torch.Tensor) -> bool:
@@ -33,15 +33,30 @@ def _has_own_matrix(x: torch.Tensor, other: torch.Tensor) -> bool:
     return x._layout.axes == STANDARD_AXES and rows == x._layout.rows != 1 and width == x.size(2)
 
 
+def _sums_over_rows(x: torch.Tensor, y: torch.Tensor) -> bool:
+    if not (type(x) is type(y) is JaggedTensor and x.dim() == y.dim() == 3):
+        return False
+    return (x._layout.axes, y._layout.axes) == ((0, 2), STANDARD_AXES) and x._layout.offsets is y._layout.offsets
+
+
+def _summed_over_rows(x: JaggedTensor, y: JaggedTensor) -> torch.Tensor:
+    """`x [B, M, j]` times `y [B, j, N]`, on the same offsets."""
+    left, right = in_one_dtype("matmul", (unwrap(x), unwrap(y)))
+    rows = ragged(x._offsets, min(left.size(0), right.size(0)), x._layout.max_len)
+    return multiply(Matrix(left.unsqueeze(1), None, rows), Matrix(right.unsqueeze(1), rows)).squeeze(1)
+
+
 @implements_product("matmul", "__matmul__", "linalg_matmul")
 def matmul(func: Any, input: torch.Tensor, other: torch.Tensor) -> Any:
     require_tensor(input, "matmul: the left operand", 1)
     require_tensor(other, "matmul: the right operand", 1)
-    # The two commonest cases skip the labels, which cost more host time than their kernels may take.
+    # The commonest cases skip the labels, which cost more host time than their kernels may take.
     if other.dim() <= 2 and type(input) is JaggedTensor and not isinstance(other, Wrapper) and trailing_features(input):
         return last_axes(1, torch.matmul, input, other)
     if _has_own_matrix(input, other):
         return by_own_matrix("matmul", input, other)  # type: ignore[arg-type]
+    if _sums_over_rows(input, other):
+        return _summed_over_rows(input, other)  # type: ignore[arg-type]
     m, n = "m" * (input.dim() > 1), "n" * (other.dim() > 1)
     stack = unnamed(max(input.dim(), other.dim()) - 2)
     left, right = (stack[len(stack) - max(operand.dim() - 2, 0) :] for operand in (input, other))

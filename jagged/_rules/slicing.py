@@ -14,6 +14,7 @@ import torch
 
 from jagged import _offsets
 from jagged._arguments import positive_dim
+from jagged._edits import is_editable
 from jagged._layout import Layout
 from jagged._ops.runs import copy_runs
 from jagged._origin import linked_copy
@@ -21,7 +22,7 @@ from jagged._routing import implements, name_of, unsupported
 from jagged._rules import views
 from jagged._rules.rows import plan_picks, runs_back
 from jagged._rules.structure import ALL, host_offsets, measured_layout, require_lengths, window
-from jagged._tensor import JaggedTensor, Unreachable, is_editable, is_recorded, unwrap, wrap
+from jagged._tensor import JaggedTensor, Unreachable, is_recorded, unwrap, wrap
 
 Bound = torch.Tensor | int | None
 

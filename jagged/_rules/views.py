@@ -4,7 +4,6 @@ A view with one output goes through dispatch, so that autograd knows it for a vi
 in-place edits through it. A view whose built-in derivative would allocate a padded tensor is taken at the front.
 """
 
-import contextlib
 import functools
 import itertools
 import math
@@ -13,11 +12,11 @@ from typing import Any
 
 import torch
 
-from jagged import _offsets, _torch
+from jagged import _offsets, _shortcut, _torch
 from jagged._arguments import one_list, positive_dim
 from jagged._folded import fold
 from jagged._layout import STANDARD_AXES, Layout, contiguous_strides, resolve_sizes
-from jagged._routing import Builtin, front_rules, implements, name_of, unsupported
+from jagged._routing import Builtin, front_rules, implements, name_of, serves_shortcut, unsupported
 from jagged._rules.axes import require_features
 from jagged._rules.rows import row_of, rows_of
 from jagged._rules.structure import derived_layout, require_lengths
@@ -27,7 +26,6 @@ from jagged._tensor import (
     borrow_alias,
     build,
     is_recorded,
-    shortcut_of,
     unwrap,
     view_with_shortcut,
 )
@@ -108,9 +106,9 @@ def permute(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTens
     return view_of(x, x._values.permute(values_order), layout.moved(*axes), [strides[dim] for dim in order])
 
 
-@front_rule("permute", "transpose")
+@serves_shortcut("permute", "transpose")
 def permute_with_shortcut(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
-    if x._origin is not None or (values := shortcut_of(x)) is None:
+    if x._origin is not None or (values := _shortcut.take(x)) is None:
         return func(x, *args, **kwargs)
     order = _order(func, values.dim() + 1, *args, **kwargs)
     axes, values_order = _reordered(x._layout.axes, order)
@@ -330,9 +328,11 @@ def reshape(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Ten
         raise _cannot_reshape(func, x, shape)
     layout, features = reshaped
     shape = layout.arrange(layout.rows, layout.max_len, features)
-    if x._origin is None and (values := shortcut_of(x)) is not None:
-        with contextlib.suppress(RuntimeError):  # the strides allow no view
+    if x._origin is None and (values := _shortcut.take(x)) is not None:
+        try:
             return view_with_shortcut(x, values.view(values.size(0), *features), layout, torch.Tensor.view, shape)
+        except RuntimeError:  # the strides allow no view
+            pass
     return x.reshape(shape) if copy else x.view(shape)
 
 

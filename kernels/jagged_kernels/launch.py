@@ -162,14 +162,14 @@ class Kernel:
 
     def _convert(
         self,
-        arguments: "tuple[Pointer | Number, ...]",
+        arguments: tuple[Pointer | Number, ...],
         wide: bool,
         pointer: Callable[[torch.Tensor, torch.dtype], Any],
         number: Callable[[float, torch.dtype], Any],
     ) -> list[Any]:
         """Map each pointer and number, given with the dtype that the kernel is to see."""
 
-        def visit(name: str, argument: "Pointer | Number") -> Any:
+        def visit(name: str, argument: Pointer | Number) -> Any:
             if isinstance(argument, tuple):
                 return tuple(visit(name, item) for item in argument)
             if isinstance(argument, torch.Tensor):

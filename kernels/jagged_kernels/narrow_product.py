@@ -40,11 +40,11 @@ def _narrow_product_fwd_kernel(
     if index_ptr is not None:
         matrix = tl.minimum(tl.maximum(tl.load(index_ptr + matrix), 0), matrices - 1).to(total.dtype)
     weights_ptr += matrix * weight_strides[0]
-    features = ()
+    features: tl.tuple = ()
     for k in tl.static_range(DEPTH):
         features += (tl.load(x_ptr + token * x_strides[0] + k * x_strides[1], real).to(WIDE),)
     # All loads come before the first store, which the compiler must assume to change what they read.
-    sums = ()
+    sums: tl.tuple = ()
     for n in tl.static_range(COLUMNS):
         running = tl.full((BLOCK,), 0, WIDE)
         for k in tl.static_range(DEPTH):
