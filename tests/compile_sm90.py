@@ -7,6 +7,7 @@ import json
 import re
 
 import torch
+import torch.nn.functional as F
 from triton.backends.compiler import GPUTarget
 
 import jagged
@@ -18,7 +19,8 @@ def compile_instead(self, programs, pointers, numbers, constants, warps, extent)
     signature = self.signature(pointers, numbers, launch.is_wide(extent))
     ptx = self.compile(launch.Variant(signature, 16, constants, warps), GPUTarget("cuda", 90, 32)).asm["ptx"]
     stores = sorted(set(re.findall(r"st\.global\.(\S+)", ptx)))
-    print(json.dumps({"kernel": self.function.__name__, "workload": workload, "stores": stores}))
+    found = {"stores": stores, "asynchronous": "wgmma" in ptx and "cp.async" in ptx}
+    print(json.dumps({"kernel": self.function.__name__, "workload": workload, **found}))
 
 
 def exercise(dtype, width):
@@ -37,6 +39,22 @@ def exercise(dtype, width):
         result.backward(torch.ones_like(result))
 
 
+def exercise_matrices(dtype, size, length):
+    def ones(*shape):
+        return torch.ones(shape, dtype=dtype, requires_grad=True)
+
+    x = jagged.from_lengths(ones(length + 3, size), [length, 3])
+    if workload == "wide":
+        results = [x @ ones(2, size, size), F.scaled_dot_product_attention(*[x[..., :128]] * 3, is_causal=True)]
+    elif workload == "odd":
+        results = [x @ ones(2, size, size), (x @ x.mT) @ x]
+        results.append(functional.hstu_mha(length, 1.0, *[x[:, :, None]] * 3, max_attn_len=2))
+    else:
+        results = [F.scaled_dot_product_attention(x, x, x, ones(length, length).bool(), dropout_p=0.1)]
+    for result in results:
+        result.backward(torch.ones_like(result))
+
+
 if __name__ == "__main__":
     launch.Kernel.launch = compile_instead
     reduce.can_start_early = lambda device: True
@@ -44,8 +62,11 @@ if __name__ == "__main__":
     with jagged.backend("triton"):
         workload = "wide"
         exercise(torch.bfloat16, 256)
+        exercise_matrices(torch.bfloat16, 512, 300)
         workload = "odd"
         exercise(torch.float16, 3)
+        exercise_matrices(torch.float16, 3, 50)
         workload = "narrow, 64-bit"
         with tuning.forced(narrow_index_limit=0):
             exercise(torch.float32, 1)
+            exercise_matrices(torch.float64, 8, 50)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as runner
-from benchmarks import padding
+from benchmarks import attention, contest, padding, products
 from benchmarks.case import Case, Peer
 from benchmarks.workloads import WORKLOADS, Batch
 
@@ -20,6 +20,16 @@ def test_a_shrunken_run(tmp_path, capsys):
     }
     assert not any(time == "wrong" for record in records for time in record["peers"].values())
     assert "floor" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("family", [attention, products])
+def test_a_shrunken_contest(family, monkeypatch):
+    monkeypatch.setattr(family, "_SHAPES", {"skewed": family._SHAPES["skewed"]})
+    for case in family.contests("cpu", 512):
+        record = contest.measure(case, "cpu")
+        assert "wrong" not in record["times"].values() and "ours" in contest.line(record)
+        with pytest.raises(AssertionError):
+            contest.measure(dataclasses.replace(case, expected=case.expected * 1.1), "cpu")
 
 
 def test_a_wrong_answer_is_not_timed():

@@ -69,3 +69,14 @@ def test_functional_operators(backend, offsets, lengths, inverse, width, tiles):
         assert_finishes(functional.dense_to_jagged(dense, offsets, inverse, check=False), [dense])
         square_mul = functional.jagged_dense_elementwise_mul_jagged_out
         assert_finishes(square_mul(x, y, lengths, offsets, 9, check=False), [x, y])
+
+
+@settings(max_examples=settings.default.max_examples // 3)
+@given(garbage_of(5), garbage_of(5), st.sampled_from([3, 16]))
+def test_attention_and_products(backend, offsets, others, width):
+    values, weights = ones(40, width), ones(4, width, width)
+    x, z = (JaggedTensor(values, bad, 20, check=False) for bad in (offsets, others))
+    mask = torch.ones(20, 20, dtype=torch.bool, device=DEVICE)
+    with kernels_under({"min_chunk_tokens": 4}):
+        assert_finishes(torch.nn.functional.scaled_dot_product_attention(x, z, z, mask).values(), [values])
+        assert_finishes((x @ weights).values(), [values, weights])

@@ -7,8 +7,6 @@ import triton.language as tl
 from jagged_kernels.attention_plan import plan_attention
 from jagged_kernels.attention_tiles import (
     INFINITY,
-    Head,
-    Row,
     bias_of,
     claim_tile,
     exponential,
@@ -31,23 +29,20 @@ from jagged_kernels.torch_attention import suits_torch, torch_attention_fwd
 @triton.jit
 def _attend(
     state: tl.tuple,
-    q: tl.tensor,
-    keys: Head,
-    values: Head,
-    query: tl.tensor,
-    low: tl.tensor,
-    clear: tl.tensor,
-    high: tl.tensor,
-    row: Row,
-    bias: tl.tuple,
-    dropout: tl.tuple,
-    scale: tl.tensor,
+    held: tl.tuple,
+    streamed: tl.tuple,
+    span: tl.tuple,
+    scoring: tl.tuple,
     EDGE: tl.constexpr,
     FORM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tuple:
-    """Add the keys from `low` to `high` to the weighted values, the highest scores and the sums of the weights."""
+    """Add a span of keys to the weighted values, the highest scores and the sums of the weights."""
     out, peak, total = state
+    query, q, noise = held
+    keys, values = streamed
+    low, clear, high = span
+    row, bias, threshold, scale = scoring
     for first in tl.range(low, high, TILE.step, num_stages=TILE.stages):
         key = first + tl.arange(0, TILE.step)
         k = load_tokens(keys, first, TILE.step, FORM.key_size, FORM.key_width, EDGE)
@@ -65,8 +60,8 @@ def _attend(
             weights = exponential(scores, finite[:, None], scale, FORM)
             decay = exponential(earlier - finite, 0.0, scale, FORM)
             out, total = out * decay[:, None], total * decay + tl.sum(weights, 1)
-        if len(dropout) > 0:
-            weights = tl.where(kept(dropout[0], key[None, :], dropout[1]), weights, 0)
+        if FORM.dropout:
+            weights = tl.where(kept(noise[:, None], key[None, :], threshold), weights, 0)
         v = load_tokens(values, first, TILE.step, FORM.value_size, FORM.value_width, EDGE)
         out = dot(weights.to(v.dtype), v, out, FORM)
     return out, peak, total
@@ -107,18 +102,16 @@ def _attention_fwd_kernel(
     q = load_tokens(queries, first, TILE.lines, FORM.key_size, FORM.key_width, True)
     query = first + tl.arange(0, TILE.lines)
     entry, real = head * tokens + row.query_start + query, query < row.queries
-    bias = bias_of(bias_ptr, strides[3], row, head, FORM)
-    dropout = () if noise_ptr is None else (tl.load(noise_ptr + entry, mask=real)[:, None], options[3])
+    held = query, q, tl.load(noise_ptr + entry, real) if FORM.dropout else 0
+    scoring = row, bias_of(bias_ptr, strides[3], row, head, FORM), options[3], scale
 
     out = tl.full((TILE.lines, FORM.value_width), 0, FORM.wide)
     state = out, tl.full((TILE.lines,), -INFINITY, FORM.wide), tl.full((TILE.lines,), 0, FORM.wide)
     low, clear, high = key_range(first, row, FORM, TILE)
     if TILE.split:
-        state = _attend(state, q, keys, values, query, low, clear, clear, row, bias, dropout, scale, False, FORM, TILE)
+        state = _attend(state, held, (keys, values), (low, clear, clear), scoring, False, FORM, TILE)
         low = clear
-    out, peak, total = _attend(
-        state, q, keys, values, query, low, clear, high, row, bias, dropout, scale, True, FORM, TILE
-    )
+    out, peak, total = _attend(state, held, (keys, values), (low, clear, high), scoring, True, FORM, TILE)
 
     if FORM.silu:
         out *= gain

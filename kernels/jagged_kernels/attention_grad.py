@@ -11,7 +11,6 @@ from jagged_kernels.attention_tiles import (
     INFINITY,
     LOG2_E,
     Head,
-    Row,
     bias_of,
     claim_tile,
     head_of,
@@ -77,30 +76,20 @@ def _weigh(scores: tl.tensor, notes: Notes, scale: tl.tensor, FORM: tl.constexpr
 
 
 @triton.jit
-def _mask(weights: tl.tensor, slopes: tl.tensor, seen: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    weights = tl.where(seen, weights, 0)
-    return weights, tl.where(seen, slopes, 0) if FORM.silu else weights
-
-
-@triton.jit
 def _sum_over_keys(
     dq: tl.tensor,
     held: tl.tuple,
-    keys: Head,
-    values: Head,
-    query: tl.tensor,
-    low: tl.tensor,
-    clear: tl.tensor,
-    high: tl.tensor,
-    row: Row,
-    bias: tl.tuple,
-    threshold: tl.tensor,
-    scale: tl.tensor,
+    streamed: tl.tuple,
+    span: tl.tuple,
+    scoring: tl.tuple,
     EDGE: tl.constexpr,
     FORM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    q, grad, notes = held
+    query, q, grad, notes = held
+    keys, values = streamed
+    low, clear, high = span
+    row, bias, threshold, scale = scoring
     for first in tl.range(low, high, TILE.step, num_stages=TILE.stages):
         key = first + tl.arange(0, TILE.step)
         k = load_tokens(keys, first, TILE.step, FORM.key_size, FORM.key_width, EDGE)
@@ -169,17 +158,15 @@ def _attention_bwd_queries_kernel(
         mean = tl.sum(out.to(FORM.wide) * grad.to(FORM.wide), 1) / gain
     noise = tl.load(noise_ptr + entry, real) if FORM.dropout else tl.full((TILE.lines,), 0, tl.int32)
     _store_notes(notes_ptr + 4 * entry, real, Notes(peak, logarithm, mean, noise))
-    bias = bias_of(bias_ptr, strides[3], row, head, FORM)
+    scoring = row, bias_of(bias_ptr, strides[3], row, head, FORM), options[3], scale
 
     dq = tl.full((TILE.lines, FORM.key_width), 0, FORM.wide)
-    held = q, grad, Notes(peak[:, None], logarithm[:, None], mean[:, None], noise[:, None])
+    held = query, q, grad, Notes(peak[:, None], logarithm[:, None], mean[:, None], noise[:, None])
     low, clear, high = key_range(first, row, FORM, TILE)
     if TILE.split:
-        dq = _sum_over_keys(
-            dq, held, keys, values, query, low, clear, clear, row, bias, options[3], scale, False, FORM, TILE
-        )
+        dq = _sum_over_keys(dq, held, (keys, values), (low, clear, clear), scoring, False, FORM, TILE)
         low = clear
-    dq = _sum_over_keys(dq, held, keys, values, query, low, clear, high, row, bias, options[3], scale, True, FORM, TILE)
+    dq = _sum_over_keys(dq, held, (keys, values), (low, clear, high), scoring, True, FORM, TILE)
     store_tokens(dq_ptr, heads, head, row.query_start, row.queries, first, dq * (scale * gain), FORM.key_size)
 
 
@@ -187,24 +174,19 @@ def _attention_bwd_queries_kernel(
 def _sum_over_queries(
     state: tl.tuple,
     held: tl.tuple,
-    queries: Head,
-    grads: Head,
-    notes_ptr: tl.tensor,
-    key: tl.tensor,
-    low: tl.tensor,
-    clear: tl.tensor,
-    high: tl.tensor,
-    row: Row,
-    bias: tl.tuple,
-    threshold: tl.tensor,
-    scale: tl.tensor,
+    streamed: tl.tuple,
+    span: tl.tuple,
+    scoring: tl.tuple,
     MASKED: tl.constexpr,
     FORM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tuple:
     """The scores are transposed here, so that they enter both products from registers."""
     dk, dv = state
-    k, v = held
+    key, k, v = held
+    queries, grads, notes_ptr = streamed
+    low, clear, high = span
+    row, bias, threshold, scale = scoring
     for first in tl.range(low, high, TILE.step, num_stages=TILE.stages):
         query = first + tl.arange(0, TILE.step)
         q = load_tokens(queries, first, TILE.step, FORM.key_size, FORM.key_width, True)
@@ -215,7 +197,10 @@ def _sum_over_queries(
         weights, slopes = _weigh(scores, notes, scale, FORM)
         if MASKED:
             if TILE.split or first < clear:
-                weights, slopes = _mask(weights, slopes, visible(query[None, :], key[:, None], row, FORM), FORM)
+                seen = visible(query[None, :], key[:, None], row, FORM)
+                weights = tl.where(seen, weights, 0)
+                if FORM.silu:
+                    slopes = tl.where(seen, slopes, 0)
             if not FORM.silu:
                 slopes = weights
         if FORM.dropout:
@@ -260,7 +245,7 @@ def _attention_bwd_keys_kernel(
     values = head_of(inputs[2], strides[2], row.key_start, row.keys, key_head, FORM)
     k = load_tokens(keys, first, TILE.lines, FORM.key_size, FORM.key_width, True)
     v = load_tokens(values, first, TILE.lines, FORM.value_size, FORM.value_width, True)
-    key = first + tl.arange(0, TILE.lines)
+    held = first + tl.arange(0, TILE.lines), k, v
 
     state = tl.full(k.shape, 0, FORM.wide), tl.full(v.shape, 0, FORM.wide)
     low, clear, high = query_range(first, row, FORM, TILE)
@@ -268,83 +253,15 @@ def _attention_bwd_keys_kernel(
         head = key_head * FORM.group + member
         queries = head_of(inputs[0], strides[0], row.query_start, row.queries, head, FORM)
         grads = head_of(inputs[3], strides[4], row.query_start, row.queries, head, FORM)
-        notes = notes_ptr + 4 * (head * tokens + row.query_start)
-        bias = bias_of(bias_ptr, strides[3], row, head, FORM)
-        if FORM.causal is None:
-            state = _sum_over_queries(
-                state,
-                (k, v),
-                queries,
-                grads,
-                notes,
-                key,
-                low,
-                clear,
-                high,
-                row,
-                bias,
-                options[3],
-                scale,
-                False,
-                FORM,
-                TILE,
-            )
+        streamed = queries, grads, notes_ptr + 4 * (head * tokens + row.query_start)
+        scoring = row, bias_of(bias_ptr, strides[3], row, head, FORM), options[3], scale
+        if FORM.causal is None:  # keys past the row's end need no mask, as their sums are never stored
+            state = _sum_over_queries(state, held, streamed, (low, clear, high), scoring, False, FORM, TILE)
         elif TILE.split:
-            state = _sum_over_queries(
-                state,
-                (k, v),
-                queries,
-                grads,
-                notes,
-                key,
-                low,
-                clear,
-                clear,
-                row,
-                bias,
-                options[3],
-                scale,
-                True,
-                FORM,
-                TILE,
-            )
-            state = _sum_over_queries(
-                state,
-                (k, v),
-                queries,
-                grads,
-                notes,
-                key,
-                clear,
-                clear,
-                high,
-                row,
-                bias,
-                options[3],
-                scale,
-                False,
-                FORM,
-                TILE,
-            )
+            state = _sum_over_queries(state, held, streamed, (low, clear, clear), scoring, True, FORM, TILE)
+            state = _sum_over_queries(state, held, streamed, (clear, clear, high), scoring, False, FORM, TILE)
         else:
-            state = _sum_over_queries(
-                state,
-                (k, v),
-                queries,
-                grads,
-                notes,
-                key,
-                low,
-                clear,
-                high,
-                row,
-                bias,
-                options[3],
-                scale,
-                True,
-                FORM,
-                TILE,
-            )
+            state = _sum_over_queries(state, held, streamed, (low, clear, high), scoring, True, FORM, TILE)
     heads //= FORM.group
     if dk_ptr is not None:
         store_tokens(dk_ptr, heads, key_head, row.key_start, row.keys, first, state[0] * (scale * gain), FORM.key_size)

@@ -2,6 +2,13 @@
 
 A tile of scores has queries along one axis and keys along the other. The functions here take their positions as
 a column and a line, in either order, so the kernel that holds scores transposed uses them as they are.
+
+Each kernel holds one side's tile, and streams the other side past it. Its numbers, from `attention_plan.py`, are
+
+    shape      query heads, then the total and the bound of the queries and of the keys
+    options    HSTU's window, context and full, and dropout's threshold
+    factors    of the scores, and of the result
+    strides    of q, k and v (token, head), of the bias, and of the result's gradient
 """
 
 import dataclasses
