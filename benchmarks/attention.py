@@ -55,11 +55,13 @@ def _contender(
     if not with_backward:
         inputs = [convert(leaf) for leaf in leaves]
         return Peer(lambda: attend(*inputs), read)
-    inputs, grad = [convert(leaf.requires_grad_()) for leaf in leaves], convert(grad)
-    if type(inputs[0]) is torch.Tensor:  # padding is not to be timed
+    inputs = [convert(leaf.requires_grad_()) for leaf in leaves]
+    is_plain = type(inputs[0]) is torch.Tensor
+    if is_plain:  # padding is not to be timed
         leaves = inputs = [part.detach().requires_grad_() for part in inputs]
+        grad = convert(grad)
     return Peer(
-        lambda: torch.autograd.grad(attend(*inputs), leaves, grad),
+        lambda: torch.autograd.grad(attend(*inputs) if is_plain else read(attend(*inputs)), leaves, grad),
         lambda grads: torch.cat([part if part.dim() == 3 else read(part) for part in grads]),
     )
 
@@ -68,13 +70,10 @@ def _contests(name: str, b: Batch, heads: int, size: int, bars: tuple[float, flo
     values = [b.random(b.total).view(-1, heads, size) for _ in range(4)]
     cu_seqlens = b.offsets.int()
 
-    def unwrap(x: torch.Tensor) -> torch.Tensor:
-        return x.transpose(1, 2).values()
-
     forms: dict[str, tuple[Any, Any, Any]] = {
-        "ours": (_causal, lambda x: b.x.with_values(x).transpose(1, 2), unwrap),
+        "ours": (_causal, lambda x: b.x.with_values(x).transpose(1, 2), lambda x: x.values()),
         "varlen_attn": (lambda q, k, v: packed_attention(q, k, v, cu_seqlens, b.x.max_len), lambda x: x, lambda x: x),
-        "nested": (_causal, lambda x: b.nested(x).transpose(1, 2), unwrap),
+        "nested": (_causal, lambda x: b.nested(x).transpose(1, 2), lambda x: x.transpose(1, 2).values()),
         # Padding comes last, so the causal mask hides it.
         "padded": (
             _causal,
