@@ -271,6 +271,14 @@ def test_baddbmm_scales_float16_before_it_overflows(backend):
     assert_near(scores.values(), torch.full((5,), 36_000.0, device=DEVICE))
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_baddbmm_keeps_float16_exact_under_a_tiny_alpha(backend, autocast):
+    q = torch.full_like(random_rows([2, 1], 3), 0.25).half()
+    with torch.autocast(q.device.type, torch.float16, enabled=autocast):
+        scores = torch.baddbmm(q.new_zeros(()), q, q.mT * 2**17, alpha=2.0**-24)
+    torch.testing.assert_close(scores.values(), torch.full((5,), 3 * 2.0**-11, device=DEVICE).half())
+
+
 def test_out(backend):
     x, w = random_rows([2, 0, 3], 3), randn(3, 3, 3)
     for func, a, b in ((torch.matmul, x, w), (torch.bmm, x.mT, x), (torch.matmul, x, x.mT)):

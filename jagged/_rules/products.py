@@ -16,6 +16,9 @@ from jagged._rules.features import last_axes, trailing_features
 from jagged._rules.terms import unnamed
 from jagged._tensor import JaggedTensor, is_recorded, unwrap, wrap_result
 from jagged._wrapper import Wrapper
+from jagged_kernels.twins.attention import without_autocast
+
+_LEAST_FLOAT16_FACTOR = 1 / 16  # under a smaller one, ordinary values become subnormal and lose their digits
 
 
 def by_own_matrix(op: str, x: JaggedTensor, matrices: torch.Tensor, index: torch.Tensor | None = None) -> JaggedTensor:
@@ -115,7 +118,10 @@ def baddbmm(
 ) -> Any:
     with _torch.torch_function_on():
         input, batch1, batch2 = in_one_dtype("baddbmm", (input, batch1, batch2))
-        if batch1.dtype is torch.float16 and isinstance(alpha, float) and 0 < abs(alpha) < 1:
+        if batch1.dtype is torch.float16 and out_dtype is None and isinstance(alpha, float) and 0 < abs(alpha) < 1:
+            if abs(alpha) < _LEAST_FLOAT16_FACTOR:
+                with without_autocast(batch1.device):
+                    return torch.baddbmm(input.float(), batch1.float(), batch2.float(), beta=beta, alpha=alpha).half()
             # Torch scales before it rounds, so alpha keeps attention scores finite. A power of 2 scales exactly.
             power = 2.0 ** math.floor(math.log2(abs(alpha)))
             batch1, alpha = batch1 * power, alpha / power
