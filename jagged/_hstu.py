@@ -71,15 +71,19 @@ def hstu_mha(
         if attn_scale is None and divisor == 0 and total != 0:
             raise ValueError("hstu_mha: max_seq_len divides the weights, so it must not be 0")
 
-    # Under a tensor's scale too the kernel divides, so that its result stays within the range of float16.
-    divisor = max(divisor, 1)
-    gain = 1 / divisor if attn_scale is None or isinstance(attn_scale, torch.Tensor) else float(attn_scale)
+    dtype = q.dtype
+    if isinstance(attn_scale, torch.Tensor):
+        gain = 1.0
+        if dtype is torch.float16:  # the sums are scaled only afterwards, and until then may lie outside its range
+            q, k, v = q.float(), k.float(), v.float()
+    else:
+        gain = 1 / max(divisor, 1) if attn_scale is None else float(attn_scale)
     dropout = dropout_pr if training else 0.0
     gain, dropout = (0.0, 0.0) if dropout == 1 else (gain, dropout)
     weighting = Weighting(float(alpha), "start", dropout, None, gain, window, context, full)
     out = fused.attention(q, k, v, fused.set_up(q, offsets, offsets, total, total, weighting, targets=targets))
     if isinstance(attn_scale, torch.Tensor):
-        out = (out * (attn_scale.to(wide_dtype(out.dtype)) * divisor).reshape(-1, 1, 1)).to(out.dtype)
+        out = (out * attn_scale.to(wide_dtype(dtype)).reshape(-1, 1, 1)).to(dtype)
     return out if layout is None else wrap(out, layout)
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import jagged
 from jagged import testing
 from jagged.functional import hstu_mha
-from tests.oracle import DEVICE, assert_near, randn, tensor
+from tests.oracle import DEVICE, randn, tensor
 from tests.test_attention import D, assert_same, dense, pieces  # noqa: F401
 
 LENGTHS = [5, 0, 9, 1]
@@ -63,10 +63,18 @@ def test_a_scale_replaces_the_divisor(shape):
     assert_same([out], [expected * scale.view(-1, 1, 1)], [q, k, v, scale])
 
 
-def test_a_small_scale_keeps_float16_finite():
-    q, offsets = torch.full((8, 2, D), 40.0, device=DEVICE).half(), tensor([0, 8])
-    out = hstu_mha(8192, 1.0, q, q, q, offsets, attn_scale=tensor(1e-4))
-    assert_near(out, definition(1.0, *[q.double()] * 3, [8]) * 1e-4)
+@pytest.mark.parametrize(("entry", "scale", "max_seq_len"), [(40.0, 1e-4, 8), (0.02, 1.0, 8192)])
+def test_a_scale_keeps_float16_in_range_whatever_the_divisor(entry, scale, max_seq_len):
+    q, offsets = torch.full((8, 2, D), entry, device=DEVICE).half(), tensor([0, 8])
+    out = hstu_mha(max_seq_len, 1.0, q, q, q, offsets, attn_scale=tensor(scale))
+    expected = definition(1.0, *[q.double()] * 3, [8]) * scale
+    torch.testing.assert_close(out, expected.half(), rtol=1e-2, atol=0)
+
+
+def test_a_negative_count_of_targets_means_none():
+    q, k, v, offsets = operands([6])
+    out = hstu_mha(1, 0.4, q, k, v, offsets, num_targets=tensor([-2]), max_attn_len=1, min_full_attn_seq_len=2)
+    torch.testing.assert_close(out, definition(0.4, q, k, v, [6], None, (1, 0, 2)))
 
 
 def test_jagged_operands():

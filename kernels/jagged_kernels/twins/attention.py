@@ -205,7 +205,7 @@ def _hstu_mask(call: Attention, bucket: Bucket, queries: slice, keys: slice) -> 
     shift = max(weighting.context - 1, 0)
     history = lengths - shift
     if call.targets is not None:
-        history = history - call.targets[bucket.rows.to(call.q.device)].view_as(lengths)
+        history = history - call.targets[bucket.rows.to(call.q.device)].view_as(lengths).clamp(min=0)
     query_rank, key_rank = (torch.minimum((place - shift).clamp(min=0), history) for place in (query, key))
     seen = (query == key) | (query_rank > key_rank)
     if weighting.window:
