@@ -167,7 +167,7 @@ def test_dropout_acts_only_in_training(need_weights):
         (lambda mha, x: mha(x, x, x, attn_mask=randn(S, 1)), r"attn_mask must be .* but it is \[9, 1\]"),
         (lambda mha, x: mha(x, x, x, attn_mask=randn(B, S, S)), r"attn_mask must be .* but it is \[4, 9, 9\]"),
         (lambda mha, x: mha(x, x, x, randn(B, 6)), r"key_padding_mask must be \[B, S\]"),
-        (lambda mha, x: mha(x, x, x, random_rows(KEY_LENGTHS)), "row 0 has length 3"),
+        (lambda mha, x: mha(x, x, x, random_rows(KEY_LENGTHS)), "key and key_padding_mask: row 0 has length 3"),
         (lambda mha, x: mha(x, x, x, is_causal=True), "is_causal is a hint"),
     ],
 )

@@ -157,6 +157,8 @@ def _masks(attn_mask: Any, key_padding_mask: Any, q: torch.Tensor, k: torch.Tens
                 masks.append(attn_mask[None, None] if attn_mask.dim() == 2 else attn_mask.unflatten(0, (rows, heads)))
         if key_padding_mask is not None:
             _require_mask("key_padding_mask", key_padding_mask, [[rows]], (k,), "[B, S]")
+            if isinstance(key_padding_mask, JaggedTensor) and isinstance(k, JaggedTensor):
+                k._layout.require_same_rows(key_padding_mask._layout, f"{OP}, comparing key and key_padding_mask")
             masks.append(key_padding_mask[:, None, None])
         masks = [
             torch.zeros_like(mask, dtype=q.dtype).masked_fill_(mask, -math.inf) if mask.dtype is torch.bool else mask
