@@ -74,6 +74,7 @@ def is_large(lines: int, depth: int, columns: int) -> bool:
 
 def product_tile(itemsize: int, has_pairs: bool, lines: int, depth: int, columns: int) -> Tile:
     """For typical sizes of a row's matrices. Pairs are not aligned, so each of their elements needs an address."""
+    registers = None
     if itemsize > 2 or has_pairs:
         limits = 64, 64 // itemsize, 64
     elif is_large(lines, depth, columns):
@@ -81,7 +82,9 @@ def product_tile(itemsize: int, has_pairs: bool, lines: int, depth: int, columns
     elif max(lines, columns) <= 16:  # nothing to share out but the sum
         step = max(power_of_two(depth, 128), 16)
         return Tile(16, 16, step, 4 if step == 128 else 1, 3)
-    else:  # a short sum ends before a deep pipeline fills, so more programs must share a multiprocessor
-        limits = (64, 32, 128) if depth <= 128 and columns > 64 else (128, 64, 128)
+    elif depth <= 128 and columns > 64:  # it ends before a deep pipeline fills, so programs must share a multiprocessor
+        limits, registers = (64, 32, 128), 128
+    else:
+        limits = 128, 64, 128
     lines, step, columns = (max(power_of_two(*pair), 16) for pair in zip((lines, depth, columns), limits, strict=True))
-    return Tile(lines, columns, step, max(min(lines * columns // 512, 4), 1), 3)
+    return Tile(lines, columns, step, max(min(lines * columns // 512, 4), 1), 3, registers)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from jagged_kernels import tuning
 from jagged_kernels.arithmetic import compute_type
-from jagged_kernels.inverse import inverse_offsets_fwd
+from jagged_kernels.inverse import inverse_offsets_fwd, token_rows
 from jagged_kernels.launch import extent_of, kernel
 from jagged_kernels.operands import Ragged
 
@@ -20,6 +20,7 @@ def _narrow_product_fwd_kernel(
     weights_ptr: tl.tensor,
     index_ptr: tl.tensor,
     inverse_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
     out_ptr: tl.tensor,
     shape: tl.tuple,
     x_strides: tl.tuple,
@@ -27,6 +28,7 @@ def _narrow_product_fwd_kernel(
     DEPTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     WIDE: tl.constexpr,
+    SEARCH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """`x [T, K]` times `weights [W, K, N]` to `out [T, N]`.
@@ -34,9 +36,11 @@ def _narrow_product_fwd_kernel(
     A program owns BLOCK tokens, whatever rows they are in. Accumulates in float32 or wider; deterministic.
     """
     total, rows, matrices = shape
-    token = tl.program_id(0).to(total.dtype) * BLOCK + tl.arange(0, BLOCK)
+    first = tl.program_id(0).to(total.dtype) * BLOCK
+    token = first + tl.arange(0, BLOCK)
     real = token < total
-    matrix = tl.minimum(tl.load(inverse_ptr + token, real, 0), rows - 1)
+    row = token_rows(inverse_ptr, offsets_ptr, token, first, first + BLOCK - 1, total, rows, SEARCH)
+    matrix = tl.where(real, tl.minimum(row, rows - 1), 0)
     if index_ptr is not None:
         matrix = tl.minimum(tl.maximum(tl.load(index_ptr + matrix), 0), matrices - 1).to(total.dtype)
     weights_ptr += matrix * weight_strides[0]
@@ -62,9 +66,9 @@ def narrow_product(
     block = tuning.active.narrow_product_tokens
     _narrow_product_fwd_kernel.launch(
         tuning.ceil_div(m.total, block),
-        (x, weights, index, inverse, out),
+        (x, weights, index, inverse, m.offsets, out),
         ((m.total, m.offsets.size(0) - 1, weights.size(0)), x.stride(), weights.stride()),
-        (*weights.shape[1:], compute_type(x.dtype), block),
+        (*weights.shape[1:], compute_type(x.dtype), x.size(1) * x.itemsize <= tuning.active.search_token_bytes, block),
         tuning.active.warps,
         extent_of(x, weights, out) | m.offsets.size(0),
     )
