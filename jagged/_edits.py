@@ -23,7 +23,11 @@ def mutate_values(x: JaggedTensor, edit: Callable[[torch.Tensor], object], opera
     require_editable(x)
     values = cross(x)
     edit(values)
-    return _Rebase.apply(x, values)
+    retained = _torch.stored_grad(x) if x.retains_grad else None
+    _Rebase.apply(x, values)
+    if retained is not None:  # which torch drops after a Function's edit, but not after an operator's
+        x.grad = retained
+    return x
 
 
 def is_editable(x: JaggedTensor) -> bool:

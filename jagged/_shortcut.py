@@ -11,14 +11,14 @@ a wrapper's gradient, through a hook or as an input, must therefore look there: 
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from jagged import _torch
 
 
 class Shortcut:
-    __slots__ = ("is_taken", "node", "values", "version")
-
-    is_taken: bool
+    is_taken = False
+    retainer: RemovableHandle | None = None  # the hook of a `retain_grad` that came after it was taken
     node: Any  # the wrapper's, when it got its history from the values
     values: torch.Tensor
     version: int  # the values', at that time
@@ -28,8 +28,7 @@ def offer(x: Any, values: torch.Tensor) -> None:
     """`x` has just got its history from `values`, which stand for no other wrapper."""
     if type(values) is torch.Tensor:  # a compiler drops the crossings itself
         x._shortcut = shortcut = Shortcut()
-        shortcut.is_taken, shortcut.node = False, x.grad_fn
-        shortcut.values, shortcut.version = values, _torch.version_of(values)
+        shortcut.node, shortcut.values, shortcut.version = x.grad_fn, values, _torch.version_of(values)
 
 
 def take(x: Any) -> torch.Tensor | None:

@@ -56,7 +56,6 @@ class JaggedTensor(Wrapper):
 
     _origin: "Origin | Unreachable | None" = None  # set on a slice that had to be copied, and on its views
     _shortcut: "Shortcut | None" = None
-    _retains_late = False  # `retain_grad` came after the shortcut was taken
 
     @staticmethod
     def __new__(
@@ -288,7 +287,7 @@ def borrow_alias(values: torch.Tensor, layout: Layout) -> JaggedTensor:
     """`borrow`, for a new view with history that is used for nothing else."""
     with _torch.no_torch_function():
         x = _apply_borrow(values, layout)
-        if type(layout) is Layout:
+        if type(layout) is Layout and values.requires_grad:
             _shortcut.offer(x, values)
     return x
 

@@ -173,12 +173,56 @@ def test_a_new_history_closes_the_shortcut():
     assert_as_dense(program)
 
 
-def test_watching_too_late_for_an_edited_tensor_says_so():
-    h = jagged.from_lengths(randn(6, 4, requires_grad=True), [5, 1]) + 1
-    loss = h.sum()
-    h.retain_grad()
+@results
+def test_a_shortcut_that_the_backward_pass_takes(make):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad * ctx.saved_tensors[0]
+
+    def program(x):
+        h = make(x)
+        (grad,) = torch.autograd.grad(Square.apply(h).sum(), h, create_graph=True)
+        grad.square().sum().backward()
+        return [grad]
+
+    assert_as_dense(program)
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_gradient_that_is_retained_late_follows_an_edit(recorded):
+    def program(x):
+        h = x + 1
+        loss = (h + 1).square().sum() + Triple.apply(h).sum()
+        h.retain_grad()
+        torch.autograd.grad(loss, h, retain_graph=True)
+        with torch.set_grad_enabled(recorded):
+            h.mul_(2)
+        h.register_hook(torch.tanh)
+        (loss + use(h)).backward()
+        return [h.grad]
+
+    assert_as_dense(program)
+
+
+def test_watching_too_late_for_an_edited_view_says_so():
+    values = randn(6, 4, requires_grad=True)
+    x = jagged.from_lengths(values, [5, 1])
+    x.sum()
+    values.detach().mul_(2)
     with pytest.raises(RuntimeError, match="call retain_grad before the tensor is used"):
-        (loss + h.mul_(2).sum()).backward()
+        x.retain_grad()
+
+
+def test_values_without_history_offer_no_shortcut():
+    with torch.autograd.forward_ad.dual_level():
+        x = jagged.from_lengths(randn(6, 4), [5, 1])
+    assert x._shortcut is None
 
 
 def test_values_are_freed_without_the_collector():

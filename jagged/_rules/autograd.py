@@ -80,11 +80,12 @@ def grad(
     outputs, grads = _on_values(outputs, grad_outputs)
     tensors = _listed(inputs)
     edges = _edges(tensors)
+    as_values = [taken_shortcut(tensor) is not None for tensor in tensors]  # the pass itself may take more
     with _torch.torch_function_on():
         found = func(outputs, edges, grads, **kwargs)
     found = tuple(
-        wrap_gradient(gradient, tensor._layout) if gradient is not None and taken_shortcut(tensor) else gradient
-        for tensor, gradient in zip(tensors, found, strict=True)
+        wrap_gradient(gradient, tensor._layout) if gradient is not None and is_plain else gradient
+        for tensor, gradient, is_plain in zip(tensors, found, as_values, strict=True)
     )
     if materialize_grads:
         found = tuple(

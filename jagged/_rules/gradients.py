@@ -10,11 +10,14 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils.hooks import RemovableHandle
 
 from jagged import _torch
 from jagged._routing import serves_shortcut
 from jagged._shortcut import Shortcut
 from jagged._tensor import JaggedTensor, gradient_values, wrap_gradient
+
+Hook = Callable[[Any], torch.Tensor | None]
 
 
 def taken_shortcut(x: torch.Tensor) -> Shortcut | None:
@@ -39,56 +42,69 @@ def _close_unless_taken(x: JaggedTensor) -> Shortcut | None:
     return x._shortcut
 
 
-def _too_late(name: str) -> RuntimeError:
-    return RuntimeError(
-        f"{name} was called on a JaggedTensor after an operator had used it, and it was also edited in place; "
-        f"call {name} before the tensor is used"
-    )
+def _hook_values(name: str, shortcut: Shortcut, hook: Hook) -> RemovableHandle:
+    values, (layout, shape) = shortcut.values, shortcut.node.form
+    if values.grad_fn is not _torch.first_input_edge(shortcut.node).node:
+        # Torch gives an edited view a new node, which the gradient would not reach.
+        raise RuntimeError(
+            f"{name} was called on a JaggedTensor after an operator had used it, and it was also edited in place; "
+            f"call {name} before the tensor is used"
+        )
 
-
-@serves_shortcut("register_hook")
-def register_hook(func: Any, x: JaggedTensor, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> Any:
-    if (shortcut := _close_unless_taken(x)) is None:
-        return func(x, hook)
-    if _torch.version_of(shortcut.values) != shortcut.version:
-        raise _too_late("register_hook")
-    layout, shape = x._layout, x._values.shape
-
-    def on_values(grad: torch.Tensor) -> torch.Tensor | None:
+    def on_values(grad: torch.Tensor | None) -> torch.Tensor | None:
         with _torch.no_torch_function():
-            wrapped = wrap_gradient(grad, layout)
+            wrapped = None if grad is None else wrap_gradient(grad, layout)
         changed = hook(wrapped)
         with _torch.no_torch_function():
             return None if changed is None else gradient_values(changed, layout, shape)
 
-    return shortcut.values.register_hook(on_values)
+    return values.register_hook(on_values)
+
+
+@serves_shortcut("register_hook")
+def register_hook(func: Any, x: JaggedTensor, hook: Hook) -> Any:
+    if (shortcut := _close_unless_taken(x)) is None:
+        return func(x, hook)
+    handle = _hook_values("register_hook", shortcut, hook)
+    if shortcut.retainer is not None:
+        _retain_last(x, shortcut)
+    return handle
+
+
+def _retain_last(x: JaggedTensor, shortcut: Shortcut) -> None:
+    """Add the values' gradient to `x.grad`, after all the hooks so far, which may change it."""
+    reference = weakref.ref(x)
+
+    def keep(grad: torch.Tensor | None) -> None:
+        with _torch.no_torch_function():
+            if (x := reference()) is None or grad is None or taken_shortcut(x) is None:
+                return
+            earlier = _torch.stored_grad(x)
+        x.grad = grad.clone() if earlier is None else earlier + grad
+
+    if shortcut.retainer is not None:
+        shortcut.retainer.remove()
+    shortcut.retainer = _hook_values("retain_grad", shortcut, keep)
 
 
 @serves_shortcut("retain_grad")
 def retain_grad(func: Any, x: JaggedTensor) -> None:
-    if _close_unless_taken(x) is None:
-        return func(x)
-    if x._retains_late:
-        return None
-    x._retains_late, reference, edge = True, weakref.ref(x), gradient_edge(x)
-    place = edge.output_nr
+    """Torch retains too, to take over once an edit gives `x` a new node. What it keeps at this one is undone."""
+    if (shortcut := _close_unless_taken(x)) is not None and not x.retains_grad:
+        _retain_last(x, shortcut)
+        reference, earlier = weakref.ref(x), []
 
-    def keep(grads: tuple[torch.Tensor | None, ...]) -> None:
-        x, grad = reference(), grads[place]
-        if x is not None and grad is not None:
-            with _torch.no_torch_function():
-                if taken_shortcut(x) is None:
-                    raise _too_late("retain_grad")
-                earlier, kept = _torch.stored_grad(x), wrap_gradient(grad.clone(), x._layout)
-            x.grad = kept if earlier is None else earlier + kept
+        def before(_: Any) -> None:
+            if (x := reference()) is not None:
+                earlier.append(_torch.stored_grad(x))
 
-    edge.node.register_prehook(keep)  # which runs after the hooks that may change the gradient
-    return None
+        def after(_: Any) -> None:
+            if (x := reference()) is not None:
+                x.grad = earlier.pop()
 
-
-@serves_shortcut("retains_grad.__get__")
-def retains_grad(func: Any, x: JaggedTensor) -> bool:
-    return x._retains_late or func(x)
+        x.register_hook(before)
+        shortcut.node.register_prehook(after)
+    func(x)
 
 
 @serves_shortcut("grad_fn.__get__")
