@@ -1,6 +1,6 @@
 """Carry out a call on either route, and refuse one whose gradient torch would get wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +10,14 @@ from jagged._routing import Builtin
 from jagged._wrapper import Wrapper
 
 _FIRST_OPERANDS = ("condition", "input", "self", "tensors", "A", "x")
+NO_FUNCTIONAL_GRAD = "torch.func cannot differentiate through a JaggedTensor; use torch.autograd.grad"
+UNSOUND_GRADIENTS = "with gradients inside another operator, or while __torch_function__ is off"
 
 
 def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: bool) -> Any:
     """Run an ATen operator below autograd. `recording` says whether autograd is on above."""
     if _torch.in_functional_grad():  # it hides the subclass from the front, and differentiates as if padded
-        raise NotImplementedError("torch.func cannot differentiate through a JaggedTensor; use torch.autograd.grad")
+        raise NotImplementedError(NO_FUNCTIONAL_GRAD)
     entry = _routing.dispatch_rule_for[func]
     if entry is None:
         # Inference mode skips the autograd layer, where composite operators normally come apart.
@@ -43,7 +45,9 @@ def _tensors_in(items: Sequence[Any]) -> list[torch.Tensor]:
     return [leaf for leaf in flat if isinstance(leaf, torch.Tensor)]
 
 
-def pass_through(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def pass_through(
+    func: Any, args: Sequence[Any], kwargs: dict[str, Any], refusal: Callable[[Any], Exception] = _routing.unsupported
+) -> Any:
     """Leave a call to dispatch. If a piece of it is unsupported, the error names what the user called."""
     try:
         return func(*args, **kwargs)
@@ -51,7 +55,7 @@ def pass_through(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = _routing.name_of(func)
         if str(error).startswith(f"{name} ") or "JaggedTensor" not in str(error):
             raise
-        raise _routing.unsupported(func) from error
+        raise refusal(func) from error
 
 
 def run_rule(rule: _routing.Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -100,4 +104,4 @@ def _require_sound_derivative(func: Any, derivative: Builtin, tracked: list[torc
 
         if all(map(keeps_its_form, tracked)):
             return
-    raise _routing.unsupported(func, "with gradients inside another operator, or while __torch_function__ is off")
+    raise _routing.unsupported(func, UNSOUND_GRADIENTS)

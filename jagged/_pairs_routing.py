@@ -4,7 +4,8 @@ Such a call never reaches the tables of `_routing`, whose rules would take the p
 the form of a rule are the same as there.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,24 +18,8 @@ front_rules: dict[str, Rule] = {}
 dispatch_rules: dict[str, DispatchRule] = {}
 front_rule_for = _routing._Resolved(front_rules)
 dispatch_rule_for = _routing._Resolved(dispatch_rules)
-
-
-def implements_on_pairs(
-    *names: str, front: bool = True, dispatch: bool = True, derivative: Builtin = Builtin.WRONG
-) -> Callable[[Rule], Rule]:
-    """Register the rule for calls of these operators in which any operand has two ragged axes."""
-
-    def register(rule: Rule) -> Rule:
-        for name in names:
-            if (front and name in front_rules) or (dispatch and name in dispatch_rules):
-                raise RuntimeError(f"{name} already has a rule for two ragged axes")
-            if front:
-                front_rules[name] = rule
-            if dispatch:
-                dispatch_rules[name] = DispatchRule(rule, derivative)
-        return rule
-
-    return register
+# Registers the rule for calls in which any operand has two ragged axes.
+implements_on_pairs = functools.partial(_routing.register_in, front_rules, dispatch_rules)
 
 
 def unsupported_on_pairs(func: Any, case: str = "") -> NotImplementedError:
@@ -62,18 +47,13 @@ def front(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _calls.run_rule(rule, func, args, kwargs) if kwargs else rule(func, *args)
     if _routing.front_rule_for[func] is not None and name_of(func) not in _routing.shortcut_rules:
         raise unsupported_on_pairs(func)  # torch's own spelling of it would count with the bounds
-    try:
-        return func(*args, **kwargs)
-    except NotImplementedError as error:
-        if str(error).startswith(f"{name_of(func)} ") or "JaggedTensor" not in str(error):
-            raise
-        raise unsupported_on_pairs(func) from error
+    return _calls.pass_through(func, args, kwargs, unsupported_on_pairs)
 
 
 def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: bool) -> Any:
     """Run an ATen operator below autograd. `recording` says whether autograd is on above."""
     if _torch.in_functional_grad():
-        raise NotImplementedError("torch.func cannot differentiate through a JaggedTensor; use torch.autograd.grad")
+        raise NotImplementedError(_calls.NO_FUNCTIONAL_GRAD)
     entry = dispatch_rule_for[func]
     if entry is None:
         may_decompose = _routing.dispatch_rule_for[func] is None
@@ -87,8 +67,7 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: 
         for output in _calls._tensors_in((result,)):
             is_inexact = output.is_floating_point() or output.is_complex()
             if is_inexact and (entry.derivative is Builtin.WRONG or not _gradients_keep_their_form(tracked, output)):
-                case = "with gradients inside another operator, or while __torch_function__ is off"
-                raise unsupported_on_pairs(func, case)
+                raise unsupported_on_pairs(func, _calls.UNSOUND_GRADIENTS)
     return result
 
 

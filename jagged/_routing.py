@@ -42,22 +42,30 @@ dispatch_rules: dict[str, DispatchRule] = {}
 shortcut_rules: set[str] = set()
 
 
-def implements(
-    *names: str, front: bool = True, dispatch: bool = True, derivative: Builtin = Builtin.WRONG
+def register_in(
+    fronts: dict[str, Rule],
+    dispatches: dict[str, DispatchRule],
+    *names: str,
+    front: bool = True,
+    dispatch: bool = True,
+    derivative: Builtin = Builtin.WRONG,
 ) -> Callable[[Rule], Rule]:
     """Register a rule for the operators of these names."""
 
     def register(rule: Rule) -> Rule:
         for name in names:
-            if (front and name in front_rules) or (dispatch and name in dispatch_rules):
+            if (front and name in fronts) or (dispatch and name in dispatches):
                 raise RuntimeError(f"{name} already has a rule")
             if front:
-                front_rules[name] = rule
+                fronts[name] = rule
             if dispatch:
-                dispatch_rules[name] = DispatchRule(rule, derivative)
+                dispatches[name] = DispatchRule(rule, derivative)
         return rule
 
     return register
+
+
+implements = functools.partial(register_in, front_rules, dispatch_rules)
 
 
 def serves_shortcut(*names: str) -> Callable[[Rule], Rule]:

@@ -14,7 +14,7 @@ from tests.cases._operands import Operands
 EXCUSED = {
     "needs a GPU": "pin_memory _pin_memory record_stream",
     "has no result: test_autograd.py": "backward",
-    "watches gradients: test_shortcut.py": "register_hook retain_grad retains_grad.__get__ output_nr.__get__",
+    "watches gradients: test_shortcut.py": "register_hook retain_grad output_nr.__get__",
     "saving: test_serialization.py": "__reduce_ex__",
     "only raises: test_operators.py": "numpy __array__ __dlpack__",
     "torch defines it as another method, whose name it bears": (

@@ -1,7 +1,7 @@
 """Bring operands with two, one or no ragged axes onto common pairs, so that an operator can run on their values."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -14,10 +14,9 @@ from jagged._pairs import (
     require_same_axis,
     unsupported_on_pairs,
     values_in,
-    wrap_pairs,
 )
 from jagged._routing import Rule, name_of
-from jagged._rules.broadcasting import values_at_rank
+from jagged._rules import broadcasting as one_axis
 from jagged._tensor import JaggedTensor
 
 
@@ -89,7 +88,7 @@ def place_one_axis(func: Any, x: JaggedTensor, layout: PairLayout, rank: int) ->
     own = x._layout.inserting(0, rank - x.dim())
     per_line = own.axes[1] == layout.axes[1]
     other = layout.axes[2 if per_line else 1]
-    placed = values_at_rank(x, rank).movedim(own.values_dim(other), 1)
+    placed = one_axis.values_at_rank(x, rank).movedim(own.values_dim(other), 1)
     if placed.size(1) not in (1, bound := layout.axis_at(other).max_len):
         raise ValueError(
             f"{name_of(func)}: the operand {list(x.shape)} has size {placed.size(1)} along axis {other}, where "
@@ -130,12 +129,7 @@ def align_call(
 
 
 def wrap_all(result: Any, layout: PairLayout) -> Any:
-    """Wrap a tensor, or each tensor of a tuple of any kind."""
-    if isinstance(result, torch.Tensor):
-        return wrap_pairs(result, layout)
-    if result is NotImplemented:  # Python's way to decline an operand, as in `x == None`
-        return result
-    return type(result)([wrap_pairs(item, layout) for item in result])
+    return one_axis.wrap_all(result, cast(Any, layout))
 
 
 def require_only_first(func: Any, x: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

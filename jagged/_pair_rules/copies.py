@@ -2,16 +2,17 @@
 
 import copy as copying
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from jagged import _offsets
+from jagged import _offsets, _routing
 from jagged._layout import contiguous_strides
 from jagged._pairs import PairLayout, PairTensor, build_pairs, implements_on_pairs, unsupported_on_pairs
 from jagged._pairs_layout import Axis
 from jagged._routing import Builtin
+from jagged._rules import copies as one_axis
 from jagged._tensor import make_current
 
 dispatch_rule = functools.partial(implements_on_pairs, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
@@ -49,42 +50,15 @@ dispatch_rule(
 )(copy)
 
 
-@front_rule("contiguous")
-def contiguous(func: Any, x: PairTensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """On a dense tensor this copies a slice, so that later edits leave the base alone."""
-    result = func(x, *args, **kwargs)
-    return x.clone() if result is x and x._origin is not None else result
+front_rule("contiguous")(one_axis.contiguous)
+dispatch_rule("_conj", "_neg_view")(one_axis.resolve_lazy_view)
+for _name in "new_empty new_zeros new_ones new_full new_empty_strided detach_".split():
+    dispatch_rule(_name, derivative=Builtin.ABSENT)(_routing.dispatch_rules[_name].rule)
 
 
-@dispatch_rule("_conj", "_neg_view")
-def resolve_lazy_view(func: Any, x: PairTensor) -> PairTensor:
-    """A copy, since the flag that makes these lazy is ignored inside dispatch."""
-    with _offsets.counting_edits(not x.is_inference()):
-        return build_pairs(x._values.conj_physical() if func is torch.ops.aten._conj.default else -x._values, x._layout)
-
-
-@dispatch_rule("new_empty", "new_zeros", "new_ones", "new_full", derivative=Builtin.ABSENT)
 @dispatch_rule("_local_scalar_dense", "_is_any_true", "_is_all_true", derivative=Builtin.ABSENT)
 def of_all_values(func: Any, x: PairTensor, *args: Any, **kwargs: Any) -> Any:
     return func(x._values, *args, **kwargs)
-
-
-@dispatch_rule("new_empty_strided", derivative=Builtin.ABSENT)
-def new_gradient(func: Any, x: PairTensor, size: Sequence[int], stride: Sequence[int], **kwargs: Any) -> torch.Tensor:
-    """Autograd asks for this, with a base's strides, to store a gradient and to replay views on it."""
-    if list(size) != list(x.shape):
-        return func(x._values, size, stride, **kwargs)
-    feature_strides = x._layout.features(stride)
-    order = sorted(range(len(feature_strides)), key=lambda axis: -feature_strides[axis])
-    values = torch.empty_permuted(
-        x._values.shape, [0, *(axis + 1 for axis in order)], dtype=kwargs.get("dtype") or x.dtype, device=x.device
-    )
-    return build_pairs(values, x._layout, stride)
-
-
-@dispatch_rule("detach_", derivative=Builtin.ABSENT)
-def detach_in_place(func: Any, x: PairTensor) -> PairTensor:
-    return x
 
 
 @front_rule("__deepcopy__")

@@ -29,6 +29,7 @@ from jagged._routing import name_of
 from jagged._rules import indexing as one_axis
 from jagged._rules.slicing import checked_slice, is_whole
 from jagged._rules.structure import ALL, require_lengths, require_readable
+from jagged._rules.views import feature_dim
 from jagged._tensor import JaggedTensor, build, unwrap, wrap
 
 Entries = list[tuple[int, Any]]
@@ -184,7 +185,7 @@ def select(func: Any, x: PairTensor, dim: int, index: int) -> torch.Tensor:
 
 @implements_on_pairs("narrow", dispatch=False)
 def narrow(func: Any, x: PairTensor, dim: int, start: int, length: int) -> torch.Tensor:
-    views.feature_dim(func, x, dim)
+    feature_dim(func, x, dim)
     return func(x, dim, start, length)
 
 

@@ -2,6 +2,7 @@
 
 A view with one output goes through dispatch, so that autograd knows it for a view of the wrapper and follows
 in-place edits through it. A view whose built-in derivative would allocate a padded tensor is taken at the front.
+The rules that touch only feature axes serve two ragged axes too: see `_pair_rules/views.py`.
 """
 
 import functools
@@ -16,8 +17,9 @@ from jagged import _offsets, _shortcut, _torch
 from jagged._arguments import one_list, positive_dim
 from jagged._folded import fold
 from jagged._layout import STANDARD_AXES, Layout, contiguous_strides, resolve_sizes
+from jagged._pairs_routing import unsupported_on_pairs
 from jagged._routing import Builtin, front_rules, implements, name_of, serves_shortcut, unsupported
-from jagged._rules.axes import require_features
+from jagged._rules.axes import axis_name
 from jagged._rules.rows import row_of, rows_of
 from jagged._rules.structure import derived_layout, require_lengths
 from jagged._tensor import (
@@ -49,8 +51,12 @@ def view_of(
 
 def feature_dim(func: Any, x: JaggedTensor, dim: int) -> tuple[int, int]:
     """A feature axis as a logical position and as an axis of the values."""
-    dim = positive_dim(dim, x.dim(), name_of(func))
-    return dim, require_features(func, x._layout, [dim])[0]
+    dim, layout = positive_dim(dim, x.dim(), name_of(func)), x._layout
+    if dim not in layout.axes:
+        return dim, layout.values_dim(dim)
+    if type(layout) is Layout:
+        raise unsupported(func, axis_name(layout, [dim]))
+    raise unsupported_on_pairs(func, f"along {'the batch axis' if dim == layout.axes[0] else 'one of them'}")
 
 
 @view_rule("alias")
@@ -92,10 +98,10 @@ def _order(func: Any, rank: int, *args: Any, **kwargs: Any) -> tuple[int, ...]:
 
 
 @functools.cache
-def _reordered(axes: tuple[int, int], order: tuple[int, ...]) -> tuple[tuple[int, int], tuple[int, ...]]:
+def _reordered(axes: tuple[int, ...], order: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Where the batch and ragged axes go, and the order of the values' axes."""
     features = [dim for dim in order if dim not in axes]
-    return (order.index(axes[0]), order.index(axes[1])), (0, *(sorted(features).index(dim) + 1 for dim in features))
+    return tuple(map(order.index, axes)), (0, *(sorted(features).index(dim) + 1 for dim in features))
 
 
 @view_rule("permute", "transpose", "t")
@@ -174,7 +180,7 @@ def slice_(
 
 @view_rule("select")
 def select(func: Any, x: JaggedTensor, dim: int, index: int) -> torch.Tensor:
-    if positive_dim(dim, x.dim(), "select") == x._layout.axes[0]:
+    if positive_dim(dim, x.dim(), "select") == x._layout.axes[0] and type(x) is JaggedTensor:
         return row_of(x, index)
     dim, values_dim = feature_dim(func, x, dim)
     return view_of(x, x._values.select(values_dim, index), x._layout.removing([dim]))
@@ -230,28 +236,33 @@ def diagonal(func: Any, x: JaggedTensor, offset: int = 0, dim1: int = 0, dim2: i
 
 
 def _reshaped(x: JaggedTensor, shape: Sequence[int]) -> tuple[Layout, Sequence[int]] | None:
-    """The layout and feature sizes under which `shape` keeps both structural axes whole, if there are any."""
+    """The layout and feature sizes under which `shape` keeps the batch and ragged axes whole, if there are any."""
     layout, sizes = x._layout, (*x.shape, *shape)
     is_symbolic = torch.SymInt in map(type, sizes)
-    found = (_regroup if is_symbolic else _cached_regroup)(layout.axes, x._values.dim() + 1, sizes)
+    found = (_regroup if is_symbolic else _cached_regroup)(layout.axes, len(sizes) - len(shape), sizes)
     return found and (layout.moved(*found[0]), found[1])
 
 
-def _regroup(axes: tuple[int, int], rank: int, sizes: Sequence[int]) -> tuple[tuple[int, int], Sequence[int]] | None:
+def _regroup(axes: tuple[int, ...], rank: int, sizes: Sequence[int]) -> tuple[tuple[int, ...], Sequence[int]] | None:
     """`sizes` are the old shape, of this rank, and then the new one.
 
     Plain integers cannot tell an axis of size 1 from its neighbours of size 1. Such an axis keeps its place
-    counted from the left if it can, and else from the right.
+    counted from the left if it can, and else from the right. Two ragged axes move together if they can.
     """
-    (first, second), old, shape = sorted(axes), sizes[:rank], sizes[rank:]
-    groups = [math.prod(old[:first]), math.prod(old[first + 1 : second]), math.prod(old[second + 1 :])]
-    shift = len(shape) - len(old)
-    preferred = [(first, second), (first, second + shift), (first + shift, second + shift)]
-    for i, j in (*preferred, *itertools.combinations(range(len(shape)), 2)):
-        if 0 <= i < j < len(shape) and shape[i] in (-1, old[first]) and shape[j] in (-1, old[second]):
-            parts = list(map(resolve_sizes, (shape[:i], shape[i + 1 : j], shape[j + 1 :]), groups))
+    places, old, shape = sorted(axes), sizes[:rank], sizes[rank:]
+
+    def between(sizes: Sequence[int], cuts: Sequence[int]) -> list[Sequence[int]]:
+        return [sizes[start + 1 : stop] for start, stop in itertools.pairwise((-1, *cuts, len(sizes)))]
+
+    groups, shift = [math.prod(sizes) for sizes in between(old, places)], len(shape) - rank
+    preferred = [(*places[:kept], *(place + shift for place in places[kept:])) for kept in (len(axes), 1, 2, 0)]
+    for new in (*preferred, *itertools.combinations(range(len(shape)), len(axes))):
+        in_order = all(left < right for left, right in itertools.pairwise((-1, *new, len(shape))))
+        if in_order and all(shape[now] in (-1, old[before]) for now, before in zip(new, places, strict=True)):
+            parts = list(map(resolve_sizes, between(shape, new), groups))
             if all(part is not None for part in parts):
-                return (i, j) if axes[0] == first else (j, i), tuple(size for part in parts for size in part or ())
+                features = tuple(size for part in parts for size in part or ())
+                return tuple(new[places.index(axis)] for axis in axes), features
     return None
 
 
