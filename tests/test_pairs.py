@@ -286,3 +286,32 @@ def test_autocast():
     assert found.dtype is expected[0].dtype
     for ours, theirs in zip(found, expected, strict=True):
         assert_near(ours, theirs, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, z: scores(x, z).unflatten(1, (2, 1)).cumsum(3),
+        lambda x, z: scores(x, z)[:, :1].reshape(len(x), x.size(1), z.size(1)).cumsum(1),
+        lambda x, z: x.mT.unflatten(1, (6, 1)).cumsum(3),
+        lambda x, z: x.mT[:, :1].reshape(len(x), x.size(1)).cumsum(1),
+    ],
+)
+@pytest.mark.parametrize("keys", [[1, 1, 0], [2, 1, 0]])
+def test_a_bound_of_one_is_not_mistaken_for_its_neighbour(function, keys):
+    x, z = (random_rows(lengths, 6, requires_grad=True) for lengths in ([1, 0, 1], keys))
+    found, expected = function(x, z).unbind(), row_by_row(function, x, z)
+    torch.testing.assert_close(list(found), expected)
+    grads = (torch.autograd.grad(sum(row.sin().sum() for row in rows), x)[0].values() for rows in (found, expected))
+    torch.testing.assert_close(*grads)
+
+
+def test_one_query_keeps_its_ragged_axes_together_in_a_view():
+    s = scores(random_rows([1, 0], 6), random_rows([2, 3], 6))
+    assert torch.equal(s[:, 0].view(2, 1, 1, 3), s[:, :1])
+
+
+def test_vander_does_not_take_the_bound_for_its_size():
+    for x in (random_rows(QUERIES), scores(*operands())):
+        with pytest.raises(NotImplementedError, match="linalg_vander is not supported"):
+            torch.linalg.vander(x)

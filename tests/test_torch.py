@@ -1,7 +1,9 @@
 """The behaviour of the private PyTorch APIs in `jagged._torch`, so that a new release that changes one fails here."""
 
 import weakref
+from typing import ClassVar
 
+import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
@@ -72,3 +74,47 @@ def test_what_attention_relies_on():
         assert _torch.any_autocast()
     assert not _torch.any_autocast()
     assert _torch.safe_softmax(torch.full((2,), -torch.inf), 0).tolist() == [0, 0]
+
+
+class Opaque(torch.Tensor):
+    """A wrapper that notes each operator that reaches it."""
+
+    seen: ClassVar[list] = []
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        cls.seen.append(func)
+
+
+def test_a_view_without_dispatch_is_a_view_to_autograd():
+    base = _torch.make_wrapper(Opaque, (2, 3), requires_grad=True)
+    view = _torch.view_without_dispatch(base, torch.Tensor.permute, (1, 0))
+    assert (type(view), view.shape, view.stride(), Opaque.seen) == (Opaque, (3, 2), (1, 3), [])
+    assert _torch.view_base(view) is base and not torch._C._is_view_replay_enabled()
+    assert _torch.first_input_edge(_torch.view_without_dispatch(base).grad_fn).node.variable is base
+
+
+def test_a_ban_on_edits_is_laid_and_lifted():
+    base = torch.ones(4, requires_grad=True) * 1
+    view = _torch.ban_edits(base[1:])
+    _torch.allow_edits_like(view, base.chunk(2)[0])
+    with pytest.raises(RuntimeError, match="inplace"):
+        view.mul_(2)
+    _torch.allow_edits_like(view, base)
+    view.mul_(2)
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_the_shortcut_reads_from_autograd():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.form = "kept"
+            return x * 2
+
+    piece = torch.ones(4, requires_grad=True).chunk(2)[1]
+    result = _torch.direct_apply(Double)(piece)
+    edge = _torch.first_input_edge(result.grad_fn)
+    assert edge.node is piece.grad_fn and edge.output_nr == 1 and result.grad_fn.form == "kept"
+    assert _torch.stored_grad(result) is None

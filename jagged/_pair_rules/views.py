@@ -68,7 +68,10 @@ def reshape(func: Any, x: PairTensor, *listed: Any, **named: Any) -> torch.Tenso
     if shape.count(-1) > 1:
         raise ValueError(f"{name_of(func)}: only one size can be -1, but the shape is {list(shape)}")
     layout, features = _reshaped(func, x, shape)
-    return x.reshape(layout.shape(features)) if name_of(func) == "reshape" else x.view(layout.shape(features))
+    copy = name_of(func) == "reshape"
+    if one_axis.has_unit_axis(x):
+        return one_axis.reshape_features(x, layout.axes, features, copy)
+    return x.reshape(layout.shape(features)) if copy else x.view(layout.shape(features))
 
 
 @front_rule("view_as", "reshape_as")

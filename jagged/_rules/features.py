@@ -56,6 +56,14 @@ def diag_embed(func: Any, x: JaggedTensor, offset: int = 0, dim1: int = -2, dim2
     return last_axes(1, func, x, offset, *(dim - x.dim() - 1 for dim in dims))
 
 
+@implements("linalg_vander", dispatch=False)
+def vander(func: Any, x: JaggedTensor, *, N: int | None = None) -> Any:
+    """`N` is by default the size of the last axis, which along the ragged one differs by row."""
+    if N is None and not trailing_features(x):
+        raise unsupported(func, "without N when the last axis is the batch or the ragged axis")
+    return wrap(func(unwrap(x), N=N), x._layout)
+
+
 @implements("embedding")
 def embedding(func: Any, *args: Any, **kwargs: Any) -> Any:
     """`F.embedding` takes the indices first, and ATen the table."""

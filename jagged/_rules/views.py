@@ -15,9 +15,10 @@ import torch
 
 from jagged import _offsets, _shortcut, _torch
 from jagged._arguments import one_list, positive_dim
+from jagged._calls import pass_through
 from jagged._folded import fold
 from jagged._layout import STANDARD_AXES, Layout, contiguous_strides, resolve_sizes
-from jagged._pairs_routing import unsupported_on_pairs
+from jagged._pairs_routing import implements_on_pairs, unsupported_on_pairs
 from jagged._routing import Builtin, front_rules, implements, name_of, serves_shortcut, unsupported
 from jagged._rules.axes import axis_name
 from jagged._rules.rows import row_of, rows_of
@@ -269,6 +270,19 @@ def _regroup(axes: tuple[int, ...], rank: int, sizes: Sequence[int]) -> tuple[tu
 _cached_regroup = functools.lru_cache(maxsize=256, typed=True)(_regroup)  # the layers of a model ask the same
 
 
+def has_unit_axis(x: JaggedTensor) -> bool:
+    """Whether the batch or a ragged axis has size 1, and so could be mistaken for a neighbour."""
+    return any(x.size(axis) == 1 for axis in x._layout.axes)
+
+
+def reshape_features(x: JaggedTensor, axes: Sequence[int], features: Sequence[int], copy: bool) -> torch.Tensor:
+    """Reshape with the batch and ragged axes in front, where neither it nor its derivative can mistake them."""
+    front = tuple(range(len(axes)))
+    moved = x.movedim(x._layout.axes, front)
+    shape = *moved.shape[: len(axes)], *features
+    return (moved.reshape(shape) if copy else moved.view(shape)).movedim(front, tuple(axes))
+
+
 def _folded(x: JaggedTensor, values: torch.Tensor, shape: Sequence[int], copy: bool) -> torch.Tensor | None:
     """The real values, if `shape` merges the batch and ragged axes into its first."""
     layout, width = x._layout, math.prod(values.shape[1:])
@@ -344,6 +358,8 @@ def reshape(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Ten
             return view_with_shortcut(x, values.view(values.size(0), *features), layout, torch.Tensor.view, shape)
         except RuntimeError:  # the strides allow no view
             pass
+    if x._layout.axes != STANDARD_AXES and is_recorded(x) and has_unit_axis(x):
+        return reshape_features(x, layout.axes, features, copy)
     return x.reshape(shape) if copy else x.view(shape)
 
 
@@ -362,6 +378,17 @@ def flatten(func: Any, x: JaggedTensor, start_dim: int = 0, end_dim: int = -1) -
     elif start == 1 and (lengthened := _lengthened(x, shape, copy=True)) is not None:
         return lengthened
     raise _cannot_reshape(func, x, shape)
+
+
+@implements_on_pairs("unflatten", dispatch=False)
+@front_rule("unflatten")
+def unflatten(func: Any, x: JaggedTensor, dim: int, sizes: Sequence[int]) -> torch.Tensor:
+    """`dim` says where the new axes go, which a view would have to guess beside an axis of size 1."""
+    layout, dim = x._layout, positive_dim(dim, x.dim(), "unflatten")
+    if dim in layout.axes or dim > max(layout.axes) or not has_unit_axis(x):
+        return pass_through(func, (x, dim, sizes), {}, unsupported if type(layout) is Layout else unsupported_on_pairs)
+    features = x._values.unflatten(layout.values_dim(dim), sizes).shape[1:]
+    return reshape_features(x, layout.inserting(dim, len(sizes) - 1).axes, features, copy=False)
 
 
 @front_rule("view_as", "reshape_as")

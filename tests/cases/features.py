@@ -20,6 +20,7 @@ CASES = [
         x.repeat(1, 1, 2); x.tile(2); x.flip(-1); x.roll(2, dims=2); torch.matmul(x, m)
         F.linear(x.flatten(0, 1), m).relu_().unflatten(0, x.shape[:2]); x.prod(2), x.std(2), x.max(2), x.all(2)
         torch.linalg.matmul(x, m); torch.native_layer_norm(x, (6,), v, v, 1e-5)[0]; torch.constant_pad_nd(x, (2, -1))
+        torch.linalg.vander(x), torch.linalg.vander(xt, N=3)
         x.diag_embed().triu(1); torch.bucketize(x, v.sort().values); torch.isin(ids, picks); x.cumsum(-1)
         x.index_copy(2, picks, y[..., :2]); x.index_fill(2, picks, 1.0); x.repeat_interleave(2, dim=2)
         x.scatter_add(2, y.argsort(2), y); x.scatter_reduce(2, y.argsort(2), y, 'prod')
