@@ -1,5 +1,6 @@
 """Gradients that pass a wrapper by must look the same to whoever asks for them. The oracle is a dense batch."""
 
+import copy
 import gc
 import weakref
 
@@ -223,6 +224,12 @@ def test_values_without_history_offer_no_shortcut():
     with torch.autograd.forward_ad.dual_level():
         x = jagged.from_lengths(randn(6, 4), [5, 1])
     assert x._shortcut is None
+
+
+def test_detaching_in_place_lets_go_of_the_history():
+    h = jagged.from_lengths(randn(6, 4, requires_grad=True), [5, 1]).sin()
+    node = weakref.ref(h._shortcut.node)
+    assert torch.equal(copy.deepcopy(h.detach_()), h) and node() is None
 
 
 def test_values_are_freed_without_the_collector():

@@ -95,7 +95,6 @@ def on_both_parts(func: Any, x: JaggedTensor, *args: Any) -> Any:
 
 @dispatch_rule("detach_", derivative=Builtin.ABSENT)
 def detach_in_place(func: Any, x: JaggedTensor) -> JaggedTensor:
-    x._shortcut = None  # which would keep the history alive
     return x
 
 

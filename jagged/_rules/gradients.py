@@ -107,6 +107,14 @@ def retain_grad(func: Any, x: JaggedTensor) -> None:
     func(x)
 
 
+@serves_shortcut("detach_")
+def detach_in_place(func: Any, x: JaggedTensor) -> Any:
+    """At the front, since autograd does not pass it on to dispatch."""
+    func(x)
+    x._shortcut = None  # which would keep the history alive
+    return x
+
+
 @serves_shortcut("grad_fn.__get__")
 def grad_fn(func: Any, x: JaggedTensor) -> Any:
     """A node that the whole gradient reaches, since the caller may hook it or ask for its input."""
