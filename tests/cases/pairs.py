@@ -90,7 +90,8 @@ CASES = [
     *cases(
         """
         s.mean(-1), s - s.mean(2, True), s.amax(-1), s.amin((1, 2)), s.max(2), s.min(-1), s.argmax(-1), o.argmin(1)
-        s.aminmax(dim=2), s.nanmean(3), torch.special.logsumexp(s, 2), s.median(-1), s.nanmedian(2), s.quantile(0.3, 3)
+        s.detach().aminmax(dim=2), s.nanmean(3)
+        torch.special.logsumexp(s, 2), s.median(-1), s.nanmedian(2), s.quantile(0.3, 3)
         s.nanquantile(0.5, 2), s.kthvalue(1), s.mode(1)
         s.mean((2, 3)), s.amax((1, 2, 3)), torch.linalg.matrix_norm(s), torch.linalg.norm(s, 1, (2, 3))
         s[:, :, 0], s[..., -1], s.mT[:, 1, -1], s[:, :, -1, 0], s.select(2, 0)
