@@ -1,4 +1,4 @@
-"""Causal self-attention in bfloat16, forward and with its backward pass."""
+"""Causal self-attention, forward and with its backward pass: in bfloat16, or on a CPU in float32."""
 
 import dataclasses
 import functools
@@ -96,11 +96,14 @@ def _contests(name: str, b: Batch, heads: int, size: int, bars: tuple[float, flo
             flops * 7 // 2 if with_backward else flops,
         )
         yield contest
+    if b.device == "cpu":
+        return
     closest = {label: contest.contenders[label] for label in ("ours", contest.rival)}
     yield dataclasses.replace(contest, name=f"{contest.name}, device only", contenders=closest, timer=device_time)
 
 
 def contests(device: str, shrink: int) -> Iterator[Contest]:
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
     for name, (workload, heads, size, bars) in _SHAPES.items():
-        workload = dataclasses.replace(workload, features=heads * size, dtype=torch.bfloat16, shortest=1)
+        workload = dataclasses.replace(workload, features=heads * size, dtype=dtype, shortest=1)
         yield from _contests(name, Batch(workload, device, shrink), heads, size, bars)

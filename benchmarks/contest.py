@@ -65,17 +65,18 @@ def measure(contest: Contest, device: str) -> dict[str, Any]:
 def line(record: dict[str, Any]) -> str:
     times, peaks, bar = record["times"], record["peak_bytes"], record["bar"]
     ours, rival = times["ours"], times.get(record["rival"])
-    text = f"{record['contest']:34}"
+    facts = []
     if isinstance(rival, float):
-        text += f"{ours / rival:5.2f} of {record['rival']}" + (f", bar {bar:.2f}" if bar else "")
-        text += ", over the bar" * bool(bar and ours > bar * rival)
+        facts.append(f"{ours / rival:.2f} of {record['rival']}")
+        if bar:
+            facts.append(f"bar {bar:.2f}" + ", over the bar" * (ours > bar * rival))
     if record["flops"]:
-        text += f"; {record['flops'] / ours / 1e6:.0f} TFLOP/s"
+        facts.append(f"{record['flops'] / ours / 1e6:.3g} TFLOP/s")
     cells = [
         f"{name} {time}" if isinstance(time, str) else f"{name} {time:,.0f}" + _mebibytes(peaks.get(name))
         for name, time in sorted(times.items(), key=lambda item: item[0] != "ours")
     ]
-    return f"{text}\n    {', '.join(cells)}"
+    return f"{record['contest']:46}{', '.join(facts)}\n    {', '.join(cells)}"
 
 
 def _mebibytes(count: int | None) -> str:
