@@ -7,6 +7,7 @@ each version's state, are the file format: docs/saving.md describes them, and ne
 import array
 import copy
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -74,14 +75,19 @@ def _rebuild_version_1(
 
 @implements("__deepcopy__", dispatch=False)
 def deepcopy(func: Any, x: JaggedTensor, memo: dict[int, Any]) -> JaggedTensor:
+    def copy_layout(x: JaggedTensor) -> _layout.Layout:
+        return x._layout._replace(offsets=_offsets.copied(x._offsets, lambda offsets: copy.deepcopy(offsets, memo)))
+
+    return copy_leaf(x, memo, copy_layout)
+
+
+def copy_leaf(x: JaggedTensor, memo: dict[int, Any], copy_layout: Callable[[Any], Any]) -> JaggedTensor:
     if not x.is_leaf:
         raise RuntimeError("only a JaggedTensor that is a graph leaf can be deep-copied; detach() it first")
-    offsets = _offsets.copied(x._offsets, lambda offsets: copy.deepcopy(offsets, memo))
-    layout = x._layout._replace(offsets=offsets)
-    twin = build(copy.deepcopy(x._values, memo), layout, x.stride())
+    twin = build(copy.deepcopy(x._values, memo), copy_layout(x), x.stride())
     twin.requires_grad_(x.requires_grad)
     if x.grad is not None:
-        twin.grad = deepcopy(func, x.grad, memo)
+        twin.grad = copy_leaf(x.grad, memo, copy_layout)  # type: ignore[arg-type]
     vars(twin).update({key: copy.deepcopy(item, memo) for key, item in vars(x).items() if key not in vars(twin)})
     return twin
 

@@ -13,6 +13,7 @@ from jagged._pairs import PairLayout, PairTensor, build_pairs, implements_on_pai
 from jagged._pairs_layout import Axis
 from jagged._routing import Builtin
 from jagged._rules import copies as one_axis
+from jagged._serialization import copy_leaf
 from jagged._tensor import make_current
 
 dispatch_rule = functools.partial(implements_on_pairs, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
@@ -62,16 +63,8 @@ def of_all_values(func: Any, x: PairTensor, *args: Any, **kwargs: Any) -> Any:
 
 
 @front_rule("__deepcopy__")
-def deepcopy(func: Any, x: PairTensor, memo: dict[int, Any]) -> PairTensor:
-    if not x.is_leaf:
-        raise RuntimeError("only a JaggedTensor that is a graph leaf can be deep-copied; detach() it first")
-    layout = _copied(x._layout, lambda offsets: copying.deepcopy(offsets, memo))
-    twin = build_pairs(copying.deepcopy(x._values, memo), layout, x.stride())
-    twin.requires_grad_(x.requires_grad)
-    if x.grad is not None:
-        twin.grad = deepcopy(func, x.grad, memo)
-    vars(twin).update({key: copying.deepcopy(item, memo) for key, item in vars(x).items() if key not in vars(twin)})
-    return twin
+def deepcopy(func: Any, x: PairTensor, memo: dict[int, Any]) -> torch.Tensor:
+    return copy_leaf(x, memo, lambda x: _copied(x._layout, lambda offsets: copying.deepcopy(offsets, memo)))
 
 
 @front_rule("__reduce_ex__")
