@@ -1,5 +1,7 @@
 """What only a GPU can show about attention and products: rounding, huge tensors, reads, graphs and compilations."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -137,6 +139,20 @@ def test_nothing_is_read_and_a_graph_replays_with_new_offsets():
     graph.replay()
     expected = layer(jagged.from_lengths(x.values(), [2000, 1, 999], 3000), w)
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+def test_a_large_product_on_a_new_thread_and_in_a_graph():
+    offsets, w = torch.tensor([0, 700, 1000], device="cuda"), random(2, 512, 256)
+    x = JaggedTensor(random(1000, 512), offsets, 1000, check=False)
+    expected, _ = (x @ w).values(), x @ w
+    del _  # whose memory the thread then gets without calling CUDA
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(torch.matmul, x, w).result().values(), expected)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = x @ w
+    offsets[1] = 300
+    graph.replay()
+    assert torch.equal(out.values(), (jagged.from_lengths(x.values(), [300, 700]) @ w).values())
 
 
 def test_new_batches_soon_compile_nothing(monkeypatch):

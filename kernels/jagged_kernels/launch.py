@@ -53,10 +53,10 @@ class Variant(NamedTuple):
 class Kernel:
     """A kernel whose parameters are pointers, then numbers, then constants.
 
-    A pointer or a number may be a tuple, whose length the constants must determine, as they must the
-    block of a pointer that is a `TensorDescriptor`. Parameters named
-    in `bits` hold data that is only copied: such a pointer is read as integers of its item size, which
-    is bit-exact and serves every dtype, and such an integer always has 64 bits. So has every float.
+    A pointer or a number may be a tuple, and a pointer a `TensorDescriptor`. The constants must determine the
+    tuple's length and the descriptor's block. Parameters named in `bits` hold data that is only copied: such a
+    pointer is read as integers of its item size, which is bit-exact and serves every dtype, and such an integer
+    always has 64 bits. So has every float.
 
     A true constant named EARLY lets the kernel start before the previous one ends; it must then call `gdc_wait`.
     """
@@ -100,6 +100,7 @@ class Kernel:
                 low_bits |= functools.reduce(operator.or_, address)
             elif type(pointer) is TensorDescriptor:
                 address, dtype = pointer, pointer.base.dtype
+                _bind_context()
             else:
                 address, dtype = pointer.data_ptr(), pointer.dtype
                 low_bits |= address
@@ -145,9 +146,9 @@ class Kernel:
                 paths = [(index, slot) for slot in range(len(kind))] if isinstance(kind, tuple) else [(index,)]
                 aligned |= {path: [["tt.divisibility", variant.alignment]] for path in paths}
         source = ASTSource(self.function, dict(zip(names, types, strict=True)), constants, aligned)
-        options: dict[str, Any] = {"num_warps": variant.warps} | (
-            {"launch_pdl": True} if constants.get("EARLY") else {}
-        )
+        options: dict[str, Any] = {"num_warps": variant.warps}
+        if constants.get("EARLY"):
+            options["launch_pdl"] = True
         if isinstance(tile := constants.get("TILE"), tuning.Tile):
             options |= {"num_stages": tile.stages, "maxnreg": tile.registers}
         return triton.compile(source, target=target, options=options)
@@ -234,6 +235,11 @@ def is_wide(extent: int | None) -> bool:
 
 def _descriptor_type(descriptor: TensorDescriptor) -> str:
     return f"tensordesc<{TRITON_DTYPES[descriptor.base.dtype].mangle()}{list(descriptor.block_shape)}>"
+
+
+def _bind_context() -> None:
+    """Triton encodes a descriptor before it gives a new thread, such as autograd's, a context. This query does that."""
+    torch._C._cuda_isCurrentStreamCapturing()
 
 
 def _has_launch_hooks() -> bool:
