@@ -53,13 +53,11 @@ dispatch_rule(
 
 front_rule("contiguous")(one_axis.contiguous)
 dispatch_rule("_conj", "_neg_view")(one_axis.resolve_lazy_view)
-for _name in "new_empty new_zeros new_ones new_full new_empty_strided detach_".split():
+for _name in (
+    *"new_empty new_zeros new_ones new_full new_empty_strided detach_".split(),
+    *"_local_scalar_dense _is_any_true _is_all_true".split(),
+):
     dispatch_rule(_name, derivative=Builtin.ABSENT)(_routing.dispatch_rules[_name].rule)
-
-
-@dispatch_rule("_local_scalar_dense", "_is_any_true", "_is_all_true", derivative=Builtin.ABSENT)
-def of_all_values(func: Any, x: PairTensor, *args: Any, **kwargs: Any) -> Any:
-    return func(x._values, *args, **kwargs)
 
 
 @front_rule("__deepcopy__")
