@@ -7,7 +7,7 @@ import torch
 from jagged import _layout, _offsets, _torch
 from jagged._arguments import require_same_device, require_size, require_tensor
 from jagged._ops import attention as fused
-from jagged._ops.library import wide_dtype
+from jagged._ops.library import FLOAT_DTYPES, wide_dtype
 from jagged._tensor import JaggedTensor, unwrap, wrap
 from jagged_kernels.operands import Weighting
 
@@ -107,7 +107,7 @@ def _require_operands(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, attn_sc
             "hstu_mha: the values of q and k must be [T, H, D] and those of v [T, H, E], but they are "
             f"{list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
         )
-    if q.dtype not in fused.FLOAT_DTYPES or not q.dtype == k.dtype == v.dtype:
+    if q.dtype not in FLOAT_DTYPES or not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"hstu_mha: q, k and v need one floating-point dtype, not {q.dtype}, {k.dtype} and {v.dtype}")
     require_same_device("hstu_mha", tensors)
     for scale in tensors[3:]:

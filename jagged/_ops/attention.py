@@ -10,11 +10,10 @@ import torch
 
 from jagged import _torch
 from jagged._backend import launchers_for
-from jagged._ops.library import memo_of, needs_history, on_saved_backend, registered, save, wide_dtype
+from jagged._ops.library import needs_history, on_saved_backend, ragged, registered, save, wide_dtype
 from jagged_kernels import twins
-from jagged_kernels.operands import Attention, Ragged, Weighting
+from jagged_kernels.operands import Attention, Weighting
 
-FLOAT_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 MAX_HEAD_SIZE = 256
 
 _SETUP = (
@@ -29,6 +28,11 @@ class Setup(NamedTuple):
 
     tensors: tuple[torch.Tensor | None, ...]
     numbers: tuple[Any, ...]
+
+
+def takes_heads(size: int, value_size: int) -> bool:
+    """Whether the kernels have a tile for heads of these sizes."""
+    return 0 < size <= MAX_HEAD_SIZE and 0 < value_size <= MAX_HEAD_SIZE
 
 
 def set_up(
@@ -53,10 +57,10 @@ def _describe(
 ) -> tuple[ModuleType, Attention]:
     offsets, key_offsets, bias, noise, targets, max_queries, max_keys = setup[:7]
     (total, _, size), (key_total, _, value_size) = q.shape, v.shape
-    queries = keys = Ragged(offsets, total, max_queries, memo_of(offsets))
+    queries = keys = ragged(offsets, total, max_queries)
     if key_offsets is not offsets or key_total != total or max_keys != max_queries:
-        keys = Ragged(key_offsets, key_total, max_keys, memo_of(key_offsets))
-    launchers = launchers_for(q) if 0 < size <= MAX_HEAD_SIZE and 0 < value_size <= MAX_HEAD_SIZE else twins
+        keys = ragged(key_offsets, key_total, max_keys)
+    launchers = launchers_for(q) if takes_heads(size, value_size) else twins
     return launchers, Attention(q, k, v, queries, keys, Weighting._make(setup[7:]), bias, noise, targets)
 
 

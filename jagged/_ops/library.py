@@ -7,15 +7,14 @@ from typing import Any
 import torch
 
 from jagged import _backend, _offsets, _torch
+from jagged_kernels.operands import Ragged
 
 _library = torch.library.Library("jagged", "DEF")
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
-# What the kernels can compute in. They copy every dtype.
-ARITHMETIC_DTYPES = frozenset(
-    {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-    | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-)
+# What the matrix kernels can compute in, and what the others can. They copy every dtype.
+FLOAT_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+ARITHMETIC_DTYPES = FLOAT_DTYPES | {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -59,6 +58,10 @@ def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[...,
 def memo_of(offsets: torch.Tensor) -> Callable[..., torch.Tensor]:
     """For a launcher to keep what it derives from these offsets."""
     return functools.partial(_offsets.cached, offsets)
+
+
+def ragged(offsets: torch.Tensor, total: int, max_len: int) -> Ragged:
+    return Ragged(offsets, total, max_len, memo_of(offsets))
 
 
 def needs_history(*tensors: torch.Tensor) -> bool:

@@ -11,17 +11,11 @@ import torch
 
 from jagged import _offsets
 from jagged._backend import launchers_for
-from jagged._ops.library import memo_of, needs_history, on_saved_backend, registered, save
+from jagged._ops.library import FLOAT_DTYPES, needs_history, on_saved_backend, ragged, registered, save
 from jagged._ops.runs import Runs, copy_runs
 from jagged_kernels import twins
 from jagged_kernels.operands import Pairs, Product, Ragged
 from jagged_kernels.twins.product import empty_result
-
-_KERNEL_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
-
-
-def ragged(offsets: torch.Tensor, total: int, max_len: int) -> Ragged:
-    return Ragged(offsets, total, max_len, memo_of(offsets))
 
 
 def _flattened(product: Product) -> tuple[list[torch.Tensor], list[int], str]:
@@ -65,7 +59,7 @@ def _product(
     sizes: list[int],
     form: str,
 ) -> torch.Tensor:
-    launchers = launchers_for(a) if a.dtype in _KERNEL_DTYPES else twins
+    launchers = launchers_for(a) if a.dtype in FLOAT_DTYPES else twins
     return launchers.product_fwd(a, b, _restored(offsets, sizes, form), index)
 
 

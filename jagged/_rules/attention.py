@@ -9,7 +9,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from jagged import _torch
 from jagged._ops import attention as fused
-from jagged._ops.library import needs_history
+from jagged._ops.library import FLOAT_DTYPES, needs_history
 from jagged._pairs import PairTensor, implements_on_pairs
 from jagged._routing import implements
 from jagged._rules.attention_shapes import (
@@ -105,7 +105,7 @@ def _in_general(
 
     size, value_size = operands[0].size(-1), operands[2].size(-1)
     weighting = Weighting(max(size, 1) ** -0.5 if scale is None else float(scale), causal, dropout_p)
-    if not (0 < size <= fused.MAX_HEAD_SIZE and 0 < value_size <= fused.MAX_HEAD_SIZE and _fits_kernel(mask)):
+    if not (fused.takes_heads(size, value_size) and _fits_kernel(mask)):
         return attend_unfused(func, shapes, operands, masks, weighting)[0]
     if dropout_p < 1:
         return _fused(func, shapes, operands, mask, weighting)
@@ -137,10 +137,9 @@ def _plain_head_size(query: Any, key: Any, value: Any, enable_gqa: bool) -> int:
         and key_heads == value_heads
         and (heads == key_heads or (enable_gqa and key_heads != 0 and heads % key_heads == 0))
         and size == key_size
-        and size <= fused.MAX_HEAD_SIZE
-        and 0 < value_size <= fused.MAX_HEAD_SIZE
+        and fused.takes_heads(size, value_size)
         and dtype is k.dtype is v.dtype
-        and dtype in fused.FLOAT_DTYPES
+        and dtype in FLOAT_DTYPES
         and (not _torch.any_autocast() or autocast_dtype(q) is dtype)
     )
     return size if is_plain else 0

@@ -8,8 +8,8 @@ import torch
 from jagged._arguments import require_same_device, require_tensor
 from jagged._layout import Layout, larger
 from jagged._ops import padding
-from jagged._ops.attention import FLOAT_DTYPES
 from jagged._ops.indices import uniform_offsets
+from jagged._ops.library import FLOAT_DTYPES
 from jagged._pairs import PairTensor
 from jagged._routing import unsupported
 from jagged._rules.broadcasting import place_dense, values_at_rank

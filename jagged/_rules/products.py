@@ -9,7 +9,8 @@ import torch
 from jagged import _torch
 from jagged._arguments import positive_dim, require_tensor
 from jagged._layout import STANDARD_AXES
-from jagged._ops.product import Matrix, multiply, ragged
+from jagged._ops.library import ragged
+from jagged._ops.product import Matrix, multiply
 from jagged._routing import name_of, unsupported
 from jagged._rules.contraction import contract, implements_product, in_one_dtype
 from jagged._rules.features import last_axes, trailing_features

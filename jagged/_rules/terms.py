@@ -8,7 +8,7 @@ import torch
 from jagged import _pairs_values
 from jagged._layout import Layout, larger
 from jagged._ops import padding
-from jagged._ops.product import ragged
+from jagged._ops.library import ragged
 from jagged._ops.reduce import reduce
 from jagged._ops.rows import Rows
 from jagged._pairs import PairLayout, pair_layout, wrap_pairs
