@@ -13,12 +13,19 @@ from jagged_kernels.reduce import reduce_fwd
 from jagged_kernels.runs import copy_runs_fwd, pick_rows_fwd
 from jagged_kernels.scan import scan_fwd
 from jagged_kernels.select import select_fwd
+from jagged_kernels.serving.gated import gated_bwd, gated_fwd
+from jagged_kernels.serving.merge import merge_bwd, merge_fwd
+from jagged_kernels.serving.norms import rmsnorm_bwd, rmsnorm_fwd
+from jagged_kernels.serving.packbits import packbits_fwd
+from jagged_kernels.serving.paged import append_fwd
+from jagged_kernels.serving.rope import rope_fwd
 from jagged_kernels.spread import spread_fwd
 from jagged_kernels.square import square_mul_bwd, square_mul_fwd
 from jagged_kernels.to_dense import to_dense_fwd
 
 __all__ = [
     "INTERPRETED",
+    "append_fwd",
     "attention_bwd",
     "attention_fwd",
     "cat_fwd",
@@ -28,10 +35,18 @@ __all__ = [
     "combine_fwd",
     "copy_runs_fwd",
     "from_dense_fwd",
+    "gated_bwd",
+    "gated_fwd",
     "inverse_offsets_fwd",
+    "merge_bwd",
+    "merge_fwd",
+    "packbits_fwd",
     "pick_rows_fwd",
     "product_fwd",
     "reduce_fwd",
+    "rmsnorm_bwd",
+    "rmsnorm_fwd",
+    "rope_fwd",
     "scan_fwd",
     "select_fwd",
     "spread_fwd",

@@ -15,11 +15,18 @@ from jagged_kernels.twins.reduce import reduce_fwd
 from jagged_kernels.twins.runs import copy_runs_fwd, pick_rows_fwd
 from jagged_kernels.twins.scan import scan_fwd
 from jagged_kernels.twins.select import select_fwd
+from jagged_kernels.twins.serving.gated import gated_bwd, gated_fwd
+from jagged_kernels.twins.serving.merge import merge_bwd, merge_fwd
+from jagged_kernels.twins.serving.norms import rmsnorm_bwd, rmsnorm_fwd
+from jagged_kernels.twins.serving.packbits import packbits_fwd
+from jagged_kernels.twins.serving.paged import append_fwd
+from jagged_kernels.twins.serving.rope import rope_fwd
 from jagged_kernels.twins.spread import spread_fwd
 from jagged_kernels.twins.square import square_mul_bwd, square_mul_fwd
 from jagged_kernels.twins.to_dense import to_dense_fwd
 
 __all__ = [
+    "append_fwd",
     "attention_bwd",
     "attention_fwd",
     "cat_fwd",
@@ -29,10 +36,18 @@ __all__ = [
     "combine_fwd",
     "copy_runs_fwd",
     "from_dense_fwd",
+    "gated_bwd",
+    "gated_fwd",
     "inverse_offsets_fwd",
+    "merge_bwd",
+    "merge_fwd",
+    "packbits_fwd",
     "pick_rows_fwd",
     "product_fwd",
     "reduce_fwd",
+    "rmsnorm_bwd",
+    "rmsnorm_fwd",
+    "rope_fwd",
     "scan_fwd",
     "select_fwd",
     "spread_fwd",

@@ -1,0 +1,1 @@
+"""The registered ops behind `jagged.serving`."""

@@ -1,0 +1,1 @@
+"""Operators for serving language models."""

@@ -1,0 +1,1 @@
+"""The kernels behind `jagged.serving`."""

@@ -1,0 +1,2 @@
+def packbits_fwd() -> None:
+    raise NotImplementedError

@@ -1,0 +1,1 @@
+"""The twins of `jagged_kernels.serving`."""

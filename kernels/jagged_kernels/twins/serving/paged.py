@@ -1,0 +1,2 @@
+def append_fwd() -> None:
+    raise NotImplementedError

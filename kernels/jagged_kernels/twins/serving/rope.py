@@ -1,0 +1,2 @@
+def rope_fwd() -> None:
+    raise NotImplementedError
