@@ -1,0 +1,66 @@
+"""Append tokens to a paged cache, in place."""
+
+import torch
+
+from jagged._backend import launchers_for
+from jagged._ops.library import registered
+from jagged._ops.serving.segments import require_segments
+from jagged_kernels.twins.serving.paged import PageTable
+
+OP = "append_paged_kv_cache"
+
+
+@registered(
+    f"{OP}(Tensor key, Tensor value, Tensor append_indptr, Tensor kv_indices, Tensor kv_indptr, "
+    "Tensor kv_last_page_len, bool heads_first, Tensor(a!) cache, Tensor(b!)? v_cache) -> ()",
+    lambda *arguments: None,
+)
+def append(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    append_indptr: torch.Tensor,
+    kv_indices: torch.Tensor,
+    kv_indptr: torch.Tensor,
+    kv_last_page_len: torch.Tensor,
+    heads_first: bool,
+    cache: torch.Tensor,
+    v_cache: torch.Tensor | None,
+) -> None:
+    """Without `v_cache`, `cache` holds both. It is taken apart only here, so that a compiler sees one plain edit."""
+    if cache.dim() - (v_cache is None) == 3:
+        cache, v_cache = cache.unsqueeze(-3), v_cache if v_cache is None else v_cache.unsqueeze(-3)
+    elif heads_first:
+        cache, v_cache = cache.transpose(-3, -2), v_cache if v_cache is None else v_cache.transpose(-3, -2)
+    k_cache, v_cache = cache.unbind(1) if v_cache is None else (cache, v_cache)
+
+    table = PageTable(kv_indices.contiguous(), kv_indptr.contiguous(), kv_last_page_len.contiguous())
+    require_segments(OP, "append_indptr", append_indptr, key.size(0))
+    require_segments(OP, "kv_indptr", kv_indptr, kv_indices.size(0))
+    if key.is_cpu:
+        _require_slots(append_indptr.long().diff(), table, *k_cache.shape[:2])
+    launchers_for(key).append_fwd(key, value, append_indptr.contiguous(), table, k_cache, v_cache)
+
+
+def _require_slots(counts: torch.Tensor, table: PageTable, pages: int, page_size: int) -> None:
+    """Raise for a token that the kernel would skip. Entries that no new token needs may hold anything."""
+    filled, ends = table.last_page_len.long(), table.indptr[1:].long()
+    lengths = ((table.indptr.diff().long() - 1) * page_size + filled).clamp_(min=0)
+    if (request := _first((counts > 0) & ((filled < 1) | (filled > page_size)))) is not None:
+        raise ValueError(
+            f"{OP}: kv_last_page_len must lie in [1, {page_size}], but it is {filled[request]} for request {request}"
+        )
+    if (request := _first(counts > lengths)) is not None:
+        raise ValueError(
+            f"{OP}: request {request} appends {counts[request]} tokens, but its pages hold {lengths[request]}; "
+            "the page table must describe the cache after the append"
+        )
+    is_stray = (table.indices < 0) | (table.indices >= pages)
+    strays = torch.nn.functional.pad(is_stray.cumsum(0), (1, 0))
+    starts = torch.where(counts > 0, ends - 1 - (counts - 1 + page_size - filled) // max(page_size, 1), ends)
+    if (request := _first(strays[ends] > strays[starts])) is not None:
+        page = table.indices[is_stray][strays[starts[request]]]
+        raise IndexError(f"{OP}: page {page} of request {request} is out of range for a cache of {pages} pages")
+
+
+def _first(flags: torch.Tensor) -> int | None:
+    return int(flags.nonzero()[0]) if flags.any() else None
