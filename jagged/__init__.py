@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jagged import _pair_rules, _rules, _serialization, functional  # noqa: F401  (the first three register rules)
+from jagged import _pair_rules, _rules, _serialization, functional, serving  # noqa: F401  (the first three register rules)
 from jagged._backend import backend
 from jagged._constructors import from_dense, from_lengths, from_row_ids, from_rows
 from jagged._per_row import keep_where, slice_rows, split_rows
@@ -21,6 +21,7 @@ __all__ = [
     "functional",
     "keep_where",
     "segment_matmul",
+    "serving",
     "slice_rows",
     "split_rows",
 ]

@@ -13,12 +13,15 @@ from jagged_kernels.reduce import reduce_fwd
 from jagged_kernels.runs import copy_runs_fwd, pick_rows_fwd
 from jagged_kernels.scan import scan_fwd
 from jagged_kernels.select import select_fwd
+from jagged_kernels.serving.cuts import truncate_fwd
+from jagged_kernels.serving.draw import draw_fwd
 from jagged_kernels.serving.gated import gated_bwd, gated_fwd
 from jagged_kernels.serving.merge import merge_bwd, merge_fwd
 from jagged_kernels.serving.norms import rmsnorm_bwd, rmsnorm_fwd
 from jagged_kernels.serving.packbits import packbits_fwd
 from jagged_kernels.serving.paged import append_fwd
 from jagged_kernels.serving.rope import rope_fwd
+from jagged_kernels.serving.speculative import verify_fwd
 from jagged_kernels.spread import spread_fwd
 from jagged_kernels.square import square_mul_bwd, square_mul_fwd
 from jagged_kernels.to_dense import to_dense_fwd
@@ -34,6 +37,7 @@ __all__ = [
     "combine_bwd",
     "combine_fwd",
     "copy_runs_fwd",
+    "draw_fwd",
     "from_dense_fwd",
     "gated_bwd",
     "gated_fwd",
@@ -53,4 +57,6 @@ __all__ = [
     "square_mul_bwd",
     "square_mul_fwd",
     "to_dense_fwd",
+    "truncate_fwd",
+    "verify_fwd",
 ]

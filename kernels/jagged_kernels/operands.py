@@ -1,4 +1,4 @@
-"""How the launchers of matrix products and attention, and their twins, are told about their operands."""
+"""How the launchers of matrix products, attention and sampling, and their twins, are told about their operands."""
 
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -7,6 +7,8 @@ import torch
 
 # Keeps the tensor that a function builds, under a key, for as long as the offsets last; one for each stream.
 Memo = Callable[[Hashable, Callable[[], torch.Tensor]], torch.Tensor]
+
+LONGEST_DISTRIBUTION = 1 << 26  # a program holds one figure for each group of a row, and the whole of one group
 
 
 class Ragged(NamedTuple):
@@ -76,6 +78,23 @@ class Attention(NamedTuple):
     bias: torch.Tensor | None = None  # [B, H, queries, keys], any of them 1; added to the scores, or bool to keep
     noise: torch.Tensor | None = None  # with dropout: random int32 [H, queries.total], contiguous
     targets: torch.Tensor | None = None  # HSTU's num_targets [B], contiguous
+
+
+class Filters(NamedTuple):
+    """A sampler's settings: each a number, or a contiguous `[B]`. The defaults change nothing."""
+
+    top_k: torch.Tensor | float = LONGEST_DISTRIBUTION
+    top_p: torch.Tensor | float = 1.0
+    min_p: torch.Tensor | float = 0.0
+    temperature: torch.Tensor | float = 1.0
+
+    def uses(self, name: str) -> bool:
+        setting = getattr(self, name)
+        return isinstance(setting, torch.Tensor) or setting != self._field_defaults[name]
+
+    @property
+    def can_reject(self) -> bool:
+        return self.uses("top_k") or self.uses("top_p") or self.uses("min_p")
 
 
 DROPOUT_STEP = 0x9E3779B9

@@ -15,12 +15,15 @@ from jagged_kernels.twins.reduce import reduce_fwd
 from jagged_kernels.twins.runs import copy_runs_fwd, pick_rows_fwd
 from jagged_kernels.twins.scan import scan_fwd
 from jagged_kernels.twins.select import select_fwd
+from jagged_kernels.twins.serving.cuts import truncate_fwd
+from jagged_kernels.twins.serving.draw import draw_fwd
 from jagged_kernels.twins.serving.gated import gated_bwd, gated_fwd
 from jagged_kernels.twins.serving.merge import merge_bwd, merge_fwd
 from jagged_kernels.twins.serving.norms import rmsnorm_bwd, rmsnorm_fwd
 from jagged_kernels.twins.serving.packbits import packbits_fwd
 from jagged_kernels.twins.serving.paged import append_fwd
 from jagged_kernels.twins.serving.rope import rope_fwd
+from jagged_kernels.twins.serving.speculative import verify_fwd
 from jagged_kernels.twins.spread import spread_fwd
 from jagged_kernels.twins.square import square_mul_bwd, square_mul_fwd
 from jagged_kernels.twins.to_dense import to_dense_fwd
@@ -35,6 +38,7 @@ __all__ = [
     "combine_bwd",
     "combine_fwd",
     "copy_runs_fwd",
+    "draw_fwd",
     "from_dense_fwd",
     "gated_bwd",
     "gated_fwd",
@@ -54,4 +58,6 @@ __all__ = [
     "square_mul_bwd",
     "square_mul_fwd",
     "to_dense_fwd",
+    "truncate_fwd",
+    "verify_fwd",
 ]

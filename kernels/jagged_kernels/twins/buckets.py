@@ -81,7 +81,7 @@ def plan_buckets(call: Attention) -> Plan:
     (_, heads, size), device = call.q.shape, call.q.device
     if call.q.is_meta or not (heads and call.queries.total and call.v.numel()):
         return Plan([])
-    queries, keys = _host_offsets(call.queries), _host_offsets(call.keys)
+    queries, keys = host_offsets(call.queries), host_offsets(call.keys)
     room = _BUCKET_ELEMENTS * torch.get_num_threads() // (heads * max(size, 1))
     spare_pairs = _CALL_COST // (heads * (size + call.v.size(2) + 32))  # a weight costs about 32 more
     made_for, limits, plan = _plans.get(keys, (None, None, None))
@@ -119,7 +119,7 @@ def _buckets(
                 yield Bucket(members, queries, keys, *map(int, (key_lengths - query_lengths).aminmax()))
 
 
-def _host_offsets(axis: Ragged) -> torch.Tensor:
+def host_offsets(axis: Ragged) -> torch.Tensor:
     """Made valid, since nobody may have checked them."""
     return axis.memo(
         ("valid on the host", axis.total), lambda: axis.offsets.cpu().long().clamp(0, axis.total).cummax(0).values

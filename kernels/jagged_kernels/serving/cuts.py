@@ -1,0 +1,245 @@
+"""Find, exactly and without sorting, the cut above which lie a row's top k entries, or its top p of the mass.
+
+The search is over keys: integers in the order of the floats. It keeps a bracket, `(low, high]`, such that what lies
+above `low` reaches the target, and what lies above `high` does not. Every step shrinks the bracket by a fixed factor,
+so 32 bits bound every loop.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from jagged_kernels.launch import kernel
+from jagged_kernels.operands import Ragged
+from jagged_kernels.serving.groups import (
+    MARKS,
+    MAXIMA,
+    SUMS,
+    Distributions,
+    Row,
+    columns_of,
+    list_live,
+    listed,
+    load_groups,
+    load_notes,
+    open_chunk,
+    open_row,
+    read_setting,
+    read_top_k,
+    split_setting,
+    store_notes,
+    sum_in_threads,
+    tally,
+    unit_stride,
+)
+
+_BINADE = tl.constexpr(1 << 23)  # the keys from a float to its double
+
+
+@triton.jit
+def _mirror(bits: tl.tensor) -> tl.tensor:
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def _key_of(value: tl.tensor) -> tl.tensor:
+    return _mirror(value.to(tl.int32, bitcast=True)).to(tl.int64)
+
+
+@triton.jit
+def _value_of(key: tl.tensor) -> tl.tensor:
+    return _mirror(key.to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _amounts_above(x: tl.tensor, key: tl.tensor, target: tl.tensor) -> tl.tensor:
+    """What each entry adds toward the target: 1 if that is a count, and otherwise itself."""
+    if target.dtype.is_int():
+        return (x > _value_of(key)).to(tl.int32)
+    else:
+        return tl.where(x > _value_of(key), x, 0.0)
+
+
+@triton.jit
+def _bisect(
+    x: tl.tensor,
+    beyond: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    target: tl.tensor,
+    enough: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tuple:
+    """Raise `low` until the bracket has this width, or the amount above it, which is returned too, is `enough`.
+
+    The entries that are not in `x` add `beyond` to every amount.
+    """
+    reached = beyond + tl.sum(_amounts_above(x, low, target))
+    while (high - low > WIDTH) & (reached > enough):
+        middle = (low + high) >> 1
+        amount = beyond + tl.sum(_amounts_above(x, middle, target))
+        if amount >= target:
+            low, reached = middle, amount
+        else:
+            high = middle
+    return low, reached
+
+
+@triton.jit
+def _narrow(
+    row: Row,
+    count: tl.tensor,
+    beyond: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    width: tl.tensor,
+    target: tl.tensor,
+    PLAN: tl.constexpr,
+) -> tl.tuple:
+    """Read the listed groups, split the bracket into bins of this width, and keep the bin that has the cut.
+
+    The last bin takes what is left. Each group is marked with a bit for every bin in which it has an entry, so that
+    the next step can skip the others. Returns the bin's bit, its bracket, and the amounts above its two ends.
+    """
+    amounts = (tl.zeros((PLAN.threads,), target.dtype),) * PLAN.bins
+    coming = listed(row, 0, count, PLAN.step)
+    for first in range(0, count, PLAN.step):
+        group = coming
+        x = load_groups(row.data, row, group, PLAN)
+        coming = listed(row, first + PLAN.step, count, PLAN.step)
+        x = tl.where(x <= _value_of(high), x, PLAN.floor)
+        bits, added = tl.zeros(x.shape, tl.int32), ()
+        for index in tl.static_range(PLAN.bins):
+            edge = tl.minimum(low + index * width, high)
+            bits = tl.where(x > _value_of(edge), 1 << index, bits)
+            added += (amounts[index] + sum_in_threads(_amounts_above(x, edge, target), PLAN),)
+        amounts = added
+        store_notes(row, MARKS, group, tl.reduce_or(bits, 1).to(tl.float32, bitcast=True))
+
+    bit, bin_low, bin_high = tl.full((), 1, tl.int32), low, high
+    reached, bin_beyond = beyond + tl.sum(amounts[0]), beyond
+    for index in tl.static_range(1, PLAN.bins):
+        edge, amount = tl.minimum(low + index * width, high), beyond + tl.sum(amounts[index])
+        if amount >= target:
+            bit, bin_low, reached = bit * 2, edge, amount
+        elif edge < bin_high:
+            bin_high, bin_beyond = edge, amount
+    tl.debug_barrier()
+    return bit, bin_low, bin_high, reached, bin_beyond
+
+
+@triton.jit
+def find_cut(row: Row, maxima: tl.tensor, bound: tl.tensor, target: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
+    """A cut, and the amount above it. An entry is above the cut if the amount above that entry is under `target`.
+
+    The target is positive: a count if it is an integer, and otherwise a mass. The cut is known to be at least `bound`.
+    """
+    low, high, beyond = _key_of(bound), _key_of(tl.max(maxima)), tl.zeros((), target.dtype)
+    # The maxima are some of the entries, so their own cut is a bound, and for a peaked row a close one.
+    if target.dtype.is_int():
+        low, reached = _bisect(maxima, beyond, low, high, target, tl.maximum(target + target // 8, PLAN.kept), 1)
+        width = tl.cdiv(high - low, PLAN.bins)
+    else:
+        low, reached = _bisect(maxima, beyond, low, high, target, target, _BINADE // 8)
+        width = tl.cdiv(tl.minimum(high - low, 8 * _BINADE), PLAN.bins)  # the cut is seldom far above its bound
+    live = maxima > _value_of(low)
+    count = list_live(row, live, PLAN)
+    undecided = count > 0
+    while undecided & (count > PLAN.kept):
+        bit, low, high, reached, beyond = _narrow(row, count, beyond, low, high, width, target, PLAN)
+        marks = load_notes(row, MARKS, tl.arange(0, PLAN.groups), live, 0.0).to(tl.int32, bitcast=True)
+        live = (marks & bit) != 0
+        count = list_live(row, live, PLAN)
+        width, undecided = tl.cdiv(high - low, PLAN.bins), (high - low > 1) & (reached > target)
+    if undecided:
+        x = load_groups(row.data, row, listed(row, 0, count, PLAN.kept), PLAN)
+        x = tl.where(x <= _value_of(high), x, PLAN.floor).reshape(x.numel)
+        low, reached = _bisect(x, beyond, low, high, target, target, 1)
+    return _value_of(low), reached
+
+
+@triton.jit
+def find_top_k_cut(row: Row, maxima: tl.tensor, k: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    cut = tl.where(k > 0, PLAN.floor, float("inf")).to(tl.float32)
+    if (k > 0) & (k < row.length):
+        cut, _ = find_cut(row, maxima, cut, k, PLAN)
+    return cut
+
+
+@kernel()
+@triton.jit
+def _cut_kernel(
+    limit_ptr: tl.tensor,
+    cuts_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    notes_ptr: tl.tensor,
+    shape: tl.tuple,
+    limit: tl.tensor,
+    BY_MASS: tl.constexpr,
+    EARLY: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> None:
+    """`cuts [B, 2]`: each row's cut, and the divisor of the probabilities above it. A program owns a row."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+    row, every = open_row(scores_ptr, offsets_ptr, notes_ptr, shape, PLAN), tl.arange(0, PLAN.groups)
+    maxima = load_notes(row, MAXIMA, every, True, PLAN.floor)
+    if BY_MASS:
+        top_p = read_setting(limit_ptr, limit, row, tl.float32)
+        divisor = tl.sum(load_notes(row, SUMS, every, True, 0.0))
+        cut = tl.where(top_p > 0, 0.0, float("inf")).to(tl.float32)
+        if (top_p > 0) & (top_p < 1) & (top_p < divisor):
+            # Entries up to this bound, however many, hold less than the mass that is to go.
+            cut, divisor = find_cut(row, maxima, 0.99 * (divisor - top_p) / row.length, top_p, PLAN)
+    else:
+        k = read_top_k(limit_ptr, limit, row)
+        cut, divisor = find_top_k_cut(row, maxima, k, PLAN), tl.full((), 1, tl.float32)
+        if not PLAN.logits:
+            if k < row.length:
+                sums, count = tally(row, maxima > cut, cut, None, None, PLAN)
+                divisor = tl.where(count >= k, tl.sum(sums), divisor)
+    tl.store(cuts_ptr + 2 * row.index, cut)
+    tl.store(cuts_ptr + 2 * row.index + 1, divisor)
+
+
+@kernel()
+@triton.jit
+def _truncate_kernel(
+    cuts_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    chunks_ptr: tl.tensor,
+    notes_ptr: tl.tensor,
+    shape: tl.tuple,
+    EARLY: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> None:
+    """Write a chunk of the float32 result, reading only its live groups."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+    row, group = open_chunk(scores_ptr, chunks_ptr, notes_ptr, shape, PLAN)
+    cut, divisor = tl.load(cuts_ptr + 2 * row.index), tl.load(cuts_ptr + 2 * row.index + 1)
+    live = load_notes(row, MAXIMA, group, True, PLAN.floor) > cut
+    x = load_groups(row.data, row, tl.where(live, group, row.groups), PLAN)
+    kept = x > cut
+    if not PLAN.logits:
+        x = tl.div_rn(tl.where(kept, x, divisor), divisor)  # a numerator of 0 would take the slow path
+    column = columns_of(group, PLAN)
+    tl.store(out_ptr + row.start + column, tl.where(kept, x, PLAN.floor), mask=column < row.length)
+
+
+def truncate_fwd(scores: torch.Tensor, axis: Ragged | None, limit: torch.Tensor | float, mode: str) -> torch.Tensor:
+    """Keep the top of each row of `scores [B, V]`, or of `[total]` on a ragged axis, as contiguous float32.
+
+    The modes "top_p" and "top_k" renormalise probabilities; "logits" is top-k, and leaves what it keeps unchanged.
+    """
+    out = scores.new_empty(scores.shape, dtype=torch.float32)
+    if out.numel():
+        rows = Distributions(unit_stride(scores), axis, mode == "logits", True)
+        cuts, (pointer, number) = out.new_empty(rows.count, 2), split_setting(limit)
+        rows.summarize()
+        rows.launch_rows(_cut_kernel, (pointer, cuts), (number,), mode == "top_p")
+        rows.launch_chunks(_truncate_kernel, (cuts, out), ())
+    return out

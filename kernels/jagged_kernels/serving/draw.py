@@ -1,0 +1,142 @@
+"""Draw a token from each row, by rejection where there are filters."""
+
+import torch
+import triton
+import triton.language as tl
+
+from jagged_kernels.launch import kernel
+from jagged_kernels.operands import Filters, Ragged
+from jagged_kernels.serving.cuts import find_top_k_cut
+from jagged_kernels.serving.groups import (
+    MAXIMA,
+    SUMS,
+    Distributions,
+    Row,
+    load_groups,
+    load_notes,
+    locate,
+    locate_group,
+    open_row,
+    read_setting,
+    read_sharpness,
+    read_top_k,
+    split_setting,
+    tally,
+    unit_stride,
+    weigh,
+)
+
+
+@triton.jit
+def _draw(
+    row: Row,
+    sums: tl.tensor,
+    point: tl.tensor,
+    cut: tl.tensor,
+    top: tl.tensor,
+    sharpness: tl.tensor,
+    PLAN: tl.constexpr,
+) -> tl.tuple:
+    """The entry above `cut` on whose weight `point` falls: its column and its value. `sums` are of those weights."""
+    group, point = locate_group(sums, point)
+    x = load_groups(row.data, row, group, PLAN)
+    place = locate(tl.where(x > cut, weigh(x, top, sharpness, PLAN), 0.0), point)
+    return group * PLAN.group + place, tl.sum(tl.where(tl.arange(0, PLAN.group) == place, x, 0.0))
+
+
+@kernel()
+@triton.jit
+def _draw_kernel(
+    uniforms_ptr: tl.tensor,
+    top_k_ptr: tl.tensor,
+    top_p_ptr: tl.tensor,
+    min_p_ptr: tl.tensor,
+    temperature_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    success_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    notes_ptr: tl.tensor,
+    shape: tl.tuple,
+    rounds: tl.tensor,
+    settings: tl.tuple,
+    TOP_K_FIRST: tl.constexpr,
+    SAMPLE: tl.constexpr,
+    EARLY: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> None:
+    """`uniforms [rounds, B]` to `tokens [B]` and `success [B]`, in float32. A program owns a row.
+
+    A round draws among the entries above the cut, and the candidate becomes the cut. So the entries that decide
+    whether it is allowed are the ones that the next round draws from, and one tally serves both.
+    """
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+    row, every = open_row(scores_ptr, offsets_ptr, notes_ptr, shape, PLAN), tl.arange(0, PLAN.groups)
+    k = read_top_k(top_k_ptr, settings[0], row)
+    top_p = read_setting(top_p_ptr, settings[1], row, tl.float32)
+    min_p = read_setting(min_p_ptr, settings[2], row, tl.float32)
+    sharpness = read_sharpness(temperature_ptr, settings[3], row)
+    uniforms_ptr += row.index
+
+    sums = load_notes(row, SUMS, every, True, 0.0)
+    maxima = load_notes(row, MAXIMA, every, True, PLAN.floor) if PLAN.logits or PLAN.filtered else sums
+    cut, top, mass = tl.full((), PLAN.floor, tl.float32), tl.max(maxima), tl.full((), 1, tl.float32)
+    if PLAN.logits:
+        sums = tl.where(maxima > cut, sums * weigh(maxima, top, sharpness, PLAN), 0.0)
+        mass = tl.sum(sums)
+    if SAMPLE:
+        k = tl.where(k > 0, k, row.length)
+    if TOP_K_FIRST:
+        if (k > 0) & (k < row.length):
+            cut = find_top_k_cut(row, maxima, k, PLAN)
+            sums, count = tally(row, maxima > cut, cut, top, sharpness, PLAN)
+            if PLAN.logits or count >= k:
+                mass = tl.sum(sums)
+            k = row.length
+    mass_limit = tl.where(top_p >= 1, float("inf"), top_p * mass)
+    least_weight = min_p * weigh(top, top, sharpness, PLAN)
+
+    token, accepted, done = tl.full((), 0, tl.int32), tl.full((), 0, tl.int1), tl.full((), 0, rounds.dtype)
+    while ~accepted & (cut < top) & (done < rounds):
+        point = tl.load(uniforms_ptr + done * tl.num_programs(0)).to(tl.float32) * mass
+        if SAMPLE:
+            point = tl.where(sharpness == float("inf"), 0.0, point)  # a greedy row takes the first of its ties
+        token, cut = _draw(row, sums, point, cut, top, sharpness, PLAN)
+        done += 1
+        if PLAN.filtered:
+            live = maxima > cut
+            accepted = (weigh(cut, top, sharpness, PLAN) >= least_weight) | (min_p <= 0)
+            # If the live groups would fit the limits whole, they need not be read.
+            fits = (tl.sum(tl.where(live, sums, 0.0)) < mass_limit) | (top_p >= 1)
+            if ~(accepted & fits & (k >= row.length)):
+                sums, count = tally(row, live, cut, top, sharpness, PLAN)
+                mass = tl.sum(sums)
+                accepted &= ((mass < mass_limit) | (top_p >= 1)) & (count < k)
+        else:
+            accepted = ~accepted
+    if SAMPLE:
+        token = tl.where(row.length > 0, token, -1)
+    tl.store(tokens_ptr + row.index, token)
+    tl.store(success_ptr + row.index, accepted)
+
+
+def draw_fwd(
+    scores: torch.Tensor, axis: Ragged | None, uniforms: torch.Tensor, filters: Filters, logits: bool, mode: str
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Tokens and their success from `scores [B, V]`, or `[total]` on a ragged axis, with `uniforms [rounds, B]`.
+
+    The modes "joint" and "top_k_first" give int32. "sample" applies top-k first too, unless k is below 1, and gives
+    int64, with -1 for an empty row. Without success the token is the last candidate, or 0.
+    """
+    rounds, count = uniforms.shape
+    tokens = scores.new_empty(count, dtype=torch.int64 if mode == "sample" else torch.int32)
+    success = scores.new_empty(count, dtype=torch.bool)
+    if count:
+        rows = Distributions(unit_stride(scores), axis, logits, filters.can_reject)
+        pointers, numbers = zip(*map(split_setting, filters), strict=True)
+        uniforms = uniforms.contiguous()
+        rows.summarize(filters.temperature)
+        constants = mode != "joint" and filters.uses("top_k"), mode == "sample"
+        rows.launch_rows(_draw_kernel, (uniforms, *pointers, tokens, success), (rounds, numbers), *constants)
+    return tokens, success

@@ -1,0 +1,326 @@
+"""Summarise distributions in groups of entries, so that a sampler reads most of a row only once.
+
+A launch that fills the device notes each group's sum and maximum. One program then holds all of a row's notes in
+registers. A draw needs just one group again, and a question about the entries above some cut needs just the "live"
+groups, whose maximum is above it. Every sum has a fixed order, so all results are deterministic.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from jagged_kernels import tuning
+from jagged_kernels.launch import Kernel, can_start_early, extent_of, kernel
+from jagged_kernels.matrices import alignment, multiple
+from jagged_kernels.operands import Ragged
+from jagged_kernels.schedule import row_span, schedule, scheduled, slot_count
+
+# The notes on a row are four runs of float32, each with an entry for every group.
+SUMS, MAXIMA, LIVE_LIST, MARKS = map(tl.constexpr, range(4))
+_RUNS = tl.constexpr(4)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    """A kernel's constant."""
+
+    logits: bool  # the entries are logits, and not probabilities
+    floor: float  # an entry that is not above this has no weight
+    filtered: bool  # groups will be skipped
+    vector: int  # entries in one access
+    group: int  # entries in a group
+    groups: int  # at least as many as a row has
+    chunk: int  # groups for a program that shares a row
+    step: int  # groups that the owner of a row reads at a time,
+    kept: int  # and that it can keep in registers
+    threads: int  # of that owner
+    bins: int
+
+
+_shared_plan = functools.cache(Plan)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(length: int, vector: int, logits: bool, filtered: bool, settings: tuning.Tuning) -> Plan:
+    """`length` is a power of two. Short rows come in sizes a factor of four apart, which spares compilations."""
+    groups = settings.sampler_groups if filtered else settings.unfiltered_groups
+    group = max(length // groups, settings.sampler_group)
+    while groups >= 256 and groups * group >= 4 * length:
+        groups //= 4
+    threads = 32 * min(max(groups // 128, group // 512, 1), settings.sampler_warps)
+    chunk, step, kept = (
+        min(max(entries // group, 1), groups)
+        for entries in (
+            settings.sampler_chunk,
+            settings.sampler_step * threads,
+            min(settings.sampler_kept, 32 * threads),
+        )
+    )
+    floor = -math.inf if logits else 0.0
+    return _shared_plan(
+        logits, floor, filtered, vector, group, groups, chunk, step, kept, threads, settings.sampler_bins
+    )
+
+
+class Row(NamedTuple):
+    index: tl.tensor
+    start: tl.tensor  # in a contiguous tensor of all rows
+    length: tl.tensor
+    groups: tl.tensor
+    data: tl.tensor
+    notes: tl.tensor
+
+
+class Distributions:
+    """The host's half: `scores [B, V]`, or `[total]` on a ragged axis, with room for their notes.
+
+    `others` are further operands that are cut into the same rows. A `plane` is a leading axis that the kernel steps
+    along itself. All have unit stride along their last axis.
+    """
+
+    def __init__(
+        self, scores: torch.Tensor, axis: Ragged | None, logits: bool, filtered: bool, *others: torch.Tensor
+    ) -> None:
+        if axis is None:
+            self.count, longest = scores.size(0), scores.size(-1)
+            total, sizes = self.count * longest, longest
+            for operand in (scores, *others):
+                for stride in operand.stride()[:-1]:
+                    sizes |= stride
+        else:
+            self.count, total, sizes = axis.offsets.size(0) - 1, axis.total, 1
+            longest = min(axis.max_len, total)
+        length = tuning.power_of_two(longest, 1 << 62)
+        self.plan = plan = _plan(length, alignment(sizes, scores.itemsize), logits, filtered, tuning.active)
+        self.notes = scores.new_empty(_RUNS.value * (total // plan.group + self.count), dtype=torch.float32)
+        self.early = can_start_early(scores.device)
+        self._extent = extent_of(scores, *others) | total | self.notes.size(0)
+        self._shape = total, longest, scores.stride(0)
+        chunk = plan.chunk * plan.group
+        if axis is None:
+            self._offsets = self._chunks = None
+            self._programs = self.count * tuning.ceil_div(longest, chunk)
+        else:
+            self._offsets, self._chunks, self._programs = axis.offsets, schedule(axis, chunk), slot_count(axis, chunk)
+        self._scores = scores
+
+    def launch_chunks(self, job: Kernel, pointers: tuple[Any, ...], numbers: tuple[Any, ...], *constants: Any) -> None:
+        """Run a kernel that calls `open_chunk`. Its pointers end with the scores, the schedule and the notes."""
+        if self._programs:
+            warps = min(max(self.plan.chunk * self.plan.group // 1024, tuning.active.sampler_chunk_warps), 16)
+            pointers = *pointers, self._scores, self._chunks, self.notes
+            constants = *constants, self.early, self.plan
+            job.launch(self._programs, pointers, (self._shape, *numbers), constants, warps, self._extent)
+
+    def launch_rows(self, job: Kernel, pointers: tuple[Any, ...], numbers: tuple[Any, ...], *constants: Any) -> None:
+        """Run a kernel that calls `open_row`. Its pointers end with the scores, the offsets and the notes."""
+        extent = self._extent | extent_of(*pointers)
+        pointers = *pointers, self._scores, self._offsets, self.notes
+        constants = *constants, self.early, self.plan
+        job.launch(self.count, pointers, (self._shape, *numbers), constants, self.plan.threads // 32, extent)
+
+    def summarize(self, temperature: torch.Tensor | float = 1.0) -> None:
+        pointer, number = split_setting(temperature)
+        self.launch_chunks(_summary_kernel, (pointer,), (number,))
+
+
+def unit_stride(scores: torch.Tensor) -> torch.Tensor:
+    return scores if scores.stride(-1) == 1 else scores.contiguous()
+
+
+def split_setting(setting: torch.Tensor | float) -> tuple[torch.Tensor | None, float]:
+    """The two arguments of `read_setting`."""
+    return (setting, 0.0) if isinstance(setting, torch.Tensor) else (None, float(setting))
+
+
+@triton.jit
+def read_setting(setting_ptr: tl.tensor, number: tl.tensor, row: Row, DTYPE: tl.constexpr) -> tl.tensor:
+    if setting_ptr is None:
+        return number.to(DTYPE)
+    else:
+        return tl.load(setting_ptr + row.index).to(DTYPE)
+
+
+@triton.jit
+def read_top_k(top_k_ptr: tl.tensor, number: tl.tensor, row: Row) -> tl.tensor:
+    """As int32, between 0 and one more than the row's length."""
+    return tl.minimum(tl.maximum(read_setting(top_k_ptr, number, row, tl.int64), 0), row.length + 1).to(tl.int32)
+
+
+@triton.jit
+def read_sharpness(temperature_ptr: tl.tensor, number: tl.tensor, row: Row) -> tl.tensor:
+    """log2(e) over the temperature. It is infinite for a greedy row; and never 0, which would meet -inf."""
+    temperature = read_setting(temperature_ptr, number, row, tl.float32)
+    return tl.where(temperature > 0, tl.maximum(1.4426950408889634 / temperature, 1e-37), float("inf"))
+
+
+@triton.jit
+def _row_at(
+    index: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    address: tl.tensor,
+    scores_ptr: tl.tensor,
+    notes_ptr: tl.tensor,
+    PLAN: tl.constexpr,
+) -> Row:
+    notes = notes_ptr + _RUNS * (start // PLAN.group + index)
+    start, length = multiple(start, PLAN.vector), multiple(length.to(tl.int32), PLAN.vector)
+    groups = (length + PLAN.group - 1) // PLAN.group
+    return Row(index, start, length, groups, scores_ptr + multiple(address, PLAN.vector), notes)
+
+
+@triton.jit
+def open_row(
+    scores_ptr: tl.tensor, offsets_ptr: tl.tensor, notes_ptr: tl.tensor, shape: tl.tuple, PLAN: tl.constexpr
+) -> Row:
+    """The row that this program owns."""
+    total, longest, stride = shape
+    index = tl.program_id(0).to(total.dtype)
+    if offsets_ptr is None:
+        return _row_at(index, index * longest, longest, index * stride, scores_ptr, notes_ptr, PLAN)
+    else:
+        start, length = row_span(offsets_ptr, index, total, longest)
+        return _row_at(index, start, tl.maximum(length, 0), start, scores_ptr, notes_ptr, PLAN)
+
+
+@triton.jit
+def open_chunk(
+    scores_ptr: tl.tensor, chunks_ptr: tl.tensor, notes_ptr: tl.tensor, shape: tl.tuple, PLAN: tl.constexpr
+) -> tl.tuple:
+    """The row that this program shares, and its groups there."""
+    total, longest, stride = shape
+    if chunks_ptr is None:
+        chunks = tl.cdiv(longest.to(tl.int32), PLAN.chunk * PLAN.group)
+        index, chunk = (tl.program_id(0) // chunks).to(total.dtype), tl.program_id(0) % chunks
+        row = _row_at(index, index * longest, longest, index * stride, scores_ptr, notes_ptr, PLAN)
+    else:
+        index, chunk, start, length = scheduled(chunks_ptr, tl.program_id(0), total)
+        row = _row_at(index, start, length, start, scores_ptr, notes_ptr, PLAN)
+    return row, chunk.to(tl.int32) * PLAN.chunk + tl.arange(0, PLAN.chunk)
+
+
+@triton.jit
+def columns_of(group: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    return tl.expand_dims(group * PLAN.group, -1) + tl.arange(0, PLAN.group)
+
+
+@triton.jit
+def load_groups(data: tl.tensor, row: Row, group: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """The entries of these groups along a new last axis, with the floor past the row's end."""
+    column = columns_of(group, PLAN)
+    return tl.load(data + column, mask=column < row.length, other=PLAN.floor).to(tl.float32)
+
+
+@triton.jit
+def load_notes(row: Row, RUN: tl.constexpr, group: tl.tensor, wanted: tl.tensor, other: tl.constexpr) -> tl.tensor:
+    return tl.load(row.notes + RUN * row.groups + group, mask=wanted & (group < row.groups), other=other)
+
+
+@triton.jit
+def store_notes(row: Row, RUN: tl.constexpr, group: tl.tensor, notes: tl.tensor) -> None:
+    tl.store(row.notes + RUN * row.groups + group, notes, mask=group < row.groups)
+
+
+@triton.jit
+def weigh(x: tl.tensor, top: tl.tensor, sharpness: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """A probability is its own weight. That of a logit is relative to the largest, `top`, which may be infinite."""
+    if PLAN.logits:
+        return tl.where(x == top, 1.0, tl.exp2((x - top) * sharpness))
+    else:
+        return x
+
+
+@kernel()
+@triton.jit
+def _summary_kernel(
+    temperature_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    chunks_ptr: tl.tensor,
+    notes_ptr: tl.tensor,
+    shape: tl.tuple,
+    temperature: tl.tensor,
+    LEADS: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> None:
+    """Note the sum and maximum of a chunk's groups, in float32. Logits are weighed against their group's maximum."""
+    if LEADS:
+        tl.extra.cuda.gdc_launch_dependents()
+    row, group = open_chunk(scores_ptr, chunks_ptr, notes_ptr, shape, PLAN)
+    x = load_groups(row.data, row, group, PLAN)
+    x = tl.where(x > PLAN.floor, x, PLAN.floor)
+    if PLAN.logits or PLAN.filtered:
+        maxima = tl.max(x, 1)
+        store_notes(row, MAXIMA, group, maxima)
+        x = weigh(x, maxima[:, None], read_sharpness(temperature_ptr, temperature, row), PLAN)
+    store_notes(row, SUMS, group, tl.sum(x, 1))
+
+
+@triton.jit
+def list_live(row: Row, live: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """Write down the live groups, in order, for `listed`. Returns their number."""
+    ones = live.to(tl.int32)
+    place = tl.where(live, tl.cumsum(ones) - 1, row.groups)
+    tl.debug_barrier()  # every thread has read the last list
+    store_notes(row, LIVE_LIST, place, tl.arange(0, PLAN.groups).to(tl.float32, bitcast=True))
+    count = tl.sum(ones)
+    tl.debug_barrier()
+    return count
+
+
+@triton.jit
+def listed(row: Row, first: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """SIZE groups of the list. Past its end comes a group beyond the row."""
+    place = first + tl.arange(0, SIZE)
+    group = load_notes(row, LIVE_LIST, place, place < count, 1.0).to(tl.uint32, bitcast=True)
+    return tl.minimum(group, row.groups.to(tl.uint32)).to(tl.int32)  # bad offsets let rows share their notes
+
+
+@triton.jit
+def sum_in_threads(tile: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """What each thread holds of `PLAN.step` groups, added up. That takes no exchange between threads."""
+    ROUND: tl.constexpr = PLAN.threads * PLAN.vector
+    if tile.numel < ROUND:
+        return tl.full((PLAN.threads,), 0, tile.dtype) + tl.where(tl.arange(0, PLAN.threads) == 0, tl.sum(tile), 0)
+    else:
+        return tl.sum(tl.sum(tile.reshape(tile.numel // ROUND, PLAN.threads, PLAN.vector), 2), 0)
+
+
+@triton.jit
+def tally(
+    row: Row, live: tl.tensor, cut: tl.tensor, top: tl.tensor, sharpness: tl.tensor, PLAN: tl.constexpr
+) -> tl.tuple:
+    """Of the entries above `cut`, which all lie in live groups: the weight in each group, and their number."""
+    count = list_live(row, live, PLAN)
+    entries = tl.zeros((PLAN.threads,), tl.int32)
+    coming = listed(row, 0, count, PLAN.step)
+    for first in range(0, count, PLAN.step):
+        group = coming
+        x = load_groups(row.data, row, group, PLAN)
+        coming = listed(row, first + PLAN.step, count, PLAN.step)
+        store_notes(row, MARKS, group, tl.sum(tl.where(x > cut, weigh(x, top, sharpness, PLAN), 0.0), 1))
+        entries += sum_in_threads((x > cut).to(tl.int32), PLAN)
+    tl.debug_barrier()
+    return load_notes(row, MARKS, tl.arange(0, PLAN.groups), live, 0.0), tl.sum(entries)
+
+
+@triton.jit
+def locate(weights: tl.tensor, point: tl.tensor) -> tl.tensor:
+    """The first positive weight at which the running sum exceeds `point`; else the last positive one; else 0."""
+    place, SIZE = tl.arange(0, weights.shape[0]), weights.shape[0]
+    # One minimum ranks the hits in rising order, and after them the misses in falling order.
+    rank = tl.where(tl.cumsum(weights) > point, place, 2 * SIZE - 1 - place)
+    rank = tl.min(tl.where(weights > 0, rank, 2 * SIZE - 1))
+    return tl.minimum(rank, 2 * SIZE - 1 - rank)
+
+
+@triton.jit
+def locate_group(sums: tl.tensor, point: tl.tensor) -> tl.tuple:
+    """The group in which `point` falls, and the point within it."""
+    group = locate(sums, point)
+    return group, point - tl.sum(tl.where(tl.arange(0, sums.shape[0]) < group, sums, 0.0))

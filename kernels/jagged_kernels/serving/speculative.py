@@ -1,0 +1,133 @@
+"""Verify a chain of draft tokens. Of all its distributions, only the two at the first rejection are read whole."""
+
+import torch
+import triton
+import triton.language as tl
+
+from jagged_kernels.launch import kernel
+from jagged_kernels.matrices import multiple
+from jagged_kernels.operands import Ragged
+from jagged_kernels.packets import in_range
+from jagged_kernels.serving.groups import (
+    MARKS,
+    SUMS,
+    Distributions,
+    Row,
+    load_groups,
+    load_notes,
+    locate,
+    locate_group,
+    open_chunk,
+    open_row,
+    store_notes,
+    unit_stride,
+)
+
+_LINKS = tl.constexpr(32)  # of a chain, judged at a time
+
+
+@triton.jit
+def _first_rejection(
+    row: Row, draft_ptr: tl.tensor, ids_ptr: tl.tensor, uniforms_ptr: tl.tensor, chain: tl.tuple, PLAN: tl.constexpr
+) -> tl.tuple:
+    """The number of accepted tokens, and where the draft's and the target's distributions after them start."""
+    links, draft_row_stride, draft_stride, target_stride = chain
+    draft_ptr += multiple(row.start if draft_row_stride < 0 else row.index * draft_row_stride, PLAN.vector)
+    accepted, first = links, tl.zeros_like(links)
+    while first < accepted:
+        link = first + tl.arange(0, _LINKS)
+        token = tl.load(ids_ptr + row.index * links + link, mask=link < links, other=-1)
+        uniform = tl.load(uniforms_ptr + row.index * (links + 1) + link, mask=link < links).to(tl.float32)
+        exists = (link < links) & in_range(token.to(tl.int64), row.length)
+        draft = tl.load(draft_ptr + link * draft_stride + token, mask=exists, other=0).to(tl.float32)
+        target = tl.load(row.data + link * target_stride + token, mask=exists, other=0).to(tl.float32)
+        passes = (uniform * draft < target) & (target > 0)
+        accepted = tl.minimum(accepted, tl.min(tl.where(passes, links, link)))
+        first += _LINKS
+    draft_ptr += multiple(accepted * draft_stride, PLAN.vector)
+    return accepted, draft_ptr, row.data + multiple(accepted * target_stride, PLAN.vector)
+
+
+@triton.jit
+def _weights(
+    row: Row, draft_ptr: tl.tensor, target_ptr: tl.tensor, group: tl.tensor, rejected: tl.tensor, PLAN: tl.constexpr
+) -> tl.tuple:
+    """What the target has beyond a rejected draft, and the target itself."""
+    target = load_groups(target_ptr, row, group, PLAN)
+    excess = target - load_groups(draft_ptr, row, tl.where(rejected, group, row.groups), PLAN)
+    return tl.where((excess > 0) & (target > 0), excess, 0.0), tl.where(target > 0, target, 0.0)
+
+
+@kernel()
+@triton.jit
+def _excess_kernel(
+    draft_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    uniforms_ptr: tl.tensor,
+    target_ptr: tl.tensor,
+    chunks_ptr: tl.tensor,
+    notes_ptr: tl.tensor,
+    shape: tl.tuple,
+    chain: tl.tuple,
+    LEADS: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> None:
+    """Note the float32 sums of both `_weights` for a chunk's groups. Each program judges the chain for itself."""
+    if LEADS:
+        tl.extra.cuda.gdc_launch_dependents()
+    row, group = open_chunk(target_ptr, chunks_ptr, notes_ptr, shape, PLAN)
+    accepted, draft, target = _first_rejection(row, draft_ptr, ids_ptr, uniforms_ptr, chain, PLAN)
+    excess, whole = _weights(row, draft, target, group, accepted < chain[0], PLAN)
+    store_notes(row, SUMS, group, tl.sum(excess, 1))
+    store_notes(row, MARKS, group, tl.sum(whole, 1))
+
+
+@kernel()
+@triton.jit
+def _verify_kernel(
+    draft_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    uniforms_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    target_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    notes_ptr: tl.tensor,
+    shape: tl.tuple,
+    chain: tl.tuple,
+    EARLY: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> None:
+    """`out [B, n + 1]`: the accepted tokens, one that is drawn, then -1. A program owns a row."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+    row, every, links = open_row(target_ptr, offsets_ptr, notes_ptr, shape, PLAN), tl.arange(0, PLAN.groups), chain[0]
+    accepted, draft, target = _first_rejection(row, draft_ptr, ids_ptr, uniforms_ptr, chain, PLAN)
+    uniform = tl.load(uniforms_ptr + row.index * (links + 1) + tl.minimum(accepted + 1, links)).to(tl.float32)
+    sums = load_notes(row, SUMS, every, True, 0.0)
+    has_excess = tl.sum(sums) > 0
+    sums = tl.where(has_excess, sums, load_notes(row, MARKS, every, True, 0.0))
+    group, point = locate_group(sums, uniform * tl.sum(sums))
+    excess, whole = _weights(row, draft, target, group, accepted < links, PLAN)
+    drawn = group * PLAN.group + locate(tl.where(has_excess, excess, whole), point)
+    for first in range(0, links + 1, _LINKS):
+        link = first + tl.arange(0, _LINKS)
+        token = tl.load(ids_ptr + row.index * links + link, mask=link < accepted, other=-1).to(tl.int32)
+        tl.store(out_ptr + row.index * (links + 1) + link, tl.where(link == accepted, drawn, token), mask=link <= links)
+
+
+def verify_fwd(
+    draft: torch.Tensor, ids: torch.Tensor, uniforms: torch.Tensor, target: torch.Tensor, axis: Ragged | None
+) -> torch.Tensor:
+    """`draft [B, n, V]`, `ids [B, n]`, `uniforms [B, n + 1]` and `target [B, n + 1, V]` to int32 `[B, n + 1]`.
+
+    On a ragged axis the distributions are `[n, total]` and `[n + 1, total]`.
+    """
+    out = ids.new_empty(uniforms.shape, dtype=torch.int32)
+    if out.numel():
+        draft, target = unit_stride(draft), unit_stride(target)
+        operands = draft, ids.contiguous(), uniforms.contiguous()
+        chain = ids.size(1), draft.stride(0) if axis is None else -1, draft.stride(-2), target.stride(-2)
+        rows = Distributions(target, axis, False, False, draft)
+        rows.launch_chunks(_excess_kernel, operands, (chain,))
+        rows.launch_rows(_verify_kernel, (*operands, out), (chain,))
+    return out
