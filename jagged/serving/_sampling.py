@@ -148,8 +148,10 @@ def top_k_top_p_sampling_from_probs(
     keyword is `eps`, which is ignored.
 
     >>> probs, uniforms = torch.tensor([[0.125, 0.5, 0.125, 0.25]]), torch.tensor([[0.0625], [0.75], [0.5]])
-    >>> [top_k_top_p_sampling_from_probs(probs, uniforms, 2, 0.625, order)[0].item() for order in ("top_k_first", "joint")]
-    [1, 3]
+    >>> top_k_top_p_sampling_from_probs(probs, uniforms, 2, 0.625)[0].tolist()
+    [1]
+    >>> top_k_top_p_sampling_from_probs(probs, uniforms, 2, 0.625, "joint")[0].tolist()
+    [3]
     """
     op = "top_k_top_p_sampling_from_probs"
     _require_order(op, filter_apply_order, kwargs)

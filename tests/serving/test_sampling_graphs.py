@@ -83,9 +83,7 @@ def test_a_captured_graph_follows_new_inputs(is_jagged):
     seen = set()
     for _ in range(3):
         for old, new in zip(arguments, inputs(5, 9000, is_jagged), strict=True):
-            (old.values() if is_jagged and old.dim() == 2 and old.size(1) > 5 else old).copy_(
-                getattr(new, "_values", new)
-            )
+            old.copy_(new)
         graph.replay()
         assert_all_close(found, every_sampler(*arguments))
         seen.add(tuple(drawn.tolist()))

@@ -101,7 +101,8 @@ def _narrow(
     The last bin takes what is left. Each group is marked with a bit for every bin in which it has an entry, so that
     the next step can skip the others. Returns the bin's bit, its bracket, and the amounts above its two ends.
     """
-    amounts = (tl.zeros((PLAN.threads,), target.dtype),) * PLAN.bins
+    BINS: tl.constexpr = PLAN.bins
+    amounts = (tl.full((PLAN.threads,), 0, target.dtype),) * BINS
     coming = listed(row, 0, count, PLAN.step)
     for first in range(0, count, PLAN.step):
         group = coming
@@ -109,7 +110,7 @@ def _narrow(
         coming = listed(row, first + PLAN.step, count, PLAN.step)
         x = tl.where(x <= _value_of(high), x, PLAN.floor)
         bits, added = tl.zeros(x.shape, tl.int32), ()
-        for index in tl.static_range(PLAN.bins):
+        for index in tl.static_range(BINS):
             edge = tl.minimum(low + index * width, high)
             bits = tl.where(x > _value_of(edge), 1 << index, bits)
             added += (amounts[index] + sum_in_threads(_amounts_above(x, edge, target), PLAN),)
@@ -118,7 +119,7 @@ def _narrow(
 
     bit, bin_low, bin_high = tl.full((), 1, tl.int32), low, high
     reached, bin_beyond = beyond + tl.sum(amounts[0]), beyond
-    for index in tl.static_range(1, PLAN.bins):
+    for index in tl.static_range(1, BINS):
         edge, amount = tl.minimum(low + index * width, high), beyond + tl.sum(amounts[index])
         if amount >= target:
             bit, bin_low, reached = bit * 2, edge, amount

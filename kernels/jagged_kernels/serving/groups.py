@@ -53,14 +53,8 @@ def _plan(length: int, vector: int, logits: bool, filtered: bool, settings: tuni
     while groups >= 256 and groups * group >= 4 * length:
         groups //= 4
     threads = 32 * min(max(groups // 128, group // 512, 1), settings.sampler_warps)
-    chunk, step, kept = (
-        min(max(entries // group, 1), groups)
-        for entries in (
-            settings.sampler_chunk,
-            settings.sampler_step * threads,
-            min(settings.sampler_kept, 32 * threads),
-        )
-    )
+    tiles = settings.sampler_chunk, settings.sampler_step * threads, min(settings.sampler_kept, 32 * threads)
+    chunk, step, kept = (min(max(entries // group, 1), groups) for entries in tiles)
     floor = -math.inf if logits else 0.0
     return _shared_plan(
         logits, floor, filtered, vector, group, groups, chunk, step, kept, threads, settings.sampler_bins
@@ -169,7 +163,7 @@ def _row_at(
     notes_ptr: tl.tensor,
     PLAN: tl.constexpr,
 ) -> Row:
-    notes = notes_ptr + _RUNS * (start // PLAN.group + index)
+    notes = notes_ptr + (start // PLAN.group + index) * _RUNS
     start, length = multiple(start, PLAN.vector), multiple(length.to(tl.int32), PLAN.vector)
     groups = (length + PLAN.group - 1) // PLAN.group
     return Row(index, start, length, groups, scores_ptr + multiple(address, PLAN.vector), notes)
@@ -219,12 +213,12 @@ def load_groups(data: tl.tensor, row: Row, group: tl.tensor, PLAN: tl.constexpr)
 
 @triton.jit
 def load_notes(row: Row, RUN: tl.constexpr, group: tl.tensor, wanted: tl.tensor, other: tl.constexpr) -> tl.tensor:
-    return tl.load(row.notes + RUN * row.groups + group, mask=wanted & (group < row.groups), other=other)
+    return tl.load(row.notes + row.groups * RUN + group, mask=wanted & (group < row.groups), other=other)
 
 
 @triton.jit
 def store_notes(row: Row, RUN: tl.constexpr, group: tl.tensor, notes: tl.tensor) -> None:
-    tl.store(row.notes + RUN * row.groups + group, notes, mask=group < row.groups)
+    tl.store(row.notes + row.groups * RUN + group, notes, mask=group < row.groups)
 
 
 @triton.jit
@@ -297,7 +291,7 @@ def tally(
 ) -> tl.tuple:
     """Of the entries above `cut`, which all lie in live groups: the weight in each group, and their number."""
     count = list_live(row, live, PLAN)
-    entries = tl.zeros((PLAN.threads,), tl.int32)
+    entries = tl.full((PLAN.threads,), 0, tl.int32)
     coming = listed(row, 0, count, PLAN.step)
     for first in range(0, count, PLAN.step):
         group = coming
@@ -312,11 +306,11 @@ def tally(
 @triton.jit
 def locate(weights: tl.tensor, point: tl.tensor) -> tl.tensor:
     """The first positive weight at which the running sum exceeds `point`; else the last positive one; else 0."""
-    place, SIZE = tl.arange(0, weights.shape[0]), weights.shape[0]
+    place, mirror = tl.arange(0, weights.shape[0]), tl.full((), 2 * weights.shape[0] - 1, tl.int32)
     # One minimum ranks the hits in rising order, and after them the misses in falling order.
-    rank = tl.where(tl.cumsum(weights) > point, place, 2 * SIZE - 1 - place)
-    rank = tl.min(tl.where(weights > 0, rank, 2 * SIZE - 1))
-    return tl.minimum(rank, 2 * SIZE - 1 - rank)
+    rank = tl.where(tl.cumsum(weights) > point, place, mirror - place)
+    rank = tl.min(tl.where(weights > 0, rank, mirror))
+    return tl.minimum(rank, mirror - rank)
 
 
 @triton.jit
