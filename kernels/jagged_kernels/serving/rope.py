@@ -1,2 +1,206 @@
-def rope_fwd() -> None:
-    raise NotImplementedError
+"""Rotary position embedding of queries and keys, in one launch that also finds each token's position."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from jagged_kernels import tuning
+from jagged_kernels.arithmetic import compute_type
+from jagged_kernels.inverse import bracket_rows, find_rows
+from jagged_kernels.launch import extent_of, kernel
+from jagged_kernels.serving.lines import form_of, whole_vectors
+from jagged_kernels.tuning import ceil_div, power_of_two
+from jagged_kernels.twins.serving.rope import Spectrum
+
+_TURN = tl.constexpr(math.tau)
+
+
+class Share(NamedTuple):
+    """The tile of one program. Its heads share the angles, which cost far more than one head's rotation."""
+
+    tokens: int
+    q_heads: int
+    k_heads: int
+    pairs: int
+    warps: int
+
+
+@functools.cache
+def plan_share(q_heads: int, k_heads: int, pairs: int, itemsize: int, settings: tuning.Tuning) -> Share:
+    """As many heads as fit, and then as many tokens. Swept on an H100."""
+    room = 12 * settings.tile_packets // max(itemsize, 2)  # in pairs
+    pairs = power_of_two(pairs, settings.tile_packets)
+    q_heads, k_heads = power_of_two(q_heads, 1 << 30), power_of_two(k_heads, 1 << 30)
+    while (q_heads + k_heads) * pairs > room and q_heads + k_heads > 2:
+        q_heads, k_heads = ceil_div(q_heads, 2), ceil_div(k_heads, 2)
+    tokens = power_of_two(room // ((q_heads + k_heads) * pairs) // 2 + 1, 1 << 30)
+    return Share(tokens, q_heads, k_heads, pairs, 2)
+
+
+@triton.jit
+def _positions(
+    indptr_ptr: tl.tensor, starts_ptr: tl.tensor, first: tl.tensor, rows: tl.tensor, TOKENS: tl.constexpr
+) -> tl.tensor:
+    """Of a run of tokens, and 0 outside every row. Whatever `indptr` holds, the search ends on one of the rows."""
+    token = first.to(tl.int64) + tl.arange(0, TOKENS)
+    low, high = bracket_rows(indptr_ptr, first, first + TOKENS - 1, rows - 1, 32)
+    row = find_rows(indptr_ptr, token, low, high)
+    begin, end, start = tl.load(indptr_ptr + row), tl.load(indptr_ptr + row + 1), tl.load(starts_ptr + row)
+    return tl.where((begin <= token) & (token < end), token - begin + start, 0)
+
+
+@triton.jit
+def _angles(position: tl.tensor, pair: tl.tensor, spectrum: tl.tuple) -> tl.tensor:
+    """`[tokens, pairs]`, within half a turn of 0. Whole turns go in float64: float32 is 0.003 out at position 2^17."""
+    decay, slope, shift, slow, fast = spectrum
+    frequency = tl.exp2(pair.to(tl.float64) * decay)
+    blend = tl.minimum(tl.maximum(frequency * slope - shift, 0), 1)
+    turns = position.to(tl.float64)[:, None] * (frequency * (slow + blend * (fast - slow)))[None, :]
+    return (turns - tl.floor(turns + 0.5)) * _TURN
+
+
+@triton.jit
+def _pointers(ptr: tl.tensor, strides: tl.tuple, index: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
+    token, head, column = index
+    start = token * whole_vectors(strides[0], FORM) + head * whole_vectors(strides[1], FORM)
+    return ptr + start + (column if FORM.is_dense else column * strides[2])
+
+
+@triton.jit
+def _load_pairs(
+    ptr: tl.tensor, strides: tl.tuple, index: tl.tuple, mask: tl.tensor, half: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """The two members of each pair, which lie `half` apart, or side by side if that is None."""
+    token, head, column = index
+    data = tl.load(_pointers(ptr, strides, index, FORM), mask=mask)
+    if half is None:
+        return data.reshape(data.shape[0], data.shape[1], data.shape[2] // 2, 2).split()
+    else:
+        return data, tl.load(_pointers(ptr, strides, (token, head, column + half), FORM), mask=mask)
+
+
+@triton.jit
+def _store_pairs(
+    ptr: tl.tensor,
+    strides: tl.tuple,
+    index: tl.tuple,
+    mask: tl.tensor,
+    half: tl.tensor,
+    data: tl.tuple,
+    FORM: tl.constexpr,
+) -> None:
+    """The counterpart of `_load_pairs`."""
+    token, head, column = index
+    if half is None:
+        tl.store(_pointers(ptr, strides, index, FORM), tl.join(data[0], data[1]).reshape(mask.shape), mask=mask)
+    else:
+        tl.store(_pointers(ptr, strides, index, FORM), data[0], mask=mask)
+        tl.store(_pointers(ptr, strides, (token, head, column + half), FORM), data[1], mask=mask)
+
+
+@triton.jit
+def _rotate(data: tl.tuple, cos: tl.tensor, sin: tl.tensor) -> tl.tuple:
+    x, y = data[0].to(cos.dtype), data[1].to(cos.dtype)
+    return x * cos - y * sin, y * cos + x * sin
+
+
+@triton.jit
+def _shared(table: tl.tensor) -> tl.tensor:
+    """`[tokens, 1, pairs]`. The gather moves nothing; without it each thread would compute every entry that it uses."""
+    pair = tl.arange(0, table.shape[1])[None, :].broadcast_to(table.shape)
+    return tl.gather(table, pair, 1)[:, None, :]
+
+
+@kernel()
+@triton.jit
+def _rope_fwd_kernel(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    indptr_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    q_out_ptr: tl.tensor,
+    k_out_ptr: tl.tensor,
+    sizes: tl.tuple,
+    grid: tl.tuple,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    q_out_strides: tl.tuple,
+    k_out_strides: tl.tuple,
+    spectrum: tl.tuple,
+    INTERLEAVE: tl.constexpr,
+    WIDE: tl.constexpr,
+    FORM: tl.constexpr,
+    SHARE: tl.constexpr,
+) -> None:
+    """`q [total, q_heads, size]` and `k [total, k_heads, size]` to outputs that may be the inputs.
+
+    A program owns a run of tokens, some heads of each tensor and a block of pairs: usually all heads and all pairs.
+    It rotates in WIDE. Tokens outside every row are copied. Deterministic.
+    """
+    total, rows, q_heads, k_heads, size = sizes
+    groups, blocks = grid
+    program = tl.program_id(0).to(total.dtype)
+    first, group, block = program // (groups * blocks) * SHARE.tokens, program // blocks % groups, program % blocks
+
+    COLUMNS: tl.constexpr = 2 * SHARE.pairs if INTERLEAVE else SHARE.pairs
+    width = whole_vectors(size if INTERLEAVE else size // 2, FORM)
+    half = None if INTERLEAVE else width
+    token = first + tl.arange(0, SHARE.tokens)[:, None, None]
+    q_head = group * SHARE.q_heads + tl.arange(0, SHARE.q_heads)[None, :, None]
+    k_head = group * SHARE.k_heads + tl.arange(0, SHARE.k_heads)[None, :, None]
+    column = block * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
+    exists = (token < total) & (column < width)
+    q_index, q_mask = (token, q_head, column), exists & (q_head < q_heads)
+    k_index, k_mask = (token, k_head, column), exists & (k_head < k_heads)
+
+    # The data is on its way while the positions are searched for.
+    q = _load_pairs(q_ptr, q_strides, q_index, q_mask, half, FORM)
+    k = _load_pairs(k_ptr, k_strides, k_index, k_mask, half, FORM)
+    position = _positions(indptr_ptr, starts_ptr, first, rows, SHARE.tokens)
+    angle = _angles(position, block * SHARE.pairs + tl.arange(0, SHARE.pairs), spectrum).to(WIDE)
+    cos, sin, moves = _shared(tl.cos(angle)), _shared(tl.sin(angle)), (position != 0)[:, None, None]
+
+    tl.debug_barrier()  # in a small tile several warps read one pair, and all must do so before it is overwritten
+    # A token that does not move keeps its bits, where a sine of 0 would spread a NaN across its pair.
+    _store_pairs(q_out_ptr, q_out_strides, q_index, q_mask & ~moves, half, q, FORM)
+    _store_pairs(k_out_ptr, k_out_strides, k_index, k_mask & ~moves, half, k, FORM)
+    _store_pairs(q_out_ptr, q_out_strides, q_index, q_mask & moves, half, _rotate(q, cos, sin), FORM)
+    _store_pairs(k_out_ptr, k_out_strides, k_index, k_mask & moves, half, _rotate(k, cos, sin), FORM)
+
+
+def rope_fwd(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    indptr: torch.Tensor,
+    starts: torch.Tensor,
+    q_out: torch.Tensor,
+    k_out: torch.Tensor,
+    interleave: bool,
+    spectrum: Spectrum,
+) -> None:
+    """Rotate into outputs that may be the inputs. Row b begins at position `starts[b]`; there is at least one."""
+    (total, q_heads, size), k_heads = q.shape, k.size(1)
+    if not (total and size and q_heads + k_heads):
+        return
+    strides = q.stride(), k.stride(), q_out.stride(), k_out.stride()
+    share = plan_share(q_heads, k_heads, size // 2, q.itemsize, tuning.active)
+    groups = max(ceil_div(q_heads, share.q_heads), ceil_div(k_heads, share.k_heads))
+    blocks = ceil_div(size // 2, share.pairs)
+    theta, slope, shift, slow, fast = spectrum
+    _rope_fwd_kernel.launch(
+        ceil_div(total, share.tokens) * groups * blocks,
+        (q, k, indptr.contiguous(), starts.contiguous(), q_out, k_out),
+        (
+            (total, starts.size(0), q_heads, k_heads, size),
+            (groups, blocks),
+            *strides,
+            (-2 * math.log2(theta) / size, slope, shift, slow / math.tau, fast / math.tau),
+        ),
+        (interleave, compute_type(q.dtype), form_of(size if interleave else size // 2, q.itemsize, *strides), share),
+        share.warps,
+        extent_of(q, k, q_out, k_out) | starts.size(0),
+    )

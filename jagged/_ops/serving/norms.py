@@ -1,0 +1,52 @@
+"""RMS normalisation of `x [..., d]`, alone or in place after adding a residual."""
+
+from typing import Any
+
+import torch
+
+from jagged._backend import launchers_for
+from jagged._ops.library import needs_history, on_saved_backend, registered, save
+from jagged._ops.serving.overlap import require_apart
+from jagged_kernels import twins
+
+
+@registered("rmsnorm(Tensor x, Tensor weight, float eps) -> Tensor", lambda x, weight, eps: x.new_empty(x.shape))
+def _rmsnorm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    launchers_for(x).rmsnorm_fwd(x, weight, None, out, eps)
+    return out
+
+
+@registered(
+    "rmsnorm_backward(Tensor grad, Tensor x, Tensor weight, float eps) -> (Tensor, Tensor)",
+    lambda grad, x, weight, eps: (x.new_empty(x.shape), weight.new_empty(weight.shape)),
+)
+def _rmsnorm_backward(
+    grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return launchers_for(x).rmsnorm_bwd(grad, x, weight, eps)
+
+
+@registered("add_rmsnorm_(Tensor(a!) x, Tensor(b!) residual, Tensor weight, float eps) -> ()", lambda *_: None)
+def add_rmsnorm_(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float) -> None:
+    require_apart("fused_add_rmsnorm", {"input": x, "residual": residual}, {"weight": weight})
+    launchers_for(x).rmsnorm_fwd(x, weight, residual, x, eps)
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        save(ctx, x, weight)
+        ctx.eps = eps
+        return _rmsnorm(x, weight, eps)
+
+    @staticmethod
+    @on_saved_backend
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        operands = grad, *ctx.saved_tensors
+        gradients = twins.rmsnorm_bwd if needs_history(*operands) else _rmsnorm_backward
+        return *gradients(*operands, ctx.eps), None
+
+
+def rmsnorm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    return _RmsNorm.apply(x, weight, eps) if needs_history(x, weight) else _rmsnorm(x, weight, eps)

@@ -1,0 +1,75 @@
+"""Address tensors `[..., width]` as a list of lines along the last axis, whatever their strides."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from jagged_kernels.packets import common_vector, feature_offset
+
+
+class Form(NamedTuple):
+    """What a kernel knows of its operands when it is compiled. No count of lines changes it."""
+
+    rank: int  # of the leading axes
+    vector: int  # elements that one aligned access can take, from any line of any operand
+    is_dense: bool  # the last stride of every operand is 1
+
+
+def form_of(width: int, itemsize: int, *strides: tuple[int, ...]) -> Form:
+    """For operands with these strides, whose lines are accessed in runs of `width` elements."""
+    bits, is_dense = width, True
+    for *leading, last in strides:
+        is_dense &= last == 1
+        for stride in leading:
+            bits |= stride
+    return Form(len(strides[0]) - 1, common_vector(itemsize, bits) if is_dense else 1, is_dense)
+
+
+def dense_lines(grad: torch.Tensor) -> torch.Tensor:
+    """Copy a gradient that is expanded or transposed, since it would cost every operand its wide accesses."""
+    return grad if grad.stride(-1) == 1 else grad.contiguous()
+
+
+@triton.jit
+def whole_vectors(count: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Changes nothing; it proves to the compiler that a count of elements is a multiple of the vector."""
+    return count // FORM.vector * FORM.vector
+
+
+@triton.jit
+def _pointers(
+    ptr: tl.tensor, line: tl.tensor, column: tl.tensor, shape: tl.tuple, strides: tl.tuple, FORM: tl.constexpr
+) -> tl.tensor:
+    start = whole_vectors(feature_offset(line, shape, strides, FORM.rank), FORM)
+    return ptr + start[:, None] + (column if FORM.is_dense else column * strides[FORM.rank])
+
+
+@triton.jit
+def load_lines(
+    ptr: tl.tensor,
+    line: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    shape: tl.tuple,
+    strides: tl.tuple,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    """The elements `column [L or 1, C]` of the lines `line [L]`, as `[L, C]`, and 0 where masked."""
+    return tl.load(_pointers(ptr, line, column, shape, strides, FORM), mask=mask, other=0)
+
+
+@triton.jit
+def store_lines(
+    ptr: tl.tensor,
+    line: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    data: tl.tensor,
+    shape: tl.tuple,
+    strides: tl.tuple,
+    FORM: tl.constexpr,
+) -> None:
+    """The counterpart of `load_lines`."""
+    tl.store(_pointers(ptr, line, column, shape, strides, FORM), data, mask=mask)
