@@ -10,8 +10,23 @@ from typing import Any
 
 import torch
 
-from benchmarks import attention, cat, contest, host, indexing, multiply, padding, products, rows, transformer
+from benchmarks import (
+    attention,
+    cat,
+    contest,
+    host,
+    indexing,
+    multiply,
+    padding,
+    products,
+    rows,
+    sampling,
+    serving,
+    table,
+    transformer,
+)
 from benchmarks.case import Case, Peer, assert_rounded, fbgemm
+from benchmarks.table import cell
 from benchmarks.timing import call_time, device_time, floor_time
 from benchmarks.workloads import WORKLOADS, Batch
 from jagged import JaggedTensor
@@ -19,7 +34,8 @@ from jagged import JaggedTensor
 PEERS = ("indexed", "nested", "padded", "segment", "fbgemm")
 PEER_MARGIN = 1.03
 CONTESTS = {"attention": attention.contests, "products": products.contests, "transformer": transformer.contests}
-PARTS = [*WORKLOADS, *CONTESTS, "host"]
+TABLES = {"serving": serving.contests, "sampling": sampling.contests}
+PARTS = [*WORKLOADS, *CONTESTS, *TABLES, "host"]
 
 
 def values_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -99,10 +115,6 @@ def measure_kernels(name: str, device: str, shrink: int) -> Iterator[dict[str, A
                 yield {**about, "operator": f"{case.name}, backward", **measure_backward(case, device)}
 
 
-def cell(value: float | str | None, width: int = 9) -> str:
-    return f"{value:{width}.1f}" if isinstance(value, (int, float)) else f"{value or '':>{width}}"
-
-
 def kernel_line(record: dict[str, Any]) -> str:
     ours, peers = record["ours"].median, record["peers"]
     ratio = ours / record["floor"]
@@ -136,8 +148,9 @@ def main(arguments: list[str] | None = None) -> None:
     if options.device == "cuda":
         machine |= {"device": torch.cuda.get_device_name(), "triton": importlib.metadata.version("triton")}
     print(", ".join(f"{key} {value}" for key, value in machine.items()), "(times in microseconds)")
-    records = []
+    records: list[dict[str, Any]] = []
     for part in options.parts or PARTS:
+        first = len(records)
         if part == "host":
             print(f"\n{'host time':26}{''.join(map(cell, ('ours', 'plain', 'nested', 'bar')))}")
             lines, measured = host_line, host.measure(options.device)
@@ -145,14 +158,22 @@ def main(arguments: list[str] | None = None) -> None:
             print(f"\n{part}")
             contests = CONTESTS[part](options.device, options.shrink)
             lines, measured = contest.line, (contest.measure(each, options.device) for each in contests)
+        elif part in TABLES:
+            print(f"\n{table.heading(part, options.device)}")
+            contests = TABLES[part](options.device, options.shrink)
+            lines, measured = table.line, (table.measure(each, options.device) for each in contests)
         else:
             print(f"\n{part:26}{cell('ours')}{cell('floor')}  ratio   bar   GB/s{''.join(map(cell, PEERS))}")
             lines, measured = kernel_line, measure_kernels(part, options.device, options.shrink)
         for record in measured:
             print(lines(record), flush=True)
             records.append(record)
+        if part == "sampling":
+            print(sampling.summary(records[first:]))
     if options.json:
         options.json.write_text(json.dumps({**machine, "records": records}, indent=1))
+    if failed := [record["contest"] for record in records if "ours" in record.get("errors", ())]:
+        raise SystemExit(f"no right answer for: {'; '.join(failed)}")
 
 
 if __name__ == "__main__":

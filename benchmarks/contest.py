@@ -1,6 +1,7 @@
 """Cases that are bound by arithmetic or by the host, and so are judged against a rival and not only the floor."""
 
 import dataclasses
+import math
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -17,12 +18,14 @@ _ROUNDS = 3
 class Contest:
     name: str
     contenders: dict[str, Callable[[], Peer]]  # "ours" and its peers, each set up only when it is wanted
-    expected: torch.Tensor
-    rival: str  # a contender, or "floor"
+    expected: Any
+    rival: str  # a contender; or "floor"; or the fastest of several that are named "<rival>: <way>"
     bar: float | None  # the most that our time may be, as a multiple of the rival's
     floor_bytes: int = 0
     flops: int = 0
     timer: Callable[[Callable[[], object], str], Time] = call_time
+    check: Callable[[Any, Any], None] = assert_rounded  # of an answer against `expected`
+    floor_bar: float | None = None  # a second bar, as a multiple of the floor
 
 
 def _peak_memory(run: Callable[[], object], device: str) -> int | None:
@@ -37,21 +40,24 @@ def _peak_memory(run: Callable[[], object], device: str) -> int | None:
 
 def measure(contest: Contest, device: str) -> dict[str, Any]:
     times: dict[str, float | str] = {}
-    peaks, close = {}, {}
+    peaks, close, errors, fastest = {}, {}, {}, math.inf
     for name, set_up in contest.contenders.items():
         try:
             peer = set_up()
-            assert_rounded(peer.read(peer.run()), contest.expected)
-        except (AssertionError, RuntimeError, ValueError) as error:
+            contest.check(peer.read(peer.run()), contest.expected)
+        except Exception as error:
             if name == "ours":
                 raise
             times[name] = "wrong" if isinstance(error, AssertionError) else "fails"
+            errors[name] = repr(error)
             continue
         peaks[name] = _peak_memory(peer.run, device)
         if name in ("ours", contest.rival):
             close[name] = peer.run
         else:
-            times[name] = contest.timer(peer.run, device).median
+            times[name] = time = contest.timer(peer.run, device).median
+            if name.startswith(f"{contest.rival}:") and time < fastest:
+                fastest, close[contest.rival] = time, peer.run
         del peer
     # A GPU slows as it warms, so the two whose ratio counts take turns.
     rounds = [{name: contest.timer(run, device).median for name, run in close.items()} for _ in range(_ROUNDS)]
@@ -59,7 +65,7 @@ def measure(contest: Contest, device: str) -> dict[str, Any]:
     if contest.floor_bytes:
         times["floor"] = floor_time(contest.floor_bytes, device, call_time)
     about = {"contest": contest.name, "rival": contest.rival, "bar": contest.bar, "flops": contest.flops}
-    return {**about, "times": times, "rounds": rounds, "peak_bytes": peaks}
+    return {**about, "times": times, "rounds": rounds, "peak_bytes": peaks, "errors": errors}
 
 
 def line(record: dict[str, Any]) -> str:
