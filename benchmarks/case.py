@@ -12,7 +12,7 @@ import torch
 @dataclasses.dataclass(frozen=True)
 class Peer:
     run: Callable[[], Any]
-    read: Callable[[Any], torch.Tensor] = lambda result: result  # untimed: into the form of `Case.expected`
+    read: Callable[[Any], Any] = lambda result: result  # untimed: into the form of the expected answer
 
 
 @dataclasses.dataclass(frozen=True)

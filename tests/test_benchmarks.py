@@ -2,13 +2,16 @@
 
 import dataclasses
 import json
+import types
 
 import pytest
 import torch
 
+import jagged
 from benchmarks import __main__ as runner
-from benchmarks import attention, contest, padding, products
+from benchmarks import attention, contest, padding, products, sampling, table
 from benchmarks.case import Case, Peer
+from benchmarks.timing import Time
 from benchmarks.workloads import WORKLOADS, Batch
 
 
@@ -55,3 +58,61 @@ def test_a_rounded_answer_is_judged_at_every_scale(wrong):
     found[wrong] = 0
     with pytest.raises(AssertionError):
         runner.assert_rounded(found, expected)
+
+
+def answer(case, name="ours"):
+    peer = case.contenders[name]()
+    return peer.read(peer.run())
+
+
+@pytest.fixture
+def samplers(monkeypatch):
+    monkeypatch.setattr(sampling, "_BATCHES", (64,))
+    with jagged.backend("torch"):
+        yield list(sampling.contests("cpu", 512))
+
+
+def test_the_sampling_rows_are_right_and_are_judged_row_by_row(samplers):
+    for case in samplers:
+        for name in case.contenders:
+            case.check(answer(case, name), case.expected)
+        with pytest.raises(AssertionError):
+            case.check(answer(case).roll(1, 1), case.expected)
+
+
+def test_allowed_tokens_at_the_wrong_rate_are_refused(samplers):
+    for case in samplers:
+        if case.check is sampling._check_draws:
+            with pytest.raises(AssertionError, match="improbable"):
+                case.check(case.expected[1].argmax(1).expand(256, -1), case.expected)
+        elif case.check is sampling._check_chains:
+            draft, ids, target = case.expected
+            all_pass = torch.cat([ids, target[:, -1:].argmax(2)], 1)
+            with pytest.raises(AssertionError, match="improbable"):
+                case.check(all_pass.expand(256, -1, -1), (draft, ids, target))
+
+
+def test_a_table_takes_the_fastest_right_rival_and_outlives_failures(monkeypatch, capsys):
+    monkeypatch.setattr(table, "flashinfer", lambda device: types.SimpleNamespace(__version__="0"))
+
+    def taking(time, result=1.0):
+        def run():
+            return torch.tensor([result])
+
+        run.time = time
+        return lambda *package: Peer(run)
+
+    def case(name, ours, bar=1.5):
+        ways = {"slow": taking(8.0), "fast": taking(4.0), "wrong": taking(1.0, 2.0), "missing": lambda p: p.rmsnorm}
+        contenders = {"ours": ours, **table.rivals("cpu", **ways)}
+        return contest.Contest(
+            name, contenders, torch.ones(1), table.RIVAL, bar, timer=lambda run, _: Time(run.time, 0, 0)
+        )
+
+    cases = [case("a", taking(1.0, 2.0)), case("b", taking(8.0)), case("c", taking(0.5)), case("d", taking(99.0), None)]
+    monkeypatch.setitem(runner.TABLES, "sampling", lambda device, shrink: cases)
+    with pytest.raises(SystemExit, match=r"no right answer for: a$"):
+        runner.main(["sampling", "--device", "cpu"])
+    printed = capsys.readouterr().out
+    assert "2 of the 3 cells with a bar: 0.50 of the peer, bar 1\nworst: b: 2.00, bar 1.5, over the bar" in printed
+    assert printed.count("behind the peer") == 1 and "flashinfer: missing: AttributeError" in printed
