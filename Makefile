@@ -11,12 +11,14 @@ PINS := $(foreach pin,$(TORCH) $(TRITON),'$(pin)')
 # The stamps are named after the pins, so that other pins install again.
 STAMP := $(VENV)/.installed-$(firstword $(shell echo $(PINS) | cksum))
 
-.PHONY: demo test lint bench
+.PHONY: demo dev test lint bench
 # Two installs into one environment must not overlap.
 .NOTPARALLEL:
 
 demo: $(STAMP)-base
 	$(BIN)/python -m jagged $(if $(FILE),"$(FILE)")
+
+dev: $(STAMP)-dev
 
 test: $(STAMP)-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses $(MAX_WORKERS) --dist worksteal $(ARGS)
