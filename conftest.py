@@ -1,6 +1,6 @@
 """Without a GPU, the real kernels run in Triton's interpreter, with every access checked against its tensors."""
 
-import dataclasses
+import gc
 import importlib.util
 import os
 
@@ -9,6 +9,10 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+    # Each seed would be queued for these absent devices, with a formatted copy of the stack.
+    for _device in (torch.cuda, torch.xpu, torch.mtia):
+        if not _device.is_available():
+            _device.manual_seed_all = lambda seed: None
 
 from hypothesis import HealthCheck, settings
 
@@ -26,6 +30,10 @@ torch.set_num_threads(1)
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection visits all of torch and every test
 
 
 def pytest_runtest_setup(item):
@@ -46,68 +54,9 @@ def backend(request, monkeypatch):
             pytest.skip("needs Triton")
         if not torch.cuda.is_available():
             _check_accesses(monkeypatch)
-            _vectorise_joins(monkeypatch)
-            _patch_language_once(monkeypatch)
-            _skip_unread_overflow_tests(monkeypatch)
+            importlib.import_module("tests.interpreter").speed_up(monkeypatch)
     with jagged.backend(request.param):
         yield request.param
-
-
-def _patch_language_once(monkeypatch):
-    """The interpreter patches Triton's language again at each call of a helper, which is most of a kernel's time."""
-    from triton.runtime import interpreter
-
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        package = function.__module__.partition(".")[0]
-        if package not in patched:
-            patched.add(package)
-            return patch(function)
-
-    def launch_afresh(*args, **kwargs):
-        patched.clear()
-        return launch(*args, **kwargs)
-
-    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
-
-
-def _skip_unread_overflow_tests(monkeypatch):
-    """Triton repeats each 32-bit sum and product in 64 bits, for an assertion that only debug mode makes."""
-    from triton.runtime.interpreter import interpreter_builder as builder
-
-    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
-    monkeypatch.setattr(builder, "options", options)
-
-
-def _vectorise_joins(monkeypatch):
-    """The interpreter calls a custom join once for each element. Call it on whole slices, as a GPU's tree would."""
-    import numpy as np
-    from triton.runtime.interpreter import ReduceOps, ScanOps
-
-    def join(op, state, earlier, later):
-        tiles = [op.to_tensor(data.take(at, op.axis), dtype) for at in (earlier, later) for data, dtype in state]
-        joined = op.combine_fn.fn(*tiles)
-        return [part.handle.data for part in (joined if isinstance(joined, tuple) else (joined,))]
-
-    def reduce(op, tiles):
-        state = [(tile.handle.data, tile.dtype) for tile in tiles]
-        while (size := state[0][0].shape[op.axis]) > 1:
-            halves = np.arange(size // 2, size), np.arange(size // 2)  # a reduction may not rely on the order
-            state = list(zip(join(op, state, *halves), (tile.dtype for tile in tiles), strict=True))
-        return [op.to_tensor(data if op.keep_dims else data.squeeze(op.axis), dtype) for data, dtype in state]
-
-    def scan(op, tiles):
-        state, size = [(tile.handle.data.copy(), tile.dtype) for tile in tiles], tiles[0].shape[op.axis]
-        for distance in (1 << level for level in range(int(size).bit_length() - 1)):
-            later, reached = np.arange(int(size)), (slice(None),) * op.axis + (slice(distance, None),)
-            for (data, _), joined in zip(state, join(op, state, later - distance, later), strict=True):
-                data[reached] = joined[reached]
-        return [op.to_tensor(data, dtype) for data, dtype in state]
-
-    monkeypatch.setattr(ReduceOps, "generic_reduce", reduce)
-    monkeypatch.setattr(ScanOps, "generic_scan", scan)
 
 
 def _check_accesses(monkeypatch):

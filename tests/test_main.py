@@ -35,6 +35,7 @@ def text_file(tmp_path):
 def test_the_command_runs_on_its_default_text(monkeypatch):
     monkeypatch.delenv("JAGGED_BACKEND", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "kernels"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # beside other workers, more threads only wait for each other
     done = subprocess.run([sys.executable, "-m", "jagged"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "the result and 4 gradients match" in done.stdout

@@ -28,6 +28,7 @@ def keeping_our_settings():
 
 
 with keeping_our_settings():
+    from torch.testing._internal import common_utils
     from torch.testing._internal.common_methods_invocations import op_db
     from torch.testing._internal.opinfo.core import BinaryUfuncInfo, ReductionOpInfo, UnaryUfuncInfo
 
@@ -79,6 +80,12 @@ ALONG_AXES = [
 def _on_the_twins():
     with jagged.backend("torch"):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _without_a_search_for_the_test(monkeypatch):
+    """Drawing samples looks up the source of every frame to find a `unittest` case, which takes longer than a test."""
+    monkeypatch.setattr(common_utils, "extract_test_fn", lambda: None)
 
 
 def is_refused(op, sample):

@@ -43,7 +43,11 @@ def allocations(case, lengths):
     operands = Operands(case, case.fit(lengths), device="cpu")
     names = operands.as_jagged()
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        run(case, names, operands.leaves(operands.net))
+        torch.autograd._enable_record_function(False)  # the operators' own events are many, and go unread
+        try:
+            run(case, names, operands.leaves(operands.net))
+        finally:
+            torch.autograd._enable_record_function(True)
     return [max(event.nbytes(), 0) for event in profile.kineto_results.events() if event.name() == "[memory]"]
 
 
