@@ -54,10 +54,10 @@ class Tuning:
     sampler_group: int = 32  # the fewest in a group: one line of the cache, in float32
     sampler_groups: int = 4096  # the most groups in a row
     unfiltered_groups: int = 256  # the same where no group is ever skipped
-    sampler_chunk: int = 4096  # for one program of a kernel that shares rows among programs
+    sampler_chunk: int = 2048  # for one program of a kernel that shares rows among programs
     sampler_chunk_warps: int = 4
     sampler_warps: int = 16  # for a program that owns a long row
-    sampler_step: int = 32  # for each of its threads at a time
+    sampler_step: int = 16  # for each of its threads at a time
     sampler_kept: int = 4096  # so few candidates stay in registers
     sampler_bins: int = 4
     # In the place of the rules in `matrix_tiles.py`.

@@ -17,6 +17,7 @@ from jagged_kernels.serving.groups import (
     SUMS,
     Distributions,
     Row,
+    advance,
     columns_of,
     list_live,
     listed,
@@ -24,6 +25,7 @@ from jagged_kernels.serving.groups import (
     load_notes,
     open_chunk,
     open_row,
+    open_stream,
     read_setting,
     read_top_k,
     split_setting,
@@ -103,19 +105,19 @@ def _narrow(
     """
     BINS: tl.constexpr = PLAN.bins
     amounts = (tl.full((PLAN.threads,), 0, target.dtype),) * BINS
-    coming = listed(row, 0, count, PLAN.step)
+    stream = open_stream(row, count, PLAN)
     for first in range(0, count, PLAN.step):
-        group = coming
-        x = load_groups(row.data, row, group, PLAN)
-        coming = listed(row, first + PLAN.step, count, PLAN.step)
-        x = tl.where(x <= _value_of(high), x, PLAN.floor)
-        bits, added = tl.zeros(x.shape, tl.int32), ()
+        group, x, stream = advance(row, stream, first, count, PLAN)
+        x = tl.where((x > _value_of(low)) & (x <= _value_of(high)), x, PLAN.floor)
+        # Selections issue at half the rate of multiplications, so the bit is summed in the low end of a float.
+        bits, added = tl.full(x.shape, 1 << 23, tl.float32), ()
         for index in tl.static_range(BINS):
-            edge = tl.minimum(low + index * width, high)
-            bits = tl.where(x > _value_of(edge), 1 << index, bits)
-            added += (amounts[index] + sum_in_threads(_amounts_above(x, edge, target), PLAN),)
+            passes = (x > _value_of(tl.minimum(low + index * width, high))).to(tl.float32)
+            bits += passes * ((1 << index) - (1 << index) // 2)
+            amount = passes if target.dtype.is_int() else passes * x
+            added += (amounts[index] + sum_in_threads(amount, PLAN).to(target.dtype),)
         amounts = added
-        store_notes(row, MARKS, group, tl.reduce_or(bits, 1).to(tl.float32, bitcast=True))
+        store_notes(row, MARKS, group, tl.reduce_or(bits.to(tl.int32, bitcast=True), 1).to(tl.float32, bitcast=True))
 
     bit, bin_low, bin_high = tl.full((), 1, tl.int32), low, high
     reached, bin_beyond = beyond + tl.sum(amounts[0]), beyond

@@ -77,7 +77,7 @@ def _draw_kernel(
     top_p = read_setting(top_p_ptr, settings[1], row, tl.float32)
     min_p = read_setting(min_p_ptr, settings[2], row, tl.float32)
     sharpness = read_sharpness(temperature_ptr, settings[3], row)
-    uniforms_ptr += row.index
+    uniform = tl.load(uniforms_ptr + row.index)
 
     sums = load_notes(row, SUMS, every, True, 0.0)
     maxima = load_notes(row, MAXIMA, every, True, PLAN.floor) if PLAN.logits or PLAN.filtered else sums
@@ -99,11 +99,12 @@ def _draw_kernel(
 
     token, accepted, done = tl.full((), 0, tl.int32), tl.full((), 0, tl.int1), tl.full((), 0, rounds.dtype)
     while ~accepted & (cut < top) & (done < rounds):
-        point = tl.load(uniforms_ptr + done * tl.num_programs(0)).to(tl.float32) * mass
+        point = uniform.to(tl.float32) * mass
+        done += 1
+        uniform = tl.load(uniforms_ptr + done * tl.num_programs(0) + row.index, mask=done < rounds)
         if SAMPLE:
             point = tl.where(sharpness == float("inf"), 0.0, point)  # a greedy row takes the first of its ties
         token, cut = _draw(row, sums, point, cut, top, sharpness, PLAN)
-        done += 1
         if PLAN.filtered:
             live = maxima > cut
             accepted = (weigh(cut, top, sharpness, PLAN) >= least_weight) | (min_p <= 0)

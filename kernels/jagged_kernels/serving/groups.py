@@ -276,6 +276,21 @@ def listed(row: Row, first: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> 
 
 
 @triton.jit
+def open_stream(row: Row, count: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
+    """Start to read the listed groups. Their entries are asked for one step early, and the list two."""
+    group, coming = listed(row, 0, count, PLAN.step), listed(row, PLAN.step, count, PLAN.step)
+    return group, load_groups(row.data, row, group, PLAN), coming
+
+
+@triton.jit
+def advance(row: Row, stream: tl.tuple, first: tl.tensor, count: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
+    """The step's groups from `first` on, their entries, and the stream after them."""
+    group, x, coming = stream
+    later = listed(row, first + 2 * PLAN.step, count, PLAN.step)
+    return group, x, (coming, load_groups(row.data, row, coming, PLAN), later)
+
+
+@triton.jit
 def sum_in_threads(tile: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """What each thread holds of `PLAN.step` groups, added up. That takes no exchange between threads."""
     ROUND: tl.constexpr = PLAN.threads * PLAN.vector
@@ -292,11 +307,9 @@ def tally(
     """Of the entries above `cut`, which all lie in live groups: the weight in each group, and their number."""
     count = list_live(row, live, PLAN)
     entries = tl.full((PLAN.threads,), 0, tl.int32)
-    coming = listed(row, 0, count, PLAN.step)
+    stream = open_stream(row, count, PLAN)
     for first in range(0, count, PLAN.step):
-        group = coming
-        x = load_groups(row.data, row, group, PLAN)
-        coming = listed(row, first + PLAN.step, count, PLAN.step)
+        group, x, stream = advance(row, stream, first, count, PLAN)
         store_notes(row, MARKS, group, tl.sum(tl.where(x > cut, weigh(x, top, sharpness, PLAN), 0.0), 1))
         entries += sum_in_threads((x > cut).to(tl.int32), PLAN)
     tl.debug_barrier()
