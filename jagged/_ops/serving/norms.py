@@ -43,9 +43,9 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     @on_saved_backend
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        operands = grad, *ctx.saved_tensors
-        gradients = twins.rmsnorm_bwd if needs_history(*operands) else _rmsnorm_backward
-        return *gradients(*operands, ctx.eps), None
+        x, weight = ctx.saved_tensors
+        gradients = twins.rmsnorm_bwd if needs_history(grad, x, weight) else _rmsnorm_backward
+        return *gradients(grad, x, weight, ctx.eps), None
 
 
 def rmsnorm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
