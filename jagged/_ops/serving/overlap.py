@@ -9,7 +9,7 @@ Geometry = tuple[torch.Size, tuple[int, ...]]
 
 
 def require_apart(op: str, targets: dict[str, torch.Tensor], sources: dict[str, torch.Tensor]) -> None:
-    """No target shares an element with itself or with another operand. All are real tensors of one dtype.
+    """No target shares an element with itself or with another operand. All are plain tensors of one dtype.
 
     Slices of one buffer pass if they only interleave, as the queries and keys of a fused projection do.
     """
@@ -24,7 +24,7 @@ def require_apart(op: str, targets: dict[str, torch.Tensor], sources: dict[str, 
             )
         stop = start + span * itemsize
         for other, other_start, other_stop, other_geometry in seen[: len(targets)]:
-            is_near = max(start, other_start) < min(stop, other_stop)
+            is_near = max(start, other_start) < min(stop, other_stop) and not tensor.is_meta
             if is_near and _meet(other_geometry, geometry, (start - other_start) // itemsize):
                 raise ValueError(f"{op}: {other} is written in place, so it must not overlap {name}; clone() one")
         seen.append((name, start, stop, geometry))

@@ -1,5 +1,6 @@
 """Address tensors `[..., width]` as a list of lines along the last axis, whatever their strides."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ class Form(NamedTuple):
     is_dense: bool  # the last stride of every operand is 1
 
 
+@functools.lru_cache(maxsize=4096)
 def form_of(width: int, itemsize: int, *strides: tuple[int, ...]) -> Form:
     """For operands with these strides, whose lines are accessed in runs of `width` elements."""
     bits, is_dense = width, True
