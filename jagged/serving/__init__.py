@@ -2,6 +2,7 @@
 
 from jagged.serving._gated import gelu_tanh_and_mul, silu_and_mul
 from jagged.serving._norms import fused_add_rmsnorm, rmsnorm
+from jagged.serving._paged import append_paged_kv_cache
 from jagged.serving._rope import apply_llama31_rope, apply_llama31_rope_inplace, apply_rope, apply_rope_inplace
 from jagged.serving._sampling import (
     min_p_sampling_from_probs,
@@ -16,6 +17,7 @@ from jagged.serving._speculative import chain_speculative_sampling
 from jagged.serving._truncation import top_k_mask_logits, top_k_renorm_prob, top_p_renorm_prob
 
 __all__ = [
+    "append_paged_kv_cache",
     "apply_llama31_rope",
     "apply_llama31_rope_inplace",
     "apply_rope",

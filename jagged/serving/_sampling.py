@@ -17,7 +17,7 @@ _ROUNDS = 64
 def _filters(op: str, rows: Distributions, **settings: Setting) -> tuple[list[torch.Tensor | None], list[float]]:
     """The settings that differ by row, and the numbers that stand in for the others."""
     by_row: list[torch.Tensor | None] = [None] * len(Filters._fields)
-    for_all = list(Filters())
+    for_all: list[Any] = list(Filters())
     for name, given in settings.items():
         place = Filters._fields.index(name)
         by_row[place], for_all[place] = rows.setting(given, op, name)

@@ -115,7 +115,7 @@ def _narrow(
             passes = (x > _value_of(tl.minimum(low + index * width, high))).to(tl.float32)
             bits += passes * ((1 << index) - (1 << index) // 2)
             amount = passes if target.dtype.is_int() else passes * x
-            added += (amounts[index] + sum_in_threads(amount, PLAN).to(target.dtype),)
+            added += (amounts[index] + sum_in_threads(amount, PLAN).to(target.dtype),)  # type: ignore[assignment]
         amounts = added
         store_notes(row, MARKS, group, tl.reduce_or(bits.to(tl.int32, bitcast=True), 1).to(tl.float32, bitcast=True))
 
