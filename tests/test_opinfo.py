@@ -30,6 +30,7 @@ def keeping_our_settings():
 with keeping_our_settings():
     from torch.testing._internal import common_utils
     from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal.opinfo import core
     from torch.testing._internal.opinfo.core import BinaryUfuncInfo, ReductionOpInfo, UnaryUfuncInfo
 
 # Operators of these kinds that PyTorch describes with its general class.
@@ -85,7 +86,8 @@ def _on_the_twins():
 @pytest.fixture(autouse=True)
 def _without_a_search_for_the_test(monkeypatch):
     """Drawing samples looks up the source of every frame to find a `unittest` case, which takes longer than a test."""
-    monkeypatch.setattr(common_utils, "extract_test_fn", lambda: None)
+    for module in (common_utils, core):
+        monkeypatch.setattr(module, "extract_test_fn", lambda: None)
 
 
 def is_refused(op, sample):
