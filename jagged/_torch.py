@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._higher_order_ops.auto_functionalize import get_base
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -37,6 +38,17 @@ assume = torch._check
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether `tensor` is a compiler's stand-in, which has no data."""
     return type(tensor) is not torch.Tensor and isinstance(tensor, TRACING_TENSORS)
+
+
+def is_misplaced(tensor: torch.Tensor) -> bool:
+    """Whether Inductor would hand a registered op the wrong elements to edit for this view, made in its graph.
+
+    It takes an offset that depends on a dynamic size for 0. Before torch 2.13 it also adds the base's offset twice.
+    """
+    if type(tensor) is not FunctionalTensor or (base := get_base(tensor)) is None:
+        return False
+    is_added_twice = torch.__version__ < "2.13" and base.storage_offset() != 0
+    return isinstance(tensor.storage_offset(), torch.SymInt) or bool(is_added_twice)
 
 
 def is_capturing(tensor: torch.Tensor) -> bool:

@@ -10,7 +10,7 @@ import torch
 from jagged import _offsets, _torch
 from jagged._edits import mutate
 from jagged._layout import STANDARD_AXES
-from jagged._ops.library import needs_history
+from jagged._ops.library import needs_history, registered
 from jagged._tensor import JaggedTensor, unwrap, wrap_result
 from jagged._wrapper import Wrapper
 
@@ -29,7 +29,7 @@ def entry(**indptr_of: str) -> Callable[[Function], Function]:
         pairs = [(names.index(data), data, names.index(indptr), indptr) for data, indptr in indptr_of.items()]
 
         @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
             with _torch.no_torch_function():
                 for data_place, data_name, place, name in pairs:
                     data = args[data_place] if data_place < len(args) else kwargs.get(data_name)
@@ -43,7 +43,14 @@ def entry(**indptr_of: str) -> Callable[[Function], Function]:
                         kwargs[name] = offsets
                 return function(*args, **kwargs)
 
-        return torch.compiler.allow_in_graph(call)  # type: ignore[no-any-return]
+        _torch.run_eagerly(run)
+        node = torch.compiler.allow_in_graph(run)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:  # gives `torch.compile(function)` a frame to compile
+            return node(*args, **kwargs)
+
+        return call
 
     return decorate
 
@@ -111,9 +118,19 @@ def edit_in_place(op: str, edit: Function, targets: tuple[torch.Tensor, ...], *s
     _edit(edit, targets)
 
 
+@registered("opaque_copy(Tensor x) -> Tensor", torch.empty_like)
+def _opaque_copy(x: torch.Tensor) -> torch.Tensor:
+    """Inductor would drop a `clone`, and lose the view's offset again."""
+    return x.clone()
+
+
 def _edit(edit: Function, targets: tuple[torch.Tensor, ...], *plain: torch.Tensor) -> None:
     if len(plain) == len(targets):
-        edit(*plain)
+        edited = [_opaque_copy(target) if _torch.is_misplaced(target) else target for target in plain]
+        edit(*edited)
+        for target, result in zip(plain, edited, strict=True):
+            if result is not target:
+                target.copy_(result)
         torch.autograd.graph.increment_version(plain)
     elif isinstance(target := targets[len(plain)], JaggedTensor):
         mutate(target, lambda values: _edit(edit, targets, *plain, values))

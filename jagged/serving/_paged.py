@@ -2,6 +2,7 @@
 
 import torch
 
+from jagged import _torch
 from jagged._arguments import require_same_device
 from jagged._ops.library import FLOAT_DTYPES
 from jagged._ops.serving.paged import OP, append
@@ -64,7 +65,15 @@ def append_paged_kv_cache(
     def edit(cache: torch.Tensor, v_cache: torch.Tensor | None = None) -> None:
         append(key, value, append_indptr, *table, kv_layout == "HND", cache, v_cache)
 
-    edit_in_place(OP, edit, caches, key, value)
+    edit_in_place(OP, edit, tuple(map(_with_fixed_offset, caches)), key, value)
+
+
+def _with_fixed_offset(cache: torch.Tensor) -> torch.Tensor:
+    """A view that starts at a dynamic offset is edited through a copy. For a cache, a guard on it costs far less."""
+    if not _torch.is_misplaced(cache):
+        return cache
+    fixed = cache.as_strided(cache.shape, cache.stride(), int(cache.storage_offset()))
+    return cache if _torch.is_misplaced(fixed) else fixed
 
 
 def _checked_caches(given: Cache, key: torch.Tensor, layout: str) -> tuple[torch.Tensor, ...]:
@@ -82,7 +91,7 @@ def _checked_caches(given: Cache, key: torch.Tensor, layout: str) -> tuple[torch
     (_, heads, size), shape = key.shape, tuple(caches[0].shape)
     page = shape[1 + is_combined :]
     token = page if len(page) != 3 else page[1:] if layout == "NHD" else page[::2]
-    if token != (heads, size) or (shape[1] != 2 if is_combined else caches[1].shape != shape):
+    if token != (heads, size) or (shape[1] != 2 if is_combined else caches[-1].shape != shape):
         form = f"P, {heads}, {size}" if layout == "NHD" else f"{heads}, P, {size}"
         raise ValueError(
             f"{OP}: in the layout {layout}, the cache for {heads} heads of {size} must be [N, 2, {form}] or two of "

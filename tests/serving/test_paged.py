@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._inductor.utils import run_and_get_code
 
 import jagged
 from jagged._backend import launchers_for
@@ -204,20 +205,19 @@ def test_compiled(is_jagged):
     assert_example_appended(cache)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("is_split", [False, True])
-def test_inductor_copies_no_cache(is_split):
-    @torch.compile(fullgraph=True)
+@pytest.mark.parametrize(("is_split", "start"), [(True, 0), pytest.param(False, 1, marks=pytest.mark.gpu)])
+def test_inductor_edits_a_layer_of_dynamic_size_where_it_lies(is_split, start):
+    @torch.compile(fullgraph=True, dynamic=True)
     def step(key, value, append_indptr, layers, *table):
-        append_paged_kv_cache(key, value, append_indptr, tuple(layers[1]) if is_split else layers[1], *table)
+        cache = layers[1].unbind(1) if is_split else layers[1]
+        append_paged_kv_cache(key, value, append_indptr, cache, *table)
 
-    layers = zeros(2, 2, 1 << 20, 2, 1, 1) if is_split else zeros(2, 1 << 20, 2, 2, 1, 1)
-    arguments = example(paged_kv_cache=layers).values()
-    step(*arguments)
-    torch.cuda.reset_peak_memory_stats()
-    step(*arguments)
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 1 << 20
-    assert_example_appended((layers[1].transpose(0, 1) if is_split else layers[1])[:4])
+    layers = zeros(3, 4, 2, 2, 1, 1)
+    _, (code,) = run_and_get_code(step, *example(paged_kv_cache=layers[start:]).values())
+    assert_example_appended(layers[start + 1])
+    assert layers.count_nonzero() == 6
+    is_copied = "opaque_copy" in code or "empty_strided" in code.partition("def call")[2]
+    assert is_copied == (start > 0 and torch.__version__ < "2.13")
 
 
 @pytest.mark.gpu
