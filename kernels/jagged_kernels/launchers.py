@@ -21,6 +21,7 @@ from jagged_kernels.serving.norms import rmsnorm_bwd, rmsnorm_fwd
 from jagged_kernels.serving.packbits import packbits_fwd
 from jagged_kernels.serving.paged import append_fwd
 from jagged_kernels.serving.rope import rope_fwd
+from jagged_kernels.serving.segments import clear_unclaimed_fwd
 from jagged_kernels.serving.speculative import verify_fwd
 from jagged_kernels.spread import spread_fwd
 from jagged_kernels.square import square_mul_bwd, square_mul_fwd
@@ -34,6 +35,7 @@ __all__ = [
     "cat_fwd",
     "cat_rows_bwd",
     "cat_rows_fwd",
+    "clear_unclaimed_fwd",
     "combine_bwd",
     "combine_fwd",
     "copy_runs_fwd",

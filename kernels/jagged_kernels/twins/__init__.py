@@ -23,6 +23,7 @@ from jagged_kernels.twins.serving.norms import rmsnorm_bwd, rmsnorm_fwd
 from jagged_kernels.twins.serving.packbits import packbits_fwd
 from jagged_kernels.twins.serving.paged import append_fwd
 from jagged_kernels.twins.serving.rope import rope_fwd
+from jagged_kernels.twins.serving.segments import clear_unclaimed_fwd
 from jagged_kernels.twins.serving.speculative import verify_fwd
 from jagged_kernels.twins.spread import spread_fwd
 from jagged_kernels.twins.square import square_mul_bwd, square_mul_fwd
@@ -35,6 +36,7 @@ __all__ = [
     "cat_fwd",
     "cat_rows_bwd",
     "cat_rows_fwd",
+    "clear_unclaimed_fwd",
     "combine_bwd",
     "combine_fwd",
     "copy_runs_fwd",

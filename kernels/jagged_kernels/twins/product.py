@@ -154,7 +154,8 @@ def _by_weight(a: torch.Tensor, b: torch.Tensor, product: Product, index: torch.
     axis = product.m or product.n
     assert axis is not None
     tokens, weights = (a, b) if product.m else (b, a)
-    chosen, order = index.long()[token_rows(axis.offsets, axis.total, axis.memo)].sort(stable=True)
+    row = token_rows(axis.offsets, axis.total, axis.memo).clamp(max=index.size(0) - 1)  # rows may leave tokens out
+    chosen, order = index.long()[row].sort(stable=True)
     offsets = torch.searchsorted(chosen, torch.arange(weights.size(0) + 1, device=chosen.device))
     merged, tokens = Ragged(offsets, axis.total, axis.total, lambda key, build: build()), tokens.index_select(0, order)
     if product.m:

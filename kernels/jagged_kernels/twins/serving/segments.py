@@ -9,3 +9,15 @@ def find_segments(indptr: torch.Tensor, total: int) -> tuple[torch.Tensor, torch
     segment = torch.searchsorted(indptr[1:-1], token, right=True)
     start, stop = indptr[segment], indptr[1:][segment]
     return segment, (start >= 0) & (start <= token) & (token < stop) & (stop <= total)
+
+
+def unclaimed(total: int, indptr: torch.Tensor, index: torch.Tensor | None, matrices: int) -> torch.Tensor:
+    """Bool `[total, 1]`: the rows that `clear_unclaimed_fwd` clears."""
+    segment, claimed = find_segments(indptr, total)
+    if index is not None:
+        claimed = claimed & ((index >= 0) & (index < matrices))[segment]
+    return ~claimed[:, None]
+
+
+def clear_unclaimed_fwd(out: torch.Tensor, indptr: torch.Tensor, index: torch.Tensor | None, matrices: int) -> None:
+    out.masked_fill_(unclaimed(out.size(0), indptr, index, matrices), 0)
