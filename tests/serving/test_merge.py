@@ -85,7 +85,7 @@ def test_a_ragged_number_of_states(backend, counts, sizes, dtype, tiles):
         assert_merges(merge, *states(sum(counts), *sizes, dtype=dtype), counts)
 
 
-@pytest.mark.parametrize(("tokens", "count"), [(1, 70), (40, 6)])
+@pytest.mark.parametrize(("tokens", "count"), [(1, 70), (9, 10)])
 def test_more_states_than_a_tile_holds(backend, tokens, count):
     def merge(v, s):
         return merge_states(v.unflatten(0, (tokens, count)), s.unflatten(0, (tokens, count)))

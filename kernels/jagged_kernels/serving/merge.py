@@ -73,8 +73,8 @@ def _states(share: Share, done: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
 def _starts(ptrs: tl.tuple, strides: tl.tuple, share: Share, state: tl.tensor, VECTOR: tl.constexpr = 1) -> tl.tensor:
     """Where these states of each head lie, in a stack `[n, K, H, ...]` or in a pair of tensors."""
     for index in tl.static_range(len(ptrs)):
-        steps = [multiple(step, VECTOR) for step in strides[index]]
-        own = ptrs[index] + share.token * steps[0] + share.head * steps[2] + state * steps[1]
+        steps = strides[index]
+        own = ptrs[index] + multiple(share.token * steps[0] + state * steps[1] + share.head * steps[2], VECTOR)
         if index == 0:
             starts = own
         else:
@@ -112,7 +112,7 @@ def _include(s: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tuple:
 @triton.jit
 def _weighted(v: tl.tensor, weight: tl.tensor, s: tl.tensor) -> tl.tensor:
     """For an empty state this is 0, where a weight of 0 would let NaN through."""
-    return weight[:, :, None] * tl.where((s == _EMPTY)[:, :, None], tl.zeros_like(v), v).to(weight.dtype)
+    return tl.where((s == _EMPTY)[:, :, None], 0, weight[:, :, None] * v.to(weight.dtype))
 
 
 @kernel()
@@ -190,7 +190,7 @@ def _merge_bwd_kernel(
     for done in range(0, share.most_states, BLOCK.states):
         state, real = _states(share, done, BLOCK)
         s = tl.load(_starts(s_ptrs, s_strides, share, state), real, _EMPTY)
-        weight, pull = tl.where(s == _EMPTY, 0, tl.exp2(s - top[:, None]) / total[:, None]), tl.full(s.shape, 0, WIDE)
+        weight, pull = tl.exp2(s - top[:, None]) / total[:, None], tl.full(s.shape, 0, WIDE)
         for first in range(0, BLOCK.size, BLOCK.features):
             v = tl.load(*_window(v_ptrs, v_strides, share, state, first, real, BLOCK), 0)
             grad = tl.load(*_window((v_out_grad_ptr,), v_out_strides, share, only, first, share.exists, BLOCK), 0)
@@ -214,7 +214,7 @@ def _merge_bwd_kernel(
 _WARPS, _MAX_WARPS = 4, 8
 _MOST_LOADS = 8  # that a thread has in flight
 _LEAST_BYTES = 64  # in those loads, which must repay the thread's arithmetic on addresses and weights
-_BUSY_THREADS = 256  # on each multiprocessor
+_BUSY_THREADS = 128  # on each multiprocessor
 
 
 def choose_block(
@@ -227,9 +227,12 @@ def choose_block(
     """
     lanes = max(vector, 1)
     packets, depth = power_of_two(ceil_div(size, lanes), widest), power_of_two(max(states, 2), _MOST_LOADS)
-    wanted = min(processors * _BUSY_THREADS // (heads * packets), ceil_div(states, depth))
-    if (split := power_of_two(wanted, max(32 * _MAX_WARPS // packets, 1))) > 1:
+    # Narrow heads split no further than wide ones, which bounds the size of the code.
+    split = power_of_two(ceil_div(states, depth), max(32 * _MAX_WARPS // max(packets, 16), 1))
+    if split > 1 and heads * packets < processors * _BUSY_THREADS:
         return Block(1, split * depth, packets * lanes, size, vector, is_pair), ceil_div(split * packets, 32)
+    if depth < states < 3 * depth and -states % depth >= depth // 2:  # the last of a few steps would be half idle
+        depth //= 2
     loads, warps = max(depth, min(_LEAST_BYTES // (lanes * itemsize), _MOST_LOADS)), max(_WARPS, packets // 32)
     return Block(32 * warps * loads // (depth * packets), depth, packets * lanes, size, vector, is_pair), warps
 

@@ -79,8 +79,8 @@ def _packbits_fwd_kernel(
 
 
 def choose_block(settings: tuning.Tuning) -> tuple[int, int]:
-    """The bytes that a program writes, and its warps."""
-    return settings.packets(8), settings.warps
+    """The bytes that a program writes, and its warps. Four bytes to a thread were fastest on an H100."""
+    return settings.packets(16), settings.tile_warps
 
 
 def packbits_fwd(

@@ -93,7 +93,7 @@ class Plan(NamedTuple):
     extent: int
 
 
-_PROBES = 32
+_PROBES, _SECTOR_BYTES = 32, 32
 
 
 @functools.lru_cache(maxsize=256)
@@ -102,10 +102,13 @@ def plan_append(geometries: tuple[Geometry, ...], itemsize: int, settings: tunin
     (total, *features), strides = geometries[0][0], [strides for _, strides in geometries]
     walk = plan_walk(tuple(features), itemsize, *[((steps[0] | steps[-3]) & 15, steps[-2:]) for steps in strides])
     steps = tuple((*outer[:-2], *inner) for outer, inner in zip(strides, walk.strides, strict=True))
-    block = settings.packets(walk.vector * itemsize) // 2
+    block, warps = settings.packets(walk.vector * itemsize) // 2, settings.tile_warps
+    if len(walk.sizes) > 1 and features[1] * itemsize % _SECTOR_BYTES:
+        # Heads lie apart and end inside a sector. With more tokens to a program, fewer sectors are shared by two.
+        block, warps = 4 * block, 2 * warps
     constants = len(walk.sizes), walk.lanes[:2], walk.vector, _PROBES, block
     programs, extent = tuning.ceil_div(total * walk.width, block), extent_of_geometry(*geometries)
-    return Plan(programs, walk.width, (walk.sizes, steps), constants, settings.tile_warps, extent)
+    return Plan(programs, walk.width, (walk.sizes, steps), constants, warps, extent)
 
 
 def append_fwd(
