@@ -138,8 +138,8 @@ class _Rows:
 
     def __init__(self, device: str, shrink: int, batch: int, vocabulary: int, is_jagged: bool = False) -> None:
         self.device, self.has_peer = device, vocabulary == _VOCABULARY and not is_jagged
-        self.size = f"{batch} x {'up to ' * is_jagged}{vocabulary:,}"
         batch, vocabulary = max(batch // shrink, min(batch, 4)), max(vocabulary // shrink, 4 * _K)
+        self.size = f"{batch} x {'up to ' * is_jagged}{vocabulary:,}"
         generator = random.Random(0)
         lengths = [generator.randint(_K, vocabulary) if is_jagged else vocabulary for _ in range(batch)]
         real = torch.arange(vocabulary, device=device) < torch.tensor(lengths, device=device)[:, None]
@@ -264,12 +264,12 @@ def contests(device: str, shrink: int) -> Iterator[Contest]:
 def summary(records: Sequence[dict[str, Any]]) -> str:
     """The verdict on the rows that have a bar."""
     cells = [record for record in records if record["bar"]]
-    ratios = {record["contest"]: found for record in cells if (found := ratio(record, RIVAL))}
+    ratios = [(found, record["contest"]) for record in cells if (found := ratio(record, RIVAL))]
     if not ratios:
         return "no ratios to the peer"
-    mean, worst = statistics.geometric_mean(ratios.values()), max(ratios, key=ratios.__getitem__)
+    mean, (worst, name) = statistics.geometric_mean(found for found, _ in ratios), max(ratios)
     return (
         f"geometric mean of {len(ratios)} of the {len(cells)} cells with a bar: {mean:.2f} of the peer, bar 1"
         f"{', over the bar' * (mean >= 1)}\n"
-        f"worst: {worst}: {ratios[worst]:.2f}, bar {_WORST_BAR}{', over the bar' * (ratios[worst] > _WORST_BAR)}"
+        f"worst: {name}: {worst:.2f}, bar {_WORST_BAR}{', over the bar' * (worst > _WORST_BAR)}"
     )

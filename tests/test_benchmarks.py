@@ -9,7 +9,7 @@ import torch
 
 import jagged
 from benchmarks import __main__ as runner
-from benchmarks import attention, contest, padding, products, sampling, table
+from benchmarks import attention, contest, padding, products, sampling, serving, table
 from benchmarks.case import Case, Peer
 from benchmarks.timing import Time
 from benchmarks.workloads import WORKLOADS, Batch
@@ -70,6 +70,16 @@ def samplers(monkeypatch):
     monkeypatch.setattr(sampling, "_BATCHES", (64,))
     with jagged.backend("torch"):
         yield list(sampling.contests("cpu", 512))
+
+
+def test_the_serving_rows_are_right_and_each_result_is_judged():
+    with jagged.backend("torch"):
+        for case in serving.contests("cpu", 4096):
+            found = answer(case)
+            case.check(found, case.expected)
+            for wrong in range(len(found)):
+                with pytest.raises(AssertionError):
+                    case.check([part.flip(-1) if at == wrong else part for at, part in enumerate(found)], case.expected)
 
 
 def test_the_sampling_rows_are_right_and_are_judged_row_by_row(samplers):
