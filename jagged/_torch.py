@@ -14,6 +14,8 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.nn.attention.bias import CausalBias
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -41,14 +43,39 @@ def is_traced(tensor: torch.Tensor) -> bool:
 
 
 def is_misplaced(tensor: torch.Tensor) -> bool:
-    """Whether Inductor would hand a registered op the wrong elements to edit for this view, made in its graph.
+    """Whether Inductor might hand a registered op the wrong elements to edit for this tensor, made in its graph.
 
-    It takes an offset that depends on a dynamic size for 0. Before torch 2.13 it also adds the base's offset twice.
+    It takes a view's offset for 0 if that depends on a dynamic size, and before torch 2.13 adds the base's offset
+    twice. And where it drops a copy, such as `x[1].clone()`, it looks for the source at the copy's offset.
     """
-    if type(tensor) is not FunctionalTensor or (base := get_base(tensor)) is None:
+    if type(tensor) is not FunctionalTensor:
+        return False
+    base = get_base(tensor)
+    if _may_copy_another_offset(tensor if base is None else base):
+        return True
+    if base is None:
         return False
     is_added_twice = torch.__version__ < "2.13" and base.storage_offset() != 0
     return isinstance(tensor.storage_offset(), torch.SymInt) or bool(is_added_twice)
+
+
+def _may_copy_another_offset(tensor: FunctionalTensor) -> bool:
+    """Whether a chain of operators on its own sizes and strides leads here from a tensor at another offset."""
+    mode = get_proxy_mode()
+    slot = None if mode is None else get_proxy_slot(tensor.from_functional(), mode.tracer, None)
+    if slot is None:
+        return False
+    nodes, form = [slot.proxy.node], (tensor.shape, tensor.stride())
+    seen: set[torch.fx.Node] = set()
+    while nodes:
+        for source in set(nodes.pop().all_input_nodes) - seen:
+            seen.add(source)
+            value = source.meta.get("val")
+            if isinstance(value, torch.Tensor) and statically_known_true(sym_eq((value.shape, value.stride()), form)):
+                if not statically_known_true(value.storage_offset() == tensor.storage_offset()):
+                    return True
+                nodes.append(source)
+    return False
 
 
 def is_capturing(tensor: torch.Tensor) -> bool:
