@@ -1,9 +1,13 @@
-"""Checks of index arrays and of tensors that are written in place. None of them reads a device."""
+"""Checks that several serving functions share. None of them reads a device."""
+
+import math
+import numbers
 
 import torch
 
 from jagged._offsets import OFFSET_DTYPES
-from jagged.serving._operands import dense
+from jagged._ops.library import FLOAT_DTYPES
+from jagged.serving._operands import dense, values_of
 
 
 def index_vector(index: torch.Tensor, op: str, name: str, size: int | None = None) -> torch.Tensor:
@@ -21,12 +25,21 @@ def count_segments(indptr: torch.Tensor, op: str, name: str) -> int:
     return entries - 1
 
 
-def require_own_memory(target: torch.Tensor, op: str, name: str) -> None:
-    """As torch does, refuse to write to an expanded tensor."""
-    strides = target.stride()
-    if (
-        0 in strides
-        and target.numel()
-        and any(n > 1 for n, step in zip(target.shape, strides, strict=True) if not step)
-    ):
-        raise ValueError(f"{op}: {name} is expanded, so several of its elements share memory; clone() it first")
+def features_of(x: torch.Tensor, op: str, name: str) -> torch.Tensor:
+    """The floating-point values of an operand whose last axis holds features."""
+    values = values_of(x, op, name, FLOAT_DTYPES)
+    if values.dim() < (1 if values is x else 2):
+        form = "[..., d]" if values is x else "[B, j, ..., d], with a last axis that is not ragged"
+        raise ValueError(f"{op}: {name} must be {form}, but its shape is {list(x.shape)}")
+    return values
+
+
+def require_real(op: str, name: str, value: float, *, positive: bool) -> float:
+    """`value` as a finite float that is not negative, or is above 0 if `positive`."""
+    if type(value) is not float:
+        if not isinstance(value, (int, numbers.Real, torch.SymInt, torch.SymFloat)):
+            raise TypeError(f"{op}: {name} must be a number, not {type(value).__name__}")
+        value = float(value)
+    if not 0 <= value < math.inf or (positive and value == 0):
+        raise ValueError(f"{op}: {name} must be finite and {'above' if positive else 'at least'} 0, not {value}")
+    return value

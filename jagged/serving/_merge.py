@@ -6,7 +6,6 @@ from jagged._arguments import require_same_device
 from jagged._ops.library import FLOAT_DTYPES, wide_dtype
 from jagged._ops.serving.merge import State, merge, merge_in_place
 from jagged._tensor import JaggedTensor
-from jagged.serving._checks import require_own_memory
 from jagged.serving._operands import edit_in_place, entry, like, require_same_rows, values_of
 
 
@@ -44,8 +43,6 @@ def merge_state_in_place(
     (own_v, other_v), (own_s, other_s) = _checked_pair(op, v=v, s=s, v_other=v_other, s_other=s_other)
     if s.dtype != own_s.dtype:
         raise ValueError(f"{op}: s must be {own_s.dtype} to hold the result, not {s.dtype}")
-    require_own_memory(own_v, op, "v")
-    require_own_memory(own_s, op, "s")
     if mask is not None:
         if isinstance(mask, JaggedTensor):
             require_same_rows(op, v=v, mask=mask)

@@ -6,7 +6,7 @@ from jagged import _torch
 from jagged._arguments import require_same_device
 from jagged._ops.library import FLOAT_DTYPES
 from jagged._ops.serving.paged import OP, append
-from jagged.serving._checks import count_segments, index_vector, require_own_memory
+from jagged.serving._checks import count_segments, index_vector
 from jagged.serving._operands import dense, edit_in_place, entry, require_same_rows, values_of
 
 Cache = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
@@ -86,7 +86,6 @@ def _checked_caches(given: Cache, key: torch.Tensor, layout: str) -> tuple[torch
     for cache in caches:
         if dense(cache, OP, "paged_kv_cache").dtype != key.dtype:
             raise ValueError(f"{OP}: the cache is {cache.dtype} but the new tokens are {key.dtype}; convert them")
-        require_own_memory(cache, OP, "paged_kv_cache")
 
     (_, heads, size), shape = key.shape, tuple(caches[0].shape)
     page = shape[1 + is_combined :]

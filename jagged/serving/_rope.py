@@ -4,11 +4,12 @@ import math
 
 import torch
 
-from jagged import _offsets, _torch
+from jagged import _offsets
 from jagged._arguments import require_same_device
 from jagged._ops.library import FLOAT_DTYPES
 from jagged._ops.serving import rope
-from jagged.serving._layer_arguments import require_real
+from jagged._ops.serving.segments import require_segments
+from jagged.serving._checks import require_real
 from jagged.serving._operands import dense, edit_in_place, entry, like, require_same_rows, values_of
 from jagged_kernels.twins.serving.rope import Spectrum
 
@@ -182,22 +183,5 @@ def _checked(
     require_same_device(op, (queries, keys, indptr, offsets))
     if not isinstance(interleave, int) or interleave not in (0, 1):
         raise TypeError(f"{op}: interleave must be True or False, not {interleave!r}")
-    _require_ordered(op, indptr, queries.size(0))
+    require_segments(op, "indptr", indptr, queries.size(0))
     return queries, keys
-
-
-def _require_ordered(op: str, indptr: torch.Tensor, total: int) -> None:
-    """Check the contents of `indptr` if that reads no device. The kernel stays within its tensors either way."""
-    if _torch.is_traced(indptr):
-        return
-    knowledge = _offsets.known(indptr)
-    host = indptr if indptr.is_cpu else knowledge.host
-    if host is None or (knowledge.summary is not None and knowledge.summary[0] <= total):
-        return
-    bounds = [0, *host.tolist(), total]
-    if bounds != sorted(bounds):
-        place = next(place for place in range(len(host)) if not bounds[place] <= bounds[place + 1] <= total)
-        raise ValueError(
-            f"{op}: indptr must never decrease, and must lie between 0 and the {total} tokens, "
-            f"but entry {place} is {bounds[place + 1]}"
-        )

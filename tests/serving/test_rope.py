@@ -187,13 +187,14 @@ def test_errors(function):
         ({"offsets": tensor([1.0, 2.0, 3.0])}, "dtype of offsets must be one of int32, int64"),
         ({"offsets": tensor([1, 2])}, r"indptr must be \[B \+ 1\].* but they are \[4\] and \[2\]"),
         ({"offsets": tensor(OFFSETS).to("meta")}, "operands are on"),
-        ({"indptr": jagged.from_lengths(randn(6), [2, 0, 4]).offsets()}, "the 5 tokens, but entry 3 is 6"),
+        ({"indptr": jagged.from_lengths(randn(6), [2, 0, 4]).offsets()}, r"within \[0, 5\], but it runs from 0 to 6"),
         ({"interleave": 64}, "interleave must be True or False, not 64"),
         ({"rope_scale": 0}, "rope_scale must be finite and above 0, not 0"),
         ({"rope_theta": math.inf}, "rope_theta must be finite"),
     ]
     if DEVICE == "cpu":
-        cases += [({"indptr": tensor([0, 3, 2, 5])}, "entry 2 is 2"), ({"indptr": tensor([-1, 3, 3, 5])}, "0 is -1")]
+        cases.append(({"indptr": tensor([0, 3, 2, 5])}, "segment 1 runs from 3 to 2"))
+        cases.append(({"indptr": tensor([-1, 3, 3, 5])}, "runs from -1 to 5"))
     if "llama" in function.__name__:
         cases += [({"low_freq_factor": 4}, "must be above low_freq_factor"), ({"old_context_len": 0}, "above 0")]
     for change, message in cases:

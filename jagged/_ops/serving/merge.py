@@ -6,6 +6,7 @@ import torch
 
 from jagged._backend import launchers_for
 from jagged._ops.library import needs_history, on_saved_backend, registered, save
+from jagged._ops.serving.overlap import require_apart
 from jagged_kernels import twins
 from jagged_kernels.twins.serving.merge import State, empty_gradients, empty_state
 
@@ -34,6 +35,8 @@ def _merge_backward(
 def merge_in_place(
     v: torch.Tensor, s: torch.Tensor, v_other: torch.Tensor, s_other: torch.Tensor, mask: torch.Tensor | None
 ) -> None:
+    require_apart("merge_state_in_place", {"v": v}, {"v_other": v_other})
+    require_apart("merge_state_in_place", {"s": s}, {"s_other": s_other})
     launchers_for(v).merge_fwd([v, v_other], [s, s_other], None, mask if mask is None else mask.contiguous(), (v, s))
 
 

@@ -4,6 +4,7 @@ import torch
 
 from jagged._backend import launchers_for
 from jagged._ops.library import registered
+from jagged._ops.serving.overlap import require_apart
 from jagged._ops.serving.segments import require_segments
 from jagged_kernels.twins.serving.paged import PageTable
 
@@ -27,6 +28,7 @@ def append(
     v_cache: torch.Tensor | None,
 ) -> None:
     """Without `v_cache`, `cache` holds both. It is taken apart only here, so that a compiler sees one plain edit."""
+    require_apart(OP, {"paged_kv_cache": cache} if v_cache is None else {"k_cache": cache, "v_cache": v_cache}, {})
     if cache.dim() - (v_cache is None) == 3:
         cache, v_cache = cache.unsqueeze(-3), v_cache if v_cache is None else v_cache.unsqueeze(-3)
     elif heads_first:
