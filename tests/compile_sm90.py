@@ -13,6 +13,8 @@ from triton.backends.compiler import GPUTarget
 import jagged
 from jagged import functional
 from jagged_kernels import launch, launchers, reduce, tuning
+from jagged_kernels.serving import groups
+from tests.serving import sm90_cache, sm90_layers, sm90_sampling
 
 
 def compile_instead(self, programs, pointers, numbers, constants, warps, extent):
@@ -57,12 +59,15 @@ def exercise_matrices(dtype, size, length):
 
 if __name__ == "__main__":
     launch.Kernel.launch = compile_instead
-    reduce.can_start_early = lambda device: True
+    reduce.can_start_early = groups.can_start_early = lambda device: True
     launchers.INTERPRETED = True  # lets the launchers take CPU tensors
     with jagged.backend("triton"):
         workload = "wide"
         exercise(torch.bfloat16, 256)
         exercise_matrices(torch.bfloat16, 512, 300)
+        sm90_layers.exercise(torch.bfloat16, 256)
+        sm90_cache.exercise(torch.bfloat16, 256)
+        sm90_sampling.exercise(torch.float32, is_jagged=False)
         workload = "odd"
         exercise(torch.float16, 3)
         exercise_matrices(torch.float16, 3, 50)
@@ -70,3 +75,6 @@ if __name__ == "__main__":
         with tuning.forced(narrow_index_limit=0):
             exercise(torch.float32, 1)
             exercise_matrices(torch.float64, 8, 50)
+            sm90_layers.exercise(torch.float32, 1)
+            sm90_cache.exercise(torch.float32, 1)
+            sm90_sampling.exercise(torch.bfloat16, is_jagged=True)

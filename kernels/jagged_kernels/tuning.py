@@ -52,14 +52,10 @@ class Tuning:
     large_tile: Tile = Tile(128, 256, 64, 8, 4)  # noqa: RUF009  (it is immutable)
     # The samplers. Sizes are in entries of a distribution.
     sampler_group: int = 32  # the fewest in a group: one line of the cache, in float32
-    sampler_groups: int = 4096  # the most groups in a row
-    unfiltered_groups: int = 256  # the same where no group is ever skipped
+    sampler_groups: tuple[int, int, int] = (256, 2048, 4096)  # the most in a row: if none, few or many are live
     sampler_chunk: int = 2048  # for one program of a kernel that shares rows among programs
-    sampler_chunk_warps: int = 4
-    sampler_warps: int = 16  # for a program that owns a long row
+    sampler_warp_groups: int = 256  # for each warp of a program that owns a row
     sampler_step: int = 16  # for each of its threads at a time
-    sampler_kept: int = 4096  # so few candidates stay in registers
-    sampler_bins: int = 4
     # In the place of the rules in `matrix_tiles.py`.
     product_tile: Tile | None = None
     attention_tiles: tuple[Tile, Tile, Tile] | None = None  # forward, queries' gradient, keys' gradient

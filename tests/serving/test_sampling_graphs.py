@@ -90,6 +90,18 @@ def test_a_captured_graph_follows_new_inputs(is_jagged):
     assert len(seen) == 3
 
 
+@pytest.mark.gpu
+def test_a_slice_of_the_uniforms_needs_no_new_kernel():
+    from jagged_kernels.serving.draw import _draw_kernel
+
+    probs, uniforms = torch.eye(64, device=DEVICE)[:3], torch.rand(4, 3, device=DEVICE)
+    variants = set()
+    for own in uniforms:
+        assert serving.sampling_from_probs(probs, own).tolist() == [0, 1, 2]
+        variants.add(len(_draw_kernel.compiled))
+    assert len(variants) == 1
+
+
 def exact_probabilities(rows, width, spread):
     """Multiples of 2^-23 that sum to at most 1, so that no order of summation matters."""
     return ((spread * torch.randn(rows, width, device=DEVICE)).softmax(1) * 2**23).floor() / 2**23

@@ -1,8 +1,8 @@
 """Find, exactly and without sorting, the cut above which lie a row's top k entries, or its top p of the mass.
 
 The search is over keys: integers in the order of the floats. It keeps a bracket, `(low, high]`, such that what lies
-above `low` reaches the target, and what lies above `high` does not. Every step shrinks the bracket by a fixed factor,
-so 32 bits bound every loop.
+above `low` reaches the target, and what lies above `high` does not. Every step but a first guess shrinks the bracket
+by a fixed factor, so 32 bits bound every loop.
 """
 
 import torch
@@ -36,6 +36,7 @@ from jagged_kernels.serving.groups import (
 )
 
 _BINADE = tl.constexpr(1 << 23)  # the keys from a float to its double
+_BINS = tl.constexpr(4)
 
 
 @triton.jit
@@ -94,25 +95,28 @@ def _narrow(
     beyond: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
+    middle: tl.tensor,
     width: tl.tensor,
     target: tl.tensor,
     PLAN: tl.constexpr,
 ) -> tl.tuple:
-    """Read the listed groups, split the bracket into bins of this width, and keep the bin that has the cut.
+    """Read the listed groups, split the bracket into bins of this width around `middle`, and keep the cut's bin.
 
-    The last bin takes what is left. Each group is marked with a bit for every bin in which it has an entry, so that
+    The outer bins take what is left. Each group is marked with a bit for every bin in which it has an entry, so that
     the next step can skip the others. Returns the bin's bit, its bracket, and the amounts above its two ends.
     """
-    BINS: tl.constexpr = PLAN.bins
-    amounts = (tl.full((PLAN.threads,), 0, target.dtype),) * BINS
+    edges = (low,)
+    for index in tl.static_range(1, _BINS):
+        edges += (tl.minimum(tl.maximum(middle + width * (index - _BINS // 2), low), high),)  # type: ignore[assignment]
+    amounts = (tl.full((PLAN.threads,), 0, target.dtype),) * _BINS
     stream = open_stream(row, count, PLAN)
     for first in range(0, count, PLAN.step):
         group, x, stream = advance(row, stream, first, count, PLAN)
         x = tl.where((x > _value_of(low)) & (x <= _value_of(high)), x, PLAN.floor)
         # Selections issue at half the rate of multiplications, so the bit is summed in the low end of a float.
         bits, added = tl.full(x.shape, 1 << 23, tl.float32), ()
-        for index in tl.static_range(BINS):
-            passes = (x > _value_of(tl.minimum(low + index * width, high))).to(tl.float32)
+        for index in tl.static_range(_BINS):
+            passes = (x > _value_of(edges[index])).to(tl.float32)
             bits += passes * ((1 << index) - (1 << index) // 2)
             amount = passes if target.dtype.is_int() else passes * x
             added += (amounts[index] + sum_in_threads(amount, PLAN).to(target.dtype),)  # type: ignore[assignment]
@@ -121,8 +125,8 @@ def _narrow(
 
     bit, bin_low, bin_high = tl.full((), 1, tl.int32), low, high
     reached, bin_beyond = beyond + tl.sum(amounts[0]), beyond
-    for index in tl.static_range(1, BINS):
-        edge, amount = tl.minimum(low + index * width, high), beyond + tl.sum(amounts[index])
+    for index in tl.static_range(1, _BINS):
+        edge, amount = edges[index], beyond + tl.sum(amounts[index])
         if amount >= target:
             bit, bin_low, reached = bit * 2, edge, amount
         elif edge < bin_high:
@@ -132,30 +136,47 @@ def _narrow(
 
 
 @triton.jit
-def find_cut(row: Row, maxima: tl.tensor, bound: tl.tensor, target: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
+def _guess_cut(row: Row, low: tl.tensor, high: tl.tensor, spare: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """The key up to which the entries hold the mass `spare`, judging by evenly spaced groups.
+
+    That is a sum of many small terms, so a sample estimates it well, as it would not the mass above.
+    """
+    spacing = tl.cdiv(row.groups, PLAN.step)
+    x = load_groups(row.data, row, tl.arange(0, PLAN.step) * spacing, PLAN).reshape(PLAN.step * PLAN.group)
+    target = tl.sum(tl.where(x > 0, x, 0.0)) - spare / spacing
+    return _bisect(x, tl.zeros_like(target), low, high, target, target, _BINADE // 16)[0]
+
+
+@triton.jit
+def find_cut(row: Row, maxima: tl.tensor, target: tl.tensor, spare: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
     """A cut, and the amount above it. An entry is above the cut if the amount above that entry is under `target`.
 
-    The target is positive: a count if it is an integer, and otherwise a mass. The cut is known to be at least `bound`.
+    The target is positive: a count; or a mass, beyond which the row holds a positive `spare`.
     """
-    low, high, beyond = _key_of(bound), _key_of(tl.max(maxima)), tl.zeros((), target.dtype)
+    high, beyond = _key_of(tl.max(maxima)), tl.zeros_like(target)
     # The maxima are some of the entries, so their own cut is a bound, and for a peaked row a close one.
-    if target.dtype.is_int():
-        low, reached = _bisect(maxima, beyond, low, high, target, tl.maximum(target + target // 8, PLAN.kept), 1)
-        width = tl.cdiv(high - low, PLAN.bins)
+    if spare is None:
+        low = _key_of(tl.full((), PLAN.floor, tl.float32))
+        low, reached = _bisect(maxima, beyond, low, high, target, tl.maximum(target + target // 8, PLAN.step), 1)
     else:
+        low = _key_of(0.99 * spare / row.length)  # all the entries up to this could not hold the spare mass
         low, reached = _bisect(maxima, beyond, low, high, target, target, _BINADE // 8)
-        width = tl.cdiv(tl.minimum(high - low, 8 * _BINADE), PLAN.bins)  # the cut is seldom far above its bound
-    live = maxima > _value_of(low)
-    count = list_live(row, live, PLAN)
+    live, width = maxima > _value_of(low), tl.cdiv(high - low, _BINS)
+    middle, count = low + width * (_BINS // 2), list_live(row, live, PLAN)
+    if spare is not None:
+        if count > PLAN.step:
+            width = tl.minimum(width, tl.where(reached < target, _BINADE // 3, _BINADE))
+            middle = _guess_cut(row, low, high, spare, PLAN) if reached < target else low + width * (_BINS // 2)
+
     undecided = count > 0
-    while undecided & (count > PLAN.kept):
-        bit, low, high, reached, beyond = _narrow(row, count, beyond, low, high, width, target, PLAN)
+    while undecided & (count > PLAN.step):
+        bit, low, high, reached, beyond = _narrow(row, count, beyond, low, high, middle, width, target, PLAN)
         marks = load_notes(row, MARKS, tl.arange(0, PLAN.groups), live, 0.0).to(tl.int32, bitcast=True)
-        live = (marks & bit) != 0
-        count = list_live(row, live, PLAN)
-        width, undecided = tl.cdiv(high - low, PLAN.bins), (high - low > 1) & (reached > target)
+        live, width = (marks & bit) != 0, tl.cdiv(high - low, _BINS)
+        middle, count = low + width * (_BINS // 2), list_live(row, live, PLAN)
+        undecided = (high - low > 1) & (reached > target)
     if undecided:
-        x = load_groups(row.data, row, listed(row, 0, count, PLAN.kept), PLAN)
+        x = load_groups(row.data, row, listed(row, 0, count, PLAN.step), PLAN)
         x = tl.where(x <= _value_of(high), x, PLAN.floor).reshape(x.numel)
         low, reached = _bisect(x, beyond, low, high, target, target, 1)
     return _value_of(low), reached
@@ -165,11 +186,11 @@ def find_cut(row: Row, maxima: tl.tensor, bound: tl.tensor, target: tl.tensor, P
 def find_top_k_cut(row: Row, maxima: tl.tensor, k: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     cut = tl.where(k > 0, PLAN.floor, float("inf")).to(tl.float32)
     if (k > 0) & (k < row.length):
-        cut, _ = find_cut(row, maxima, cut, k, PLAN)
+        cut, _ = find_cut(row, maxima, k, None, PLAN)
     return cut
 
 
-@kernel()
+@kernel(loose="limit_ptr")
 @triton.jit
 def _cut_kernel(
     limit_ptr: tl.tensor,
@@ -194,8 +215,7 @@ def _cut_kernel(
         divisor = tl.sum(load_notes(row, SUMS, every, True, 0.0))
         cut = tl.where(top_p > 0, 0.0, float("inf")).to(tl.float32)
         if (top_p > 0) & (top_p < 1) & (top_p < divisor):
-            # Entries up to this bound, however many, hold less than the mass that is to go.
-            cut, divisor = find_cut(row, maxima, 0.99 * (divisor - top_p) / row.length, top_p, PLAN)
+            cut, divisor = find_cut(row, maxima, top_p, divisor - top_p, PLAN)
     else:
         k = read_top_k(limit_ptr, limit, row)
         cut, divisor = find_top_k_cut(row, maxima, k, PLAN), tl.full((), 1, tl.float32)
@@ -240,7 +260,7 @@ def truncate_fwd(scores: torch.Tensor, axis: Ragged | None, limit: torch.Tensor 
     """
     out = scores.new_empty(scores.shape, dtype=torch.float32)
     if out.numel():
-        rows = Distributions(unit_stride(scores), axis, mode == "logits", True)
+        rows = Distributions(unit_stride(scores), axis, mode == "logits", "many" if mode == "top_p" else "few")
         cuts, (pointer, number) = out.new_empty(rows.count, 2), split_setting(limit)
         rows.summarize()
         rows.launch_rows(_cut_kernel, (pointer, cuts), (number,), mode == "top_p")

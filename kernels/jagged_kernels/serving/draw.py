@@ -44,7 +44,7 @@ def _draw(
     return group * PLAN.group + place, tl.sum(tl.where(tl.arange(0, PLAN.group) == place, x, 0.0))
 
 
-@kernel()
+@kernel(loose="uniforms_ptr top_k_ptr top_p_ptr min_p_ptr temperature_ptr")
 @triton.jit
 def _draw_kernel(
     uniforms_ptr: tl.tensor,
@@ -101,7 +101,7 @@ def _draw_kernel(
     while ~accepted & (cut < top) & (done < rounds):
         point = uniform.to(tl.float32) * mass
         done += 1
-        uniform = tl.load(uniforms_ptr + done * tl.num_programs(0) + row.index, mask=done < rounds)
+        uniform = tl.load(uniforms_ptr + done.to(tl.int64) * tl.num_programs(0) + row.index, mask=done < rounds)
         if SAMPLE:
             point = tl.where(sharpness == float("inf"), 0.0, point)  # a greedy row takes the first of its ties
         token, cut = _draw(row, sums, point, cut, top, sharpness, PLAN)
@@ -134,10 +134,13 @@ def draw_fwd(
     tokens = scores.new_empty(count, dtype=torch.int64 if mode == "sample" else torch.int32)
     success = scores.new_empty(count, dtype=torch.bool)
     if count:
-        rows = Distributions(unit_stride(scores), axis, logits, filters.can_reject)
+        top_k_first = mode != "joint" and filters.uses("top_k")
+        live = "few" if top_k_first else "many" if filters.can_reject else None
+        rows = Distributions(unit_stride(scores), axis, logits, live)
         pointers, numbers = zip(*map(split_setting, filters), strict=True)
         uniforms = uniforms.contiguous()
         rows.summarize(filters.temperature)
-        constants = mode != "joint" and filters.uses("top_k"), mode == "sample"
-        rows.launch_rows(_draw_kernel, (uniforms, *pointers, tokens, success), (rounds, numbers), *constants)
+        rows.launch_rows(
+            _draw_kernel, (uniforms, *pointers, tokens, success), (rounds, numbers), top_k_first, mode == "sample"
+        )
     return tokens, success

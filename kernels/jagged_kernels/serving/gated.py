@@ -13,8 +13,9 @@ import triton.language as tl
 from jagged_kernels import tuning
 from jagged_kernels.arithmetic import compute_type, exp
 from jagged_kernels.launch import Kernel, extent_of, kernel
+from jagged_kernels.matrices import multiple
 from jagged_kernels.packets import divide_span
-from jagged_kernels.serving.lines import dense_lines, form_of, load_lines, store_lines, whole_vectors
+from jagged_kernels.serving.lines import dense_lines, form_of, load_lines, store_lines
 from jagged_kernels.twins.serving.gated import GELU_CUBIC, GELU_LINEAR
 
 _LINEAR, _CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
@@ -54,7 +55,7 @@ def _gated_fwd_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """`x [..., 2 * width]` to `out [..., width]`, of `count` lines. A program computes BLOCK packets in WIDE."""
-    width = whole_vectors(shape[FORM.rank], FORM)
+    width = multiple(shape[FORM.rank], FORM.vector)
     line, column, mask = _locate(count, width, FORM, BLOCK)
     a = load_lines(x_ptr, line, column, mask, shape, x_strides, FORM).to(WIDE)
     b = load_lines(x_ptr, line, column + width, mask, shape, x_strides, FORM).to(WIDE)
@@ -77,7 +78,7 @@ def _gated_bwd_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """`grad [..., width]` to the contiguous `x_grad [..., 2 * width]`. A program owns BLOCK packets of each half."""
-    width = whole_vectors(shape[FORM.rank], FORM)
+    width = multiple(shape[FORM.rank], FORM.vector)
     line, column, mask = _locate(count, width, FORM, BLOCK)
     grad = load_lines(grad_ptr, line, column, mask, shape, grad_strides, FORM).to(WIDE)
     a = load_lines(x_ptr, line, column, mask, shape, x_strides, FORM).to(WIDE)

@@ -8,6 +8,7 @@ groups, whose maximum is above it. Every sum has a fixed order, so all results a
 import dataclasses
 import functools
 import math
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +16,8 @@ import triton
 import triton.language as tl
 
 from jagged_kernels import tuning
-from jagged_kernels.launch import Kernel, can_start_early, extent_of, kernel
-from jagged_kernels.matrices import alignment, multiple
+from jagged_kernels.launch import Kernel, can_start_early, kernel
+from jagged_kernels.matrices import Geometry, alignment, extent_of_geometry, multiple
 from jagged_kernels.operands import Ragged
 from jagged_kernels.schedule import row_span, schedule, scheduled, slot_count
 
@@ -36,29 +37,55 @@ class Plan:
     group: int  # entries in a group
     groups: int  # at least as many as a row has
     chunk: int  # groups for a program that shares a row
-    step: int  # groups that the owner of a row reads at a time,
-    kept: int  # and that it can keep in registers
+    step: int  # groups that the owner of a row holds at a time
     threads: int  # of that owner
-    bins: int
 
 
 _shared_plan = functools.cache(Plan)
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan(length: int, vector: int, logits: bool, filtered: bool, settings: tuning.Tuning) -> Plan:
-    """`length` is a power of two. Short rows come in sizes a factor of four apart, which spares compilations."""
-    groups = settings.sampler_groups if filtered else settings.unfiltered_groups
+def _plan(longest: int, vector: int, logits: bool, live: str | None, settings: tuning.Tuning) -> Plan:
+    """Short rows come in sizes a factor of four apart, which spares compilations."""
+    length = tuning.power_of_two(longest, 1 << 62)
+    groups = settings.sampler_groups[(None, "few", "many").index(live)]
     group = max(length // groups, settings.sampler_group)
     while groups >= 256 and groups * group >= 4 * length:
         groups //= 4
-    threads = 32 * min(max(groups // 128, group // 512, 1), settings.sampler_warps)
-    tiles = settings.sampler_chunk, settings.sampler_step * threads, min(settings.sampler_kept, 32 * threads)
-    chunk, step, kept = (min(max(entries // group, 1), groups) for entries in tiles)
-    floor = -math.inf if logits else 0.0
-    return _shared_plan(
-        logits, floor, filtered, vector, group, groups, chunk, step, kept, threads, settings.sampler_bins
-    )
+    threads = 32 * min(max(groups // settings.sampler_warp_groups, group // 512, 1), 16)
+    tiles = settings.sampler_chunk, settings.sampler_step * threads
+    chunk, step = (min(max(entries // group, 1), groups) for entries in tiles)
+    return _shared_plan(logits, -math.inf if logits else 0.0, bool(live), vector, group, groups, chunk, step, threads)
+
+
+class _Sizes(NamedTuple):
+    plan: Plan
+    shape: tuple[int, int, int]  # the total, the longest row, and the stride of dense rows
+    notes: int
+    chunk_warps: int
+    extent: int
+
+
+@functools.lru_cache(maxsize=1024)
+def _measure(
+    geometries: tuple[Geometry, ...],
+    itemsize: int,
+    rows: int,
+    max_len: int | None,
+    logits: bool,
+    live: str | None,
+    settings: tuning.Tuning,
+) -> _Sizes:
+    """`max_len` is None for dense rows."""
+    shape, strides = geometries[0]
+    if max_len is None:
+        total, longest = rows * shape[-1], shape[-1]
+        bits = functools.reduce(operator.or_, [step for _, steps in geometries for step in steps[:-1]], longest)
+    else:
+        total, longest, bits = shape[-1], min(max_len, shape[-1]), 1
+    plan = _plan(longest, alignment(bits, itemsize), logits, live, settings)
+    notes = _RUNS.value * (total // plan.group + rows)
+    warps = min(max(plan.chunk * plan.group // 1024, settings.warps), 16)
+    return _Sizes(plan, (total, longest, strides[0]), notes, warps, extent_of_geometry(*geometries) | total | notes)
 
 
 class Row(NamedTuple):
@@ -73,50 +100,41 @@ class Row(NamedTuple):
 class Distributions:
     """The host's half: `scores [B, V]`, or `[total]` on a ragged axis, with room for their notes.
 
-    `others` are further operands that are cut into the same rows. A `plane` is a leading axis that the kernel steps
-    along itself. All have unit stride along their last axis.
+    `live` says whether "few" or "many" groups are expected to be live, or is None if no group is ever skipped. A
+    `partner` is cut into the same rows, and then both have an axis of tokens before the last, which has unit stride.
     """
 
     def __init__(
-        self, scores: torch.Tensor, axis: Ragged | None, logits: bool, filtered: bool, *others: torch.Tensor
+        self,
+        scores: torch.Tensor,
+        axis: Ragged | None,
+        logits: bool,
+        live: str | None,
+        partner: torch.Tensor | None = None,
     ) -> None:
+        geometries = tuple([(each.shape, each.stride()) for each in (scores, partner) if each is not None])
+        self.count, max_len = (scores.size(0), None) if axis is None else (axis.offsets.size(0) - 1, axis.max_len)
+        self._sizes = sizes = _measure(geometries, scores.itemsize, self.count, max_len, logits, live, tuning.active)
+        self._constants = can_start_early(scores.device), sizes.plan
+        notes, chunk = scores.new_empty(sizes.notes, dtype=torch.float32), sizes.plan.chunk * sizes.plan.group
         if axis is None:
-            self.count, longest = scores.size(0), scores.size(-1)
-            total, sizes = self.count * longest, longest
-            for operand in (scores, *others):
-                for stride in operand.stride()[:-1]:
-                    sizes |= stride
+            offsets = chunks = None
+            self._programs = self.count * tuning.ceil_div(sizes.shape[1], chunk)
         else:
-            self.count, total, sizes = axis.offsets.size(0) - 1, axis.total, 1
-            longest = min(axis.max_len, total)
-        length = tuning.power_of_two(longest, 1 << 62)
-        self.plan = plan = _plan(length, alignment(sizes, scores.itemsize), logits, filtered, tuning.active)
-        self.notes = scores.new_empty(_RUNS.value * (total // plan.group + self.count), dtype=torch.float32)
-        self.early = can_start_early(scores.device)
-        self._extent = extent_of(scores, *others) | total | self.notes.size(0)
-        self._shape = total, longest, scores.stride(0)
-        chunk = plan.chunk * plan.group
-        if axis is None:
-            self._offsets = self._chunks = None
-            self._programs = self.count * tuning.ceil_div(longest, chunk)
-        else:
-            self._offsets, self._chunks, self._programs = axis.offsets, schedule(axis, chunk), slot_count(axis, chunk)
-        self._scores = scores
+            offsets, chunks, self._programs = axis.offsets, schedule(axis, chunk), slot_count(axis, chunk)
+        self._by_row, self._by_chunk = (scores, offsets, notes), (scores, chunks, notes)
 
-    def launch_chunks(self, job: Kernel, pointers: tuple[Any, ...], numbers: tuple[Any, ...], *constants: Any) -> None:
+    def launch_chunks(self, job: Kernel, pointers: tuple[Any, ...], numbers: tuple[Any, ...]) -> None:
         """Run a kernel that calls `open_chunk`. Its pointers end with the scores, the schedule and the notes."""
         if self._programs:
-            warps = min(max(self.plan.chunk * self.plan.group // 1024, tuning.active.sampler_chunk_warps), 16)
-            pointers = *pointers, self._scores, self._chunks, self.notes
-            constants = *constants, self.early, self.plan
-            job.launch(self._programs, pointers, (self._shape, *numbers), constants, warps, self._extent)
+            _, shape, _, warps, extent = self._sizes
+            job.launch(self._programs, pointers + self._by_chunk, (shape, *numbers), self._constants, warps, extent)
 
     def launch_rows(self, job: Kernel, pointers: tuple[Any, ...], numbers: tuple[Any, ...], *constants: Any) -> None:
         """Run a kernel that calls `open_row`. Its pointers end with the scores, the offsets and the notes."""
-        extent = self._extent | extent_of(*pointers)
-        pointers = *pointers, self._scores, self._offsets, self.notes
-        constants = *constants, self.early, self.plan
-        job.launch(self.count, pointers, (self._shape, *numbers), constants, self.plan.threads // 32, extent)
+        plan, shape, _, _, extent = self._sizes
+        constants += self._constants
+        job.launch(self.count, pointers + self._by_row, (shape, *numbers), constants, plan.threads // 32, extent)
 
     def summarize(self, temperature: torch.Tensor | float = 1.0) -> None:
         pointer, number = split_setting(temperature)
@@ -230,7 +248,7 @@ def weigh(x: tl.tensor, top: tl.tensor, sharpness: tl.tensor, PLAN: tl.constexpr
         return x
 
 
-@kernel()
+@kernel(loose="temperature_ptr")
 @triton.jit
 def _summary_kernel(
     temperature_ptr: tl.tensor,

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from jagged_kernels.matrices import multiple
 from jagged_kernels.packets import common_vector, feature_offset
 
 
@@ -35,16 +36,10 @@ def dense_lines(grad: torch.Tensor) -> torch.Tensor:
 
 
 @triton.jit
-def whole_vectors(count: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """Changes nothing; it proves to the compiler that a count of elements is a multiple of the vector."""
-    return count // FORM.vector * FORM.vector
-
-
-@triton.jit
 def _pointers(
     ptr: tl.tensor, line: tl.tensor, column: tl.tensor, shape: tl.tuple, strides: tl.tuple, FORM: tl.constexpr
 ) -> tl.tensor:
-    start = whole_vectors(feature_offset(line, shape, strides, FORM.rank), FORM)
+    start = multiple(feature_offset(line, shape, strides, FORM.rank), FORM.vector)
     return ptr + start[:, None] + (column if FORM.is_dense else column * strides[FORM.rank])
 
 

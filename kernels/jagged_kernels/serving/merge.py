@@ -115,7 +115,7 @@ def _weighted(v: tl.tensor, weight: tl.tensor, s: tl.tensor) -> tl.tensor:
     return tl.where((s == _EMPTY)[:, :, None], 0, weight[:, :, None] * v.to(weight.dtype))
 
 
-@kernel()
+@kernel(loose="s_ptrs offsets_ptr mask_ptr s_out_ptr")
 @triton.jit
 def _merge_fwd_kernel(
     v_ptrs: tl.tuple,

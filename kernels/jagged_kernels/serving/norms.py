@@ -10,7 +10,8 @@ import triton.language as tl
 from jagged_kernels import tuning
 from jagged_kernels.arithmetic import compute_type
 from jagged_kernels.launch import describe_device, extent_of, kernel
-from jagged_kernels.serving.lines import dense_lines, form_of, load_lines, store_lines, whole_vectors
+from jagged_kernels.matrices import multiple
+from jagged_kernels.serving.lines import dense_lines, form_of, load_lines, store_lines
 from jagged_kernels.tuning import ceil_div, power_of_two
 
 
@@ -69,7 +70,7 @@ def _rmsnorm_fwd_kernel(
 
     A program owns a few of the `count` lines. It computes in WIDE and rounds only to store. Deterministic.
     """
-    width = whole_vectors(shape[FORM.rank], FORM)
+    width = multiple(shape[FORM.rank], FORM.vector)
     line = tl.program_id(0).to(count.dtype) * SHARE.lines + tl.arange(0, SHARE.lines)
     lane = tl.arange(0, SHARE.columns)[None, :]
     exists = (line < count)[:, None]
@@ -113,7 +114,7 @@ def _rmsnorm_sums_kernel(
 ) -> None:
     """The sums of `x * x` and of `grad * weight * x` over each line, to `sums [count, 2]`. A program owns a line."""
     WIDE: tl.constexpr = sums_ptr.dtype.element_ty
-    width = whole_vectors(shape[FORM.rank], FORM)
+    width = multiple(shape[FORM.rank], FORM.vector)
     line = tl.program_id(0).to(width.dtype) + tl.arange(0, 1)
     squares, products = tl.full((1, COLUMNS), 0, WIDE), tl.full((1, COLUMNS), 0, WIDE)
     for first in range(0, width, COLUMNS):
@@ -151,7 +152,7 @@ def _rmsnorm_bwd_kernel(
     of a line. It computes in the dtype of `partials`. Deterministic.
     """
     WIDE: tl.constexpr = partials_ptr.dtype.element_ty
-    width = whole_vectors(shape[FORM.rank], FORM)
+    width = multiple(shape[FORM.rank], FORM.vector)
     block, group = tl.program_id(0) // groups, tl.program_id(0) % groups
     column = block * SHARE.columns + tl.arange(0, SHARE.columns)[None, :]
     # Read as a whole tile with leading strides of 0, the weight is dealt to the threads just as the data is.

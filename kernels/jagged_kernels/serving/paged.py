@@ -41,7 +41,13 @@ def _destination(
     return page.to(total.dtype), (later_pages + 1) * page_size - 1 - later_slots, in_range(page, pages)
 
 
-@kernel("key_ptr", "value_ptr", "k_cache_ptr", "v_cache_ptr")
+@kernel(
+    "key_ptr",
+    "value_ptr",
+    "k_cache_ptr",
+    "v_cache_ptr",
+    loose="append_indptr_ptr indices_ptr indptr_ptr last_page_len_ptr",
+)
 @triton.jit
 def _append_fwd_kernel(
     key_ptr: tl.tensor,

@@ -12,7 +12,8 @@ from jagged_kernels import tuning
 from jagged_kernels.arithmetic import compute_type
 from jagged_kernels.inverse import bracket_rows, find_rows
 from jagged_kernels.launch import extent_of, kernel
-from jagged_kernels.serving.lines import form_of, whole_vectors
+from jagged_kernels.matrices import multiple
+from jagged_kernels.serving.lines import form_of
 from jagged_kernels.tuning import ceil_div, power_of_two
 from jagged_kernels.twins.serving.rope import Spectrum
 
@@ -66,7 +67,7 @@ def _angles(position: tl.tensor, pair: tl.tensor, spectrum: tl.tuple) -> tl.tens
 @triton.jit
 def _pointers(ptr: tl.tensor, strides: tl.tuple, index: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
     token, head, column = index
-    start = token * whole_vectors(strides[0], FORM) + head * whole_vectors(strides[1], FORM)
+    start = token * multiple(strides[0], FORM.vector) + head * multiple(strides[1], FORM.vector)
     return ptr + start + (column if FORM.is_dense else column * strides[2])
 
 
@@ -115,7 +116,7 @@ def _shared(table: tl.tensor) -> tl.tensor:
     return tl.gather(table, pair, 1)[:, None, :]
 
 
-@kernel()
+@kernel(loose="indptr_ptr starts_ptr")
 @triton.jit
 def _rope_fwd_kernel(
     q_ptr: tl.tensor,
@@ -147,7 +148,7 @@ def _rope_fwd_kernel(
     first, group, block = program // (groups * blocks) * SHARE.tokens, program // blocks % groups, program % blocks
 
     COLUMNS: tl.constexpr = 2 * SHARE.pairs if INTERLEAVE else SHARE.pairs
-    width = whole_vectors(size if INTERLEAVE else size // 2, FORM)
+    width = multiple(size if INTERLEAVE else size // 2, FORM.vector)
     half = None if INTERLEAVE else width
     token = first + tl.arange(0, SHARE.tokens)[:, None, None]
     q_head = group * SHARE.q_heads + tl.arange(0, SHARE.q_heads)[None, :, None]

@@ -30,9 +30,12 @@ _LINKS = tl.constexpr(32)  # of a chain, judged at a time
 def _first_rejection(
     row: Row, draft_ptr: tl.tensor, ids_ptr: tl.tensor, uniforms_ptr: tl.tensor, chain: tl.tuple, PLAN: tl.constexpr
 ) -> tl.tuple:
-    """The number of accepted tokens, and where the draft's and the target's distributions after them start."""
+    """The number of accepted tokens, and where the draft's and the target's distributions after them start.
+
+    A row stride below 0 says that the draft is jagged, like the target.
+    """
     links, draft_row_stride, draft_stride, target_stride = chain
-    draft_ptr += multiple(row.start if draft_row_stride < 0 else row.index * draft_row_stride, PLAN.vector)
+    draft_ptr += multiple(tl.where(draft_row_stride < 0, row.start, row.index * draft_row_stride), PLAN.vector)
     accepted, first = links, tl.zeros_like(links)
     while first < accepted:
         link = first + tl.arange(0, _LINKS)
@@ -58,7 +61,7 @@ def _weights(
     return tl.where((excess > 0) & (target > 0), excess, 0.0), tl.where(target > 0, target, 0.0)
 
 
-@kernel()
+@kernel("chain", loose="ids_ptr uniforms_ptr")
 @triton.jit
 def _excess_kernel(
     draft_ptr: tl.tensor,
@@ -82,7 +85,7 @@ def _excess_kernel(
     store_notes(row, MARKS, group, tl.sum(whole, 1))
 
 
-@kernel()
+@kernel("chain", loose="ids_ptr uniforms_ptr")
 @triton.jit
 def _verify_kernel(
     draft_ptr: tl.tensor,
@@ -127,7 +130,7 @@ def verify_fwd(
         draft, target = unit_stride(draft), unit_stride(target)
         operands = draft, ids.contiguous(), uniforms.contiguous()
         chain = ids.size(1), draft.stride(0) if axis is None else -1, draft.stride(-2), target.stride(-2)
-        rows = Distributions(target, axis, False, False, draft)
+        rows = Distributions(target, axis, False, None, draft)
         rows.launch_chunks(_excess_kernel, operands, (chain,))
         rows.launch_rows(_verify_kernel, (*operands, out), (chain,))
     return out
