@@ -7,21 +7,20 @@ import torch
 from jagged._ops.serving.sampling import draw
 from jagged.serving._distributions import Distributions, Setting, distributions
 from jagged.serving._operands import entry
-from jagged_kernels.operands import Filters
+from jagged_kernels.operands import LONGEST_DISTRIBUTION, Settings
 
 # A rejection leaves a uniform share of the mass, and the likeliest token is always allowed. So even for the longest
 # and flattest row, the chance to use up this many rounds is below 1e-16.
 _ROUNDS = 64
+_NAMES, _NEUTRAL = ("top_k", "top_p", "min_p", "temperature"), (float(LONGEST_DISTRIBUTION), 1.0, 0.0, 1.0)
 
 
-def _filters(op: str, rows: Distributions, **settings: Setting) -> tuple[list[torch.Tensor | None], list[float]]:
-    """The settings that differ by row, and the numbers that stand in for the others."""
-    by_row: list[torch.Tensor | None] = [None] * len(Filters._fields)
-    for_all: list[Any] = list(Filters())
-    for name, given in settings.items():
-        place = Filters._fields.index(name)
-        by_row[place], for_all[place] = rows.setting(given, op, name)
-    return by_row, for_all
+def _settings(op: str, rows: Distributions, **given: Setting) -> Settings:
+    settings = Settings([None] * len(_NAMES), list(_NEUTRAL))
+    for name, setting in given.items():
+        place = _NAMES.index(name)
+        settings.by_row[place], settings.for_all[place] = rows.setting(setting, op, name)
+    return settings
 
 
 def _reject(
@@ -34,7 +33,8 @@ def _reject(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     rows = distributions(scores, op, "logits" if logits else "probs")
     uniforms = rows.operand(uniform_samples, op, "uniform_samples", "[R, B], with a round or more,", None, rows.rows)
-    return draw(*rows, uniforms, *_filters(op, rows, **settings), logits, order)
+    samples, success = draw(*rows, uniforms, *_settings(op, rows, **settings), logits, order)
+    return samples, success
 
 
 @entry()
@@ -62,15 +62,15 @@ def sample(
         raise ValueError(f"sample: logits of shape {list(logits.shape)} have no token to draw")
     chosen = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
     chosen = {name: given for name, given in chosen.items() if given is not None}
-    filters = _filters("sample", rows, temperature=temperature, **chosen)  # type: ignore[arg-type]
+    settings = _settings("sample", rows, temperature=temperature, **chosen)  # type: ignore[arg-type]
     options: dict[str, Any] = {"dtype": torch.float32, "device": rows.scores.device}
     if not isinstance(temperature, torch.Tensor) and temperature == 0:
-        uniforms, filters = torch.empty((1, rows.rows), **options), _filters("sample", rows, temperature=0)  # unused
+        uniforms, settings = torch.empty((1, rows.rows), **options), _settings("sample", rows, temperature=0)  # unused
     else:
         if generator is not None:  # which torch does not take beside a symbolic size, even as None
             options["generator"] = generator
         uniforms = torch.rand((_ROUNDS if chosen else 1, rows.rows), **options)
-    return draw(*rows, uniforms, *filters, True, "sample")[0]
+    return draw(*rows, uniforms, *settings, True, "sample")[0]
 
 
 @entry()
@@ -87,7 +87,7 @@ def sampling_from_probs(probs: torch.Tensor, uniform_samples: torch.Tensor, dete
     op = "sampling_from_probs"
     rows = distributions(probs, op, "probs")
     uniforms = rows.operand(uniform_samples, op, "uniform_samples", "[B]", rows.rows)
-    return draw(*rows, uniforms[None], *_filters(op, rows), False, "joint")[0]
+    return draw(*rows, uniforms, *_settings(op, rows), False, "plain")[0]
 
 
 @entry()

@@ -80,21 +80,20 @@ class Attention(NamedTuple):
     targets: torch.Tensor | None = None  # HSTU's num_targets [B], contiguous
 
 
-class Filters(NamedTuple):
-    """A sampler's settings: each a number, or a contiguous `[B]`. The defaults change nothing."""
+class Settings(NamedTuple):
+    """A sampler's top_k, top_p, min_p and temperature. Each is in `by_row`, as a contiguous `[B]`, or in `for_all`."""
 
-    top_k: torch.Tensor | float = LONGEST_DISTRIBUTION
-    top_p: torch.Tensor | float = 1.0
-    min_p: torch.Tensor | float = 0.0
-    temperature: torch.Tensor | float = 1.0
+    by_row: list[torch.Tensor | None]
+    for_all: list[float]
 
-    def uses(self, name: str) -> bool:
-        setting = getattr(self, name)
-        return isinstance(setting, torch.Tensor) or setting != self._field_defaults[name]
+    @property
+    def has_top_k(self) -> bool:
+        return self.by_row[0] is not None or self.for_all[0] < LONGEST_DISTRIBUTION
 
     @property
     def can_reject(self) -> bool:
-        return self.uses("top_k") or self.uses("top_p") or self.uses("min_p")
+        (_, top_p_by_row, min_p_by_row, _), (_, top_p, min_p, _) = self
+        return top_p < 1 or min_p > 0 or top_p_by_row is not None or min_p_by_row is not None or self.has_top_k
 
 
 DROPOUT_STEP = 0x9E3779B9

@@ -24,6 +24,14 @@ class Tile(NamedTuple):
         return self._replace(step=self.step // 2) if self.step > 16 else None
 
 
+class Owner(NamedTuple):
+    """The program that finishes a long row for a sampler."""
+
+    groups: int  # the most that the row is cut into
+    warps: int
+    step: int  # entries that each thread holds at a time
+
+
 @dataclasses.dataclass(frozen=True, eq=False)  # hashed by identity, as part of the key of cached plans
 class Tuning:
     """Tile sizes are in packets, the up to 16 bytes that a thread moves at once."""
@@ -50,12 +58,10 @@ class Tuning:
     min_chunk_tokens: int = 512  # a product that sums over a row cuts it no finer
     narrow_product_tokens: int = 256
     large_tile: Tile = Tile(128, 256, 64, 8, 4)  # noqa: RUF009  (it is immutable)
-    # The samplers. Sizes are in entries of a distribution.
-    sampler_group: int = 32  # the fewest in a group: one line of the cache, in float32
-    sampler_groups: tuple[int, int, int] = (256, 2048, 4096)  # the most in a row: if none, few or many are live
-    sampler_chunk: int = 2048  # for one program of a kernel that shares rows among programs
-    sampler_warp_groups: int = 256  # for each warp of a program that owns a row
-    sampler_step: int = 16  # for each of its threads at a time
+    sampler_group: int = 32  # the fewest entries in a group: one line of the cache, in float32
+    sampler_chunk: int = 2048  # entries for one program of a kernel that shares rows among programs
+    # For rows of which no group is skipped, few are live, or many.
+    sampler_owners: tuple[Owner, Owner, Owner] = (Owner(512, 4, 16), Owner(2048, 4, 32), Owner(4096, 16, 16))
     # In the place of the rules in `matrix_tiles.py`.
     product_tile: Tile | None = None
     attention_tiles: tuple[Tile, Tile, Tile] | None = None  # forward, queries' gradient, keys' gradient

@@ -4,7 +4,8 @@ import torch
 
 from jagged._backend import launchers_for
 from jagged._ops.library import ragged, registered
-from jagged_kernels.operands import Filters, Ragged
+from jagged_kernels.operands import Ragged, Settings
+from jagged_kernels.twins.serving.draw import empty_results
 
 
 def _axis(scores: torch.Tensor, offsets: torch.Tensor | None, max_len: int) -> Ragged | None:
@@ -13,11 +14,8 @@ def _axis(scores: torch.Tensor, offsets: torch.Tensor | None, max_len: int) -> R
 
 @registered(
     "draw(Tensor scores, Tensor? offsets, SymInt max_len, Tensor uniforms, Tensor?[] by_row, float[] for_all,"
-    " bool logits, str mode) -> (Tensor, Tensor)",
-    lambda scores, offsets, max_len, uniforms, by_row, for_all, logits, mode: (
-        scores.new_empty(uniforms.size(1), dtype=torch.int64 if mode == "sample" else torch.int32),
-        scores.new_empty(uniforms.size(1), dtype=torch.bool),
-    ),
+    " bool logits, str mode) -> Tensor[]",
+    lambda scores, offsets, max_len, uniforms, by_row, for_all, logits, mode: empty_results(uniforms, mode),
 )
 def draw(
     scores: torch.Tensor,
@@ -28,10 +26,9 @@ def draw(
     for_all: list[float],
     logits: bool,
     mode: str,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each of the `Filters` is in `by_row`, or else in `for_all`."""
-    filters = Filters(*[one if each is None else each.contiguous() for each, one in zip(by_row, for_all, strict=True)])
-    return launchers_for(scores).draw_fwd(scores, _axis(scores, offsets, max_len), uniforms, filters, logits, mode)
+) -> list[torch.Tensor]:
+    settings = Settings([each if each is None else each.contiguous() for each in by_row], for_all)
+    return launchers_for(scores).draw_fwd(scores, _axis(scores, offsets, max_len), uniforms, settings, logits, mode)
 
 
 @registered(
@@ -46,8 +43,8 @@ def truncate(
     for_all: float,
     mode: str,
 ) -> torch.Tensor:
-    limit = for_all if by_row is None else by_row.contiguous()
-    return launchers_for(scores).truncate_fwd(scores, _axis(scores, offsets, max_len), limit, mode)
+    limits = by_row if by_row is None else by_row.contiguous()
+    return launchers_for(scores).truncate_fwd(scores, _axis(scores, offsets, max_len), limits, for_all, mode)
 
 
 @registered(

@@ -28,7 +28,6 @@ from jagged_kernels.serving.groups import (
     open_stream,
     read_setting,
     read_top_k,
-    split_setting,
     store_notes,
     sum_in_threads,
     tally,
@@ -253,16 +252,19 @@ def _truncate_kernel(
     tl.store(out_ptr + row.start + column, tl.where(kept, x, PLAN.floor), mask=column < row.length)
 
 
-def truncate_fwd(scores: torch.Tensor, axis: Ragged | None, limit: torch.Tensor | float, mode: str) -> torch.Tensor:
+def truncate_fwd(
+    scores: torch.Tensor, axis: Ragged | None, limits: torch.Tensor | None, limit: float, mode: str
+) -> torch.Tensor:
     """Keep the top of each row of `scores [B, V]`, or of `[total]` on a ragged axis, as contiguous float32.
 
     The modes "top_p" and "top_k" renormalise probabilities; "logits" is top-k, and leaves what it keeps unchanged.
+    The contiguous `limits [B]`, if given, replace `limit`.
     """
     out = scores.new_empty(scores.shape, dtype=torch.float32)
     if out.numel():
         rows = Distributions(unit_stride(scores), axis, mode == "logits", "many" if mode == "top_p" else "few")
-        cuts, (pointer, number) = out.new_empty(rows.count, 2), split_setting(limit)
+        cuts = out.new_empty(rows.count, 2)
         rows.summarize()
-        rows.launch_rows(_cut_kernel, (pointer, cuts), (number,), mode == "top_p")
+        rows.launch_rows(_cut_kernel, (limits, cuts), (limit,), mode == "top_p")
         rows.launch_chunks(_truncate_kernel, (cuts, out), ())
     return out

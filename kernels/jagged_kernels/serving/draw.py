@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from jagged_kernels.launch import kernel
-from jagged_kernels.operands import Filters, Ragged
+from jagged_kernels.operands import Ragged, Settings
 from jagged_kernels.serving.cuts import find_top_k_cut
 from jagged_kernels.serving.groups import (
     MAXIMA,
@@ -20,11 +20,11 @@ from jagged_kernels.serving.groups import (
     read_setting,
     read_sharpness,
     read_top_k,
-    split_setting,
     tally,
     unit_stride,
     weigh,
 )
+from jagged_kernels.twins.serving.draw import empty_results
 
 
 @triton.jit
@@ -119,28 +119,26 @@ def _draw_kernel(
     if SAMPLE:
         token = tl.where(row.length > 0, token, -1)
     tl.store(tokens_ptr + row.index, token)
-    tl.store(success_ptr + row.index, accepted)
+    if success_ptr is not None:
+        tl.store(success_ptr + row.index, accepted)
 
 
 def draw_fwd(
-    scores: torch.Tensor, axis: Ragged | None, uniforms: torch.Tensor, filters: Filters, logits: bool, mode: str
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Tokens and their success from `scores [B, V]`, or `[total]` on a ragged axis, with `uniforms [rounds, B]`.
+    scores: torch.Tensor, axis: Ragged | None, uniforms: torch.Tensor, settings: Settings, logits: bool, mode: str
+) -> list[torch.Tensor]:
+    """Draw from `scores [B, V]`, or `[total]` on a ragged axis, with `uniforms [rounds, B]` or `[B]`.
 
-    The modes "joint" and "top_k_first" give int32. "sample" applies top-k first too, unless k is below 1, and gives
-    int64, with -1 for an empty row. Without success the token is the last candidate, or 0.
+    The mode "plain" gives int32 tokens. "joint" and "top_k_first" also give their success; without it a token is the
+    last candidate, or 0. "sample" applies top-k first, unless k is below 1, and gives int64, with -1 for an empty row.
     """
-    rounds, count = uniforms.shape
-    tokens = scores.new_empty(count, dtype=torch.int64 if mode == "sample" else torch.int32)
-    success = scores.new_empty(count, dtype=torch.bool)
-    if count:
-        top_k_first = mode != "joint" and filters.uses("top_k")
-        live = "few" if top_k_first else "many" if filters.can_reject else None
-        rows = Distributions(unit_stride(scores), axis, logits, live)
-        pointers, numbers = zip(*map(split_setting, filters), strict=True)
-        uniforms = uniforms.contiguous()
-        rows.summarize(filters.temperature)
+    results = empty_results(uniforms, mode)
+    if count := uniforms.size(-1):
+        top_k_first = mode != "joint" and settings.has_top_k
+        live = "few" if top_k_first else "many" if settings.can_reject else None
+        rows, (by_row, for_all) = Distributions(unit_stride(scores), axis, logits, live), settings
+        pointers = uniforms.contiguous(), *by_row, *(*results, None)[:2]
+        rows.summarize(by_row[3], for_all[3])
         rows.launch_rows(
-            _draw_kernel, (uniforms, *pointers, tokens, success), (rounds, numbers), top_k_first, mode == "sample"
+            _draw_kernel, pointers, (uniforms.numel() // count, tuple(for_all)), top_k_first, mode == "sample"
         )
-    return tokens, success
+    return results

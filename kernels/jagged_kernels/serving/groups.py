@@ -47,12 +47,12 @@ _shared_plan = functools.cache(Plan)
 def _plan(longest: int, vector: int, logits: bool, live: str | None, settings: tuning.Tuning) -> Plan:
     """Short rows come in sizes a factor of four apart, which spares compilations."""
     length = tuning.power_of_two(longest, 1 << 62)
-    groups = settings.sampler_groups[(None, "few", "many").index(live)]
+    groups, warps, each = settings.sampler_owners[(None, "few", "many").index(live)]
     group = max(length // groups, settings.sampler_group)
     while groups >= 256 and groups * group >= 4 * length:
-        groups //= 4
-    threads = 32 * min(max(groups // settings.sampler_warp_groups, group // 512, 1), 16)
-    tiles = settings.sampler_chunk, settings.sampler_step * threads
+        groups, warps = groups // 4, warps // 2
+    threads = 32 * min(max(warps, group // 512, 1), 16)
+    tiles = settings.sampler_chunk, each * threads
     chunk, step = (min(max(entries // group, 1), groups) for entries in tiles)
     return _shared_plan(logits, -math.inf if logits else 0.0, bool(live), vector, group, groups, chunk, step, threads)
 
@@ -136,18 +136,12 @@ class Distributions:
         constants += self._constants
         job.launch(self.count, pointers + self._by_row, (shape, *numbers), constants, plan.threads // 32, extent)
 
-    def summarize(self, temperature: torch.Tensor | float = 1.0) -> None:
-        pointer, number = split_setting(temperature)
-        self.launch_chunks(_summary_kernel, (pointer,), (number,))
+    def summarize(self, temperatures: torch.Tensor | None = None, temperature: float = 1.0) -> None:
+        self.launch_chunks(_summary_kernel, (temperatures,), (temperature,))
 
 
 def unit_stride(scores: torch.Tensor) -> torch.Tensor:
     return scores if scores.stride(-1) == 1 else scores.contiguous()
-
-
-def split_setting(setting: torch.Tensor | float) -> tuple[torch.Tensor | None, float]:
-    """The two arguments of `read_setting`."""
-    return (setting, 0.0) if isinstance(setting, torch.Tensor) else (None, float(setting))
 
 
 @triton.jit

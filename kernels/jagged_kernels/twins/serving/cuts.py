@@ -42,12 +42,14 @@ def top_k_divisor(kept: torch.Tensor, k: torch.Tensor, lengths: torch.Tensor) ->
     return kept.sum(1, keepdim=True).where((k < lengths) & ((kept > 0).sum(1, keepdim=True) >= k), 1)
 
 
-def truncate_fwd(scores: torch.Tensor, axis: Ragged | None, limit: torch.Tensor | float, mode: str) -> torch.Tensor:
+def truncate_fwd(
+    scores: torch.Tensor, axis: Ragged | None, limits: torch.Tensor | None, limit: float, mode: str
+) -> torch.Tensor:
     floor = -math.inf if mode == "logits" else 0.0
     out = scores.new_empty(scores.shape if axis is None else axis.total + 1, dtype=torch.float32)
     for batch in batches(scores, axis):
         x = at_least(batch.read(scores, floor), floor)
-        target = batch.setting(limit, torch.float32 if mode == "top_p" else torch.int64)
+        target = batch.setting(limits, limit, torch.float32 if mode == "top_p" else torch.int64)
         x = x.where(top_of(x, target) | (target >= (1 if mode == "top_p" else batch.lengths)), floor)
         if mode != "logits":
             divisor = x.sum(1, keepdim=True) if mode == "top_p" else top_k_divisor(x, target, batch.lengths)

@@ -2,18 +2,25 @@ import math
 
 import torch
 
-from jagged_kernels.operands import Filters, Ragged
+from jagged_kernels.operands import Ragged, Settings
 from jagged_kernels.twins.serving.cuts import top_k_divisor, top_of
 from jagged_kernels.twins.serving.groups import Batch, at_least, batches, locate
 
+_RESULTS = {"plain": (torch.int32,), "sample": (torch.int64,)}
+
+
+def empty_results(uniforms: torch.Tensor, mode: str) -> list[torch.Tensor]:
+    return [
+        uniforms.new_empty(uniforms.size(-1), dtype=dtype) for dtype in _RESULTS.get(mode, (torch.int32, torch.bool))
+    ]
+
 
 def _draw(
-    batch: Batch, scores: torch.Tensor, uniforms: torch.Tensor, filters: Filters, logits: bool, mode: str
+    batch: Batch, scores: torch.Tensor, uniforms: torch.Tensor, settings: Settings, logits: bool, mode: str
 ) -> tuple[torch.Tensor, torch.Tensor]:
     floor = -math.inf if logits else 0.0
     x, uniforms = at_least(batch.read(scores, floor), floor), uniforms[:, batch.rows, None].float()
-    k = batch.setting(filters.top_k, torch.int64)
-    top_p, min_p, temperature = (batch.setting(setting, torch.float32) for setting in filters[1:])
+    k, top_p, min_p, temperature = map(batch.setting, *settings, [torch.int64] + [torch.float32] * 3)
     weights, top = x, x.amax(1, keepdim=True)
     if logits:
         tempered = ((x - top) / temperature.clamp(max=1e37)).exp().where(temperature > 0, 0)
@@ -21,7 +28,7 @@ def _draw(
     if mode == "sample":
         k, uniforms = k.where(k > 0, batch.lengths), uniforms.where(temperature > 0, 0)
     mass = torch.ones_like(top)
-    if mode != "joint" and filters.uses("top_k"):
+    if mode != "joint" and settings.has_top_k:
         first_k = k.where(k > 0, batch.lengths)
         weights = weights.where(top_of(x, first_k), 0)
         mass, k = top_k_divisor(weights, first_k, batch.lengths), batch.lengths.where(k > 0, 0)
@@ -30,7 +37,7 @@ def _draw(
     mass_limit, least_weight = top_p * mass, min_p * weights.amax(1, keepdim=True)
 
     token, accepted, searching = torch.zeros_like(k), torch.zeros_like(k, dtype=torch.bool), top > floor
-    if not filters.can_reject:
+    if not settings.can_reject:
         return locate(weights, uniforms[0] * mass), searching
     for uniform in uniforms:
         if x.is_cpu and not searching.any():
@@ -46,11 +53,11 @@ def _draw(
 
 
 def draw_fwd(
-    scores: torch.Tensor, axis: Ragged | None, uniforms: torch.Tensor, filters: Filters, logits: bool, mode: str
-) -> tuple[torch.Tensor, torch.Tensor]:
-    success = scores.new_zeros(uniforms.size(1), dtype=torch.bool)
-    tokens = torch.full_like(success, -1, dtype=torch.int64) if mode == "sample" else success.int()
+    scores: torch.Tensor, axis: Ragged | None, uniforms: torch.Tensor, settings: Settings, logits: bool, mode: str
+) -> list[torch.Tensor]:
+    results = [result.fill_(-1 if mode == "sample" else 0) for result in empty_results(uniforms, mode)]
     for batch in batches(scores, axis):
-        token, accepted = _draw(batch, scores, uniforms, filters, logits, mode)
-        tokens[batch.rows], success[batch.rows] = token[:, 0].to(tokens.dtype), accepted[:, 0]
-    return tokens, success
+        found = _draw(batch, scores, torch.atleast_2d(uniforms), settings, logits, mode)
+        for result, part in zip(results, found, strict=False):
+            result[batch.rows] = part[:, 0].to(result.dtype)
+    return results

@@ -21,11 +21,11 @@ class Batch(NamedTuple):
         part = scores[..., self.places.clamp(max=scores.size(-1) - 1)].float()
         return part.where(self.places < scores.size(-1), floor).movedim(-2, 0)
 
-    def setting(self, setting: torch.Tensor | float, dtype: torch.dtype) -> torch.Tensor:
+    def setting(self, by_row: torch.Tensor | None, for_all: float, dtype: torch.dtype) -> torch.Tensor:
         """`[rows, 1]`."""
-        if isinstance(setting, torch.Tensor):
-            return setting[self.rows, None].to(dtype)
-        return torch.full_like(self.lengths, setting, dtype=dtype)
+        if by_row is not None:
+            return by_row[self.rows, None].to(dtype)
+        return torch.full_like(self.lengths, for_all, dtype=dtype)
 
 
 def batches(scores: torch.Tensor, axis: Ragged | None) -> Iterator[Batch]:
