@@ -51,5 +51,10 @@ def test_the_reference_names_every_public_function():
     assert [name for name in public if name not in reference] == []
 
 
+def test_the_serving_page_names_every_function():
+    page = text_of(ROOT / "docs" / "serving.md")
+    assert [name for name in jagged.serving.__all__ if f"`{name}`" not in page] == []
+
+
 def test_the_list_of_operators_follows_the_table_of_cases():
     assert text_of(operators_page.PAGE) == operators_page.page(), "run `python -m tests.operators_page`"
