@@ -35,6 +35,7 @@ safe_softmax = torch.ops.aten._safe_softmax  # gives 0 where every score is -inf
 attend_with_causal_bias = CausalBias._dispatch
 native_attention = torch._native_multi_head_attention
 assume = torch._check
+share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
@@ -43,39 +44,25 @@ def is_traced(tensor: torch.Tensor) -> bool:
 
 
 def is_misplaced(tensor: torch.Tensor) -> bool:
-    """Whether Inductor might hand a registered op the wrong elements to edit for this tensor, made in its graph.
+    """Whether Inductor might hand a registered op the wrong memory to edit for this tensor, made in its graph.
 
-    It takes a view's offset for 0 if that depends on a dynamic size, and before torch 2.13 adds the base's offset
-    twice. And where it drops a copy, such as `x[1].clone()`, it looks for the source at the copy's offset.
+    It may drop a copy, and edit the source. It takes a view's offset for 0 if that depends on a dynamic size, and
+    before torch 2.13 adds the base's offset twice.
     """
     if type(tensor) is not FunctionalTensor:
         return False
-    base = get_base(tensor)
-    if _may_copy_another_offset(tensor if base is None else base):
-        return True
-    if base is None:
-        return False
+    if (base := get_base(tensor)) is None:
+        return _may_be_copy(tensor)
     is_added_twice = torch.__version__ < "2.13" and base.storage_offset() != 0
-    return isinstance(tensor.storage_offset(), torch.SymInt) or bool(is_added_twice)
+    return isinstance(tensor.storage_offset(), torch.SymInt) or bool(is_added_twice) or _may_be_copy(base)
 
 
-def _may_copy_another_offset(tensor: FunctionalTensor) -> bool:
-    """Whether a chain of operators on its own sizes and strides leads here from a tensor at another offset."""
+def _may_be_copy(tensor: FunctionalTensor) -> bool:
+    """Whether the traced operator that made `tensor` had an operand of its shape."""
     mode = get_proxy_mode()
     slot = None if mode is None else get_proxy_slot(tensor.from_functional(), mode.tracer, None)
-    if slot is None:
-        return False
-    nodes, form = [slot.proxy.node], (tensor.shape, tensor.stride())
-    seen: set[torch.fx.Node] = set()
-    while nodes:
-        for source in set(nodes.pop().all_input_nodes) - seen:
-            seen.add(source)
-            value = source.meta.get("val")
-            if isinstance(value, torch.Tensor) and statically_known_true(sym_eq((value.shape, value.stride()), form)):
-                if not statically_known_true(value.storage_offset() == tensor.storage_offset()):
-                    return True
-                nodes.append(source)
-    return False
+    operands = [] if slot is None else [node.meta.get("val") for node in slot.proxy.node.all_input_nodes]
+    return any(torch.is_tensor(x) and statically_known_true(sym_eq(x.shape, tensor.shape)) for x in operands)
 
 
 def is_capturing(tensor: torch.Tensor) -> bool:

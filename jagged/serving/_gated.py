@@ -51,5 +51,7 @@ def _activate(op: str, activation: str, input: torch.Tensor, out: torch.Tensor |
             f"{op}: out must be {x.dtype} {[*input.shape[:-1], width // 2]}, but it is {out.dtype} {list(out.shape)}"
         )
     require_same_device(op, (x, target))
-    edit_in_place(op, lambda values: gated.gated_into(x, values, activation), (out,), x)
+    edit_in_place(
+        op, (out,), (x,), lambda values: gated.gated_into(x, values, activation), lambda: [gated.gated(x, activation)]
+    )
     return out

@@ -50,7 +50,14 @@ def merge_state_in_place(
         if mask.shape != own_v.shape[:1]:
             raise ValueError(f"{op}: mask needs one entry for each of {own_v.size(0)} tokens, not {list(mask.shape)}")
         require_same_device(op, (own_v, mask))
-    edit_in_place(op, lambda *own: merge_in_place(*own, other_v, other_s, mask), (v, s), v_other, s_other)
+
+    def compute() -> State:
+        new_v, new_s = merge([own_v, other_v], [own_s, other_s])
+        if mask is None:
+            return new_v, new_s
+        return new_v.where(mask[:, None, None], own_v), new_s.where(mask[:, None], own_s)
+
+    edit_in_place(op, (v, s), (v_other, s_other), lambda *own: merge_in_place(*own, other_v, other_s, mask), compute)
 
 
 @entry()

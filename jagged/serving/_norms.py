@@ -46,7 +46,13 @@ def fused_add_rmsnorm(input: torch.Tensor, residual: torch.Tensor, weight: torch
         )
     require_same_device(op, (x, other))
     eps = require_real(op, "eps", eps, positive=False)
-    edit_in_place(op, lambda *targets: norms.add_rmsnorm_(*targets, weight, eps), (input, residual), weight)
+    edit_in_place(
+        op,
+        (input, residual),
+        (weight,),
+        lambda *targets: norms.add_rmsnorm_(*targets, weight, eps),
+        lambda: norms.add_rmsnorm(x, other, weight, eps),
+    )
 
 
 def _checked(op: str, input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

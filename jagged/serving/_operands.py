@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
+import operator
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from jagged import _offsets, _torch
 from jagged._edits import mutate
 from jagged._layout import STANDARD_AXES
-from jagged._ops.library import needs_history, registered
+from jagged._ops.library import needs_history
 from jagged._tensor import JaggedTensor, unwrap, wrap_result
 from jagged._wrapper import Wrapper
 
@@ -56,9 +57,9 @@ def entry(**indptr_of: str) -> Callable[[Function], Function]:
 
 
 def _looks_like_offsets(argument: object, x: JaggedTensor) -> bool:
-    """No argument that follows an indptr is a vector of B + 1 integers."""
+    """The only vectors of integers that follow an indptr have an entry for each row."""
     is_integer = isinstance(argument, torch.Tensor) and not argument.is_floating_point()
-    return is_integer and argument.shape == x._offsets.shape  # type: ignore[attr-defined]
+    return is_integer and argument.dim() == 1 and argument.size(0) != x.size(0)  # type: ignore[attr-defined]
 
 
 def _own_offsets(x: JaggedTensor, given: torch.Tensor | None, op: str, name: str) -> torch.Tensor:
@@ -66,14 +67,14 @@ def _own_offsets(x: JaggedTensor, given: torch.Tensor | None, op: str, name: str
     if given is not None and given is not offsets:
         given = _offsets.usable(given, offsets.device, name)
         if given.shape != offsets.shape:
-            raise ValueError(f"{op}: {name} has {given.size(0)} entries for {x.size(0)} jagged rows; leave it out")
-        _offsets.require_equal(offsets, given, op)
+            raise ValueError(f"{op}: {given.size(0)} entries in the place of {name} do not fit {x.size(0)} jagged rows")
+        _offsets.require_equal(offsets, given, f"{op}, comparing the jagged rows with the {name} beside them")
     return offsets
 
 
 def values_of(x: torch.Tensor, op: str, name: str, dtypes: Collection[torch.dtype] | None = None) -> torch.Tensor:
     """A plain tensor as it is, or the values `[total, *F]` of a jagged `[B, j, *F]`, with their history, to read."""
-    if isinstance(x, Wrapper):
+    if isinstance(x, JaggedTensor):
         if type(x) is not JaggedTensor or x._layout.axes != STANDARD_AXES:
             raise ValueError(
                 f"{op}: a jagged {name} must be [B, j, ...], with its batch axis and its one ragged axis first, "
@@ -84,8 +85,8 @@ def values_of(x: torch.Tensor, op: str, name: str, dtypes: Collection[torch.dtyp
 
 
 def dense(x: torch.Tensor, op: str, name: str, dtypes: Collection[torch.dtype] | None = None) -> torch.Tensor:
-    """`x`, if it is a plain tensor of one of these dtypes."""
-    if not isinstance(x, torch.Tensor) or isinstance(x, Wrapper):
+    """`x`, if it is a plain tensor of one of these dtypes. Folded values count, and fold their own results."""
+    if not isinstance(x, torch.Tensor) or isinstance(x, JaggedTensor):
         raise TypeError(f"{op}: {name} must be a plain tensor, not {type(x).__name__}")
     if dtypes is not None and x.dtype not in dtypes:
         allowed = ", ".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes))
@@ -108,31 +109,33 @@ def like(x: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return wrap_result(values, x._layout) if isinstance(x, JaggedTensor) else values
 
 
-def edit_in_place(op: str, edit: Function, targets: tuple[torch.Tensor, ...], *sources: torch.Tensor) -> None:
-    """Call `edit` on the targets' plain values, and count the edit as torch would. It has no gradient."""
+def edit_in_place(
+    op: str,
+    targets: tuple[torch.Tensor, ...],
+    sources: tuple[torch.Tensor, ...],
+    edit: Function,
+    compute: Callable[[], Sequence[torch.Tensor]] | None = None,
+) -> None:
+    """Call `edit` on the targets' plain values, and count the edit as torch would. It has no gradient.
+
+    Two kinds of target are instead given the new values that `compute` returns. A linked slice must write each edit
+    back before the next begins. And Inductor, which drops copies such as `x[1].clone()`, then hands an operator that
+    edits the wrong memory.
+    """
     if needs_history(*targets, *sources):
         raise RuntimeError(
             f"{op} writes in place and has no gradient, but an operand requires one; "
             "call it under torch.no_grad(), or use an out-of-place operator"
         )
-    _edit(edit, targets)
-
-
-@registered("opaque_copy(Tensor x) -> Tensor", torch.empty_like)
-def _opaque_copy(x: torch.Tensor) -> torch.Tensor:
-    """Inductor would drop a `clone`, and lose the view's offset again."""
-    return x.clone()
-
-
-def _edit(edit: Function, targets: tuple[torch.Tensor, ...], *plain: torch.Tensor) -> None:
-    if len(plain) == len(targets):
-        edited = [_opaque_copy(target) if _torch.is_misplaced(target) else target for target in plain]
-        edit(*edited)
-        for target, result in zip(plain, edited, strict=True):
-            if result is not target:
+    plain = [Wrapper._plain(target) for target in targets]
+    if compute and (_torch.is_traced(plain[0]) or any(getattr(target, "_origin", None) for target in targets)):
+        for target, result in zip(targets, compute(), strict=True):
+            if isinstance(target, JaggedTensor):
+                mutate(target, operator.methodcaller("copy_", result))
+            else:
                 target.copy_(result)
-        torch.autograd.graph.increment_version(plain)
-    elif isinstance(target := targets[len(plain)], JaggedTensor):
-        mutate(target, lambda values: _edit(edit, targets, *plain, values))
-    else:
-        _edit(edit, targets, *plain, target)
+        return
+    if not torch.is_inference_mode_enabled() and any(target.is_inference() for target in targets):
+        raise RuntimeError(f"{op} writes in place, which an inference tensor allows only in inference mode")
+    edit(*plain)
+    torch.autograd.graph.increment_version((*plain, *[target for target in targets if isinstance(target, Wrapper)]))

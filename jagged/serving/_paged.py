@@ -5,7 +5,7 @@ import torch
 from jagged import _torch
 from jagged._arguments import require_same_device
 from jagged._ops.library import FLOAT_DTYPES
-from jagged._ops.serving.paged import OP, append
+from jagged._ops.serving.paged import OP, append, opaque_copy
 from jagged.serving._checks import count_segments, index_vector
 from jagged.serving._operands import dense, edit_in_place, entry, require_same_rows, values_of
 
@@ -62,10 +62,15 @@ def append_paged_kv_cache(
     )
     require_same_device(OP, (key, value, append_indptr, *table, *caches))
 
-    def edit(cache: torch.Tensor, v_cache: torch.Tensor | None = None) -> None:
-        append(key, value, append_indptr, *table, kv_layout == "HND", cache, v_cache)
+    def edit(*targets: torch.Tensor) -> None:
+        edited = [opaque_copy(cache) if _torch.is_misplaced(cache) else cache for cache in targets]
+        append(key, value, append_indptr, *table, kv_layout == "HND", *(*edited, None)[:2])
+        for cache, result in zip(targets, edited, strict=True):
+            if result is not cache:
+                cache.copy_(result)
 
-    edit_in_place(OP, edit, tuple(map(_with_fixed_offset, caches)), key, value)
+    # A new cache for each call would cost too much, so even a compiled graph edits this one where it can.
+    edit_in_place(OP, tuple(map(_with_fixed_offset, caches)), (key, value), edit)
 
 
 def _with_fixed_offset(cache: torch.Tensor) -> torch.Tensor:

@@ -156,8 +156,8 @@ def _rotate(
     interleave: bool,
     spectrum: Spectrum,
 ) -> None:
-    _checked(op, q, k, indptr, offsets, interleave)
-    edit_in_place(op, lambda *values: rope.rope_(*values, indptr, offsets, bool(interleave), spectrum, op), (q, k))
+    values, settings = _checked(op, q, k, indptr, offsets, interleave), (indptr, offsets, bool(interleave), spectrum)
+    edit_in_place(op, (q, k), (), lambda *own: rope.rope_(*own, *settings, op), lambda: rope.rope(*values, *settings))
 
 
 def _checked(

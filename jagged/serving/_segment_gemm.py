@@ -3,7 +3,7 @@
 import torch
 
 from jagged import _offsets
-from jagged._arguments import require_same_device
+from jagged._arguments import require_same_device, require_size
 from jagged._ops.library import FLOAT_DTYPES
 from jagged._ops.serving.segments import require_segments, segment_product
 from jagged._tensor import JaggedTensor
@@ -51,7 +51,9 @@ class SegmentGEMMWrapper:
         >>> SegmentGEMMWrapper().forward(x, weights, 2, False, weight_indices=torch.tensor([1, 0])).tolist()
         [[[100.0], [200.0]], [[30.0]]]
         """
-        return segment_gemm(x, weights, batch_size, weight_column_major, seg_lens, seg_indptr, weight_indices)
+        return segment_gemm(
+            x, weights, batch_size, weight_column_major, seg_lens, seg_indptr=seg_indptr, weight_indices=weight_indices
+        )
 
 
 @entry(x="seg_indptr")
@@ -70,11 +72,11 @@ def segment_gemm(
     if max_len is not None and (seg_lens is not None or batch_size != x.size(0)):
         raise ValueError(f"{_OP}: a jagged x of {x.size(0)} rows takes that batch_size, and no seg_lens")
     matrices = _checked_weights(weights, values, weight_column_major)
-    indptr = _checked_indptr(seg_lens, seg_indptr, batch_size, values.size(0))
+    indptr = _checked_indptr(seg_lens, seg_indptr, require_size(batch_size, "batch_size"), values.size(0))
     index = _checked_index(weight_indices, batch_size, weights.size(0))
     require_same_device(_OP, (values, weights, indptr, indptr if index is None else index))
     if batch_size == 0:
-        return like(x, values.new_zeros(values.size(0), matrices.size(2)))
+        return like(x, values[:, :0] @ matrices[:, :0].sum(0))  # zeros, with gradients
     return like(
         x, segment_product(values, matrices[:batch_size] if index is None else matrices, indptr, index, max_len)
     )

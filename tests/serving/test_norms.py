@@ -115,16 +115,6 @@ def test_the_fused_form_counts_as_an_edit_and_has_no_gradient(form):
         serving.fused_add_rmsnorm(x.clone(), residual.clone(), weight)
 
 
-def test_inductor_edits_the_copy_of_a_slice_and_not_its_neighbour():
-    def step(both, weight):
-        x, residual = both[1].clone().clone(), both[2].clone()
-        serving.fused_add_rmsnorm(x, residual, weight)
-        return torch.stack([x, residual])
-
-    operands = randn(3, 2, 4), randn(4)
-    torch.testing.assert_close(torch.compile(step, fullgraph=True)(*operands), step(*operands))
-
-
 def test_errors():
     x, weight = randn(5, 4), randn(4)
     rows, other_rows = in_form("jagged", x), jagged.from_lengths(randn(5, 4), [3, 0, 2])

@@ -211,6 +211,7 @@ def test_inductor_edits_a_layer_of_dynamic_size_where_it_lies(is_split, start):
     @torch.compile(fullgraph=True, dynamic=True)
     def step(key, value, append_indptr, layers, *table):
         cache = layers[1].unbind(1) if is_split else layers[1]
+        append_paged_kv_cache(value, key, append_indptr, cache, *table)
         append_paged_kv_cache(key, value, append_indptr, cache, *table)
 
     layers = zeros(3, 4, 2, 2, 1, 1)

@@ -35,8 +35,7 @@ def _merge_backward(
 def merge_in_place(
     v: torch.Tensor, s: torch.Tensor, v_other: torch.Tensor, s_other: torch.Tensor, mask: torch.Tensor | None
 ) -> None:
-    require_apart("merge_state_in_place", {"v": v}, {"v_other": v_other})
-    require_apart("merge_state_in_place", {"s": s}, {"s_other": s_other})
+    require_apart("merge_state_in_place", {"v": v, "s": s}, {"v_other": v_other, "s_other": s_other})
     launchers_for(v).merge_fwd([v, v_other], [s, s_other], None, mask if mask is None else mask.contiguous(), (v, s))
 
 

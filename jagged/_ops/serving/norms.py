@@ -1,4 +1,4 @@
-"""RMS normalisation of `x [..., d]`, alone or in place after adding a residual."""
+"""RMS normalisation of `x [..., d]`, alone or after adding a residual."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from jagged_kernels import twins
 @registered("rmsnorm(Tensor x, Tensor weight, float eps) -> Tensor", lambda x, weight, eps: x.new_empty(x.shape))
 def _rmsnorm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
-    launchers_for(x).rmsnorm_fwd(x, weight, None, out, eps)
+    launchers_for(x).rmsnorm_fwd(x, weight, None, out, None, eps)
     return out
 
 
@@ -27,10 +27,22 @@ def _rmsnorm_backward(
     return launchers_for(x).rmsnorm_bwd(grad, x, weight, eps)
 
 
+@registered(
+    "add_rmsnorm(Tensor x, Tensor residual, Tensor weight, float eps) -> (Tensor, Tensor)",
+    lambda x, *_: (x.new_empty(x.shape), x.new_empty(x.shape)),
+)
+def add_rmsnorm(
+    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    out, total = x.new_empty(x.shape), x.new_empty(x.shape)
+    launchers_for(x).rmsnorm_fwd(x, weight, residual, out, total, eps)
+    return out, total
+
+
 @registered("add_rmsnorm_(Tensor(a!) x, Tensor(b!) residual, Tensor weight, float eps) -> ()", lambda *_: None)
 def add_rmsnorm_(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float) -> None:
     require_apart("fused_add_rmsnorm", {"input": x, "residual": residual}, {"weight": weight})
-    launchers_for(x).rmsnorm_fwd(x, weight, residual, x, eps)
+    launchers_for(x).rmsnorm_fwd(x, weight, residual, x, residual, eps)
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -9,11 +9,11 @@ Geometry = tuple[torch.Size, tuple[int, ...]]
 
 
 def require_apart(op: str, targets: dict[str, torch.Tensor], sources: dict[str, torch.Tensor]) -> None:
-    """No target shares an element with itself or with another operand. All are plain tensors of one dtype.
+    """No target shares an element with itself or with another operand of its dtype. All are plain tensors.
 
     Slices of one buffer pass if they only interleave, as the queries and keys of a fused projection do.
     """
-    seen: list[tuple[str, int, int, Geometry]] = []
+    seen: list[tuple[str, torch.dtype, int, int, Geometry]] = []
     for name, tensor in itertools.chain(targets.items(), sources.items()):
         geometry, start, itemsize = (tensor.shape, tensor.stride()), tensor.data_ptr(), tensor.itemsize
         span, is_nested = _span(geometry)
@@ -23,11 +23,11 @@ def require_apart(op: str, targets: dict[str, torch.Tensor], sources: dict[str, 
                 f"{list(tensor.shape)} and strides {list(tensor.stride())}; clone() it first"
             )
         stop = start + span * itemsize
-        for other, other_start, other_stop, other_geometry in seen[: len(targets)]:
-            is_near = max(start, other_start) < min(stop, other_stop) and not tensor.is_meta
+        for other, dtype, other_start, other_stop, other_geometry in seen[: len(targets)]:
+            is_near = max(start, other_start) < min(stop, other_stop) and dtype is tensor.dtype and not tensor.is_meta
             if is_near and _meet(other_geometry, geometry, (start - other_start) // itemsize):
                 raise ValueError(f"{op}: {other} is written in place, so it must not overlap {name}; clone() one")
-        seen.append((name, start, stop, geometry))
+        seen.append((name, tensor.dtype, start, stop, geometry))
 
 
 @functools.lru_cache(maxsize=4096)

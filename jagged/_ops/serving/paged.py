@@ -2,6 +2,7 @@
 
 import torch
 
+from jagged import _torch
 from jagged._backend import launchers_for
 from jagged._ops.library import registered
 from jagged._ops.serving.overlap import require_apart
@@ -9,6 +10,12 @@ from jagged._ops.serving.segments import require_segments
 from jagged_kernels.twins.serving.paged import PageTable
 
 OP = "append_paged_kv_cache"
+
+
+@registered("opaque_copy(Tensor x) -> Tensor", torch.empty_like)
+def opaque_copy(x: torch.Tensor) -> torch.Tensor:
+    """A `clone` that Inductor cannot drop."""
+    return x.clone()
 
 
 @registered(
@@ -35,6 +42,9 @@ def append(
         cache, v_cache = cache.transpose(-3, -2), v_cache if v_cache is None else v_cache.transpose(-3, -2)
     k_cache, v_cache = cache.unbind(1) if v_cache is None else (cache, v_cache)
 
+    key, value = (
+        x.clone() if _torch.share_storage(x, k_cache) or _torch.share_storage(x, v_cache) else x for x in (key, value)
+    )
     table = PageTable(kv_indices.contiguous(), kv_indptr.contiguous(), kv_last_page_len.contiguous())
     require_segments(OP, "append_indptr", append_indptr, key.size(0))
     require_segments(OP, "kv_indptr", kv_indptr, kv_indices.size(0))

@@ -34,12 +34,13 @@ def plan_forward(width: int, itemsize: int, settings: tuning.Tuning) -> Share:
 
 
 @functools.cache
-def plan_backward(width: int, itemsize: int, settings: tuning.Tuning) -> Share:
+def plan_backward(width: int, itemsize: int, shared_memory: int, settings: tuning.Tuning) -> Share:
     """For one program on each multiprocessor, with up to 96 KiB on its way to shared memory. Swept on an H100."""
     usual = 32 * settings.tile_packets // itemsize
     columns = power_of_two(width, 64 * settings.tile_packets // max(itemsize, 4))
     tile = max(columns, usual)
-    return Share(tile // columns, columns, width <= columns, power_of_two(tile // 128, 16), 4 if tile == usual else 2)
+    stages = 4 if tile == usual and shared_memory >= 128 << 10 else 2
+    return Share(tile // columns, columns, width <= columns, power_of_two(tile // 128, 16), stages)
 
 
 @triton.jit
@@ -55,18 +56,20 @@ def _rmsnorm_fwd_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     residual_ptr: tl.tensor,
+    total_ptr: tl.tensor,
     out_ptr: tl.tensor,
     count: tl.tensor,
     shape: tl.tuple,
     x_strides: tl.tuple,
     residual_strides: tl.tuple,
+    total_strides: tl.tuple,
     out_strides: tl.tuple,
     eps: tl.tensor,
     WIDE: tl.constexpr,
     FORM: tl.constexpr,
     SHARE: tl.constexpr,
 ) -> None:
-    """`x [..., width]`, plus `residual` if there is one, to `out`, which may be `x`. The sum replaces `residual`.
+    """`x [..., width]`, plus `residual` if there is one, to `out`, and the sum to `total`. They may be the inputs.
 
     A program owns a few of the `count` lines. It computes in WIDE and rounds only to store. Deterministic.
     """
@@ -93,7 +96,7 @@ def _rmsnorm_fwd_kernel(
         z = load_lines(x_ptr, line, column, mask, shape, x_strides, FORM).to(WIDE)
         if residual_ptr is not None:
             z += load_lines(residual_ptr, line, column, mask, shape, residual_strides, FORM).to(WIDE)
-            store_lines(residual_ptr, line, column, mask, z, shape, residual_strides, FORM)
+            store_lines(total_ptr, line, column, mask, z, shape, total_strides, FORM)
         if SHARE.is_whole:
             scale = _inverse_rms(tl.sum(z * z, 1, keep_dims=True), width, eps)
         store_lines(out_ptr, line, column, mask, z * scale * weight, shape, out_strides, FORM)
@@ -181,17 +184,22 @@ def _rmsnorm_bwd_kernel(
 
 
 def rmsnorm_fwd(
-    x: torch.Tensor, weight: torch.Tensor, residual: torch.Tensor | None, out: torch.Tensor, eps: float
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    residual: torch.Tensor | None,
+    out: torch.Tensor,
+    total: torch.Tensor | None,
+    eps: float,
 ) -> None:
-    """Write the norm of `x + residual` to `out`, which may be `x`, and the sum itself to `residual`."""
+    """Write the norm of `x + residual` to `out`, which may be `x`, and the sum to `total`, which may be `residual`."""
     if not x.numel():
         return
     shape = tuple(x.shape)
-    width, strides = shape[-1], (x.stride(), (x if residual is None else residual).stride(), out.stride())
+    width, strides = shape[-1], [(x if each is None else each).stride() for each in (x, residual, total, out)]
     count, share = x.numel() // width, plan_forward(width, x.itemsize, tuning.active)
     _rmsnorm_fwd_kernel.launch(
         ceil_div(count, share.lines),
-        (x, weight.contiguous(), residual, out),
+        (x, weight.contiguous(), residual, total, out),
         (count, shape, *strides, eps),
         (compute_type(x.dtype), form_of(width, x.itemsize, *strides), share),
         share.warps,
@@ -208,7 +216,8 @@ def rmsnorm_bwd(
         return x_grad, weight.new_zeros(weight.shape)
     grad, weight, shape = dense_lines(grad), weight.contiguous(), tuple(x.shape)
     width, strides, wide = shape[-1], (grad.stride(), x.stride()), torch.promote_types(x.dtype, torch.float32)
-    count, share = x.numel() // width, plan_backward(width, x.itemsize, tuning.active)
+    device = describe_device(x.get_device())
+    count, share = x.numel() // width, plan_backward(width, x.itemsize, device.shared_memory, tuning.active)
     form, extent = form_of(width, x.itemsize, *strides), extent_of(grad, x)
 
     sums = None
@@ -217,8 +226,8 @@ def rmsnorm_bwd(
         _rmsnorm_sums_kernel.launch(
             count, (grad, x, weight, sums), (shape, *strides), (form, share.columns), share.warps, extent
         )
-    blocks, processors = ceil_div(width, share.columns), describe_device(x.get_device()).processors
-    groups = min(max(processors // blocks, 1), ceil_div(count, share.lines))
+    blocks = ceil_div(width, share.columns)
+    groups = min(max(device.processors // blocks, 1), ceil_div(count, share.lines))
     partials = x.new_empty((groups, width), dtype=wide)
     _rmsnorm_bwd_kernel.launch(
         blocks * groups,

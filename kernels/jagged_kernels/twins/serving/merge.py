@@ -26,7 +26,8 @@ class _States:
     """States in one tensor, with weights that add up to 1 for each token, and zeros for the v of empty ones."""
 
     def __init__(self, v: Sequence[torch.Tensor], s: Sequence[torch.Tensor], offsets: torch.Tensor | None) -> None:
-        self.dim, values, scores = (0, torch.stack(list(v)), torch.stack(list(s))) if len(v) == 2 else (1, v[0], s[0])
+        v = [part.to(s[0].dtype) for part in v]
+        self.dim, values, scores = (0, torch.stack(v), torch.stack(list(s))) if len(v) == 2 else (1, v[0], s[0])
         self.owner, self.tokens = None, 0 if offsets is None else offsets.size(0) - 1
         if offsets is None:
             top = scores.detach().amax(self.dim)
@@ -37,7 +38,7 @@ class _States:
         weight = (scores - self.spread(top.masked_fill(top == -math.inf, 0))).exp2()
         total = self.sum(weight)
         self.is_empty = scores == -math.inf
-        self.v = values.to(scores.dtype).masked_fill(self.is_empty[..., None], 0)
+        self.v = values.masked_fill(self.is_empty[..., None], 0)
         self.weight = weight / self.spread(total.masked_fill(total == 0, 1))
         self.merged_s = top + total.log2()
 

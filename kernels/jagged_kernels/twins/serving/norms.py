@@ -9,12 +9,17 @@ def _inverse_rms(x: torch.Tensor, eps: float) -> torch.Tensor:
 
 
 def rmsnorm_fwd(
-    x: torch.Tensor, weight: torch.Tensor, residual: torch.Tensor | None, out: torch.Tensor, eps: float
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    residual: torch.Tensor | None,
+    out: torch.Tensor,
+    total: torch.Tensor | None,
+    eps: float,
 ) -> None:
     z = x.to(torch.promote_types(x.dtype, torch.float32))
-    if residual is not None:
+    if residual is not None and total is not None:
         z = z + residual
-        residual.copy_(z)
+        total.copy_(z)
     out.copy_(z * _inverse_rms(z, eps) * weight)
 
 

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from jagged_kernels.twins.serving.segments import find_segments
+
 
 class Spectrum(NamedTuple):
     """With `f = theta^(-2j / size)`, pair j turns by `f * lerp(slow, fast, clamp(f * slope - shift, 0, 1))` a token."""
@@ -21,9 +23,8 @@ class Spectrum(NamedTuple):
 
 def _positions(indptr: torch.Tensor, starts: torch.Tensor, total: int) -> torch.Tensor:
     """0 outside every row."""
-    token, indptr = torch.arange(total, device=indptr.device), indptr.long().contiguous()
-    row = (torch.searchsorted(indptr, token, right=True) - 1).clamp(0, starts.size(0) - 1)
-    return torch.where((indptr[row] <= token) & (token < indptr[row + 1]), token - indptr[row] + starts[row], 0)
+    row, is_inside = find_segments(indptr, total)
+    return torch.where(is_inside, torch.arange(total, device=indptr.device) - indptr[row] + starts[row], 0)
 
 
 def rope_fwd(
