@@ -1,6 +1,5 @@
 """The checks that the samplers share: of a batch of distributions, of uniforms and of settings."""
 
-import math
 import numbers
 import operator
 from typing import NamedTuple, TypeAlias
@@ -9,21 +8,12 @@ import torch
 
 from jagged._arguments import require_same_device
 from jagged._ops.library import ARITHMETIC_DTYPES, FLOAT_DTYPES
+from jagged._ops.serving.sampling import valid_number
 from jagged._tensor import JaggedTensor
 from jagged.serving._operands import dense, values_of
 from jagged_kernels.operands import LONGEST_DISTRIBUTION
 
 Setting: TypeAlias = torch.Tensor | float
-
-_FLOAT32 = torch.finfo(torch.float32)
-
-# For a number: what it must be, and the range that it is then clamped to, since kernels round it to 32 bits.
-_VALID = {
-    "top_k": ("at least 1", lambda k: k >= 1, 1, LONGEST_DISTRIBUTION),
-    "top_p": ("above 0", lambda p: p > 0, _FLOAT32.tiny, 1),
-    "min_p": ("from 0 to 1", lambda p: 0 <= p <= 1, 0, 1),
-    "temperature": ("finite and at least 0", lambda t: 0 <= t < math.inf, 0, _FLOAT32.max),
-}
 
 
 class Distributions(NamedTuple):
@@ -48,20 +38,18 @@ class Distributions(NamedTuple):
         return _without_history(given)
 
     def setting(self, given: Setting, op: str, name: str) -> tuple[torch.Tensor | None, float]:
-        """A tensor `[B]`, whose contents are not read; or else a valid number."""
+        """A tensor `[B]`, whose contents are not read, or a scalar on the CPU; or else a valid number."""
         if isinstance(given, torch.Tensor):
             dense(given, op, name, ARITHMETIC_DTYPES)
             if given.dim() and given.shape != (self.rows,):
                 raise ValueError(
                     f"{op}: {name} must be a number or [{self.rows}], but its shape is {list(given.shape)}"
                 )
-            require_same_device(op, (self.scores, given))
-            return _without_history(given if given.dim() else given.expand(self.rows)), 0.0
-        expected, is_valid, least, most = _VALID[name]
-        number = _number(given, op, name)
-        if not is_valid(number):
-            raise ValueError(f"{op}: {name} must be {expected}, but it is {given}")
-        return None, float(min(max(number, least), most))
+            if given.dim() or not given.is_cpu:
+                require_same_device(op, (self.scores, given))
+                given = given if given.dim() else given.expand(self.rows)
+            return _without_history(given), 0.0
+        return None, valid_number(_number(given, op, name), op, name)
 
 
 def _number(given: float, op: str, name: str) -> float:
@@ -87,6 +75,6 @@ def distributions(x: torch.Tensor, op: str, name: str) -> Distributions:
 
 
 def of_length(scores: torch.Tensor, offsets: torch.Tensor | None, max_len: int, op: str) -> Distributions:
-    if max_len > LONGEST_DISTRIBUTION:
+    if max_len > LONGEST_DISTRIBUTION and scores.size(-1) > LONGEST_DISTRIBUTION:
         raise ValueError(f"{op}: a distribution may have {LONGEST_DISTRIBUTION:,} entries, but these have {max_len:,}")
     return Distributions(_without_history(scores), offsets, max_len)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from jagged._ops.serving.sampling import draw
+from jagged._ops.serving.sampling import SETTINGS, draw
 from jagged.serving._distributions import Distributions, Setting, distributions
 from jagged.serving._operands import entry
 from jagged_kernels.operands import LONGEST_DISTRIBUTION, Settings
@@ -12,13 +12,13 @@ from jagged_kernels.operands import LONGEST_DISTRIBUTION, Settings
 # A rejection leaves a uniform share of the mass, and the likeliest token is always allowed. So even for the longest
 # and flattest row, the chance to use up this many rounds is below 1e-16.
 _ROUNDS = 64
-_NAMES, _NEUTRAL = ("top_k", "top_p", "min_p", "temperature"), (float(LONGEST_DISTRIBUTION), 1.0, 0.0, 1.0)
+_NEUTRAL = float(LONGEST_DISTRIBUTION), 1.0, 0.0, 1.0  # the settings that change nothing
 
 
 def _settings(op: str, rows: Distributions, **given: Setting) -> Settings:
-    settings = Settings([None] * len(_NAMES), list(_NEUTRAL))
+    settings = Settings([None] * len(SETTINGS), list(_NEUTRAL))
     for name, setting in given.items():
-        place = _NAMES.index(name)
+        place = SETTINGS.index(name)
         settings.by_row[place], settings.for_all[place] = rows.setting(setting, op, name)
     return settings
 

@@ -37,8 +37,8 @@ def assert_follows(tokens, expected):
 
 @pytest.fixture
 def draws(backend):
-    """The interpreter takes milliseconds for a row. It also meets the same uniforms as the twin, token for token."""
-    return 60 if backend == "triton" and DEVICE == "cpu" else 50_000
+    """The interpreter takes milliseconds for a row, so its kernels are mainly judged token for token."""
+    return 30 if backend == "triton" and DEVICE == "cpu" else 50_000
 
 
 @pytest.mark.parametrize(
@@ -94,6 +94,46 @@ def test_any_logits_and_any_tensor_of_settings_give_a_token_in_the_top_k(backend
             assert token == (kept.index(max(kept)) if row else -1)
         else:
             assert kept[token] > -math.inf
+
+
+@pytest.mark.parametrize("form", ["dense", "jagged"])
+@pytest.mark.parametrize("names", ["temperature", "temperature top_k top_p min_p", "top_p"])
+def test_sample_token_for_token(backend, form, names):
+    """Rows of many groups; among them flat ones that take many rounds, and ones with fewer than k finite logits."""
+    settings = {
+        "temperature": [0.3, 0.7, 1, 2, 5, 1e4, 1.5, 3],
+        "top_k": [0, 9, 50, -1, 20, 0, 30, 200],
+        "top_p": [0.9, 0.6, 1, 0.8, 0.97, 0.001, 0.7, 1e-4],
+        "min_p": [0, 0.1, 0.02, 0, 0.5, 0, 0, 0],
+    }
+    settings = {name: settings[name] for name in names.split()}
+    logits = 2 * torch.randn(8, 100) * torch.tensor([1] * 5 + [0.01, 1, 0.01])[:, None]
+    logits[6, 8:] = -math.inf
+    rows = [row[: 100 - 7 * index * (form == "jagged")] for index, row in enumerate(logits.tolist())]
+    ours, theirs = (torch.Generator(DEVICE).manual_seed(5) for _ in range(2))
+    with kernels_under(oracle.TINY_GROUPS):
+        arguments = {name: tensor(values) for name, values in settings.items()}
+        found = serving.sample(oracle.as_tensor(rows, form), **arguments, generator=ours)
+
+    uniforms = torch.rand(1 if names == "temperature" else 64, 8, generator=theirs, device=DEVICE).t().tolist()
+    for index, row in enumerate(rows):
+        own = {name: values[index] for name, values in settings.items()}
+        probs = tempered(row, own.pop("temperature", 1), own.pop("top_k", 0)).tolist()
+        assert oracle.reject(probs, uniforms[index], **own) == (found[index], True)
+
+
+def test_sample_has_rounds_enough_for_the_top_of_a_flat_row():
+    logits = torch.linspace(0, 0.01, 1000, device=DEVICE).expand(200, -1)
+    assert serving.sample(logits, top_p=1e-6).tolist() == [999] * 200
+
+
+def test_a_uniform_of_zero_does_not_reach_a_banned_token(backend, monkeypatch):
+    monkeypatch.setattr(torch, "rand", torch.zeros)
+    assert serving.sample(tensor([[-80.0, 0.0]])).tolist() == [1]
+
+
+def test_the_least_temperature_still_draws_among_ties(backend):
+    assert set(serving.sample(tensor([[1.0, 3, 2, 3]] * 12), temperature=1e-40).tolist()) == {1, 3}
 
 
 def test_each_row_has_its_own_settings(backend):

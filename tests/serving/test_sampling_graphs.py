@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -57,6 +58,13 @@ def test_a_compiled_sample_draws_afresh_and_takes_a_generator():
     ours, theirs = (torch.Generator(DEVICE).manual_seed(1) for _ in range(2))
     for _ in range(2):
         assert compiled(logits, ours).tolist() == serving.sample(logits, generator=theirs).tolist()
+
+
+def test_numpy_scalars_are_numbers_in_a_compiled_graph_too():
+    compiled = torch.compile(lambda x, k: serving.top_k_mask_logits(x, k), fullgraph=True, backend="aot_eager")
+    assert compiled(tensor([[1.0, 2.0]]), np.int64(1)).tolist() == [[-math.inf, 2]]
+    with pytest.raises(ValueError, match="top_k must be at least 1, but it is 0"):
+        compiled(tensor([[1.0, 2.0]]), np.int64(0))
 
 
 def test_registered_ops_match_their_schemas_and_fakes(backend):

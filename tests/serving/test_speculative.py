@@ -26,6 +26,11 @@ def test_ids_out_of_range_are_rejected_and_equal_distributions_fall_back_to_the_
     assert found.tolist() == [[1, -1, -1], [0, 0, -1], [1, -1, -1]]
 
 
+def test_a_target_of_zero_always_rejects(backend):
+    chain = tensor([[[-1.0, 0.5]]]), tensor([[0]]), tensor([[0.5, 0.0]]), tensor([[[0.0, 1.0]] * 2])
+    assert chain_speculative_sampling(*chain).tolist() == [[1, -1]]
+
+
 def test_a_chain_longer_than_a_tile(backend):
     target, ids = torch.full((2, 71, 2), 0.5, device=DEVICE), torch.ones(2, 70, dtype=torch.int32, device=DEVICE)
     ids[0, 66] = -1

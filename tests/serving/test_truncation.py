@@ -39,6 +39,28 @@ def test_the_choice_is_exact_whatever_eps_says(backend):
     assert serving.top_k_mask_logits(large, 1).isfinite().tolist() == [[False, True, False, False]]
 
 
+def test_a_row_with_fewer_than_k_positive_entries_is_not_renormalised(backend):
+    probs, uniforms = tensor([[0.25, 0, 0.25, 0, 0]] * 2), tensor([[0.375] * 2])
+    assert serving.top_k_renorm_prob(probs, tensor([3, 2]))[:, 0].tolist() == [0.25, 0.5]
+    assert serving.top_k_top_p_sampling_from_probs(probs, uniforms, tensor([3, 2]), 1)[0].tolist() == [2, 0]
+
+
+def test_cuts_between_adjacent_floats_in_every_group(backend):
+    steps = torch.arange(128, device=DEVICE, dtype=torch.int32) % 4
+    x = (torch.full((128,), 2.0**-7, device=DEVICE).view(torch.int32) + steps * tensor([[1], [2], [5]])).int()
+    with kernels_under(oracle.TINY_GROUPS):
+        for count in (32, 33, 64, 97):
+            kept = serving.top_k_mask_logits(x.view(torch.float32), count).isfinite()
+            assert torch.equal(kept, (steps > 3 - count / 32).expand(3, -1))
+
+
+def test_unusual_settings_and_infinite_probabilities(backend):
+    probs = tensor([P] * 3)
+    assert_rows(serving.top_k_renorm_prob(probs, tensor([math.inf, 1.5, math.nan])), probs, [P, [0, 1, 0, 0], [0] * 4])
+    found = serving.top_p_renorm_prob(tensor([[math.inf, 0.5]]), torch.tensor(0.5))
+    assert found.isnan().tolist() == [[True, False]]
+
+
 def test_results_have_no_history_and_no_rows_is_fine(backend):
     x = oracle.as_tensor([P, []], "jagged").requires_grad_()
     found = serving.top_k_renorm_prob(x, tensor(1))

@@ -1,11 +1,42 @@
 """The samplers, on `scores [B, V]`, or on `[total]` with offsets. None of them has a gradient."""
 
+import math
+
 import torch
 
 from jagged._backend import launchers_for
 from jagged._ops.library import ragged, registered
-from jagged_kernels.operands import Ragged, Settings
+from jagged_kernels.operands import LONGEST_DISTRIBUTION, Ragged, Settings
 from jagged_kernels.twins.serving.draw import empty_results
+
+_FLOAT32 = torch.finfo(torch.float32)
+
+# For a number: what it must be, and the range that it is then clamped to, since kernels round it to 32 bits.
+_VALID = {
+    "top_k": ("at least 1", lambda k: k >= 1, 1, LONGEST_DISTRIBUTION),
+    "top_p": ("above 0", lambda p: p > 0, _FLOAT32.tiny, 1),
+    "min_p": ("from 0 to 1", lambda p: 0 <= p <= 1, 0, 1),
+    "temperature": ("finite and at least 0", lambda t: 0 <= t < math.inf, 0, _FLOAT32.max),
+}
+SETTINGS = tuple(_VALID)
+
+
+def valid_number(number: float, op: str, name: str) -> float:
+    expected, is_valid, least, most = _VALID[name]
+    if not is_valid(number):
+        raise ValueError(f"{op}: {name} must be {expected}, but it is {number}")
+    return float(min(max(number, least), most))
+
+
+def _resolved(by_row: torch.Tensor | None, for_all: float, name: str) -> tuple[torch.Tensor | None, float]:
+    """A scalar tensor is on the CPU, and so a number. It is how a NumPy scalar comes through a compiled graph."""
+    if by_row is None:
+        return None, for_all
+    if by_row.dim() == 0:
+        return None, valid_number(by_row.item(), "jagged.serving", name)
+    if name == "top_k" and by_row.is_floating_point():  # a cast that overflows differs between devices
+        return by_row.float().nan_to_num(0).clamp_(0, LONGEST_DISTRIBUTION).int(), for_all
+    return by_row.contiguous(), for_all
 
 
 def _axis(scores: torch.Tensor, offsets: torch.Tensor | None, max_len: int) -> Ragged | None:
@@ -27,7 +58,10 @@ def draw(
     logits: bool,
     mode: str,
 ) -> list[torch.Tensor]:
-    settings = Settings([each if each is None else each.contiguous() for each in by_row], for_all)
+    settings = Settings(list(by_row), list(for_all))
+    for place, each in enumerate(by_row):
+        if each is not None:
+            settings.by_row[place], settings.for_all[place] = _resolved(each, for_all[place], SETTINGS[place])
     return launchers_for(scores).draw_fwd(scores, _axis(scores, offsets, max_len), uniforms, settings, logits, mode)
 
 
@@ -43,8 +77,8 @@ def truncate(
     for_all: float,
     mode: str,
 ) -> torch.Tensor:
-    limits = by_row if by_row is None else by_row.contiguous()
-    return launchers_for(scores).truncate_fwd(scores, _axis(scores, offsets, max_len), limits, for_all, mode)
+    limit = _resolved(by_row, for_all, "top_p" if mode == "top_p" else "top_k")
+    return launchers_for(scores).truncate_fwd(scores, _axis(scores, offsets, max_len), *limit, mode)
 
 
 @registered(

@@ -158,7 +158,7 @@ def find_cut(row: Row, maxima: tl.tensor, target: tl.tensor, spare: tl.tensor, P
         low = _key_of(tl.full((), PLAN.floor, tl.float32))
         low, reached = _bisect(maxima, beyond, low, high, target, tl.maximum(target + target // 8, PLAN.step), 1)
     else:
-        low = _key_of(0.99 * spare / row.length)  # all the entries up to this could not hold the spare mass
+        low = tl.minimum(_key_of(0.99 * spare / row.length), high - 1)  # entries up to this hold less than `spare`
         low, reached = _bisect(maxima, beyond, low, high, target, target, _BINADE // 8)
     live, width = maxima > _value_of(low), tl.cdiv(high - low, _BINS)
     middle, count = low + width * (_BINS // 2), list_live(row, live, PLAN)

@@ -24,7 +24,9 @@ from jagged_kernels.serving.groups import (
     unit_stride,
     weigh,
 )
-from jagged_kernels.twins.serving.draw import empty_results
+from jagged_kernels.twins.serving.draw import LEAST_UNIFORM, empty_results
+
+_LEAST_UNIFORM = tl.constexpr(LEAST_UNIFORM)
 
 
 @triton.jit
@@ -99,12 +101,13 @@ def _draw_kernel(
 
     token, accepted, done = tl.full((), 0, tl.int32), tl.full((), 0, tl.int1), tl.full((), 0, rounds.dtype)
     while ~accepted & (cut < top) & (done < rounds):
-        point = uniform.to(tl.float32) * mass
+        point = uniform.to(tl.float32)
         done += 1
         uniform = tl.load(uniforms_ptr + done.to(tl.int64) * tl.num_programs(0) + row.index, mask=done < rounds)
         if SAMPLE:
-            point = tl.where(sharpness == float("inf"), 0.0, point)  # a greedy row takes the first of its ties
-        token, cut = _draw(row, sums, point, cut, top, sharpness, PLAN)
+            # 0 takes the first token of any weight. That is for a greedy row, where only the largest have one.
+            point = tl.where(sharpness == float("inf"), 0.0, tl.where(point > 0, point, _LEAST_UNIFORM))
+        token, cut = _draw(row, sums, point * mass, cut, top, sharpness, PLAN)
         if PLAN.filtered:
             live = maxima > cut
             accepted = (weigh(cut, top, sharpness, PLAN) >= least_weight) | (min_p <= 0)

@@ -160,9 +160,11 @@ def read_top_k(top_k_ptr: tl.tensor, number: tl.tensor, row: Row) -> tl.tensor:
 
 @triton.jit
 def read_sharpness(temperature_ptr: tl.tensor, number: tl.tensor, row: Row) -> tl.tensor:
-    """log2(e) over the temperature. It is infinite for a greedy row; and never 0, which would meet -inf."""
+    """log2(e) over the temperature. It is infinite only for a greedy row; and never 0, which would meet -inf."""
     temperature = read_setting(temperature_ptr, number, row, tl.float32)
-    return tl.where(temperature > 0, tl.maximum(1.4426950408889634 / temperature, 1e-37), float("inf"))
+    return tl.where(
+        temperature > 0, tl.minimum(tl.maximum(1.4426950408889634 / temperature, 1e-37), 3e38), float("inf")
+    )
 
 
 @triton.jit

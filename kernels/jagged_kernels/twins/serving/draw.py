@@ -6,6 +6,7 @@ from jagged_kernels.operands import Ragged, Settings
 from jagged_kernels.twins.serving.cuts import top_k_divisor, top_of
 from jagged_kernels.twins.serving.groups import Batch, at_least, batches, locate
 
+LEAST_UNIFORM = 2.0**-25  # half the step between two of torch's, for `sample` to use in the place of 0
 _RESULTS = {"plain": (torch.int32,), "sample": (torch.int64,)}
 
 
@@ -26,7 +27,10 @@ def _draw(
         tempered = ((x - top) / temperature.clamp(max=1e37)).exp().where(temperature > 0, 0)
         weights = tempered.where(x != top, 1).where(x > floor, 0)
     if mode == "sample":
-        k, uniforms = k.where(k > 0, batch.lengths), uniforms.where(temperature > 0, 0)
+        k, uniforms = (
+            k.where(k > 0, batch.lengths),
+            uniforms.where(uniforms > 0, LEAST_UNIFORM).where(temperature > 0, 0),
+        )
     mass = torch.ones_like(top)
     if mode != "joint" and settings.has_top_k:
         first_k = k.where(k > 0, batch.lengths)
