@@ -93,10 +93,10 @@ def _draw_kernel(
         if (k > 0) & (k < row.length):
             cut = find_top_k_cut(row, maxima, k, PLAN)
             sums, count = tally(row, maxima > cut, cut, top, sharpness, PLAN)
-            if PLAN.logits or count >= k:
+            if count >= k:
                 mass = tl.sum(sums)
             k = row.length
-    mass_limit = tl.where(top_p >= 1, float("inf"), top_p * mass)
+    mass_limit = top_p * mass
     least_weight = min_p * weigh(top, top, sharpness, PLAN)
 
     token, accepted, done = tl.full((), 0, tl.int32), tl.full((), 0, tl.int1), tl.full((), 0, rounds.dtype)
