@@ -25,7 +25,12 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 def _is_unusual(operand: Any) -> bool:
     if type(operand) in _PLAIN:
         return operand.is_conj() or operand.is_neg()
-    return any(map(_is_unusual, operand)) if type(operand) is list else operand is not None
+    if type(operand) is not list:
+        return operand is not None
+    for each in operand:  # noqa: SIM110  (a generator would double the cost)
+        if each is not None and _is_unusual(each):
+            return True
+    return False
 
 
 def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

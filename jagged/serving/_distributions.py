@@ -1,7 +1,6 @@
 """The checks that the samplers share: of a batch of distributions, of uniforms and of settings."""
 
 import numbers
-import operator
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -9,7 +8,6 @@ import torch
 from jagged._arguments import require_same_device
 from jagged._ops.library import ARITHMETIC_DTYPES, FLOAT_DTYPES
 from jagged._ops.serving.sampling import valid_number
-from jagged._tensor import JaggedTensor
 from jagged.serving._operands import dense, values_of
 from jagged_kernels.operands import LONGEST_DISTRIBUTION
 
@@ -25,15 +23,15 @@ class Distributions(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return self.scores.size(0) if self.offsets is None else self.offsets.size(0) - 1
+        return self.scores.shape[0] if self.offsets is None else self.offsets.shape[0] - 1
 
-    def operand(self, given: torch.Tensor, op: str, name: str, shape: str, *sizes: int | None) -> torch.Tensor:
-        """A plain floating operand of these sizes, where None is any positive size. `shape` spells them."""
-        found = dense(given, op, name, FLOAT_DTYPES).shape
-        if len(found) != len(sizes) or any(
-            got < 1 if size is None else got != size for got, size in zip(found, sizes, strict=True)
-        ):
-            raise ValueError(f"{op}: {name} must be {shape} for B = {self.rows} rows, but its shape is {list(found)}")
+    def uniforms(self, given: torch.Tensor, op: str, spelling: str, *sizes: int) -> torch.Tensor:
+        """`uniform_samples` of these sizes, where a first of -1 is any number of rounds but 0."""
+        found = dense(given, op, "uniform_samples", FLOAT_DTYPES).shape
+        if found != sizes and not (found[1:] == sizes[1:] and sizes[0] == -1 and found[0] > 0):
+            raise ValueError(
+                f"{op}: uniform_samples must be {spelling} for B = {self.rows} rows, but its shape is {list(found)}"
+            )
         require_same_device(op, (self.scores, given))
         return _without_history(given)
 
@@ -49,17 +47,17 @@ class Distributions(NamedTuple):
                 require_same_device(op, (self.scores, given))
                 given = given if given.dim() else given.expand(self.rows)
             return _without_history(given), 0.0
-        return None, valid_number(_number(given, op, name), op, name)
+        return None, _number(given, op, name)
 
 
 def _number(given: float, op: str, name: str) -> float:
-    if name == "top_k":
-        if isinstance(given, (numbers.Integral, torch.SymInt)) and not isinstance(given, bool):
-            return operator.index(given)
-    elif isinstance(given, (numbers.Real, torch.SymInt, torch.SymFloat)) and not isinstance(given, bool):
-        return float(given)
-    kind = "an integer" if name == "top_k" else "a number"
-    raise TypeError(f"{op}: {name} must be {kind} or a tensor, not {type(given).__name__}")
+    if type(given) is int or (type(given) is float and name != "top_k"):  # the abstract classes are slow to ask
+        return valid_number(given, op, name)
+    kinds = (numbers.Integral, torch.SymInt) if name == "top_k" else (numbers.Real, torch.SymInt, torch.SymFloat)
+    if isinstance(given, bool) or not isinstance(given, kinds):
+        kind = "an integer" if name == "top_k" else "a number"
+        raise TypeError(f"{op}: {name} must be {kind} or a tensor, not {type(given).__name__}")
+    return valid_number(float(given), op, name)
 
 
 def _without_history(tensor: torch.Tensor) -> torch.Tensor:
@@ -68,10 +66,10 @@ def _without_history(tensor: torch.Tensor) -> torch.Tensor:
 
 def distributions(x: torch.Tensor, op: str, name: str) -> Distributions:
     """A dense `[B, V]` or a jagged `[B, j]`."""
-    scores = values_of(x, op, name, FLOAT_DTYPES)
-    if x.dim() != 2:
-        raise ValueError(f"{op}: {name} must be [B, V], or jagged [B, j], but its shape is {list(x.shape)}")
-    return of_length(scores, x._offsets if isinstance(x, JaggedTensor) else None, x.size(1), op)
+    scores, shape = values_of(x, op, name, FLOAT_DTYPES), x.shape
+    if len(shape) != 2:
+        raise ValueError(f"{op}: {name} must be [B, V], or jagged [B, j], but its shape is {list(shape)}")
+    return of_length(scores, None if scores is x else x._offsets, shape[1], op)  # type: ignore[attr-defined]
 
 
 def of_length(scores: torch.Tensor, offsets: torch.Tensor | None, max_len: int, op: str) -> Distributions:

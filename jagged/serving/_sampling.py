@@ -7,7 +7,7 @@ import torch
 from jagged._ops.serving.sampling import SETTINGS, draw
 from jagged.serving._distributions import Distributions, Setting, distributions
 from jagged.serving._operands import entry
-from jagged_kernels.operands import LONGEST_DISTRIBUTION, Settings
+from jagged_kernels.operands import LONGEST_DISTRIBUTION
 
 # A rejection leaves a uniform share of the mass, and the likeliest token is always allowed. So even for the longest
 # and flattest row, the chance to use up this many rounds is below 1e-16.
@@ -15,12 +15,13 @@ _ROUNDS = 64
 _NEUTRAL = float(LONGEST_DISTRIBUTION), 1.0, 0.0, 1.0  # the settings that change nothing
 
 
-def _settings(op: str, rows: Distributions, **given: Setting) -> Settings:
-    settings = Settings([None] * len(SETTINGS), list(_NEUTRAL))
+def _settings(op: str, rows: Distributions, given: dict[str, Any]) -> tuple[list[torch.Tensor | None], list[float]]:
+    by_row: list[torch.Tensor | None] = [None] * len(SETTINGS)
+    for_all = list(_NEUTRAL)
     for name, setting in given.items():
         place = SETTINGS.index(name)
-        settings.by_row[place], settings.for_all[place] = rows.setting(setting, op, name)
-    return settings
+        by_row[place], for_all[place] = rows.setting(setting, op, name)
+    return by_row, for_all
 
 
 def _reject(
@@ -32,8 +33,8 @@ def _reject(
     **settings: Setting,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     rows = distributions(scores, op, "logits" if logits else "probs")
-    uniforms = rows.operand(uniform_samples, op, "uniform_samples", "[R, B], with a round or more,", None, rows.rows)
-    samples, success = draw(*rows, uniforms, *_settings(op, rows, **settings), logits, order)
+    uniforms = rows.uniforms(uniform_samples, op, "[R, B], with a round or more,", -1, rows.rows)
+    samples, success = draw(*rows, uniforms, *_settings(op, rows, settings), logits, order)
     return samples, success
 
 
@@ -62,10 +63,13 @@ def sample(
         raise ValueError(f"sample: logits of shape {list(logits.shape)} have no token to draw")
     chosen = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
     chosen = {name: given for name, given in chosen.items() if given is not None}
-    settings = _settings("sample", rows, temperature=temperature, **chosen)  # type: ignore[arg-type]
+    settings = _settings("sample", rows, {"temperature": temperature, **chosen})
     options: dict[str, Any] = {"dtype": torch.float32, "device": rows.scores.device}
     if not isinstance(temperature, torch.Tensor) and temperature == 0:
-        uniforms, settings = torch.empty((1, rows.rows), **options), _settings("sample", rows, temperature=0)  # unused
+        uniforms, settings = (
+            torch.empty((1, rows.rows), **options),
+            _settings("sample", rows, {"temperature": 0}),
+        )  # unused
     else:
         if generator is not None:  # which torch does not take beside a symbolic size, even as None
             options["generator"] = generator
@@ -86,8 +90,8 @@ def sampling_from_probs(probs: torch.Tensor, uniform_samples: torch.Tensor, dete
     """
     op = "sampling_from_probs"
     rows = distributions(probs, op, "probs")
-    uniforms = rows.operand(uniform_samples, op, "uniform_samples", "[B]", rows.rows)
-    return draw(*rows, uniforms, *_settings(op, rows), False, "plain")[0]
+    uniforms = rows.uniforms(uniform_samples, op, "[B]", rows.rows)
+    return draw(*rows, uniforms, *_settings(op, rows, {}), False, "plain")[0]
 
 
 @entry()

@@ -55,5 +55,5 @@ def chain_speculative_sampling(
         raise ValueError(f"{_OP}: draft_token_ids must be {[count, links]}, but its shape is {list(ids.shape)}")
     require_same_device(_OP, (target, draft, ids))
     rows = of_length(target, offsets, target_probs.size(2), _OP)
-    uniforms = rows.operand(uniform_samples, _OP, "uniform_samples", f"[B, {links + 1}]", count, links + 1)
+    uniforms = rows.uniforms(uniform_samples, _OP, f"[B, {links + 1}]", count, links + 1)
     return verify_chain(*rows, draft, ids, uniforms)

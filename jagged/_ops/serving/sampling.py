@@ -1,5 +1,6 @@
 """The samplers, on `scores [B, V]`, or on `[total]` with offsets. None of them has a gradient."""
 
+import functools
 import math
 
 import torch
@@ -21,6 +22,7 @@ _VALID = {
 SETTINGS = tuple(_VALID)
 
 
+@functools.lru_cache(maxsize=256)
 def valid_number(number: float, op: str, name: str) -> float:
     expected, is_valid, least, most = _VALID[name]
     if not is_valid(number):

@@ -135,7 +135,7 @@ def draw_fwd(
     last candidate, or 0. "sample" applies top-k first, unless k is below 1, and gives int64, with -1 for an empty row.
     """
     results = empty_results(uniforms, mode)
-    if count := uniforms.size(-1):
+    if count := uniforms.shape[-1]:
         top_k_first = mode != "joint" and settings.has_top_k
         live = "few" if top_k_first else "many" if settings.can_reject else None
         rows, (by_row, for_all) = Distributions(unit_stride(scores), axis, logits, live), settings

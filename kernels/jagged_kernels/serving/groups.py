@@ -112,8 +112,9 @@ class Distributions:
         live: str | None,
         partner: torch.Tensor | None = None,
     ) -> None:
-        geometries = tuple([(each.shape, each.stride()) for each in (scores, partner) if each is not None])
-        self.count, max_len = (scores.size(0), None) if axis is None else (axis.offsets.size(0) - 1, axis.max_len)
+        own = shape, _ = scores.shape, scores.stride()
+        geometries = (own,) if partner is None else (own, (partner.shape, partner.stride()))
+        self.count, max_len = (shape[0], None) if axis is None else (axis.offsets.shape[0] - 1, axis.max_len)
         self._sizes = sizes = _measure(geometries, scores.itemsize, self.count, max_len, logits, live, tuning.active)
         self._constants = can_start_early(scores.device), sizes.plan
         notes, chunk = scores.new_empty(sizes.notes, dtype=torch.float32), sizes.plan.chunk * sizes.plan.group
@@ -141,7 +142,7 @@ class Distributions:
 
 
 def unit_stride(scores: torch.Tensor) -> torch.Tensor:
-    return scores if scores.stride(-1) == 1 else scores.contiguous()
+    return scores if scores.stride()[-1] == 1 else scores.contiguous()
 
 
 @triton.jit

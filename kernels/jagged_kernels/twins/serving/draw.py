@@ -12,7 +12,7 @@ _RESULTS = {"plain": (torch.int32,), "sample": (torch.int64,)}
 
 def empty_results(uniforms: torch.Tensor, mode: str) -> list[torch.Tensor]:
     return [
-        uniforms.new_empty(uniforms.size(-1), dtype=dtype) for dtype in _RESULTS.get(mode, (torch.int32, torch.bool))
+        uniforms.new_empty(uniforms.shape[-1], dtype=dtype) for dtype in _RESULTS.get(mode, (torch.int32, torch.bool))
     ]
 
 
