@@ -104,10 +104,10 @@ def _narrow(
     The outer bins take what is left. Each group is marked with a bit for every bin in which it has an entry, so that
     the next step can skip the others. Returns the bin's bit, its bracket, and the amounts above its two ends.
     """
-    edges = (low,)
+    edges, amounts = (low,), (tl.full((PLAN.threads,), 0, target.dtype),)
     for index in tl.static_range(1, _BINS):
         edges += (tl.minimum(tl.maximum(middle + width * (index - _BINS // 2), low), high),)  # type: ignore[assignment]
-    amounts = (tl.full((PLAN.threads,), 0, target.dtype),) * _BINS
+        amounts += (amounts[0],)  # type: ignore[assignment]
     stream = open_stream(row, count, PLAN)
     for first in range(0, count, PLAN.step):
         group, x, stream = advance(row, stream, first, count, PLAN)
@@ -119,7 +119,7 @@ def _narrow(
             bits += passes * ((1 << index) - (1 << index) // 2)
             amount = passes if target.dtype.is_int() else passes * x
             added += (amounts[index] + sum_in_threads(amount, PLAN).to(target.dtype),)  # type: ignore[assignment]
-        amounts = added
+        amounts = added  # type: ignore[assignment]
         store_notes(row, MARKS, group, tl.reduce_or(bits.to(tl.int32, bitcast=True), 1).to(tl.float32, bitcast=True))
 
     bit, bin_low, bin_high = tl.full((), 1, tl.int32), low, high
