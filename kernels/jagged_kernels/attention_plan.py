@@ -8,9 +8,9 @@ import torch
 from jagged_kernels import tuning
 from jagged_kernels.attention_tiles import Form
 from jagged_kernels.launch import Kernel
-from jagged_kernels.matrices import Arithmetic, Geometry, alignment, arithmetic_for, extent_of_geometry
+from jagged_kernels.matrices import Arithmetic, alignment, arithmetic_for, extent_of_geometry
 from jagged_kernels.matrix_tiles import attention_tiles, typical_length
-from jagged_kernels.operands import Attention, Weighting, dropout_threshold
+from jagged_kernels.operands import Attention, Geometry, Weighting, dropout_threshold
 from jagged_kernels.tuning import Tile
 
 _form = functools.cache(Form)

@@ -9,8 +9,7 @@ import triton.language as tl
 
 from jagged_kernels.arithmetic import compute_type
 from jagged_kernels.launch import INTERPRETED
-
-Geometry = tuple[torch.Size, tuple[int, ...]]  # a tensor's shape and strides, as part of the key of a cached plan
+from jagged_kernels.operands import Geometry
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 

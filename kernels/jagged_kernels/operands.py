@@ -8,6 +8,8 @@ import torch
 # Keeps the tensor that a function builds, under a key, for as long as the offsets last; one for each stream.
 Memo = Callable[[Hashable, Callable[[], torch.Tensor]], torch.Tensor]
 
+Geometry = tuple[torch.Size, tuple[int, ...]]  # a tensor's shape and strides, as part of the key of a cached plan
+
 LONGEST_DISTRIBUTION = 1 << 26  # a program holds one figure for each group of a row, and the whole of one group
 
 

@@ -12,10 +12,10 @@ import triton.language as tl
 from jagged_kernels import tuning
 from jagged_kernels.large_product import large_product
 from jagged_kernels.launch import kernel
-from jagged_kernels.matrices import Arithmetic, Geometry, alignment, arithmetic_for, dot, extent_of_geometry, multiple
+from jagged_kernels.matrices import Arithmetic, alignment, arithmetic_for, dot, extent_of_geometry, multiple
 from jagged_kernels.matrix_tiles import is_large, product_tile, typical_length
 from jagged_kernels.narrow_product import LARGEST_MATRIX, narrow_product
-from jagged_kernels.operands import Product, Ragged
+from jagged_kernels.operands import Geometry, Product, Ragged
 from jagged_kernels.reduce import reduce_fwd
 from jagged_kernels.schedule import first_slots, row_span, schedule, scheduled, slot_count
 from jagged_kernels.tuning import Tile, ceil_div

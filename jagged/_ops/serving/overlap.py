@@ -5,7 +5,7 @@ import itertools
 
 import torch
 
-Geometry = tuple[torch.Size, tuple[int, ...]]
+from jagged_kernels.operands import Geometry
 
 
 def require_apart(op: str, targets: dict[str, torch.Tensor], sources: dict[str, torch.Tensor]) -> None:

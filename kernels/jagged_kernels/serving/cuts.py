@@ -31,8 +31,8 @@ from jagged_kernels.serving.groups import (
     store_notes,
     sum_in_threads,
     tally,
-    unit_stride,
 )
+from jagged_kernels.serving.lines import dense_lines
 
 _BINADE = tl.constexpr(1 << 23)  # the keys from a float to its double
 _BINS = tl.constexpr(4)
@@ -262,7 +262,7 @@ def truncate_fwd(
     """
     out = scores.new_empty(scores.shape, dtype=torch.float32)
     if out.numel():
-        rows = Distributions(unit_stride(scores), axis, mode == "logits", "many" if mode == "top_p" else "few")
+        rows = Distributions(dense_lines(scores), axis, mode == "logits", "many" if mode == "top_p" else "few")
         cuts = out.new_empty(rows.count, 2)
         rows.summarize()
         rows.launch_rows(_cut_kernel, (limits, cuts), (limit,), mode == "top_p")

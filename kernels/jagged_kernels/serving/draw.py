@@ -21,9 +21,9 @@ from jagged_kernels.serving.groups import (
     read_sharpness,
     read_top_k,
     tally,
-    unit_stride,
     weigh,
 )
+from jagged_kernels.serving.lines import dense_lines
 from jagged_kernels.twins.serving.draw import LEAST_UNIFORM, empty_results
 
 _LEAST_UNIFORM = tl.constexpr(LEAST_UNIFORM)
@@ -138,7 +138,7 @@ def draw_fwd(
     if count := uniforms.shape[-1]:
         top_k_first = mode != "joint" and settings.has_top_k
         live = "few" if top_k_first else "many" if settings.can_reject else None
-        rows, (by_row, for_all) = Distributions(unit_stride(scores), axis, logits, live), settings
+        rows, (by_row, for_all) = Distributions(dense_lines(scores), axis, logits, live), settings
         pointers = uniforms.contiguous(), *by_row, *(*results, None)[:2]
         rows.summarize(by_row[3], for_all[3])
         rows.launch_rows(

@@ -17,8 +17,8 @@ import triton.language as tl
 
 from jagged_kernels import tuning
 from jagged_kernels.launch import Kernel, can_start_early, kernel
-from jagged_kernels.matrices import Geometry, alignment, extent_of_geometry, multiple
-from jagged_kernels.operands import Ragged
+from jagged_kernels.matrices import alignment, extent_of_geometry, multiple
+from jagged_kernels.operands import Geometry, Ragged
 from jagged_kernels.schedule import row_span, schedule, scheduled, slot_count
 
 # The notes on a row are four runs of float32, each with an entry for every group.
@@ -139,10 +139,6 @@ class Distributions:
 
     def summarize(self, temperatures: torch.Tensor | None = None, temperature: float = 1.0) -> None:
         self.launch_chunks(_summary_kernel, (temperatures,), (temperature,))
-
-
-def unit_stride(scores: torch.Tensor) -> torch.Tensor:
-    return scores if scores.stride()[-1] == 1 else scores.contiguous()
 
 
 @triton.jit

@@ -30,9 +30,9 @@ def form_of(width: int, itemsize: int, *strides: tuple[int, ...]) -> Form:
     return Form(len(strides[0]) - 1, common_vector(itemsize, bits) if is_dense else 1, is_dense)
 
 
-def dense_lines(grad: torch.Tensor) -> torch.Tensor:
-    """Copy a gradient that is expanded or transposed, since it would cost every operand its wide accesses."""
-    return grad if grad.stride(-1) == 1 else grad.contiguous()
+def dense_lines(x: torch.Tensor) -> torch.Tensor:
+    """Copy a tensor whose last stride is not 1, such as an expanded gradient, since it allows no wide access."""
+    return x if x.stride()[-1] == 1 else x.contiguous()
 
 
 @triton.jit

@@ -15,7 +15,8 @@ import triton.language as tl
 
 from jagged_kernels import tuning
 from jagged_kernels.launch import describe_device, kernel
-from jagged_kernels.matrices import Geometry, extent_of_geometry, multiple
+from jagged_kernels.matrices import extent_of_geometry, multiple
+from jagged_kernels.operands import Geometry
 from jagged_kernels.packets import common_vector, divide_span
 from jagged_kernels.to_dense import row_bounds
 from jagged_kernels.tuning import ceil_div, power_of_two

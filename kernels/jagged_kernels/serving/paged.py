@@ -10,7 +10,8 @@ import triton.language as tl
 from jagged_kernels import tuning
 from jagged_kernels.inverse import bracket_rows, find_rows
 from jagged_kernels.launch import kernel
-from jagged_kernels.matrices import Geometry, extent_of_geometry
+from jagged_kernels.matrices import extent_of_geometry
+from jagged_kernels.operands import Geometry
 from jagged_kernels.packets import divide_span, feature_offset, in_range, packet_lanes, plan_walk
 from jagged_kernels.twins.serving.paged import PageTable
 

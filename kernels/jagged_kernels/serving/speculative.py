@@ -20,8 +20,8 @@ from jagged_kernels.serving.groups import (
     open_chunk,
     open_row,
     store_notes,
-    unit_stride,
 )
+from jagged_kernels.serving.lines import dense_lines
 
 _LINKS = tl.constexpr(32)  # of a chain, judged at a time
 
@@ -127,7 +127,7 @@ def verify_fwd(
     """
     out = ids.new_empty(uniforms.shape, dtype=torch.int32)
     if out.numel():
-        draft, target = unit_stride(draft), unit_stride(target)
+        draft, target = dense_lines(draft), dense_lines(target)
         operands = draft, ids.contiguous(), uniforms.contiguous()
         chain = ids.size(1), draft.stride(0) if axis is None else -1, draft.stride(-2), target.stride(-2)
         rows = Distributions(target, axis, False, None, draft)
