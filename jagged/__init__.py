@@ -28,6 +28,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "testing":  # on first use, as it brings in Hypothesis
-        return importlib.import_module("jagged.testing")
+    if name in ("distributed", "huggingface", "testing"):  # on first use, as they bring in other libraries
+        return importlib.import_module(f"jagged.{name}")
     raise AttributeError(f"module 'jagged' has no attribute {name!r}")
