@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from jagged import _torch
+from jagged._function import Function
 from jagged._tensor import JaggedTensor, any_recorded, cross, gradient_values
 
 
@@ -46,7 +47,7 @@ def require_editable(x: JaggedTensor) -> None:
         raise RuntimeError("a leaf JaggedTensor that requires grad, or a view of one, is used in an in-place operation")
 
 
-class _Rebase(torch.autograd.Function):
+class _Rebase(Function):
     """Make the history of `x`'s edited values the history of `x`."""
 
     @staticmethod

@@ -13,6 +13,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from jagged import _layout, _offsets, _routing, _torch
+from jagged._function import Function
 from jagged._layout import Layout
 from jagged._tensor import JaggedTensor, borrow
 from jagged._wrapper import Wrapper
@@ -149,7 +150,7 @@ def _plain_gradient(grad: Any) -> Any:
     return _Unfold.apply(grad) if isinstance(grad, FoldedTensor) else grad
 
 
-class _Fold(torch.autograd.Function):
+class _Fold(Function):
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, layout: Layout) -> torch.Tensor:
         # torch refuses to edit a view that was made inside a Function, as the JaggedTensor would not learn of it.
@@ -160,7 +161,7 @@ class _Fold(torch.autograd.Function):
         return _plain_gradient(grad), None
 
 
-class _Unfold(torch.autograd.Function):
+class _Unfold(Function):
     @staticmethod
     def forward(ctx: Any, flat: FoldedTensor) -> torch.Tensor:
         return flat._values.view_as(flat._values)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from jagged import _offsets, _torch
+from jagged._function import Function
 from jagged._ops import padding
 from jagged._ops.indices import inverse_offsets
 from jagged._ops.library import needs_history, on_saved_backend, save
@@ -33,7 +34,7 @@ def _swap(values: torch.Tensor, layout: PairLayout) -> torch.Tensor:
     return values.index_select(0, source)
 
 
-class _Swap(torch.autograd.Function):
+class _Swap(Function):
     """The gradient is the swap back, so the index need not be kept."""
 
     @staticmethod

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from jagged._function import Function
+
 # Autograd keeps about 10 kB of nodes for each step. A longer stretch is cut up, and each piece is computed again
 # in the backward pass.
 _MOST_RECORDED_STEPS = 4096
@@ -35,11 +37,6 @@ class Network(NamedTuple):
     def directions(self) -> int:
         return 1 + self.bidirectional
 
-    def no_output(self, values: torch.Tensor, states: Tensors) -> torch.Tensor:
-        """The output for no values, which torch refuses. It has their history, and gives the weights zeros."""
-        history = values.sum(1, keepdim=True) + sum(weight.sum() for weight in self.weights)
-        return history.repeat(1, self.directions * states[0].size(2))
-
 
 def _hidden(states: Tensors) -> Any:
     """An LSTM takes its two states in a list, and the others their one state bare."""
@@ -49,6 +46,15 @@ def _hidden(states: Tensors) -> Any:
 def run_packed(network: Network, data: torch.Tensor, batch_sizes: torch.Tensor, states: Tensors) -> Tensors:
     """The packed output, then the final states. `states` are `[layers * directions, rows, H]`."""
     return network.op(data, batch_sizes, _hidden(states), *network[1:])
+
+
+def run_on_nothing(network: Network, data: torch.Tensor, states: Tensors) -> Tensors:
+    """The same for no values, which torch refuses.
+
+    Each result still depends on every operand: other processes may be waiting for those gradients.
+    """
+    zero = sum((operand[:0].sum() for operand in (*states, *network.weights)), data.sum())
+    return zero.repeat(0, network.directions * states[0].size(2)), *(state + zero for state in states)
 
 
 def run_in_stretches(network: Network, data: torch.Tensor, batch_sizes: torch.Tensor, states: Tensors) -> Tensors:
@@ -118,7 +124,7 @@ def _advance(network: Network, weights: Tensors, stretch: torch.Tensor, states: 
     return torch.cat(outputs), *states
 
 
-class _Recomputed(torch.autograd.Function):
+class _Recomputed(Function):
     """Unlike torch's checkpoints, this keeps no nodes and also works under `torch.autograd.grad`."""
 
     @staticmethod

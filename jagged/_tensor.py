@@ -7,6 +7,7 @@ import torch
 
 from jagged import _calls, _layout, _lost_edits, _printing, _routing, _shortcut, _torch
 from jagged._arguments import require_side, require_size, require_tensor
+from jagged._function import Function
 from jagged._layout import STANDARD_AXES, Layout
 from jagged._ops import indices, padding
 from jagged._wrapper import Wrapper
@@ -336,7 +337,7 @@ def gradient_values(grad: torch.Tensor, layout: Layout, shape: torch.Size) -> to
     return values if values.shape == shape else values.reshape(shape)
 
 
-class _Wrap(torch.autograd.Function):
+class _Wrap(Function):
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, layout: Layout) -> JaggedTensor:
         ctx.form = layout, values.shape
@@ -347,7 +348,7 @@ class _Wrap(torch.autograd.Function):
         return gradient_values(grad, *ctx.form), None
 
 
-class _View(torch.autograd.Function):
+class _View(Function):
     """To torch a view like any other, which edits pass through; but its gradient goes to the values' view."""
 
     @staticmethod
@@ -362,7 +363,7 @@ class _View(torch.autograd.Function):
         return gradient_values(grad, *ctx.form), None, None
 
 
-class _Borrow(torch.autograd.Function):
+class _Borrow(Function):
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, layout: Layout) -> torch.Tensor:
         ctx.form, ctx.probe = (layout, values.shape), None
@@ -389,7 +390,7 @@ class _Borrow(torch.autograd.Function):
         return gradient_values(grad, *ctx.form), None
 
 
-class _Unwrap(torch.autograd.Function):
+class _Unwrap(Function):
     @staticmethod
     def forward(ctx: Any, x: JaggedTensor) -> torch.Tensor:
         ctx.layout = x._layout

@@ -10,6 +10,7 @@ import torch
 
 from jagged import _torch
 from jagged._backend import launchers_for
+from jagged._function import Function
 from jagged._ops.library import needs_history, on_saved_backend, ragged, registered, save, wide_dtype
 from jagged_kernels import twins
 from jagged_kernels.operands import Attention, Weighting
@@ -93,7 +94,7 @@ def _run_backward(
     return launchers.attention_bwd(call, out, statistics, grad)
 
 
-class _Attention(torch.autograd.Function):
+class _Attention(Function):
     @staticmethod
     def forward(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, setup: Setup) -> Any:
         tensors, ctx.numbers = setup
@@ -108,7 +109,7 @@ class _Attention(torch.autograd.Function):
         return *run(grad, *ctx.saved_tensors, *ctx.numbers), None
 
 
-class _Gradients(torch.autograd.Function):
+class _Gradients(Function):
     """Unlike `once_differentiable`, this also refuses when only the operands have history, and not `grad`."""
 
     @staticmethod

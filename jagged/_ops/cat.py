@@ -8,6 +8,7 @@ import torch
 
 from jagged._arguments import positive_dim, require_same_device
 from jagged._backend import launchers_for
+from jagged._function import Function
 from jagged._ops.indices import inverse_offsets
 from jagged._ops.library import needs_history, on_saved_backend, registered, save
 
@@ -42,7 +43,7 @@ def _split_rows(joined: torch.Tensor, offsets: list[torch.Tensor], totals: list[
     return launchers_for(joined).cat_rows_bwd(joined, *_indices(offsets, totals))
 
 
-class _Cat(torch.autograd.Function):
+class _Cat(Function):
     @staticmethod
     def forward(ctx: Any, dim: int, *tensors: torch.Tensor) -> torch.Tensor:
         ctx.arguments = [tensor.size(dim) for tensor in tensors], dim
@@ -53,7 +54,7 @@ class _Cat(torch.autograd.Function):
         return None, *grad.split_with_sizes(*ctx.arguments)
 
 
-class _CatRows(torch.autograd.Function):
+class _CatRows(Function):
     @staticmethod
     def forward(ctx: Any, offsets: list[torch.Tensor], *parts: torch.Tensor) -> torch.Tensor:
         save(ctx, *offsets)
@@ -67,7 +68,7 @@ class _CatRows(torch.autograd.Function):
         return None, *split(grad, list(ctx.saved_tensors), ctx.totals)
 
 
-class _SplitRows(torch.autograd.Function):
+class _SplitRows(Function):
     @staticmethod
     def forward(ctx: Any, joined: torch.Tensor, offsets: list[torch.Tensor], totals: list[int]) -> Any:
         save(ctx, *offsets)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from jagged._backend import launchers_for
+from jagged._function import Function
 from jagged._ops.indices import inverse_offsets
 from jagged._ops.library import ARITHMETIC_DTYPES, needs_history, on_saved_backend, registered, save
 from jagged._ops.padding import combine_bwd, from_dense, to_dense
@@ -37,7 +38,7 @@ def _combine(
     return launchers_for(values).combine_fwd(values, dense, offsets, inverse, op, placement, dtype)
 
 
-class _Combine(torch.autograd.Function):
+class _Combine(Function):
     @staticmethod
     def forward(
         ctx: Any,

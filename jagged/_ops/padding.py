@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from jagged._backend import launchers_for
+from jagged._function import Function
 from jagged._ops.indices import inverse_offsets
 from jagged._ops.library import ARITHMETIC_DTYPES, memo_of, needs_history, on_saved_backend, registered, save
 from jagged_kernels import twins
@@ -85,7 +86,7 @@ def _scatter(
     return combine_bwd(values, None, None, offsets, "add", placement, max_len, columns, False)[0]
 
 
-class _ToDense(torch.autograd.Function):
+class _ToDense(Function):
     @staticmethod
     def forward(
         ctx: Any, values: torch.Tensor, offsets: torch.Tensor, columns: int, placement: str, max_len: int, fill: complex
@@ -100,7 +101,7 @@ class _ToDense(torch.autograd.Function):
         return from_dense(grad, *ctx.saved_tensors, *ctx.arguments), *[None] * 5
 
 
-class _FromDense(torch.autograd.Function):
+class _FromDense(Function):
     @staticmethod
     def forward(
         ctx: Any,

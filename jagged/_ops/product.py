@@ -11,6 +11,7 @@ import torch
 
 from jagged import _offsets
 from jagged._backend import launchers_for
+from jagged._function import Function
 from jagged._ops.library import FLOAT_DTYPES, needs_history, on_saved_backend, ragged, registered, save
 from jagged._ops.runs import Runs, copy_runs
 from jagged_kernels import twins
@@ -77,7 +78,7 @@ class Matrix(NamedTuple):
         return Matrix(data, self.columns, self.lines, pairs)
 
 
-class _Product(torch.autograd.Function):
+class _Product(Function):
     @staticmethod
     def forward(ctx: Any, a: torch.Tensor, b: torch.Tensor, index: torch.Tensor | None, product: Product) -> Any:
         offsets, *ctx.structure = _flattened(product)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from jagged._function import Function
 from jagged._ops.library import needs_history, on_saved_backend, save, wide_dtype
 from jagged._ops.rows import Rows, run_reduce, run_select, run_spread
 from jagged._ops.scan import previous, scan
@@ -19,21 +20,18 @@ def _spread(values: torch.Tensor, statistics: list[torch.Tensor], rows: Rows, op
     return MAPS[op](values, None, *[rows.repeat(part, values.size(0)) for part in statistics]).to(values.dtype)
 
 
-class _Sum(torch.autograd.Function):
+class _Sum(Function):
     @staticmethod
     def forward(
         ctx: Any, values: torch.Tensor, offsets: torch.Tensor, max_len: int, op: str, dtype: torch.dtype
     ) -> torch.Tensor:
         save(ctx, offsets)
-        ctx.set_materialize_grads(False)  # as for the mean inside a variance
         ctx.arguments = max_len, op, values.size(0), values.dtype
         return run_reduce(values, None, offsets, max_len, op, None, dtype)[0]
 
     @staticmethod
     @on_saved_backend
-    def backward(ctx: Any, grad: torch.Tensor | None) -> Any:
-        if grad is None:
-            return (None,) * 5
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
         max_len, op, total, dtype = ctx.arguments
         rows = Rows(ctx.saved_tensors[0], max_len)
         if op == "mean":
@@ -45,7 +43,7 @@ class _Sum(torch.autograd.Function):
         return rows.repeat(grad.to(dtype), total), *[None] * 4
 
 
-class _Reduce(torch.autograd.Function):
+class _Reduce(Function):
     """The reductions whose gradient depends on the values."""
 
     @staticmethod
@@ -88,7 +86,7 @@ def reduce(values: torch.Tensor, rows: Rows, op: str, dtype: torch.dtype) -> tor
     return (_Sum if is_linear else _Reduce).apply(values, *rows, op, dtype)
 
 
-class _SumOfSquares(torch.autograd.Function):
+class _SumOfSquares(Function):
     @staticmethod
     def forward(
         ctx: Any, values: torch.Tensor, center: torch.Tensor | None, offsets: torch.Tensor, max_len: int

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from jagged._backend import launchers_for
+from jagged._function import Function
 from jagged._ops.indices import inverse_offsets
 from jagged._ops.library import needs_history, on_saved_backend, registered, save, wide_dtype
 
@@ -34,7 +35,7 @@ def _copy_runs(
     return launchers_for(source).copy_runs_fwd(source, starts, limits, offsets, inverse_offsets(offsets, total))
 
 
-class _CopyRuns(torch.autograd.Function):
+class _CopyRuns(Function):
     @staticmethod
     def forward(ctx: Any, source: torch.Tensor, runs: Runs, back: Runs | None) -> torch.Tensor:
         save(ctx, *runs[1:], *(back[1:] if back else ()))

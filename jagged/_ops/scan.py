@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from jagged._function import Function
 from jagged._ops.indices import inverse_offsets
 from jagged._ops.library import needs_history, on_saved_backend, save, wide_dtype
 from jagged._ops.rows import Rows, run_scan
@@ -22,7 +23,7 @@ def previous(values: torch.Tensor, rows: Rows, reverse: bool, fill: float) -> to
     return values.roll(step, 0).masked_fill(per_token(neighbour != row, values), fill)
 
 
-class _Recur(torch.autograd.Function):
+class _Recur(Function):
     @staticmethod
     def forward(
         ctx: Any, values: torch.Tensor, factors: torch.Tensor, offsets: torch.Tensor, max_len: int, reverse: bool
@@ -48,7 +49,7 @@ def _carry_back(grad: torch.Tensor, factors: torch.Tensor, rows: Rows, reverse: 
     return _Recur.apply(grad.to(slopes.dtype), slopes, *rows, not reverse)
 
 
-class _Scan(torch.autograd.Function):
+class _Scan(Function):
     @staticmethod
     def forward(
         ctx: Any, values: torch.Tensor, offsets: torch.Tensor, max_len: int, op: str, reverse: bool, dtype: torch.dtype

@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 
+from jagged._function import Function
 from jagged._ops.library import needs_history, on_saved_backend, save, wide_dtype
 from jagged._ops.reduce import reduce
 from jagged._ops.rows import Rows, run_spread
 from jagged_kernels.twins.spread import MAPS
 
 
-class _Softmax(torch.autograd.Function):
+class _Softmax(Function):
     @staticmethod
     def forward(
         ctx: Any, values: torch.Tensor, offsets: torch.Tensor, max_len: int, op: str, dtype: torch.dtype

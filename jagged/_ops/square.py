@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from jagged._backend import launchers_for
+from jagged._function import Function
 from jagged._ops.indices import inverse_offsets, longest_first
 from jagged._ops.library import ARITHMETIC_DTYPES, needs_history, on_saved_backend, registered, save, wide_dtype
 from jagged_kernels import tuning, twins
@@ -35,7 +36,7 @@ def _square_sum(
     return _launchers(a, b).square_mul_bwd(a, b, lengths, offsets, longest_first(offsets), height, width)
 
 
-class _SquareMul(torch.autograd.Function):
+class _SquareMul(Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, y: torch.Tensor, lengths: torch.Tensor, offsets: torch.Tensor) -> Any:
         save(ctx, x if ctx.needs_input_grad[1] else None, y, lengths, offsets)
@@ -50,7 +51,7 @@ class _SquareMul(torch.autograd.Function):
         return x_grad, y_grad.real if y_grad is not None and not y.is_complex() else y_grad, None, None
 
 
-class _SquareSum(torch.autograd.Function):
+class _SquareSum(Function):
     """The sum over rows of `a_i * b_i`, each in the corner of one `[height, width]` matrix."""
 
     @staticmethod

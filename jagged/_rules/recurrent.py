@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from jagged import _offsets
-from jagged._recurrence import Network, run_in_stretches, run_packed
+from jagged._recurrence import Network, run_in_stretches, run_on_nothing, run_packed
 from jagged._routing import implements, name_of, unsupported
 from jagged._rules.structure import host_offsets, upload
 from jagged._tensor import JaggedTensor, unwrap, wrap
@@ -79,7 +79,8 @@ def recurrent(func: Any, x: JaggedTensor, hx: Any, *args: Any, **kwargs: Any) ->
     _require_fit(func, network, x, states)
     values = unwrap(x)
     if not values.size(0):
-        return wrap(network.no_output(values, states), x._layout), *(state.clone() for state in states)
+        output, *finals = run_on_nothing(network, values, states)
+        return wrap(output, x._layout), *finals
 
     lengths, rows = host.diff().sort(descending=True, stable=True)
     lengths = lengths[lengths > 0]

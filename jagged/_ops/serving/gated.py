@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from jagged._backend import launchers_for
+from jagged._function import Function
 from jagged._ops.library import needs_history, on_saved_backend, registered, save
 from jagged._ops.serving.overlap import require_apart
 from jagged_kernels import twins
@@ -35,7 +36,7 @@ def _gated_backward(grad: torch.Tensor, x: torch.Tensor, activation: str) -> tor
     return launchers_for(x).gated_bwd(grad, x, activation)
 
 
-class _Gated(torch.autograd.Function):
+class _Gated(Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, activation: str) -> torch.Tensor:
         save(ctx, x)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from jagged._backend import launchers_for
+from jagged._function import Function
 from jagged._ops.library import needs_history, on_saved_backend, registered, save
 from jagged._ops.serving.overlap import require_apart
 from jagged_kernels import twins
@@ -39,7 +40,7 @@ def merge_in_place(
     launchers_for(v).merge_fwd([v, v_other], [s, s_other], None, mask if mask is None else mask.contiguous(), (v, s))
 
 
-class _Merge(torch.autograd.Function):
+class _Merge(Function):
     @staticmethod
     def forward(ctx: Any, offsets: torch.Tensor | None, *states: torch.Tensor) -> State:
         """`states` are every v, then every s."""

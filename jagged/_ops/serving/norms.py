@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from jagged._backend import launchers_for
+from jagged._function import Function
 from jagged._ops.library import needs_history, on_saved_backend, registered, save
 from jagged._ops.serving.overlap import require_apart
 from jagged_kernels import twins
@@ -45,7 +46,7 @@ def add_rmsnorm_(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, 
     launchers_for(x).rmsnorm_fwd(x, weight, residual, x, residual, eps)
 
 
-class _RmsNorm(torch.autograd.Function):
+class _RmsNorm(Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
         save(ctx, x, weight)

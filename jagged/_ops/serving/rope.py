@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from jagged._backend import launchers_for
+from jagged._function import Function
 from jagged._ops.library import needs_history, on_saved_backend, registered, save
 from jagged._ops.serving.overlap import require_apart
 from jagged_kernels.twins.serving.rope import Spectrum
@@ -50,7 +51,7 @@ def rope_(
         launchers_for(q).rope_fwd(q, k, indptr, starts, q, k, interleave, spectrum)
 
 
-class _Rope(torch.autograd.Function):
+class _Rope(Function):
     @staticmethod
     def forward(
         ctx: Any,
