@@ -1,5 +1,6 @@
 """Every private PyTorch API that the package relies on. `tests/test_torch.py` pins their behaviour."""
 
+import functools
 import inspect
 import operator
 import warnings
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._higher_order_ops.auto_functionalize import get_base
 from torch._ops import OpOverload, OpOverloadPacket
@@ -216,6 +218,23 @@ def implicit_softmax_dim(name: str, rank: int) -> int:
 def take_over_causal_bias(function: Callable[..., torch.Tensor]) -> None:
     """Have `function` stand in for `attend_with_causal_bias`, to which it must pass every call on dense tensors."""
     CausalBias._dispatch = staticmethod(function)  # type: ignore[method-assign]
+
+
+def keep_graphs_whole_under_ddp(subclass: type[torch.Tensor]) -> None:
+    """Stop the compiler from cutting a graph at DistributedDataParallel's buckets if it holds such a tensor.
+
+    It would compile each later piece for the tensor's inner tensors, and then call it with the tensor itself.
+    """
+    cut_and_compile = DDPOptimizer.compile_fn
+
+    @functools.wraps(cut_and_compile)
+    def compile_fn(self: DDPOptimizer, module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        examples = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+        if any(isinstance(example, subclass) for example in examples):
+            return self.backend_compile_fn(module, *args, **kwargs)
+        return cut_and_compile(self, module, *args, **kwargs)
+
+    DDPOptimizer.compile_fn = compile_fn  # type: ignore[method-assign, assignment]
 
 
 def run_eagerly(method: Any) -> None:

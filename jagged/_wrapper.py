@@ -59,3 +59,6 @@ def _source_hash() -> str:
         for path in sorted(pathlib.Path(package).parent.rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+_torch.keep_graphs_whole_under_ddp(Wrapper)

@@ -5,10 +5,11 @@ from typing import ClassVar
 
 import pytest
 import torch
+from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from jagged import _torch
+from jagged import _torch, from_lengths
 
 
 def test_a_probe_counts_edits_without_holding_memory():
@@ -118,3 +119,13 @@ def test_what_the_shortcut_reads_from_autograd():
     edge = _torch.first_input_edge(result.grad_fn)
     assert edge.node is piece.grad_fn and edge.output_nr == 1 and result.grad_fn.form == "kept"
     assert _torch.stored_grad(result) is None
+
+
+@pytest.mark.parametrize(("rows", "graphs"), [(torch.clone, 2), (lambda values: from_lengths(values, [1, 2]), 1)])
+def test_only_dense_graphs_are_cut_at_the_buckets_of_ddp(rows, graphs):
+    compiled = []
+    cutter = DDPOptimizer(64, lambda graph, _: compiled.append(graph) or graph, first_bucket_cap=64)
+    torch.compiler.reset()
+    layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    torch.compile(layers, backend=cutter.compile_fn)(rows(torch.ones(3, 4)))
+    assert len(compiled) == graphs
