@@ -31,6 +31,7 @@ class Knowledge:
         self.pending: Callable[[], torch.Tensor] | None = None  # makes `host` without a device read
         self.summary: tuple[int, int] | None = None  # total and longest row, once `host` is found valid
         self.built: dict[Hashable, tuple[torch.Tensor, int]] = {}
+        self.copies: dict[Hashable, tuple[weakref.ref[torch.Tensor], set[int]]] = {}  # see `shared_copy`
         self.squared_into = -1  # for a tensor of lengths: the serial of square offsets found to match it
         self.edited = False
         self.trusted = False  # the caller asked for no checks
@@ -198,6 +199,36 @@ def copied(offsets: torch.Tensor, copy: Callable[[torch.Tensor], torch.Tensor]) 
         source, target = known(offsets), track(result)
         target.host, target.summary, target.serial = source.host_if_known(), source.summary, source.serial
     return result
+
+
+def shared_copy(
+    offsets: torch.Tensor, values: torch.Tensor, place: Hashable, copy: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.Tensor:
+    """`copied`, for `values` that move to `place`; or the copy that other values took there, if it is still equal.
+
+    So the fields of a batch go on sharing their offsets, while two moves of one tensor stay independent.
+    """
+    source = known(offsets)
+    if place in source.copies:
+        reference, users = source.copies[place]
+        earlier = reference()
+        if earlier is not None and id(values) not in users and known(earlier).serial == source.serial:
+            users.add(id(values))
+            return earlier
+    result = copied(offsets, copy)
+    source.copies[place] = weakref.ref(result), {id(values)}
+    return result
+
+
+def as_int32(offsets: torch.Tensor, total: int, op: str) -> torch.Tensor:
+    """`offsets` that end at `total`, converted at most once."""
+    if total >= 2**31:
+        raise ValueError(
+            f"{op}: int32 offsets count at most {2**31 - 1} values, but there are {total}; split the batch"
+        )
+    if offsets.dtype is torch.int32 or torch.compiler.is_compiling():
+        return offsets.int()
+    return cached(offsets, "int32", lambda: copied(offsets, torch.Tensor.int))
 
 
 def require_equal(left: torch.Tensor, right: torch.Tensor, op: str) -> None:

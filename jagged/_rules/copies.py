@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jagged import _offsets
+from jagged import _offsets, _torch
 from jagged._layout import Layout, contiguous_strides
 from jagged._routing import Builtin, implements, unsupported
 from jagged._tensor import JaggedTensor, build, make_current, unwrap, wrap
@@ -14,13 +14,17 @@ from jagged._tensor import JaggedTensor, build, make_current, unwrap, wrap
 dispatch_rule = functools.partial(implements, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
 
 
-def _layout_on(x: JaggedTensor, device: torch.device, non_blocking: bool) -> Layout:
-    offsets = x._offsets
+def _layout_beside(values: torch.Tensor, x: JaggedTensor, non_blocking: bool) -> Layout:
+    """The layout of `x`, on the device of these new values."""
+    offsets, device = x._offsets, values.device
     if offsets.device == device:
         return x._layout
     # The host reads CPU offsets without waiting for a stream, so a copy to it must have finished.
     move = functools.partial(torch.Tensor.to, device=device, non_blocking=non_blocking and device.type != "cpu")
-    return x._layout._replace(offsets=_offsets.copied(offsets, move))
+    if not (_offsets.is_readable(values) and _offsets.is_readable(offsets)):  # a graph must hold the copy itself
+        return x._layout._replace(offsets=_offsets.copied(offsets, move))
+    place = device, _torch.stream_of(values)
+    return x._layout._replace(offsets=_offsets.shared_copy(offsets, x._values, place, move))
 
 
 @dispatch_rule("clone", "_to_copy")
@@ -30,7 +34,7 @@ def copy(func: Any, x: JaggedTensor, *args: Any, memory_format: Any = None, **kw
     make_current(x)
     contiguous = memory_format is torch.contiguous_format or x.is_contiguous()
     values = func(x._values, *args, memory_format=torch.contiguous_format if contiguous else None, **kwargs)
-    layout = _layout_on(x, values.device, kwargs.get("non_blocking", False))
+    layout = _layout_beside(values, x, kwargs.get("non_blocking", False))
     return build(values, layout, contiguous_strides(x.shape) if contiguous else None)
 
 
@@ -82,7 +86,7 @@ def is_pinned(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> bool:
 def pin_memory(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
     if is_pinned(torch.Tensor.is_pinned, x):
         return x
-    offsets = _offsets.copied(x._offsets, torch.Tensor.pin_memory)
+    offsets = _offsets.shared_copy(x._offsets, x._values, "pinned", torch.Tensor.pin_memory)
     values = unwrap(x).clone() if x._values.is_pinned() else unwrap(x)
     return wrap(values.pin_memory(), x._layout._replace(offsets=offsets))
 
