@@ -5,15 +5,19 @@ from types import ModuleType
 
 from jagged import _pair_rules, _rules, _serialization, functional, serving  # noqa: F401  (the first three register rules)
 from jagged._backend import backend
+from jagged._collate import collate
 from jagged._constructors import from_dense, from_lengths, from_row_ids, from_rows
 from jagged._per_row import keep_where, slice_rows, split_rows
+from jagged._sampler import TokenBudgetSampler
 from jagged._segment_matmul import segment_matmul
 from jagged._tensor import JaggedTensor
 
 __version__ = "0.1.0"
 __all__ = [
     "JaggedTensor",
+    "TokenBudgetSampler",
     "backend",
+    "collate",
     "from_dense",
     "from_lengths",
     "from_row_ids",

@@ -2,9 +2,10 @@
 
 import functools
 import inspect
+import math
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -247,3 +248,9 @@ def op_name(op: OpOverload | OpOverloadPacket) -> tuple[str, str]:
     packet = op.overloadpacket if isinstance(op, OpOverload) else op
     namespace, name = packet._qualified_op_name.split("::")
     return namespace, name
+
+
+def empty_shared(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """An uninitialised tensor, not of size 0, in shared memory. `share_memory_()` would copy its contents there."""
+    storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(*shape)

@@ -20,6 +20,12 @@ def test_a_probe_counts_edits_without_holding_memory():
     assert _torch.version_of(probe) == 1 and storage() is None
 
 
+def test_a_tensor_starts_in_shared_memory():
+    tensor = _torch.empty_shared([2, 3], torch.int16)
+    assert tensor.is_shared() and tensor.is_contiguous() and tensor.untyped_storage().nbytes() == 12
+    assert (tensor.shape, tensor.dtype) == ((2, 3), torch.int16)
+
+
 def test_views_that_refuse_edits():
     base = torch.ones(4, requires_grad=True) * 1
     assert [_torch.refuses_edits(t) for t in (base, base[1:], base.chunk(2)[0])] == [False, False, True]

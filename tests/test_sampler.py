@@ -1,0 +1,145 @@
+"""`jagged.TokenBudgetSampler`."""
+
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from jagged import TokenBudgetSampler
+
+
+@st.composite
+def problems(draw):
+    budget = draw(st.integers(1, 20))
+    lengths = draw(st.lists(st.integers(0, draw(st.integers(0, budget))) | st.just(budget), max_size=40))
+    return lengths, budget, draw(st.none() | st.integers(1, 6)), draw(st.integers(1, 5))
+
+
+def greedy(order, lengths, budget, max_rows):
+    batches = []
+    for index in order:
+        if not batches or len(batches[-1]) == max_rows or sum(lengths[i] for i in (*batches[-1], index)) > budget:
+            batches.append([])
+        batches[-1].append(index)
+    return batches
+
+
+def all_batches(lengths, budget, ranks, **options):
+    """Step after step, and within a step by rank."""
+    samplers = [TokenBudgetSampler(lengths, budget, rank=rank, world_size=ranks, **options) for rank in range(ranks)]
+    assert [len(sampler) for sampler in samplers] == [len(list(sampler)) for sampler in samplers]
+    return [batch for step in zip(*samplers, strict=True) for batch in step]
+
+
+def order_of(lengths, shuffle):
+    return [index for batch in TokenBudgetSampler([0] * len(lengths), 1, shuffle=shuffle) for index in batch]
+
+
+@settings(max_examples=400)
+@given(problems(), st.booleans())
+@example(([], 1, None, 2), True)
+@example(([0] * 7, 1, None, 3), True)
+@example(([1, 1, 1, 1, 4, 4, 4, 4], 4, None, 2), False)  # the last step must borrow from the first
+@example(([4, 4, 4], 4, None, 2), False)
+def test_ranks_share_every_sample_once_within_the_limits(problem, shuffle):
+    lengths, budget, max_rows, ranks = problem
+    order = order_of(lengths, shuffle)
+    assert sorted(order) == list(range(len(lengths)))
+    fewest = len(greedy(order, lengths, budget, max_rows))
+    needed = -(-fewest // ranks) * ranks
+    if needed > len(lengths):
+        with pytest.raises(ValueError, match=f"need {needed} batches.*drop_last=True"):
+            all_batches(lengths, budget, ranks, max_rows=max_rows, shuffle=shuffle)
+        return
+    batches = all_batches(lengths, budget, ranks, max_rows=max_rows, shuffle=shuffle)
+    assert len(batches) == needed and list(itertools.chain(*batches)) == order
+    assert all(0 < len(batch) <= (max_rows or len(lengths)) for batch in batches)
+    assert all(sum(lengths[index] for index in batch) <= budget for batch in batches)
+
+
+@settings(max_examples=200)
+@given(problems(), st.booleans())
+def test_drop_last_keeps_the_whole_steps_of_full_batches(problem, shuffle):
+    lengths, budget, max_rows, ranks = problem
+    full = greedy(order_of(lengths, shuffle), lengths, budget, max_rows)
+    if full and len(full[-1]) != max_rows and sum(lengths[index] for index in full[-1]) != budget:
+        full.pop()
+    batches = all_batches(lengths, budget, ranks, max_rows=max_rows, shuffle=shuffle, drop_last=True)
+    assert batches == full[: len(full) // ranks * ranks]
+
+
+@given(st.integers(2, 8), st.integers(0, 2**16))
+def test_the_ranks_of_every_step_have_similar_totals(ranks, seed):
+    generator = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(0, 21, (500 + seed % 500,), generator=generator)
+    totals = torch.tensor([lengths[batch].sum() for batch in all_batches(lengths, 300, ranks)]).view(-1, ranks)
+    spreads = totals.amax(1) - totals.amin(1)
+    assert (totals[:-2] > 300 - 20).all() and spreads[-1] <= 2 * 20
+
+
+def test_the_order_depends_on_seed_and_epoch_alone():
+    def epoch(seed, number):
+        sampler = TokenBudgetSampler(range(50), 100, seed=seed)
+        len(sampler)
+        sampler.set_epoch(number)
+        assert list(sampler) == list(sampler) == list(pickle.loads(pickle.dumps(sampler)))
+        return str(list(sampler))
+
+    state, first = torch.get_rng_state(), epoch(0, 0)
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.manual_seed(1)
+    with torch.device("meta"):
+        assert epoch(0, 0) == first
+    assert len({epoch(seed, number) for seed in (-1, 0, 1) for number in range(3)}) == 9
+
+
+def test_the_order_is_the_same_in_every_process():
+    assert list(TokenBudgetSampler([3, 4, 2, 0, 8, 1], 8, seed=7)) == [[5], [4, 3], [0, 2], [1]]
+
+
+def test_a_pass_is_not_disturbed_by_set_epoch_or_by_an_edit_of_the_lengths():
+    lengths = torch.arange(50)
+    sampler, expected = TokenBudgetSampler(lengths, 100), list(TokenBudgetSampler(lengths, 100))
+    lengths.zero_()
+    batches = iter(sampler)
+    sampler.set_epoch(1)
+    assert list(sampler) != expected and list(batches) == expected
+
+
+@pytest.mark.parametrize("form", [tuple, np.array, lambda lengths: np.array(lengths, np.uint8), torch.IntTensor])
+def test_forms_of_lengths(form):
+    assert list(TokenBudgetSampler(form([200, 200, 100]), 300, shuffle=False)) == [[0], [1, 2]]
+
+
+def test_the_rank_comes_from_torch_distributed(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with pytest.raises(RuntimeError, match=r"WORLD_SIZE is 3.*init_process_group"):
+        TokenBudgetSampler([1] * 6, 1)
+    for name, answer in {"is_initialized": True, "get_rank": 1, "get_world_size": 3}.items():
+        monkeypatch.setattr(dist, name, lambda answer=answer: answer)
+    assert list(TokenBudgetSampler([1] * 6, 1, shuffle=False)) == [[1], [4]]
+    assert len(TokenBudgetSampler([1] * 6, 1, rank=0, world_size=1)) == 6
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options", "error", "message"),
+    [
+        ([1, 9, 12], {}, ValueError, r"max_tokens, 8, but sample 1 has length 9 \(2 in all"),
+        ([1, -1], {}, ValueError, "sample 1 has length -1"),
+        ([1.5], {}, ValueError, "lengths must be integers"),
+        ([[1]], {}, ValueError, "lengths must be 1-D"),
+        ([0], {"max_tokens": 0}, ValueError, "max_tokens must be at least 1"),
+        ([1], {"max_tokens": 8.0}, TypeError, "max_tokens must be an integer"),
+        ([1], {"max_rows": 0}, ValueError, "max_rows must be at least 1"),
+        ([1], {"rank": 0}, ValueError, "both rank and world_size"),
+        ([1], {"rank": 2, "world_size": 2}, ValueError, r"rank must lie in \[0, 2\)"),
+    ],
+)
+def test_errors(lengths, options, error, message):
+    with pytest.raises(error, match=message):
+        TokenBudgetSampler(lengths, **{"max_tokens": 8} | options)
