@@ -7,6 +7,7 @@ from jagged import _pair_rules, _rules, _serialization, functional, serving  # n
 from jagged._backend import backend
 from jagged._collate import collate
 from jagged._constructors import from_dense, from_lengths, from_row_ids, from_rows
+from jagged._conversions import from_arrow, from_nested, from_packed
 from jagged._per_row import keep_where, slice_rows, split_rows
 from jagged._sampler import TokenBudgetSampler
 from jagged._segment_matmul import segment_matmul
@@ -18,8 +19,11 @@ __all__ = [
     "TokenBudgetSampler",
     "backend",
     "collate",
+    "from_arrow",
     "from_dense",
     "from_lengths",
+    "from_nested",
+    "from_packed",
     "from_row_ids",
     "from_rows",
     "functional",

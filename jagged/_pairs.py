@@ -44,7 +44,7 @@ PART_OF_PAIRS = Unreachable("it is a part of a tensor with two ragged axes")
 
 
 def _one_axis_only(name: str) -> Any:
-    def refuse(self: "PairTensor") -> NoReturn:
+    def refuse(self: "PairTensor", *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(
             f"{name} is not defined for a JaggedTensor with two ragged axes; ask a tensor that has one of them, "
             "such as x.sum(-1), or use x.shape, x.mask() or x.to_dense()"
@@ -59,6 +59,8 @@ class PairTensor(JaggedTensor):
     _layout: PairLayout  # type: ignore[assignment]
 
     lengths, positions, inverse_offsets = map(_one_axis_only, ("lengths", "positions", "inverse_offsets"))
+    cu_seqlens, to_arrow = map(_one_axis_only, ("cu_seqlens", "to_arrow"))
+    to_nested, to_packed = map(_one_axis_only, ("to_nested", "to_packed"))
     max_len, _offsets = (property(_one_axis_only(name)) for name in ("max_len", "a single set of offsets"))
 
     @staticmethod

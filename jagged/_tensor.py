@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
-from jagged import _calls, _layout, _lost_edits, _printing, _routing, _shortcut, _torch
+from jagged import _calls, _layout, _lost_edits, _offsets, _printing, _routing, _shortcut, _torch
 from jagged._arguments import require_side, require_size, require_tensor
 from jagged._function import Function
 from jagged._layout import STANDARD_AXES, Layout
@@ -159,6 +160,38 @@ class JaggedTensor(Wrapper):
         real, dense = (layout.restore(padding.to_dense(t, self._offsets, columns, side)) for t in (real, values))
         return torch.where(real, dense, torch.as_tensor(padding_value).to(dense).expand_as(dense))
 
+    def cu_seqlens(self) -> tuple[torch.Tensor, int]:
+        """The offsets as int32, and `max_len`, which flash attention takes beside `values()`. Reads nothing.
+
+        >>> jagged.from_rows([[5, 6], [], [7]]).cu_seqlens()
+        (tensor([0, 2, 2, 3], dtype=torch.int32), 2)
+        """
+        return _offsets.as_int32(self._offsets, self._values.size(0), "cu_seqlens"), self.max_len
+
+    def to_arrow(self) -> Any:
+        """`[B, j, *F]` as an Arrow array of lists. Like `numpy()`, it shares contiguous CPU values.
+
+        >>> jagged.from_rows([[5, 6], [], [7]]).to_arrow().to_pylist()
+        [[5, 6], [], [7]]
+        """
+        return exporters["arrow"](self)
+
+    def to_nested(self, layout: torch.layout = torch.jagged) -> torch.Tensor:
+        """A nested tensor with the same rows and history. The jagged layout shares the values; the strided one copies.
+
+        >>> jagged.from_rows([[5, 6], [7]]).to_nested().unbind()
+        (tensor([5, 6]), tensor([7]))
+        """
+        return exporters["nested"](self, layout)
+
+    def to_packed(self) -> PackedSequence:
+        """Copy the rows, of which none may be empty, into a `PackedSequence`. Gradients flow back.
+
+        >>> jagged.from_rows([[5], [6, 7]]).to_packed().data
+        tensor([6, 5, 7])
+        """
+        return exporters["packed"](self)
+
     def __repr__(self) -> str:  # type: ignore[override]
         with _torch.no_torch_function():
             return _printing.describe(self)
@@ -223,6 +256,7 @@ class Bridge(NamedTuple):
 
 
 bridges: dict[type, Bridge] = {}
+exporters: dict[str, Callable[..., Any]] = {}  # filled by `jagged._conversions`, which builds on this module
 
 
 def build(values: torch.Tensor, layout: Layout, strides: Sequence[int] | None = None) -> JaggedTensor:

@@ -1,0 +1,56 @@
+"""torch's PackedSequence, which holds every row's first value, then every second value, and so on."""
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from jagged import _layout, _offsets
+from jagged._conversions.rows import checked_offsets, misplaced_axes
+from jagged._rules.recurrent import _in_place_order, _packing
+from jagged._rules.structure import upload
+from jagged._tensor import JaggedTensor, wrap
+
+
+@torch.compiler.disable
+def from_packed(packed: PackedSequence) -> JaggedTensor:
+    """Copy a `PackedSequence` into `[B, j, *F]`, with the rows in the order they had before packing.
+
+    Gradients flow back. If the rows were unsorted and are on a GPU, their order is read from it.
+
+    >>> rows = [torch.tensor([5]), torch.tensor([6, 7])]
+    >>> from_packed(torch.nn.utils.rnn.pack_sequence(rows, enforce_sorted=False)).tolist()
+    [[5], [6, 7]]
+    """
+    if not isinstance(packed, PackedSequence):
+        raise TypeError(f"from_packed: expected a PackedSequence, not {type(packed).__name__}")
+    data, batch_sizes, total = packed.data, packed.batch_sizes, packed.data.size(0)
+    if not total or batch_sizes.sum() != total or batch_sizes[-1] < 1 or (batch_sizes.diff() > 0).any():
+        raise ValueError(
+            f"from_packed: batch_sizes must be positive, never rise, and add up to the {total} values, but they are "
+            f"{batch_sizes}; build the sequence with pack_sequence"
+        )
+    falling = batch_sizes.bincount().flip(0).cumsum(0).flip(0)[1:]  # row r lasts while more than r rows remain
+    rows = in_order = torch.arange(len(falling), device="cpu")
+    if packed.sorted_indices is not None:
+        rows = packed.sorted_indices.to("cpu", torch.int64)
+        if not torch.equal(rows.sort().values, in_order):
+            raise ValueError(f"from_packed: sorted_indices must name each of {len(falling)} rows once, but are {rows}")
+    host = _offsets.running_sums(_in_place_order([falling], rows, 0))
+    places, _ = _packing(host[rows], falling, data.device)
+    return wrap(_in_place_order([data], places, 0), _layout.from_host(host, total, data.device, None, "lengths"))
+
+
+@torch.compiler.disable
+def to_packed(x: JaggedTensor) -> PackedSequence:
+    if sorted(x._layout.axes) != [0, 1]:
+        raise misplaced_axes("to_packed", x, "[B, j, *F] or [j, B, *F]")
+    host = checked_offsets("to_packed", x)
+    lengths, rows = host.diff().sort(descending=True, stable=True)
+    if not len(rows) or lengths[-1] == 0:
+        found = f"row {int(host.diff().argmin())} is empty" if len(rows) else "there are no rows"
+        raise ValueError(
+            f"to_packed: a PackedSequence needs a value in every row, but {found}; pass the JaggedTensor itself to "
+            "the recurrent layer, or pack x[x.lengths() > 0]"
+        )
+    places, batch_sizes = _packing(host[rows], lengths, x.device)
+    orders = upload(torch.stack([rows, rows.argsort()]), x.device)
+    return PackedSequence(x.values().index_select(0, places), batch_sizes, *orders)
