@@ -15,6 +15,7 @@ from benchmarks import (
     cat,
     contest,
     host,
+    huggingface,
     indexing,
     multiply,
     padding,
@@ -33,7 +34,12 @@ from jagged import JaggedTensor
 
 PEERS = ("indexed", "nested", "padded", "segment", "fbgemm")
 PEER_MARGIN = 1.03
-CONTESTS = {"attention": attention.contests, "products": products.contests, "transformer": transformer.contests}
+CONTESTS = {
+    "attention": attention.contests,
+    "products": products.contests,
+    "transformer": transformer.contests,
+    "huggingface": huggingface.contests,
+}
 TABLES = {"serving": serving.contests, "sampling": sampling.contests}
 PARTS = [*WORKLOADS, *CONTESTS, *TABLES, "host"]
 

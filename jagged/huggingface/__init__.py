@@ -1,0 +1,9 @@
+"""Run a model of Hugging Face's transformers on jagged batches."""
+
+from jagged._optional import require
+
+require("transformers", "huggingface", "jagged.huggingface")
+
+from jagged.huggingface._model import unpadded  # noqa: E402
+
+__all__ = ["unpadded"]
