@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.hub import require_model
+
 ROOT = Path(__file__).parents[1]
 
 pytestmark = pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
@@ -47,6 +49,9 @@ def test_it_runs_and_prints_what_is_stored(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)
 
     notebook = nbformat.read(path, as_version=4)
+    for cell in notebook.cells:
+        for name in re.findall(r'^MODEL = "(.+)"$', cell.source, re.MULTILINE):
+            require_model(name)
     stored = printed(notebook)
     nbclient.execute(notebook, cwd=str(tmp_path), kernel_name="this-python", timeout=300)
     assert printed(notebook) == stored
