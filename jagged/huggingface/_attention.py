@@ -95,6 +95,7 @@ def _fused(
     return fused.attention(q, k, v, fused.set_up(q, offsets, offsets, max_len, max_len, weighting, allowed))
 
 
+@torch.compiler.disable(reason="the number of scores depends on the lengths")
 def _written_out(
     q: torch.Tensor,
     k: torch.Tensor,

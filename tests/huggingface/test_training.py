@@ -130,6 +130,13 @@ def test_it_follows_whatever_is_done_to_either():
         assert_close(wrapper(ids).logits[0], model(ids[0][None]).logits[0])
 
 
+def test_a_layer_that_was_compiled_in_place_is_not_passed_the_packed_rows():
+    model, ids = tiny("LlamaModel"), random_ids()
+    expected = unpadded(model)(ids)[0].values()
+    model.layers[0].compile(backend="eager")
+    assert_close(unpadded(model)(ids)[0].values(), expected)
+
+
 def test_a_classifier_still_notes_its_problem_type():
     model = tiny("GPT2ForSequenceClassification", pad_token_id=None)
     assert_as_alone(copy.deepcopy(model), input_ids=random_ids([2, 3]), labels=torch.rand(2, 3, device=DEVICE))
