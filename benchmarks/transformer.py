@@ -1,5 +1,6 @@
-"""The forward and backward pass of four pre-norm causal transformer layers, in bfloat16 and eager mode."""
+"""The forward and backward pass of four pre-norm causal transformer layers, in bfloat16."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -13,7 +14,7 @@ from benchmarks.timing import step_time
 from benchmarks.workloads import Batch, Workload
 
 _LAYERS, _WIDTH, _HEADS, _HIDDEN = 4, 512, 8, 2048
-_BARS = {512: 1.0, 64: 1.6}  # by the number of rows
+_BARS = {512: (1.0, 0.8), 64: (1.6, None)}  # by the number of rows: eager, and compiled
 
 
 class Layer(nn.Module):
@@ -41,9 +42,18 @@ class Layer(nn.Module):
         return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
 
 
-def _contest(b: Batch, bar: float) -> Contest:
+def _captured(peer: Peer) -> Peer:
+    """The same step as a CUDA graph, which builds its indices from the offsets at every replay."""
+    peer.run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        grads = peer.run()
+    return Peer(graph.replay, lambda _: peer.read(grads))
+
+
+def _contests(b: Batch, eager_bar: float, compiled_bar: float | None) -> Iterator[Contest]:
     model = nn.Sequential(*[Layer() for _ in range(_LAYERS)]).to(b.device, torch.bfloat16)
     parameters, target, cu_seqlens, longest = list(model.parameters()), b.random(b.total), b.offsets.int(), b.x.max_len
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)  # the one graph that serves every batch
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         return packed_attention(q, k, v, cu_seqlens, longest)
@@ -60,23 +70,26 @@ def _contest(b: Batch, bar: float) -> Contest:
         return Peer(step, lambda grads: torch.cat([grad.flatten() for grad in grads]))
 
     by_hand = contender(packed, b.values, target)
-    return Contest(
-        f"training step, {b.rows} rows",
-        {
-            "ours": lambda: contender(model, b.x, b.x.with_values(target)),
-            "packed": lambda: by_hand,
-            "nested": lambda: contender(model, b.nested(b.values), b.nested(target)),
-            "padded": lambda: contender(model, b.pad(b.values)[:, :longest], b.pad(target)[:, :longest]),
-        },
-        by_hand.read(by_hand.run()),
-        "packed",
-        bar,
-        timer=step_time,
+    expected = by_hand.read(by_hand.run())
+
+    def contest(mode: str, bar: float | None, ours: Callable[[], Peer], **peers: Callable[[], Peer]) -> Contest:
+        contenders = {"ours": ours, "packed": lambda: by_hand, **peers}
+        return Contest(f"training step, {b.rows} rows, {mode}", contenders, expected, "packed", bar, timer=step_time)
+
+    on_rows = functools.partial(contender, x=b.x, y=b.x.with_values(target))
+    yield contest(
+        "eager",
+        eager_bar,
+        lambda: on_rows(model),
+        nested=lambda: contender(model, b.nested(b.values), b.nested(target)),
+        padded=lambda: contender(model, b.pad(b.values)[:, :longest], b.pad(target)[:, :longest]),
     )
+    yield contest("compiled", compiled_bar, lambda: on_rows(compiled))
+    yield contest("compiled and captured", None, lambda: _captured(on_rows(compiled)))
 
 
 def contests(device: str, shrink: int) -> Iterator[Contest]:
     """None on a CPU, which has no `varlen_attn`."""
-    for rows, bar in _BARS.items() if device == "cuda" else ():
+    for rows, bars in _BARS.items() if device == "cuda" else ():
         workload = Workload(rows, lambda r, _: int(r.lognormvariate(4.5, 0.9)), 1024, _WIDTH, torch.bfloat16, 1)
-        yield _contest(Batch(workload, device, shrink), bar)
+        yield from _contests(Batch(workload, device, shrink), *bars)

@@ -35,7 +35,7 @@ class Knowledge:
         self.squared_into = -1  # for a tensor of lengths: the serial of square offsets found to match it
         self.edited = False
         self.trusted = False  # the caller asked for no checks
-        self.captured = False  # a CUDA graph uses these offsets, and its replays edit without counting
+        self.captured = False  # a CUDA graph uses these offsets; its replays edit without counting, so nothing is kept
 
     def host_if_known(self) -> torch.Tensor | None:
         if self.host is None and self.pending is not None:
@@ -55,10 +55,11 @@ def known(offsets: torch.Tensor) -> Knowledge:
     if entry is None:
         return Knowledge()
     reference, old = entry
-    if old.version == _torch.version_of(offsets) and not old.captured:
+    captured = old.captured or _torch.is_capturing(offsets)
+    if old.version == _torch.version_of(offsets) and not captured:
         return old
     new = Knowledge(_torch.version_of(offsets))
-    new.edited, new.trusted, new.captured = old.edited or old.version != new.version, old.trusted, old.captured
+    new.edited, new.trusted, new.captured = old.edited or old.version != new.version, old.trusted, captured
     _known[id(offsets)] = reference, new
     return new
 
@@ -67,8 +68,9 @@ def track(offsets: torch.Tensor) -> Knowledge:
     """Keep facts about `offsets` for as long as it lives, if its edits can be seen."""
     key = id(offsets)
     if key not in _known and not (_torch.is_traced(offsets) or offsets.is_inference()):
-        forget = functools.partial(_known.pop, key)
-        _known[key] = weakref.ref(offsets, forget), Knowledge(_torch.version_of(offsets))
+        knowledge = Knowledge(_torch.version_of(offsets))
+        knowledge.captured = _torch.is_replay_output(offsets)
+        _known[key] = weakref.ref(offsets, functools.partial(_known.pop, key)), knowledge
     return known(offsets)
 
 
@@ -82,15 +84,13 @@ def cached(offsets: torch.Tensor, key: Hashable, build: Callable[[], torch.Tenso
     if id(offsets) not in _known:
         return build()
     knowledge, stream = known(offsets), _torch.stream_of(offsets)
-    if stream and _torch.is_capturing(offsets):  # the default stream cannot be captured
-        knowledge.captured = True
-        return build()
     key = key, stream
     entry = knowledge.built.get(key)
     if entry is None or _torch.version_of(entry[0]) != entry[1]:
         with counting_edits():
             index = build()
-        if _torch.is_traced(index):  # real offsets, met while a tracer was running
+        # Real offsets may be met while a tracer is running, or while the compiler rehearses a CUDA graph.
+        if _torch.is_traced(index) or (stream and _torch.is_warming_up(offsets)):
             return index
         entry = knowledge.built[key] = index, _torch.version_of(index)
     return entry[0]
@@ -106,6 +106,11 @@ def host_copy(offsets: torch.Tensor, knowledge: Knowledge | None = None) -> torc
     knowledge = knowledge or known(offsets)
     host = knowledge.host_if_known()
     if host is None:
+        if _torch.is_capturing(offsets):
+            raise NotImplementedError(
+                "a captured graph cannot take the lengths of a JaggedTensor to the host, as a replay may have others; "
+                "take rows or slices before the capture, or after the replay"
+            )
         host = knowledge.host = offsets.to("cpu", torch.int64, copy=True)
     return host
 
@@ -234,7 +239,7 @@ def as_int32(offsets: torch.Tensor, total: int, op: str) -> torch.Tensor:
 def require_equal(left: torch.Tensor, right: torch.Tensor, op: str) -> None:
     """Raise unless two offsets of one size describe the same rows. Compares once, then remembers."""
     first, second = known(left), known(right)
-    if first.serial == second.serial and not _torch.is_capturing(left):
+    if first.serial == second.serial:
         return
     if not is_readable(left):
         _torch.assert_on_device((left == right).all(), f"{op}: the operands' rows differ in length")

@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import operator
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -70,6 +71,25 @@ def _may_be_copy(tensor: FunctionalTensor) -> bool:
 
 def is_capturing(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and torch._C._cuda_isCurrentStreamCapturing()
+
+
+def _graph_manager(tensor: torch.Tensor) -> Any:
+    """What runs the CUDA graphs of `torch.compile(mode="reduce-overhead")` on this tensor's device, or None."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is None or not tensor.is_cuda or not torch._C._is_key_in_tls("tree_manager_containers"):
+        return None
+    return trees.get_manager(tensor.get_device(), create_if_none_exists=False)
+
+
+def is_warming_up(tensor: torch.Tensor) -> bool:
+    """Whether new memory comes from the pool of the compiler's CUDA graphs, which hands out again all that is kept."""
+    manager = _graph_manager(tensor)
+    return manager is not None and manager.stream.cuda_stream == stream_of(tensor)
+
+
+def is_replay_output(tensor: torch.Tensor) -> bool:
+    """Whether this may be an output of the compiler's CUDA graphs, which each replay fills and returns again."""
+    return _graph_manager(tensor) is not None and not torch._C._has_Standard_Deleter(tensor.untyped_storage()._cdata)
 
 
 def stream_of(tensor: torch.Tensor) -> int:

@@ -1,0 +1,127 @@
+"""A CUDA graph captured on one batch gives the right answer on another with the same rows, total and bound."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.utils import counters
+
+import jagged
+from jagged import JaggedTensor, testing
+
+pytestmark = pytest.mark.gpu
+
+BOUND, VOCABULARY = 300, 50
+BATCHES = [[100, 100, 100, 100], [300, 0, 99, 1], [0, 1, 129, 270], [64, 65, 271, 0], [0, 0, 100, 300]]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    counters.clear()
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(VOCABULARY, 32), nn.Parameter(torch.randn(BOUND, 32))
+        self.layer = nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True)
+        self.head = nn.Linear(32, VOCABULARY)
+
+    def forward(self, ids, labels):
+        x = self.layer(self.tokens(ids) + self.positions)
+        x = x * x.softmax(1) + x.cumsum(1) / BOUND - x.sum(1, keepdim=True) / BOUND
+        return F.cross_entropy(self.head(x).view(-1, VOCABULARY), labels.view(-1))
+
+
+def batch_of(lengths):
+    ids = jagged.from_lengths(torch.randint(VOCABULARY, (sum(lengths),), device="cuda"), lengths, BOUND)
+    return ids, ids.with_values(torch.randint_like(ids.values(), VOCABULARY))
+
+
+def trainer(model, prepare=lambda model: model):
+    forward, optimizer = prepare(model), torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(*batch):
+        optimizer.zero_grad()
+        loss = forward(*batch)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def assert_trains_alike(step, model, reference):
+    eager = trainer(reference)
+    for lengths in BATCHES:
+        batch = batch_of(lengths)
+        torch.testing.assert_close(step(*batch), eager(*batch), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(list(model.parameters()), list(reference.parameters()), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, torch.compile], ids=["eager", "compiled"])
+def test_a_captured_training_step(prepare):
+    model = Model().cuda()
+    step, (ids, labels) = trainer(model, prepare), batch_of([7, 193, 0, 200])
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        step(ids, labels)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        loss = step(ids, labels)
+
+    def replay(new_ids, new_labels):
+        ids.offsets().copy_(new_ids.offsets())
+        ids.values().copy_(new_ids.values())
+        labels.values().copy_(new_labels.values())
+        graph.replay()
+        return loss
+
+    assert_trains_alike(replay, model, copy.deepcopy(model))
+
+
+def test_a_training_step_that_the_compiler_captures():
+    model = Model().cuda()
+    reference = copy.deepcopy(model)
+    step = trainer(model, lambda model: torch.compile(model, fullgraph=True, mode="reduce-overhead"))
+    assert_trains_alike(step, model, reference)
+    assert torch._inductor.cudagraph_trees.get_manager(0, False).path_state.name == "EXECUTION"
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+def assert_doubled(doubled, x):
+    """Through each thing that is cached about offsets: the host's copy, and the inverse."""
+    testing.assert_close(doubled, [torch.cat([row, row]) for row in x.unbind()])
+    assert torch.equal(doubled.inverse_offsets().long(), torch.repeat_interleave(2 * x.lengths()))
+
+
+def test_offsets_that_a_replay_computes_are_never_stale():
+    x = batch_of(BATCHES[0])[0]
+    torch.cat([x, x], 1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        doubled = torch.cat([x, x], 1)
+    for lengths in BATCHES:
+        x.offsets().copy_(batch_of(lengths)[0].offsets())
+        graph.replay()
+        assert_doubled(doubled, x)
+
+
+def test_offsets_that_the_compilers_replay_returns_are_never_stale():
+    double = torch.compile(lambda x: torch.cat([x, x], 1), fullgraph=True, mode="reduce-overhead")
+    for lengths in BATCHES:
+        x = batch_of(lengths)[0]
+        assert_doubled(double(x), x)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda x: x[1], JaggedTensor.unbind, lambda x: x[:, 1:], lambda x: x[1:], lambda x: x[..., None] * x[:, None]]
+)
+def test_what_would_keep_the_captured_lengths_is_refused(use):
+    x = batch_of(BATCHES[0])[0]
+    use(x)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        x * 2
+        with pytest.raises(NotImplementedError, match="captured graph"):
+            use(x)
