@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import default_collate, get_worker_info
 
 from jagged import _torch
-from jagged._constructors import _join, from_lengths
+from jagged._constructors import from_lengths, join_rows
 from jagged._tensor import JaggedTensor
 
 Path = tuple[str, ...]  # the keys and positions that lead from a sample to one of its fields
@@ -206,7 +206,7 @@ def _end_to_end(rows: Sequence[Any], dtype: torch.dtype | None) -> torch.Tensor:
     values = _python_integers(telling, dtype) if isinstance(telling[0], list) else _alike_arrays(telling, dtype)
     if values is not None:
         return values
-    return _join([row if len(row) or not filled else [] for row in rows], dtype).to(dtype=dtype)
+    return join_rows([row if len(row) or not filled else [] for row in rows], dtype).to(dtype=dtype)
 
 
 def _python_integers(rows: Sequence[Any], dtype: torch.dtype | None) -> torch.Tensor | None:

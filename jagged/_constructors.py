@@ -1,11 +1,13 @@
 """Build a JaggedTensor from rows, from lengths, from row ids, or from a padded tensor."""
 
+import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from jagged import _layout, _offsets
+from jagged import _layout, _offsets, _torch
 from jagged._arguments import integer_vector, require_same_device, require_side, require_size, require_tensor
 from jagged._layout import STANDARD_AXES
 from jagged._ops import padding
@@ -16,7 +18,6 @@ from jagged._tensor import JaggedTensor, borrow, require_values, wrap
 Lengths = torch.Tensor | Sequence[int]
 
 
-@torch.compiler.disable
 def from_rows(
     rows: Iterable[Any],
     *,
@@ -31,19 +32,31 @@ def from_rows(
     >>> from_rows([[1, 2], [], [3]]).offsets()
     tensor([0, 2, 2, 3])
     """
-    rows = list(rows)
-    try:
-        lengths = [len(row) for row in rows]
-    except TypeError:
-        raise ValueError("every row needs at least one axis, its ragged one; wrap a lone number in a list") from None
-    values = _join(rows, dtype).to(device=device, dtype=dtype)
-    x = wrap(values, _host_layout(integer_vector(lengths, "lengths"), values.size(0), values.device, None))
+    is_traceable = torch.compiler.is_dynamo_compiling() and isinstance(rows, (list, tuple)) and not requires_grad
+    if is_traceable and all(isinstance(row, torch.Tensor) for row in rows):
+        return _from_rows(rows, dtype, device)
+    return _from_any_rows(rows, dtype, device, requires_grad)
+
+
+@torch.compiler.disable
+def _from_any_rows(rows: Iterable[Any], dtype: torch.dtype | None, device: Any, requires_grad: bool) -> JaggedTensor:
+    x = _from_rows(list(rows), dtype, device)
     if requires_grad:
         x.requires_grad_()
     return x
 
 
-def _join(rows: list[Any], dtype: torch.dtype | None) -> torch.Tensor:
+@torch.compiler.allow_in_graph
+def _from_rows(rows: Any, dtype: torch.dtype | None, device: Any) -> JaggedTensor:
+    try:
+        lengths = [row.shape[0] if getattr(row, "shape", ()) else len(row) for row in rows]
+    except TypeError:
+        raise ValueError("every row needs at least one axis, its ragged one; wrap a lone number in a list") from None
+    values = join_rows(rows, dtype).to(device=device, dtype=dtype)
+    return wrap(values, _layout_of(lengths, values, values.size(0), None)[0])
+
+
+def join_rows(rows: list[Any], dtype: torch.dtype | None) -> torch.Tensor:
     """The rows end to end, in new memory."""
     if all(isinstance(row, (list, tuple, range)) and not (row and isinstance(row[0], torch.Tensor)) for row in rows):
         try:
@@ -77,6 +90,27 @@ def _as_row(row: Any, dtype: torch.dtype | None) -> torch.Tensor:
     return torch.as_tensor(row.copy() if hasattr(row, "__array_interface__") else row, dtype=dtype)
 
 
+def _layout_of(
+    lengths: Lengths, data: torch.Tensor, total: int | None, max_len: int | None
+) -> tuple[_layout.Layout, int]:
+    """The layout and total of rows of `data`. Under the compiler the lengths must be numbers, symbolic or not."""
+    if not _torch.is_traced(JaggedTensor._plain(data)):
+        layout = _host_layout(integer_vector(lengths, "lengths"), total, data.device, max_len)
+        return layout, _offsets.summarize(layout.offsets, "lengths")[0]
+    sums = [0, *itertools.accumulate(require_size(length, "each length") for length in lengths)]
+    longest = functools.reduce(_layout.larger, lengths, 0)
+    if total is not None and sums[-1] != total:
+        raise _wrong_sum(total, sums[-1])
+    if max_len is not None and max_len < longest:
+        raise ValueError(f"max_len is {max_len} but the lengths describe a row of length {longest}")
+    offsets = torch.stack([torch.full((), end, dtype=torch.int64, device=data.device) for end in sums])
+    return _layout.Layout(offsets, len(lengths), longest if max_len is None else max_len), sums[-1]
+
+
+def _wrong_sum(total: int, found: int) -> ValueError:
+    return ValueError(f"lengths must add up to the number of values, {total}, but their sum is {found}")
+
+
 def _host_layout(lengths: torch.Tensor, total: int | None, device: torch.device, max_len: int | None) -> _layout.Layout:
     """Reads `lengths` if they are on a device. A total of None is whatever they add up to."""
     lengths = lengths.cpu()
@@ -85,7 +119,7 @@ def _host_layout(lengths: torch.Tensor, total: int | None, device: torch.device,
         raise ValueError(f"lengths must not be negative, but row {row} has length {int(lengths[row])}")
     host = _offsets.running_sums(lengths)
     if total is not None and host[-1] != total:
-        raise ValueError(f"lengths must add up to the number of values, {total}, but their sum is {int(host[-1])}")
+        raise _wrong_sum(total, int(host[-1]))
     return _layout.from_host(host, int(host[-1]), device, max_len, "lengths")
 
 
@@ -97,11 +131,11 @@ def from_lengths(values: torch.Tensor, lengths: Lengths, max_len: int | None = N
     [[1, 2], [], [3]]
     """
     require_values(values)
-    lengths = integer_vector(lengths, "lengths")
-    if not _offsets.is_readable(lengths):
-        return JaggedTensor(values, _offsets.running_sums(lengths).to(values.device), max_len)
+    if isinstance(lengths, torch.Tensor) and not _offsets.is_readable(lengths):
+        offsets = _offsets.running_sums(integer_vector(lengths, "lengths"))
+        return JaggedTensor(values, offsets.to(values.device), max_len)
     max_len = None if max_len is None else require_size(max_len, "max_len")
-    return borrow(values, _host_layout(lengths, values.size(0), values.device, max_len))
+    return borrow(values, _layout_of(lengths, values, values.size(0), max_len)[0])
 
 
 @torch.compiler.disable
@@ -156,7 +190,9 @@ def from_dense(
     require_side(padding_side)
     if like is not None:
         return _from_like(dense, like, padding_side)
-    return _from_mask(dense, mask) if lengths is None else _from_lengths(dense, lengths, padding_side)
+    if lengths is None:
+        return _from_mask(dense, mask)
+    return (_from_lengths if isinstance(lengths, (list, tuple)) else _from_read_lengths)(dense, lengths, padding_side)
 
 
 @torch.compiler.allow_in_graph
@@ -171,10 +207,15 @@ def _from_like(dense: torch.Tensor, like: JaggedTensor, side: str) -> JaggedTens
     return _gather(layout.standardize(dense), layout, like._offsets, like._values.size(0), side)
 
 
-@torch.compiler.disable
+@torch.compiler.allow_in_graph
 def _from_lengths(dense: torch.Tensor, lengths: Lengths, side: str) -> JaggedTensor:
-    layout = _host_layout(integer_vector(lengths, "lengths"), None, dense.device, None)
-    return _gather(dense, layout, layout.offsets, _offsets.summarize(layout.offsets, "lengths")[0], side)
+    layout, total = _layout_of(lengths, dense, None, None)
+    return _gather(dense, layout, layout.offsets, total, side)
+
+
+@torch.compiler.disable
+def _from_read_lengths(dense: torch.Tensor, lengths: Lengths, side: str) -> JaggedTensor:
+    return _from_lengths(dense, lengths, side)
 
 
 def _gather(dense: torch.Tensor, layout: _layout.Layout, offsets: torch.Tensor, total: int, side: str) -> JaggedTensor:

@@ -5,14 +5,15 @@ fail, or worse succeed when the sizes happen to divide. So results that keep one
 the rows. In every other respect, shape included, a FoldedTensor is its values, so torch's derivatives are right.
 """
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from jagged import _layout, _offsets, _routing, _torch
+from jagged import _compiler, _graph_inputs, _layout, _offsets, _routing, _torch
 from jagged._function import Function
 from jagged._layout import Layout
 from jagged._tensor import JaggedTensor, borrow
@@ -29,16 +30,30 @@ _NEED_MEMORY = frozenset(
 class FoldedTensor(Wrapper):
     """Values `[total, *F]` that came from the rows of `_layout`."""
 
+    @functools.cached_property
+    def _blank(self) -> torch.Tensor:
+        return _blank_of(self._layout)
+
+    def _varying_sizes(self) -> list[tuple[torch.Tensor, Sequence[int]]]:
+        return [(self, [0]), (self._values, [0]), (self._blank, [0])]
+
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["_values", "_offsets"], (self._layout.axes, self._layout.max_len)
+        return ["_values", "_offsets", "_blank"], self._layout.axes
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], form: Any, shape: Sequence[int], strides: Sequence[int]
     ) -> "FoldedTensor":
-        offsets, (axes, max_len) = _layout.with_visible_edits(inner["_offsets"]), form
-        layout = Layout(offsets, offsets.size(0) - 1, max_len, axes)
-        return FoldedTensor._around(inner["_values"], layout, shape, strides)
+        offsets, blank = _layout.with_visible_edits(inner["_offsets"]), inner["_blank"]
+        layout = Layout(offsets, offsets.size(0) - 1, blank.size(0), form)
+        flat = FoldedTensor._around(inner["_values"], layout, shape, strides)
+        flat._blank = blank
+        return flat._at_graph_edge()
+
+    def _gradient_form(self) -> Callable[[Any], torch.Tensor]:
+        layout = self._layout
+        zeros = functools.partial(torch.zeros, self.shape, dtype=self.dtype, device=self.device)
+        return lambda grad: _around(zeros() if grad is None else Wrapper._plain(grad), layout)
 
     @classmethod
     def __torch_function__(
@@ -51,7 +66,10 @@ class FoldedTensor(Wrapper):
                 kwargs = {"weight": _torch.l1_loss_weight(), **kwargs}
         if name == "data.__set__" and isinstance(args[0], FoldedTensor):
             raise NotImplementedError("`.data` cannot replace folded values; use copy_(), or assign the tensor itself")
-        if any(issubclass(kind, JaggedTensor) for kind in types) or name in _NEED_MEMORY:
+        jagged = [kind for kind in types if issubclass(kind, JaggedTensor)]
+        if jagged and func in (torch.autograd.grad, torch.autograd.backward):  # unfolding would hide their `inputs`
+            return jagged[0].__torch_function__(func, jagged, args, kwargs)
+        if jagged or name in _NEED_MEMORY:
             args, kwargs = _torch.tree_map_only(FoldedTensor, _Unfold.apply, (args, kwargs))
             return func(*args, **kwargs)
         if func is torch.Tensor.backward:  # with `__torch_function__` on, which a checkpoint's recomputation needs
@@ -67,6 +85,9 @@ class FoldedTensor(Wrapper):
     ) -> Any:
         leaves = _torch.tree_leaves((args, kwargs))
         source = next(leaf for leaf in leaves if isinstance(leaf, FoldedTensor))
+        for leaf in leaves if _torch.is_traced(source._values) else ():
+            if isinstance(leaf, FoldedTensor):
+                _graph_inputs.require_current(leaf._values)
         total, name = source._values.size(0), _routing.name_of(func)
         if torch.Tag.inplace_view in func.tags and name != "detach_":
             raise NotImplementedError(f"{name} cannot reshape folded values in place; use the out-of-place operator")
@@ -97,10 +118,11 @@ class FoldedTensor(Wrapper):
 
 def _require_same_rows(name: str, operands: Sequence[Any]) -> None:
     """A loss pairs values by position, which would go unnoticed between other rows of the same total."""
-    layouts = [operand._layout for operand in operands if isinstance(operand, FoldedTensor)]
+    folded = [operand for operand in operands if isinstance(operand, FoldedTensor)]
     with _torch.no_torch_function():
-        for other in layouts[1:]:
-            layouts[0].require_same_rows(other, name)
+        for other in folded[1:]:
+            folded[0]._layout.require_same_rows(other._layout, name)
+            _compiler.assume_equal(folded[0]._values.size(0), other._values.size(0))
 
 
 def _require_same_shapes(name: str, outs: Iterable[Any]) -> None:
@@ -116,9 +138,16 @@ def _require_same_shapes(name: str, outs: Iterable[Any]) -> None:
         )
 
 
+def _blank_of(layout: Layout) -> torch.Tensor:
+    """`[max_len, 0]`: a compiled graph can take the bound as symbolic only if it is a tensor's size."""
+    return layout.offsets.new_empty((layout.max_len, 0))
+
+
 def _around(values: torch.Tensor, layout: Layout) -> FoldedTensor:
     if type(values) is not torch.Tensor:
-        return FoldedTensor._around(values, layout, values.shape, values.stride())
+        flat = FoldedTensor._around(values, layout, values.shape, values.stride())
+        flat._blank = _blank_of(layout)  # now, as a compiler may ask when it is no longer tracing
+        return flat
     # Unlike a wrapper, this shares the version counter of the values, and so of the JaggedTensor's.
     flat = _torch.sharing_versions(FoldedTensor, values)
     flat._values, flat._layout = values, layout
@@ -171,4 +200,4 @@ class _Unfold(Function):
         return grad
 
 
-_torch.run_eagerly(FoldedTensor.__torch_function__)
+_compiler.run_eagerly(FoldedTensor.__torch_function__)

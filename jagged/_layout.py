@@ -89,6 +89,10 @@ def larger(first: int, second: int) -> int:
     return max(first, second) if type(first) is type(second) is int else torch.sym_max(first, second)
 
 
+def smaller(first: int, second: int) -> int:
+    return min(first, second) if type(first) is type(second) is int else torch.sym_min(first, second)
+
+
 def contiguous_strides(shape: Sequence[int]) -> list[int]:
     strides = [1]
     for size in shape[:0:-1]:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from jagged import _torch
+from jagged import _compiler, _torch
 
 OFFSET_DTYPES = (torch.int32, torch.int64)
 
@@ -69,7 +69,7 @@ def track(offsets: torch.Tensor) -> Knowledge:
     key = id(offsets)
     if key not in _known and not (_torch.is_traced(offsets) or offsets.is_inference()):
         knowledge = Knowledge(_torch.version_of(offsets))
-        knowledge.captured = _torch.is_replay_output(offsets)
+        knowledge.captured = _compiler.is_replay_output(offsets)
         _known[key] = weakref.ref(offsets, functools.partial(_known.pop, key)), knowledge
     return known(offsets)
 
@@ -90,7 +90,7 @@ def cached(offsets: torch.Tensor, key: Hashable, build: Callable[[], torch.Tenso
         with counting_edits():
             index = build()
         # Real offsets may be met while a tracer is running, or while the compiler rehearses a CUDA graph.
-        if _torch.is_traced(index) or (stream and _torch.is_warming_up(offsets)):
+        if _torch.is_traced(index) or (stream and _compiler.is_warming_up(offsets)):
             return index
         entry = knowledge.built[key] = index, _torch.version_of(index)
     return entry[0]

@@ -11,7 +11,8 @@ import torch
 from jagged import _lost_edits, _offsets, _torch
 from jagged._edits import mutate, mutate_values, require_editable
 from jagged._layout import Layout
-from jagged._tensor import JaggedTensor, Unreachable, any_recorded, build, is_recorded, root_values, unwrap, wrap
+from jagged._tensor import JaggedTensor, any_recorded, build, is_recorded, root_values, unwrap, wrap
+from jagged._unreachable import Unreachable
 
 # Each link keeps a whole copy alive, so a loop of `x = x[:, 1:]` must let go at some point.
 _LONGEST_CHAIN = 16

@@ -20,11 +20,12 @@ from typing import Any, NoReturn, cast
 
 import torch
 
-from jagged import _layout, _lost_edits, _pairs_routing, _pairs_values, _tensor, _torch
+from jagged import _compiler, _layout, _lost_edits, _pairs_routing, _pairs_values, _tensor, _torch
 from jagged._arguments import require_side, require_size
 from jagged._pairs_layout import PAIR_AXES, Axis, PairLayout, pair_layout
 from jagged._pairs_routing import implements_on_pairs, unsupported_on_pairs
-from jagged._tensor import JaggedTensor, Unreachable, borrow, require_values, unwrap, wrap
+from jagged._tensor import JaggedTensor, borrow, require_values, unwrap, wrap
+from jagged._unreachable import Unreachable
 
 __all__ = [
     "PairLayout",
@@ -159,19 +160,13 @@ class PairTensor(JaggedTensor):
         x = build_pairs(values, PairLayout(offsets, shape[axes[0]], values.size(0), lines, columns, axes), strides)
         if is_copy:
             x._origin = PART_OF_PAIRS
-        return x
+        return x._at_graph_edge()
 
     def __coerce_tangent_metadata__(self) -> "PairTensor":
         return self if self._origin is None else build_pairs(self._values, self._layout, self.stride())
 
-    def __coerce_same_metadata_as_tangent__(self, form: Any, kind: type | None = None) -> "PairTensor | None":
-        """A gradient in the order that a compiled backward pass was traced for."""
-        if kind not in (None, PairTensor) or form[0] != self._layout.swapped().axes:
-            return None
-        return build_pairs(_pairs_values.swap(self._values, self._layout), self._layout.swapped(), self.stride())
-
-    def _inner_tensors(self) -> list[torch.Tensor]:
-        return [getattr(self, name) for name in self.__tensor_flatten__()[0]]
+    def _varying_sizes(self) -> list[tuple[torch.Tensor, Sequence[int]]]:
+        return [*super()._varying_sizes(), (self._line_blank, [0]), (self._column_blank, [0])]
 
     @classmethod
     def __torch_function__(
@@ -247,4 +242,4 @@ def _gradient_values(grad: torch.Tensor, layout: PairLayout, shape: torch.Size) 
 
 
 _tensor.bridges[PairLayout] = _tensor.Bridge(build_pairs, _gradient_values)
-_torch.run_eagerly(PairTensor.__torch_function__)
+_compiler.run_eagerly(PairTensor.__torch_function__)

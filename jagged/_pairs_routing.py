@@ -76,6 +76,7 @@ def _gradients_keep_their_form(operands: list[torch.Tensor], output: torch.Tenso
 
     def bounds(tensor: torch.Tensor) -> list[int] | None:
         layout = _pair_layout_of(tensor)
-        return None if layout is None else sorted((layout.lines.max_len, layout.columns.max_len))
+        return None if layout is None else [layout.lines.max_len, layout.columns.max_len]
 
-    return bounds(output) is not None and all(bounds(operand) == bounds(output) for operand in operands)
+    own = bounds(output)  # not sorted, which would tie a compiled graph to their order
+    return own is not None and all(bounds(operand) in (own, own[::-1]) for operand in operands)

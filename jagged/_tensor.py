@@ -1,43 +1,34 @@
 """The JaggedTensor class, and the bridge that carries autograd history between it and its values."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from jagged import _calls, _layout, _lost_edits, _offsets, _printing, _routing, _shortcut, _torch
+from jagged import (
+    _calls,
+    _compiler,
+    _graph_inputs,
+    _layout,
+    _lost_edits,
+    _offsets,
+    _printing,
+    _routing,
+    _shortcut,
+    _torch,
+)
 from jagged._arguments import require_side, require_size, require_tensor
 from jagged._function import Function
 from jagged._layout import STANDARD_AXES, Layout
 from jagged._ops import indices, padding
+from jagged._unreachable import OUTSIDE_GRAPH, Unreachable
 from jagged._wrapper import Wrapper
 
 if TYPE_CHECKING:
     from jagged._origin import Origin
     from jagged._shortcut import Shortcut
-
-
-class Unreachable(NamedTuple):
-    """The origin of a copy that stands for a view, if edits cannot be written back. It refuses them."""
-
-    reason: str
-
-    def detached(self) -> "Unreachable":
-        return self
-
-    def refresh(self) -> None:
-        """Without a base there is nothing to take in."""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> None:
-        """A deep copy stands alone."""
-
-    def edit(self, *arguments: Any) -> NoReturn:
-        # To torch.compile this error is a graph break, after which the real slice takes the edit.
-        raise NotImplementedError(
-            f"this JaggedTensor is a copy that cannot pass an in-place edit on, as {self.reason}; "
-            "clone() it first, or assign to the base"
-        )
 
 
 class JaggedTensor(Wrapper):
@@ -204,12 +195,16 @@ class JaggedTensor(Wrapper):
         # The bound comes from the shape, where it can be symbolic; as metadata it would recompile each batch.
         layout = Layout(_layout.with_visible_edits(inner["_offsets"]), shape[axes[0]], shape[axes[1]], axes)
         x = JaggedTensor._around(inner["_values"], layout, shape, strides)
-        if is_linked:
-            x._origin = Unreachable("its base is outside the compiled graph")
-        return x
+        x._origin = OUTSIDE_GRAPH if is_linked else None
+        return x._at_graph_edge()
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        if _compiler.compilation_of(self._values) is None:  # Dynamo asks its stand-ins in mid-graph too
+            make_current(self, forget=False)  # a guard swallows the error, and then the compiler asks again
         return ["_values", "_offsets"], (self._layout.axes, self._origin is not None)
+
+    def _gradient_form(self) -> Callable[[Any], torch.Tensor]:
+        return functools.partial(_in_form, self._layout, self._values.shape, self.dtype, self.device)
 
     def __coerce_tangent_metadata__(self) -> "JaggedTensor":
         """The form that a compiled backward pass expects of this tensor's gradient, which is nobody's slice."""
@@ -263,7 +258,9 @@ def build(values: torch.Tensor, layout: Layout, strides: Sequence[int] | None = 
     """A wrapper with no history around values with none. Its strides mirror theirs, as if it were padded."""
     if layout.axes == STANDARD_AXES:
         shape = [layout.rows, layout.max_len, *values.shape[1:]]
-        if strides is None and values.is_contiguous():
+        if strides is None and (
+            values.is_contiguous() if type(values) is torch.Tensor else _compiler.is_packed(values)
+        ):
             return JaggedTensor._around(values, layout, shape, None)
     elif type(layout) is not Layout:
         return bridges[type(layout)].build(values, layout, strides)
@@ -336,12 +333,15 @@ def unwrap(x: JaggedTensor) -> torch.Tensor:
     return cross(x) if values is None else values
 
 
-def make_current(x: JaggedTensor) -> None:
+def make_current(x: JaggedTensor, forget: bool = True) -> None:
     """Before a reading: take in, or else refuse, an edit that a dense tensor would show through shared memory."""
-    if torch.compiler.is_dynamo_compiling() or (x._origin is None and not _lost_edits.watched):
+    if torch.compiler.is_dynamo_compiling():
+        return
+    if x._origin is None and not _lost_edits.watched and type(x._values) is torch.Tensor:
         return
     with _torch.no_torch_function():
-        _lost_edits.require_none(root_values(x))
+        _graph_inputs.require_current(x._values, x._origin is OUTSIDE_GRAPH)
+        _lost_edits.require_none(root_values(x), forget)
         if x._origin is not None:
             x._origin.refresh()
 
@@ -369,6 +369,13 @@ def gradient_values(grad: torch.Tensor, layout: Layout, shape: torch.Size) -> to
         )
     values = unwrap(grad)
     return values if values.shape == shape else values.reshape(shape)
+
+
+def _in_form(layout: Layout, shape: torch.Size, dtype: torch.dtype, device: torch.device, grad: Any) -> JaggedTensor:
+    if grad is None:
+        return build(torch.zeros(shape, dtype=dtype, device=device), layout)
+    with _torch.no_torch_function():
+        return wrap_gradient(gradient_values(grad, layout, shape), layout)
 
 
 class _Wrap(Function):
@@ -447,4 +454,4 @@ class _UnwrapView(_Unwrap):
 _apply_wrap, _apply_view, _apply_borrow = map(_torch.direct_apply, (_Wrap, _View, _Borrow))
 cross = _torch.direct_apply(_Unwrap)  # `unwrap` through a node of its own, never by the shortcut
 torch.compiler.allow_in_graph(JaggedTensor)
-_torch.run_eagerly(JaggedTensor.__torch_function__)
+_compiler.run_eagerly(JaggedTensor.__torch_function__)

@@ -1,25 +1,17 @@
-"""Every private PyTorch API that the package relies on. `tests/test_torch.py` pins their behaviour."""
+"""The private PyTorch APIs in use, but for those in `_compiler.py`. `tests/test_torch.py` pins their behaviour."""
 
-import functools
 import inspect
 import math
 import operator
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.backends.distributed import DDPOptimizer
-from torch._dynamo.types import FrameAction, FrameExecStrategy
-from torch._higher_order_ops.auto_functionalize import get_base
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.nn.attention.bias import CausalBias
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -38,7 +30,6 @@ assert_on_device = torch._assert_async
 safe_softmax = torch.ops.aten._safe_softmax  # gives 0 where every score is -inf
 attend_with_causal_bias = CausalBias._dispatch
 native_attention = torch._native_multi_head_attention
-assume = torch._check
 share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
@@ -47,49 +38,8 @@ def is_traced(tensor: torch.Tensor) -> bool:
     return type(tensor) is not torch.Tensor and isinstance(tensor, TRACING_TENSORS)
 
 
-def is_misplaced(tensor: torch.Tensor) -> bool:
-    """Whether Inductor might hand a registered op the wrong memory to edit for this tensor, made in its graph.
-
-    It may drop a copy, and edit the source. It takes a view's offset for 0 if that depends on a dynamic size, and
-    before torch 2.13 adds the base's offset twice.
-    """
-    if type(tensor) is not FunctionalTensor:
-        return False
-    if (base := get_base(tensor)) is None:
-        return _may_be_copy(tensor)
-    is_added_twice = torch.__version__ < "2.13" and base.storage_offset() != 0
-    return isinstance(tensor.storage_offset(), torch.SymInt) or bool(is_added_twice) or _may_be_copy(base)
-
-
-def _may_be_copy(tensor: FunctionalTensor) -> bool:
-    """Whether the traced operator that made `tensor` had an operand of its shape."""
-    mode = get_proxy_mode()
-    slot = None if mode is None else get_proxy_slot(tensor.from_functional(), mode.tracer, None)
-    operands = [] if slot is None else [node.meta.get("val") for node in slot.proxy.node.all_input_nodes]
-    return any(torch.is_tensor(x) and statically_known_true(sym_eq(x.shape, tensor.shape)) for x in operands)
-
-
 def is_capturing(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and torch._C._cuda_isCurrentStreamCapturing()
-
-
-def _graph_manager(tensor: torch.Tensor) -> Any:
-    """What runs the CUDA graphs of `torch.compile(mode="reduce-overhead")` on this tensor's device, or None."""
-    trees = sys.modules.get("torch._inductor.cudagraph_trees")
-    if trees is None or not tensor.is_cuda or not torch._C._is_key_in_tls("tree_manager_containers"):
-        return None
-    return trees.get_manager(tensor.get_device(), create_if_none_exists=False)
-
-
-def is_warming_up(tensor: torch.Tensor) -> bool:
-    """Whether new memory comes from the pool of the compiler's CUDA graphs, which hands out again all that is kept."""
-    manager = _graph_manager(tensor)
-    return manager is not None and manager.stream.cuda_stream == stream_of(tensor)
-
-
-def is_replay_output(tensor: torch.Tensor) -> bool:
-    """Whether this may be an output of the compiler's CUDA graphs, which each replay fills and returns again."""
-    return _graph_manager(tensor) is not None and not torch._C._has_Standard_Deleter(tensor.untyped_storage()._cdata)
 
 
 def stream_of(tensor: torch.Tensor) -> int:
@@ -115,7 +65,7 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
 
 def refuses_edits(tensor: torch.Tensor) -> bool:
     """Whether `tensor` is a view whose in-place edits autograd cannot follow."""
-    return tensor._is_view() and _autograd._get_creation_meta(tensor) != _EDITABLE
+    return tensor._base is not None and _autograd._get_creation_meta(tensor) != _EDITABLE
 
 
 def view_without_dispatch(wrapper: torch.Tensor, method: Callable[..., torch.Tensor] | None = None, *args: Any) -> Any:
@@ -239,28 +189,6 @@ def implicit_softmax_dim(name: str, rank: int) -> int:
 def take_over_causal_bias(function: Callable[..., torch.Tensor]) -> None:
     """Have `function` stand in for `attend_with_causal_bias`, to which it must pass every call on dense tensors."""
     CausalBias._dispatch = staticmethod(function)  # type: ignore[method-assign]
-
-
-def keep_graphs_whole_under_ddp(subclass: type[torch.Tensor]) -> None:
-    """Stop the compiler from cutting a graph at DistributedDataParallel's buckets if it holds such a tensor.
-
-    It would compile each later piece for the tensor's inner tensors, and then call it with the tensor itself.
-    """
-    cut_and_compile = DDPOptimizer.compile_fn
-
-    @functools.wraps(cut_and_compile)
-    def compile_fn(self: DDPOptimizer, module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        examples = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
-        if any(isinstance(example, subclass) for example in examples):
-            return self.backend_compile_fn(module, *args, **kwargs)
-        return cut_and_compile(self, module, *args, **kwargs)
-
-    DDPOptimizer.compile_fn = compile_fn  # type: ignore[method-assign, assignment]
-
-
-def run_eagerly(method: Any) -> None:
-    """After a graph break, keep Dynamo out of `method` and all that it calls, at no cost to a call."""
-    set_code_exec_strategy(method.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 def op_name(op: OpOverload | OpOverloadPacket) -> tuple[str, str]:

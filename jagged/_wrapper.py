@@ -3,13 +3,13 @@
 import functools
 import hashlib
 import pathlib
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
 import jagged_kernels
-from jagged import _torch
+from jagged import _compiler, _graph_inputs, _torch
 from jagged._layout import Layout
 
 W = TypeVar("W", bound="Wrapper")
@@ -42,14 +42,72 @@ class Wrapper(torch.Tensor):
     def _offsets(self, offsets: torch.Tensor) -> None:
         self._layout = self._layout._replace(offsets=offsets)
 
-    def _inner_tensors(self) -> list[torch.Tensor]:
-        return [self._values, self._offsets]
+    def _is_entering_graph(self) -> bool:
+        """The compiler must then see a wrapper that stands alone, and so rebuild it from the tensors within.
+
+        It would make a view again from its base, whose inner sizes it does not guard, and it cannot meet the memory of
+        one wrapper in another tensor.
+        """
+        return _compiler.is_compiler_asking() and not _torch.is_traced(self._values)
+
+    def _is_view(self) -> bool:
+        return not self._is_entering_graph() and super()._is_view()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return torch.UntypedStorage(1, device="meta") if self._is_entering_graph() else super().untyped_storage()
+
+    def storage_offset(self) -> Any:
+        return 0 if self._is_entering_graph() else super().storage_offset()
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        raise NotImplementedError
+
+    def _varying_sizes(self) -> list[tuple[torch.Tensor, Sequence[int]]]:
+        """The axes, of the wrapper and of the tensors within it, whose sizes change with every batch."""
+        return [(self, self._layout.axes[1:]), (self._values, [0])]
+
+    def _gradient_form(self) -> Callable[[Any], torch.Tensor]:
+        """What brings any gradient for this tensor, or None, to its type and layout, without keeping it alive."""
+        raise NotImplementedError
+
+    def _relate_sizes(self) -> None:
+        """The compiler gives the wrapper and each tensor within it symbols of their own."""
+        for name in self.__tensor_flatten__()[0]:
+            _compiler.admit_inner_size(getattr(self, name).size(0))
+        features = self._layout.features(self.shape) if self.dim() > self._values.dim() else self.shape[1:]
+        for own, inner in zip(features, self._values.shape[1:], strict=True):
+            _compiler.assume_equal(own, inner)
+
+    def _at_graph_edge(self: W) -> W:
+        """Note a tensor that enters a compiled graph. If it is leaving one, bring its gradient to the same form.
+
+        Torch would refuse any other, and make one of padded zeros for an output that the loss does not use.
+        """
+        if _torch.is_traced(self._values):
+            self._relate_sizes()
+            _graph_inputs.enter(self)
+        elif (node := _compiler.compiled_node()) is not None:
+            if not hasattr(node, "gradient_forms"):
+                node.gradient_forms = {}
+                _compiler.filter_gradients(node, node.gradient_forms)
+            place = _compiler.outputs_of_kind(node, Wrapper)[len(node.gradient_forms)]
+            node.gradient_forms[place] = self._gradient_form()
+        return self
 
     def _stable_hash_for_caching(self) -> str:
         """The key of a compiled graph's cache. The rules are traced into it, so their source belongs there."""
-        parts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in (self, *self._inner_tensors())]
-        form = self._layout.axes, getattr(self, "_origin", None) is not None
+        names, form = self.__tensor_flatten__()
+        tensors = self, *(getattr(self, name) for name in names)
+        parts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
         return hashlib.sha256(repr((type(self), parts, form, _source_hash())).encode()).hexdigest()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if _torch.is_traced(self._values):  # before torch 2.13, that key is the pickle of the compiler's stand-in
+            return str, (self._stable_hash_for_caching(),)
+        return super().__reduce_ex__(protocol)
+
+
+_compiler.expect_varying(Wrapper, lambda wrapper: wrapper._varying_sizes())
 
 
 @functools.cache
@@ -61,4 +119,4 @@ def _source_hash() -> str:
     return digest.hexdigest()
 
 
-_torch.keep_graphs_whole_under_ddp(Wrapper)
+_compiler.keep_graphs_whole_under_ddp(Wrapper)

@@ -9,6 +9,7 @@ import jagged
 from jagged_kernels import tuning
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+COMPILER = "inductor" if DEVICE == "cuda" else "aot_eager"  # on a CPU, Inductor takes many seconds for each graph
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 ALL_DTYPES = [*FLOATS, torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64]

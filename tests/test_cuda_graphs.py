@@ -1,6 +1,7 @@
 """A CUDA graph captured on one batch gives the right answer on another with the same rows, total and bound."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -10,6 +11,11 @@ from torch._dynamo.utils import counters
 
 import jagged
 from jagged import JaggedTensor, testing
+from tests.cases import TABLE
+from tests.cases._check import run
+from tests.cases._operands import Operands
+from tests.test_gpu import no_device_reads
+from tests.test_reads import on_unread_offsets, waits_on_plain_tensors
 
 pytestmark = pytest.mark.gpu
 
@@ -116,7 +122,8 @@ def test_offsets_that_the_compilers_replay_returns_are_never_stale():
 
 
 @pytest.mark.parametrize(
-    "use", [lambda x: x[1], JaggedTensor.unbind, lambda x: x[:, 1:], lambda x: x[1:], lambda x: x[..., None] * x[:, None]]
+    "use",
+    [lambda x: x[1], JaggedTensor.unbind, lambda x: x[:, 1:], lambda x: x[1:], lambda x: x[..., None] * x[:, None]],
 )
 def test_what_would_keep_the_captured_lengths_is_refused(use):
     x = batch_of(BATCHES[0])[0]
@@ -125,3 +132,45 @@ def test_what_would_keep_the_captured_lengths_is_refused(use):
         x * 2
         with pytest.raises(NotImplementedError, match="captured graph"):
             use(x)
+
+
+@pytest.fixture
+def side_stream():
+    """A backward pass runs on the stream of its forward pass, and the default one cannot be captured."""
+    with torch.cuda.stream(torch.cuda.Stream()):
+        yield
+
+
+def replayed_and_eager(case):
+    """The results and gradients on other lengths than the captured ones, or None if the case cannot be captured."""
+    operands, lengths = Operands(case, case.fit([3, 0, 9, 4]), slack=1), case.fit([9, 4, 3, 0])
+    names, leaves = operands.as_jagged(on_unread_offsets("cuda")), operands.leaves(operands.net)
+
+    def step():
+        results = [part.values() if isinstance(part, JaggedTensor) else part for part in run(case, names, leaves)]
+        return [part for part in results if torch.is_tensor(part)]
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.current_stream()):
+        try:
+            with no_device_reads():
+                found = step()
+        except RuntimeError as error:
+            if not re.search("captured graph|synchronizing|during CUDA graph capture", str(error)):
+                raise
+            return None
+    for name, x in Operands(case, lengths, slack=1).as_jagged().items():
+        if isinstance(x, JaggedTensor):
+            names[name].offsets().copy_(x.offsets())
+    graph.replay()
+    return found, step()
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("family", sorted({case.family for case in TABLE} - {"pairs"}))
+def test_every_case_replays_with_new_offsets_or_is_refused(family, side_stream):
+    for case in (case for case in TABLE if case.family == family and "deepcopy" not in case.expression):
+        if (results := replayed_and_eager(case)) is None:
+            assert case.reads or waits_on_plain_tensors(case), case
+        else:
+            torch.testing.assert_close(*results, equal_nan=True, msg=lambda text, case=case: f"{case}: {text}")

@@ -49,3 +49,9 @@ def test_a_dense_tensor_takes_folded_values_as_its_data():
     x, dense = random_rows(LENGTHS, 2), randn(3)
     dense.data = x.view(-1, 2)
     assert torch.equal(dense + 1, x.values() + 1)
+
+
+def test_a_gradient_with_respect_to_folded_values_from_a_jagged_output():
+    folded = random_rows(LENGTHS, 2, requires_grad=True).view(-1, 2) * 2
+    output = folded.sin().view(3, 3, 2)
+    torch.testing.assert_close(torch.autograd.grad(output, folded, torch.ones_like(output))[0], folded.cos())

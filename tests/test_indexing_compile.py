@@ -1,4 +1,4 @@
-"""Indexing under `torch.compile`: one graph if sizes are known, and otherwise a graph break."""
+"""Indexing under `torch.compile`: sizes that the graph knows, sizes that it reads, and graph breaks."""
 
 import pytest
 import torch
@@ -43,15 +43,41 @@ def test_other_operators_break_the_graph():
         assert_compiles(model, fullgraph=True)
 
 
-def test_edits_of_a_slice_reach_the_base_across_a_graph_break():
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_edits_of_a_slice_reach_the_base(fullgraph):
     def model(x):
         hidden = x * 2
         hidden[:, 1:].mul_(3)
         hidden[:, :-1].contiguous().zero_()
         hidden[:, 2:] += 1
+        hidden[:, 0] += 4
         return hidden
 
-    assert_compiles(model)
+    assert_compiles(model, fullgraph=fullgraph)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_edits_of_the_base_reach_a_slice(fullgraph):
+    def model(x):
+        hidden = x * 2
+        tail = hidden[:, 1:]
+        hidden += 1
+        return tail * 3
+
+    x = random_rows([3, 0, 4], 2)
+    found = torch.compile(model, backend="aot_eager", fullgraph=fullgraph)(x)
+    testing.assert_close(found, [(row[1:] * 2 + 1) * 3 for row in x.unbind()])
+
+
+@pytest.mark.parametrize("use", [lambda hidden: hidden * 3, lambda hidden: hidden], ids=["read", "returned"])
+def test_an_edit_of_a_column_is_not_lost_in_silence(use):
+    def model(x):
+        hidden = x * 2
+        hidden[:, 0].zero_()
+        return use(hidden)
+
+    with pytest.raises(RuntimeError, match="did not reach this JaggedTensor"):
+        torch.compile(model, backend="aot_eager", fullgraph=True)(random_rows([3, 2], 2)).sum()
 
 
 def test_a_slice_enters_and_leaves_a_graph():
@@ -61,3 +87,18 @@ def test_a_slice_enters_and_leaves_a_graph():
     assert x.grad.tolist() == [[[0, 0], [4, 3], [4, 3]], [[0, 0], [4, 3]]]
     with pytest.raises(NotImplementedError, match="its base is outside the compiled graph"), torch.no_grad():
         half.zero_()
+
+
+def test_a_slice_takes_in_earlier_edits_as_it_enters_a_graph():
+    x, triple = random_rows([3, 2], 2), torch.compile(lambda tail: tail * 3, fullgraph=True, backend="aot_eager")
+    tail = x[:, 1:]
+    for _ in range(3):
+        x += 1
+        testing.assert_close(triple(tail), [row[1:] * 3 for row in x.unbind()])
+    x[:, 0].zero_()
+    with pytest.raises(RuntimeError, match="did not reach this JaggedTensor"):
+        triple(tail)
+
+
+def test_a_whole_graph_reads_the_size_of_a_row():
+    assert_compiles(lambda x: x[1].sum(0) * x + x[-1].mean(0), fullgraph=True)

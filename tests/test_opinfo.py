@@ -91,7 +91,7 @@ def _without_a_search_for_the_test(monkeypatch):
 
 
 def is_refused(op, sample):
-    """Rows have no channels-last format, and no matrix norm, whose matrix would span the ragged axis."""
+    """A batch has one axis too many for a sample's memory format, and no matrix norm across the ragged axis."""
     if op.name in ("norm", "linalg.norm"):
         order = sample.args[0] if sample.args else sample.kwargs.get("ord")
         dim = sample.args[1] if len(sample.args) > 1 else sample.kwargs.get("dim")

@@ -13,7 +13,8 @@ import torch
 from jagged import _layout, _offsets, _optional, _torch
 from jagged._conversions.rows import checked_offsets, misplaced_axes
 from jagged._layout import STANDARD_AXES
-from jagged._tensor import JaggedTensor, Unreachable, build
+from jagged._tensor import JaggedTensor, build
+from jagged._unreachable import Unreachable
 
 # By the name that pyarrow prints.
 _DTYPES = {"bool": torch.bool, "halffloat": torch.float16, "float": torch.float32, "double": torch.float64} | {

@@ -5,7 +5,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from jagged import _layout, _offsets
 from jagged._conversions.rows import checked_offsets, misplaced_axes
-from jagged._rules.recurrent import _in_place_order, _packing
+from jagged._rules.recurrent import in_place_order, packing
 from jagged._rules.structure import upload
 from jagged._tensor import JaggedTensor, wrap
 
@@ -34,9 +34,9 @@ def from_packed(packed: PackedSequence) -> JaggedTensor:
         rows = packed.sorted_indices.to("cpu", torch.int64)
         if not torch.equal(rows.sort().values, in_order):
             raise ValueError(f"from_packed: sorted_indices must name each of {len(falling)} rows once, but are {rows}")
-    host = _offsets.running_sums(_in_place_order([falling], rows, 0))
-    places, _ = _packing(host[rows], falling, data.device)
-    return wrap(_in_place_order([data], places, 0), _layout.from_host(host, total, data.device, None, "lengths"))
+    host = _offsets.running_sums(in_place_order([falling], rows, 0))
+    places, _ = packing(host[rows], falling, data.device)
+    return wrap(in_place_order([data], places, 0), _layout.from_host(host, total, data.device, None, "lengths"))
 
 
 @torch.compiler.disable
@@ -51,6 +51,6 @@ def to_packed(x: JaggedTensor) -> PackedSequence:
             f"to_packed: a PackedSequence needs a value in every row, but {found}; pass the JaggedTensor itself to "
             "the recurrent layer, or pack x[x.lengths() > 0]"
         )
-    places, batch_sizes = _packing(host[rows], lengths, x.device)
+    places, batch_sizes = packing(host[rows], lengths, x.device)
     orders = upload(torch.stack([rows, rows.argsort()]), x.device)
     return PackedSequence(x.values().index_select(0, places), batch_sizes, *orders)

@@ -8,13 +8,11 @@ from typing import Any
 import torch
 
 from jagged import _offsets, _routing
-from jagged._layout import contiguous_strides
-from jagged._pairs import PairLayout, PairTensor, build_pairs, implements_on_pairs, unsupported_on_pairs
+from jagged._pairs import PairLayout, PairTensor, build_pairs, implements_on_pairs
 from jagged._pairs_layout import Axis
 from jagged._routing import Builtin
 from jagged._rules import copies as one_axis
 from jagged._serialization import copy_leaf
-from jagged._tensor import make_current
 
 dispatch_rule = functools.partial(implements_on_pairs, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
 front_rule = functools.partial(implements_on_pairs, dispatch=False)
@@ -31,18 +29,14 @@ def _copied(layout: PairLayout, copy: Callable[[torch.Tensor], torch.Tensor]) ->
 
 
 @dispatch_rule("clone", "_to_copy")
-def copy(func: Any, x: PairTensor, *args: Any, memory_format: Any = None, **kwargs: Any) -> PairTensor:
-    if memory_format not in (None, torch.preserve_format, torch.contiguous_format):
-        raise unsupported_on_pairs(func, f"with {memory_format}")
-    make_current(x)
-    contiguous = memory_format is torch.contiguous_format or x.is_contiguous()
-    values = func(x._values, *args, memory_format=torch.contiguous_format if contiguous else None, **kwargs)
+def copy(func: Any, x: PairTensor, *args: Any, **kwargs: Any) -> PairTensor:
+    values, strides = one_axis.copied_values(func, x, *args, **kwargs)
     layout, device = x._layout, values.device
     if device != layout.pair_offsets.device:
         # The host reads CPU offsets without waiting for a stream, so a copy to it must have finished.
         non_blocking = kwargs.get("non_blocking", False) and device.type != "cpu"
         layout = _copied(layout, functools.partial(torch.Tensor.to, device=device, non_blocking=non_blocking))
-    return build_pairs(values, layout, contiguous_strides(x.shape) if contiguous else None)
+    return build_pairs(values, layout, strides)
 
 
 dispatch_rule(

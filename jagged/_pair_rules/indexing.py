@@ -31,6 +31,7 @@ from jagged._rules.slicing import checked_slice, is_whole
 from jagged._rules.structure import ALL, require_lengths, require_readable
 from jagged._rules.views import feature_dim
 from jagged._tensor import JaggedTensor, build, unwrap, wrap
+from jagged._wrapper import Wrapper
 
 Entries = list[tuple[int, Any]]
 
@@ -88,7 +89,7 @@ def _apply_views(func: Any, x: PairTensor, entries: Entries) -> tuple[PairTensor
     dim = 0
     for axis, entry in entries:
         if isinstance(entry, torch.Tensor):
-            if type(entry) is not torch.Tensor or entry.dim() != 1 or axis in x._layout.axes[1:]:
+            if isinstance(entry, Wrapper) or entry.dim() != 1 or axis in x._layout.axes[1:]:
                 raise unsupported_on_pairs(func, "with a tensor index, other than a vector for the batch or a feature")
             left[dim] = entry
         elif entry is not None and axis in x._layout.axes:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from jagged import _pairs_routing
+from jagged import _compiler, _pairs_routing
 from jagged._layout import Layout, larger
 from jagged._ops import padding
 from jagged._routing import name_of, unsupported
@@ -36,6 +36,8 @@ def common_layout(func: Any, operands: Sequence[Any]) -> tuple[JaggedTensor, Lay
         layout.require_same_rows(other, name_of(func))
         if other.max_len is not layout.max_len:
             layout = layout._replace(max_len=larger(layout.max_len, other.max_len))
+    for x in jagged[1:]:
+        _compiler.assume_equal(x._values.size(0), jagged[0]._values.size(0))
     return jagged[0], layout, rank
 
 

@@ -27,15 +27,25 @@ def _layout_beside(values: torch.Tensor, x: JaggedTensor, non_blocking: bool) ->
     return x._layout._replace(offsets=_offsets.shared_copy(offsets, x._values, place, move))
 
 
-@dispatch_rule("clone", "_to_copy")
-def copy(func: Any, x: JaggedTensor, *args: Any, memory_format: Any = None, **kwargs: Any) -> JaggedTensor:
-    if memory_format not in (None, torch.preserve_format, torch.contiguous_format):
-        raise unsupported(func, f"with {memory_format}")
+def copied_values(
+    func: Any, x: JaggedTensor, *args: Any, memory_format: Any = None, **kwargs: Any
+) -> tuple[torch.Tensor, Sequence[int] | None]:
+    """The new values, and the strides of their wrapper if the format fixes them."""
     make_current(x)
-    contiguous = memory_format is torch.contiguous_format or x.is_contiguous()
-    values = func(x._values, *args, memory_format=torch.contiguous_format if contiguous else None, **kwargs)
-    layout = _layout_beside(values, x, kwargs.get("non_blocking", False))
-    return build(values, layout, contiguous_strides(x.shape) if contiguous else None)
+    if memory_format in (torch.channels_last, torch.channels_last_3d):  # the compiler asks for these on its own
+        layout, strides = x._layout, torch.empty(x.shape, device="meta", memory_format=memory_format).stride()
+        order = [0, *(layout.values_dim(dim) for dim in (0, *range(2, x.dim()), 1) if dim not in layout.axes)]
+        values = func(x._values.permute(order), *args, memory_format=torch.contiguous_format, **kwargs)
+        return values.movedim(list(range(len(order))), order), strides
+    if memory_format is torch.contiguous_format or x.is_contiguous():
+        return func(x._values, *args, memory_format=torch.contiguous_format, **kwargs), contiguous_strides(x.shape)
+    return func(x._values, *args, **kwargs), None
+
+
+@dispatch_rule("clone", "_to_copy")
+def copy(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
+    values, strides = copied_values(func, x, *args, **kwargs)
+    return build(values, _layout_beside(values, x, kwargs.get("non_blocking", False)), strides)
 
 
 dispatch_rule(

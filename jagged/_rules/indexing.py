@@ -1,12 +1,13 @@
 """`x[...]`, assignment to it, and the operators that spell one such index."""
 
+import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from jagged import _lost_edits
+from jagged import _lost_edits, _torch
 from jagged._arguments import positive_dim
 from jagged._edits import mutate
 from jagged._layout import STANDARD_AXES
@@ -196,16 +197,36 @@ def setitem(func: Any, x: torch.Tensor, index: Any, value: Any, accumulate: bool
         if accumulate:
             raise unsupported(func, "with `accumulate` and a 0-D index of rows")
         _assign_in_row(func, x, *picked, value)  # type: ignore[arg-type]
-    elif _masks_values(x, index) and isinstance(value, (int, float, complex)):  # needs no count, and so no read
-        assert isinstance(x, JaggedTensor)
-        marks = _marks(func, x, index).to(x.device)
-        mutate(x, lambda values: values.masked_fill_(marks[(..., *[None] * (values.dim() - marks.dim()))], value))
+    elif (mask := _mask_for_one_value(func, x, entries, value)) is not None:
+        _assign_where(x, mask, value, accumulate)
     else:
         x, indices = _resolve(func, x, entries, to_assign=True)
         if indices is not None:
             _selection(func, x, indices).write(func, x, value, accumulate)
         else:
             assign(x, value)
+
+
+def _mask_for_one_value(func: Any, x: torch.Tensor, entries: list[tuple[int, Any]], value: Any) -> Any:
+    """The index, if it is a jagged mask of the leading axes and all that it marks gets the same `value`."""
+    mask, *others = (entry for _, entry in entries)
+    if not (isinstance(x, JaggedTensor) and isinstance(mask, JaggedTensor) and _is_mask(mask)):
+        return None
+    if any(entry is not ALL for entry in others) or isinstance(value, JaggedTensor):
+        return None
+    is_shared = value.dim() <= len(others) if isinstance(value, torch.Tensor) else isinstance(value, numbers.Number)
+    return fitted_mask(func, x, mask, 0) if is_shared else None
+
+
+def _assign_where(x: Any, mask: torch.Tensor, value: Any, accumulate: bool) -> None:
+    """Needs no count of the marks, and so no read."""
+    with _torch.torch_function_on():
+        mask = mask.to(x.device)[(..., *[None] * (x.dim() - mask.dim()))]
+        if isinstance(value, torch.Tensor):
+            value = value.to(x.device, x.dtype).expand(x.shape[x.dim() - value.dim() :])
+            x.copy_(torch.where(mask, x + value if accumulate else value, x))
+        else:
+            x.masked_fill_(mask, value)
 
 
 def _assign_in_row(func: Any, x: JaggedTensor, row: int, within: tuple[Any, ...], value: Any) -> None:

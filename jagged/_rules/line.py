@@ -14,7 +14,7 @@ from jagged import _torch
 from jagged._layout import Layout, larger
 from jagged._ops.runs import Runs, copy_runs
 from jagged._routing import name_of
-from jagged._rules.structure import derived_layout, host_offsets
+from jagged._rules.structure import derived_layout, lengths_to_measure, measured_layout
 from jagged._tensor import JaggedTensor
 
 
@@ -30,11 +30,10 @@ def resized(
     func: Any, x: JaggedTensor, change: Callable[[torch.Tensor], torch.Tensor], bound: int
 ) -> tuple[Layout, int]:
     """The layout and total of rows whose lengths are `change(x.lengths())`. Reads the device the first time."""
-    offsets = x._offsets if _torch.is_traced(x._offsets) else host_offsets(name_of(func), x)
-    total: Any = change(offsets.diff().long()).sum().item()
-    if not isinstance(total, int):  # a compiler cannot branch on it, so it is told what the layout needs to know
-        _torch.assume(total >= 0)
-        _torch.assume(offsets.dtype is torch.int64 or total < 2**31)
+    lengths = change(lengths_to_measure(name_of(func), x))
+    if _torch.is_traced(lengths):
+        return measured_layout(x, lengths, larger(bound, 0))
+    total = int(lengths.sum())
     return derived_layout(x, change, total, larger(bound, 0)), total
 
 
@@ -52,7 +51,7 @@ class Line:
     def lay(self, values: torch.Tensor, shift: int, spare: int) -> torch.Tensor:
         """`values [total, C]` among zeros `[N, C]`: each row `shift` places into its slot, then `spare` more places."""
         slots = self.slots * self.stride
-        there = Runs(_rounded_up(self.used + spare), slots, self.offsets[:-1].long() - shift, self.offsets)
+        there = Runs(_rounded_up(self.used + spare, self.stride), slots, self.offsets[:-1].long() - shift, self.offsets)
         return copy_runs(values, there, Runs(self.total, self.offsets, slots[:-1] + shift))
 
     def pick(self, outputs: torch.Tensor, layout: Layout, total: int, scale: int = 1, shift: int = 0) -> torch.Tensor:
@@ -62,10 +61,10 @@ class Line:
         return copy_runs(outputs, Runs(total, offsets, slots[:-1] + shift), back)
 
 
-def _rounded_up(size: int) -> int:
+def _rounded_up(size: int, stride: int) -> int:
     """At most 1/16 more. cuDNN and oneDNN make a plan for each size they meet, and every batch would bring one."""
-    if type(size) is not int:
-        return size
+    if type(size) is not int:  # a compiled graph would be specific to the remainder
+        return (size + stride - 1) // stride * stride
     unit = 1 << max(size.bit_length() - 5, 0)
     return -(-size // unit) * unit
 

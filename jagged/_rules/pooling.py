@@ -146,7 +146,7 @@ def _adaptive_windows(call: Call, x: JaggedTensor) -> tuple[JaggedTensor, torch.
 
     def running_sums(parents: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
         first, end = edges(parents[0])
-        return F.pad(_offsets.running_sums((end - first).flatten()), (0, 1), value=total + spare)
+        return torch.cat([_offsets.running_sums((end - first).flatten()), first.new_full((1,), total + spare)])
 
     first = edges(source)[0]
     if count == 1:

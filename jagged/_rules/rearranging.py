@@ -8,7 +8,7 @@ import torch
 
 from jagged import _offsets
 from jagged._arguments import one_list, positive_dim, require_size
-from jagged._layout import Layout
+from jagged._layout import Layout, larger
 from jagged._routing import Builtin, implements, name_of, unsupported
 from jagged._rules.axes import DimArgument, one_operand
 from jagged._rules.broadcasting import require_only_first
@@ -19,8 +19,8 @@ from jagged._rules.slicing import cut, slice_axis
 from jagged._rules.structure import (
     derived_layout,
     for_each_token,
-    host_offsets,
     implements_on_rows,
+    lengths_to_measure,
     measured_layout,
     one_for_each_value,
     positions_in,
@@ -232,8 +232,8 @@ def diff(func: Any, x: torch.Tensor, n: int = 1, dim: int = -1, prepend: Any = N
         if dim == joined._layout.axes[0]:
             later, earlier = (slice_axis("diff", joined, dim, where) for where in (slice(1, None), slice(-1)))
         else:
-            lengths = (host_offsets("diff", joined).diff() - 1).clamp(min=0)
-            rows = measured_layout(joined, lengths, max(joined.max_len - 1, 0))
+            lengths = (lengths_to_measure("diff", joined) - 1).clamp(min=0)
+            rows = measured_layout(joined, lengths, larger(joined.max_len - 1, 0))
             later, earlier = (cut(joined, first, *rows) for first in (1, 0))
         joined = pointwise(subtract, later, earlier)
     return joined

@@ -35,7 +35,7 @@ def _host_offsets(func: Any, x: torch.Tensor, batch_first: bool) -> torch.Tensor
     return host
 
 
-def _packing(starts: torch.Tensor, lengths: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+def packing(starts: torch.Tensor, lengths: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """For rows of falling, positive lengths: which value each packed place takes, and the rows at each step."""
     batch_sizes = lengths.bincount().flip(0).cumsum(0).flip(0)[1:]
     total = int(lengths.sum())
@@ -63,7 +63,7 @@ def _has_packed_kernel(values: torch.Tensor) -> bool:
     return values.is_cuda and torch.backends.cudnn.is_available() and torch.backends.cudnn.enabled
 
 
-def _in_place_order(parts: Sequence[torch.Tensor], places: torch.Tensor, dim: int) -> torch.Tensor:
+def in_place_order(parts: Sequence[torch.Tensor], places: torch.Tensor, dim: int) -> torch.Tensor:
     """Undo `index_select(dim, places)`, a permutation, whose result was cut into `parts`."""
     joined = parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
     return torch.empty_like(joined, memory_format=torch.contiguous_format).index_copy_(dim, places, joined)
@@ -86,7 +86,7 @@ def recurrent(func: Any, x: JaggedTensor, hx: Any, *args: Any, **kwargs: Any) ->
     lengths = lengths[lengths > 0]
     packed = _has_packed_kernel(values)
     groups = list(_similar_rows(lengths)) if packed else [slice(0, lengths.size(0))]
-    packings = [_packing(host[rows[group]], lengths[group], values.device) for group in groups]
+    packings = [packing(host[rows[group]], lengths[group], values.device) for group in groups]
     places = torch.cat([group_places for group_places, _ in packings])
     rows = upload(rows, values.device)
 
@@ -99,10 +99,10 @@ def recurrent(func: Any, x: JaggedTensor, hx: Any, *args: Any, **kwargs: Any) ->
     ]
     outputs, *ended = zip(*results, strict=True)
     finals = [
-        _in_place_order([*parts, state[:, lengths.size(0) :].to(parts[0].dtype)], rows, 1)
+        in_place_order([*parts, state[:, lengths.size(0) :].to(parts[0].dtype)], rows, 1)
         for parts, state in zip(ended, states, strict=True)
     ]
-    return wrap(_in_place_order(outputs, places, 0), x._layout), *finals
+    return wrap(in_place_order(outputs, places, 0), x._layout), *finals
 
 
 def _network(
@@ -147,5 +147,5 @@ def pack_padded_sequence(func: Any, x: JaggedTensor, lengths: torch.Tensor, batc
         )
     if (lengths.diff() > 0).any():
         raise ValueError("pack_padded_sequence: the lengths must fall from row to row; pass enforce_sorted=False")
-    places, batch_sizes = _packing(host[:-1], lengths, x.device)
+    places, batch_sizes = packing(host[:-1], lengths, x.device)
     return unwrap(x).index_select(0, places), batch_sizes

@@ -168,7 +168,9 @@ def _quantile(call: Reduction, q: Any, keepdim: bool = False, *, interpolation: 
     roundings = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
     if interpolation not in (*roundings, "linear", "midpoint"):
         raise ValueError(f"{call.name}: interpolation must be linear, midpoint, {', '.join(roundings)}")
-    if not 0 <= q <= 1:
+    if isinstance(q, torch.Tensor) and not _offsets.is_readable(q):
+        _torch.assert_on_device((q >= 0) & (q <= 1), f"{call.name}: q must lie in [0, 1]")
+    elif not 0 <= q <= 1:
         raise ValueError(f"{call.name}: q must lie in [0, 1], but it is {float(q)}")
     values, dtype = convert("quantile", call.values, None, None)
     call = call._replace(values=values.to(dtype))

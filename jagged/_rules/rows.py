@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from jagged import _lost_edits, _offsets, _torch
+from jagged import _compiler, _lost_edits, _offsets, _torch
 from jagged._backend import launchers_for
 from jagged._layout import Layout
 from jagged._ops.runs import Runs, copy_runs
@@ -21,8 +21,15 @@ def span_of(x: JaggedTensor, index: int) -> tuple[int, int]:
     if not -rows <= index < rows:
         raise missing_row("index", index, rows)
     index %= rows
-    start, stop = (offsets if _torch.is_traced(offsets) else _offsets.host_copy(offsets))[index : index + 2].tolist()
-    return start, stop
+    if not _torch.is_traced(offsets):
+        start, stop = _offsets.host_copy(offsets)[index : index + 2].tolist()
+        return start, stop
+    start, length = (
+        _compiler.read_size(offsets[index]),
+        _compiler.read_size(offsets[index + 1] - offsets[index]),
+    )
+    _compiler.assume(start + length <= x._values.size(0))
+    return start, start + length
 
 
 def in_logical_order(x: JaggedTensor, row: torch.Tensor) -> torch.Tensor:

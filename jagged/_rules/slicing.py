@@ -15,14 +15,15 @@ import torch
 from jagged import _offsets
 from jagged._arguments import positive_dim
 from jagged._edits import is_editable
-from jagged._layout import Layout
+from jagged._layout import Layout, larger, smaller
 from jagged._ops.runs import copy_runs
 from jagged._origin import linked_copy
 from jagged._routing import implements, name_of, unsupported
 from jagged._rules import views
 from jagged._rules.rows import plan_picks, runs_back
-from jagged._rules.structure import ALL, host_offsets, measured_layout, require_lengths, window
-from jagged._tensor import JaggedTensor, Unreachable, is_recorded, unwrap, wrap
+from jagged._rules.structure import ALL, host_offsets, lengths_to_measure, measured_layout, require_lengths, window
+from jagged._tensor import JaggedTensor, is_recorded, unwrap, wrap
+from jagged._unreachable import Unreachable
 
 Bound = torch.Tensor | int | None
 
@@ -49,7 +50,7 @@ def slice_axis(op: str, x: JaggedTensor, dim: int, where: slice) -> JaggedTensor
     if is_whole(where, x.size(dim)):
         return torch.ops.aten.alias.default(x)
     if dim == x._layout.axes[1]:
-        first, count = span_in_rows(host_offsets(op, x).diff(), where.start, where.stop)
+        first, count = span_in_rows(lengths_to_measure(op, x), where.start, where.stop)
         return _linked_cut(x, first, count, _longest_slice(where, x._layout.max_len), where.step or 1)
     rows = range(x._layout.rows)[where]
     if rows.step == 1 and not (is_recorded(x) and is_editable(x)):
@@ -102,9 +103,14 @@ def span_in_rows(lengths: torch.Tensor, start: Bound, stop: Bound) -> tuple[torc
 
 def _longest_slice(where: slice, max_len: int) -> int:
     """The most that a row within the bound can give. Under a slice like `-3:5`, shorter rows give more."""
-    if where.start is not None and where.stop is not None and where.start < 0 <= where.stop:
-        max_len = min(max_len, -where.start)
-    return len(range(max_len)[where])
+    start, stop, step = where.start or 0, where.stop, where.step or 1
+    if stop is not None and start < 0 <= stop:
+        max_len = smaller(max_len, -start)
+
+    def place(bound: int) -> int:  # as `range` would find it, which takes no symbolic size
+        return larger(max_len + bound, 0) if bound < 0 else smaller(bound, max_len)
+
+    return (larger((max_len if stop is None else place(stop)) - place(start), 0) + step - 1) // step
 
 
 def cut(x: JaggedTensor, first: torch.Tensor | int, layout: Layout, total: int) -> JaggedTensor:
@@ -114,7 +120,7 @@ def cut(x: JaggedTensor, first: torch.Tensor | int, layout: Layout, total: int) 
 
 def _linked_cut(x: JaggedTensor, first: torch.Tensor, count: torch.Tensor, max_len: int, step: int = 1) -> JaggedTensor:
     """Every `step`-th of `count` values from position `first` on."""
-    step = min(step, max(x._layout.max_len, 1))
+    step = step if step == 1 else smaller(step, larger(x._layout.max_len, 1))
     layout, total = measured_layout(x, count if step == 1 else (count + (step - 1)) // step, max_len)
     runs, back = window(x, layout, total, first)
     if step == 1:
@@ -228,8 +234,8 @@ def _unfold(func: Any, x: JaggedTensor, dimension: int, size: int, step: int) ->
     if size < 0 or step <= 0:
         raise ValueError(f"unfold: the size must not be negative and the step must be positive, not {size} and {step}")
     require_lengths("unfold", x, size, f"a window of {size}")
-    counts = (host_offsets("unfold", x).diff() - size) // step + 1
-    layout, total = measured_layout(x, counts, max((x.max_len - size) // step + 1, 0))
+    counts = (lengths_to_measure("unfold", x) - size) // step + 1
+    layout, total = measured_layout(x, counts, larger((x.max_len - size) // step + 1, 0))
     tokens = window(x, layout, total, 0)[0].tokens(step)[:, None] + torch.arange(size, device=x.device)
     windows = wrap(unwrap(x)[tokens].movedim(1, -1), layout)
     windows._origin = Unreachable("its windows may overlap")

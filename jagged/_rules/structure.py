@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jagged import _layout, _offsets, _torch
+from jagged import _compiler, _layout, _offsets, _torch
 from jagged._layout import Layout
 from jagged._ops import padding
 from jagged._ops.indices import inverse_offsets
@@ -57,17 +57,35 @@ def host_offsets(op: str, x: JaggedTensor) -> torch.Tensor:
     return _offsets.host_copy(require_readable(op, x._offsets))
 
 
+def lengths_to_measure(op: str, x: JaggedTensor) -> torch.Tensor:
+    """The int64 lengths from which `measured_layout` is to get new ones: the host's, or a compiler's stand-in."""
+    offsets = x._offsets
+    return (offsets.long() if _torch.is_traced(offsets) else host_offsets(op, x)).diff()
+
+
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Move a tensor that the library made, and that is on the CPU or there already, without waiting."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def measured_layout(x: JaggedTensor, lengths: torch.Tensor, max_len: int | None = None) -> tuple[Layout, int]:
-    """The layout and total of rows of these lengths, with the axes of `x`. Reads them if they are on a device."""
+    """The layout and total of rows of these lengths, with the axes of `x`. Reads them if they are on a device.
+
+    A compiled graph needs `max_len`. It reads the total if `fullgraph` lets it, and otherwise breaks here.
+    """
+    if max_len is not None and _torch.is_traced(lengths):
+        return _traced_layout(x, lengths, max_len)
     host = _offsets.running_sums(lengths.cpu())
     total = int(host[-1])
     dtype = _offsets.dtype_for(x._layout.offsets, total)
     return _layout.from_host(host, total, x.device, max_len, "lengths", dtype).moved(*x._layout.axes), total
+
+
+def _traced_layout(x: JaggedTensor, lengths: torch.Tensor, max_len: int) -> tuple[Layout, int]:
+    offsets, dtype = _offsets.running_sums(lengths), x._layout.offsets.dtype
+    total = _compiler.read_size(offsets[-1])
+    _compiler.assume(dtype is torch.int64 or total < 2**31)
+    return Layout(offsets.to(dtype), x._layout.rows, max_len, x._layout.axes), total
 
 
 def derived_layout(x: JaggedTensor, change: Callable[[torch.Tensor], torch.Tensor], total: int, max_len: int) -> Layout:

@@ -110,7 +110,9 @@ def permute(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTens
     layout, strides = x._layout, x.stride()
     order = _order(func, len(strides), *args, **kwargs)
     axes, values_order = _reordered(layout.axes, order)
-    return view_of(x, x._values.permute(values_order), layout.moved(*axes), [strides[dim] for dim in order])
+    # The compiler keeps a permutation that moves nothing, and then cannot cancel the views on either side of it.
+    values = x._values if values_order == tuple(range(len(values_order))) else x._values.permute(values_order)
+    return view_of(x, values, layout.moved(*axes), [strides[dim] for dim in order])
 
 
 @serves_shortcut("permute", "transpose")

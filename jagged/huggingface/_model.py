@@ -9,7 +9,6 @@ from torch import nn
 from jagged._tensor import JaggedTensor
 from jagged.huggingface._architectures import Task, architecture_of
 from jagged.huggingface._arguments import prepare, served_keywords
-from jagged.huggingface._outputs import put_together, taken_apart
 from jagged.huggingface._packed import PackedBase
 from jagged.huggingface._stand_ins import module_stand_in, stand_in
 
@@ -40,10 +39,7 @@ class Unpadded(nn.Module):
 
     def forward(self, input_ids: JaggedTensor | None = None, *, return_dict: bool | None = None, **kwargs: Any) -> Any:
         module, arguments = self._set_up({"input_ids": input_ids, **kwargs})
-        if torch.compiler.is_compiling():
-            output = put_together(*taken_apart(module(**arguments, return_dict=True)))
-        else:
-            output = module(**arguments, return_dict=True)
+        output = module(**arguments, return_dict=True)
         config = self.model.config
         if module.config.problem_type != config.problem_type:  # a classifier notes it on seeing its first labels
             config.problem_type = module.config.problem_type

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from jagged import _offsets, _torch
+from jagged import _compiler, _offsets, _torch
 from jagged._edits import mutate
 from jagged._layout import STANDARD_AXES
 from jagged._ops.library import needs_history
@@ -44,7 +44,7 @@ def entry(**indptr_of: str) -> Callable[[Function], Function]:
                         kwargs[name] = offsets
                 return function(*args, **kwargs)
 
-        _torch.run_eagerly(run)
+        _compiler.run_eagerly(run)
         node = torch.compiler.allow_in_graph(run)
 
         @functools.wraps(function)

@@ -2,7 +2,7 @@
 
 import torch
 
-from jagged import _torch
+from jagged import _compiler
 from jagged._arguments import require_same_device
 from jagged._ops.library import FLOAT_DTYPES
 from jagged._ops.serving.paged import OP, append, opaque_copy
@@ -63,7 +63,7 @@ def append_paged_kv_cache(
     require_same_device(OP, (key, value, append_indptr, *table, *caches))
 
     def edit(*targets: torch.Tensor) -> None:
-        edited = [opaque_copy(cache) if _torch.is_misplaced(cache) else cache for cache in targets]
+        edited = [opaque_copy(cache) if _compiler.is_misplaced(cache) else cache for cache in targets]
         append(key, value, append_indptr, *table, kv_layout == "HND", *(*edited, None)[:2])
         for cache, result in zip(targets, edited, strict=True):
             if result is not cache:
@@ -75,10 +75,10 @@ def append_paged_kv_cache(
 
 def _with_fixed_offset(cache: torch.Tensor) -> torch.Tensor:
     """A view that starts at a dynamic offset is edited through a copy. For a cache, a guard on it costs far less."""
-    if not _torch.is_misplaced(cache):
+    if not _compiler.is_misplaced(cache):
         return cache
     fixed = cache.as_strided(cache.shape, cache.stride(), int(cache.storage_offset()))
-    return cache if _torch.is_misplaced(fixed) else fixed
+    return cache if _compiler.is_misplaced(fixed) else fixed
 
 
 def _checked_caches(given: Cache, key: torch.Tensor, layout: str) -> tuple[torch.Tensor, ...]:

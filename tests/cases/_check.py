@@ -19,23 +19,26 @@ def results_of(value):
 
 
 def run(case, names, leaves):
-    """The forward and the backward pass, with nothing else that would allocate much, or read the device."""
+    """The results and their gradients, with nothing else that would allocate much, or read the device."""
     results = results_of(case.evaluate(case.expression, names))
     parts = [part for result in results for part in (result if isinstance(result, list) else [result])]
     tracked = [part for part in parts if isinstance(part, torch.Tensor) and part.requires_grad]
     if tracked and torch.is_grad_enabled():
-        torch.autograd.grad(tracked, leaves, [torch.ones_like(part) for part in tracked], allow_unused=True)
+        parts += torch.autograd.grad(tracked, leaves, [torch.ones_like(part) for part in tracked], allow_unused=True)
+    return parts
 
 
-def check(case, lengths, slack=0, context=contextlib.nullcontext, differentiate=True, rows=_ALL, device=DEVICE):
+def check(
+    case, lengths, slack=0, context=contextlib.nullcontext, differentiate=True, rows=_ALL, device=DEVICE, evaluate=None
+):
     """`slack` is how far the bound exceeds the longest row. Only the library runs inside `context`.
 
-    A case that is judged row by row is judged on `rows` alone.
+    A case that is judged row by row is judged on `rows` alone. `evaluate` gives the library's result from the operands.
     """
     operands = Operands(case, case.fit(lengths), slack, device)
     names = operands.as_jagged()
     with context():
-        results = results_of(case.evaluate(case.expression, names))
+        results = results_of(evaluate(names) if evaluate else case.evaluate(case.expression, names))
     mixes_rows = case.expected or case.joined
     if mixes_rows:
         oracle, rows = (_own_expression(case, operands) if case.expected else _joined(case, operands, results)), _ALL

@@ -16,6 +16,8 @@ CASES = [
         torch.stack([x, y, d], 2); x.detach(), x.float(), x.double(), torch.zeros_like(x), torch.ones_like(x)
         x.to(torch.float32), x.clone(), xt.contiguous(); (x * 1).detach_()
         with_data(x.detach(), y.detach()); copy.deepcopy(x.detach())
+        x.unflatten(2, (2, 3)).contiguous(memory_format=torch.channels_last)
+        xt.unflatten(1, (1, 2, 3)).clone(memory_format=torch.channels_last_3d).flatten(1, 2)
         torch.full_like(x, 2.0), torch.rand_like(x) < 1, torch.randn_like(x) < inf, torch.randint_like(ids, 7, 8)
     """),
     Case("torch.cat([x, z, y])", "[*x, *z, *y]"),

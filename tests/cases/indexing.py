@@ -43,7 +43,8 @@ BATCH_AXIS = [
         min_rows=3,
         reads="lengths",
     ),
-    Case("x.flipud(), reversed(x), xt.roll(-1, 0)", "x[::-1], x[::-1], xt[1:] + xt[:1]"),
+    Case("x.flipud(), xt.roll(-1, 0)", "x[::-1], xt[1:] + xt[:1]"),
+    Case("reversed(x)", "x[::-1]"),
     Case("x.repeat(2, 1, 1), x.repeat_interleave(2, 0)", "x * 2, [row for row in x for _ in 'ab']"),
     Case("x[:3].repeat_interleave(REPEATS, 0)", "[x[0], x[0], x[2]]", min_rows=3, reads="lengths"),
     Case(
@@ -80,7 +81,8 @@ RAGGED_AXIS = [
         x.flip(1); xt.flip((1, -1)), x.fliplr(); x.roll((2, -7), (2, 1)); xt.repeat(1, 2, 3); x.tile(2, 1)
         x.repeat_interleave(3, 1); F.pad(x, (0, 1, 2, 1)); F.pad(xt, (1, 0), value=-2.0)
         x.sort(1); ids.sort(descending=True, stable=True); xt.argsort(); x.transpose(0, 1).msort().transpose(0, 1)
-        assigned(x, ids > 2, 0.5); x[..., :3].hsplit([])
+        assigned(x, ids > 2, 0.5); x[..., :3].hsplit([]); assigned(xt, yt > 0, v[0])
+        x.index_put((ids > 2,), v, accumulate=True); (x * 1).index_put_((ids > 2,), v)
         tuple(aten.unsafe_split_with_sizes(x, [2, 4], 2)); x.index_reduce(2, picks, y[..., :2], 'amax')
     """),
     *each(
@@ -89,9 +91,8 @@ RAGGED_AXIS = [
         x.scatter(1, y.argsort(1), y); x.scatter_add(1, y.argsort(1) // 2, d); xt.scatter(2, yt.argsort() // 2, 3.0)
         (x * 1).scatter_reduce_(1, y.argsort(1) // 2, y, 'amax'); c.mT.gather(1, ids[..., None])
         c[:, 0].scatter_add(1, ids, x[..., 0]); x[numbers(x), ids.argsort(dim=1, stable=True)]
-        x[:, table[:, 0] > 0]; assigned(x, x > 0, y[x > 0]); assigned(xt, yt > 0, v[0])
-        aten.index(x, [None, table[:, 0] > 0]); x.index_put((ids > 2,), v, accumulate=True)
-        (x * 1).index_put_((ids > 2,), v); xt.masked_scatter(yt > 0, yt[yt > 0])
+        x[:, table[:, 0] > 0]; assigned(x, x > 0, y[x > 0])
+        aten.index(x, [None, table[:, 0] > 0]); xt.masked_scatter(yt > 0, yt[yt > 0])
         (x * 1).masked_scatter_(y > 0, y[y > 0])
         """,
         reads="data",

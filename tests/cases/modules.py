@@ -14,7 +14,7 @@ def fresh(x):
 
 def kernel(m, size=3):
     """A weight `[6, 6, size]` that depends on `m`."""
-    return m[..., None] * torch.arange(1, size + 1, device=m.device).cos()
+    return m[..., None] * torch.arange(1, size + 1, dtype=m.dtype, device=m.device).cos()
 
 
 def batch_first(result):

@@ -44,15 +44,15 @@ def assigned(x, index, value):
 
 
 ALL = slice(None)
-_SHORT = {"s": "scores(x, z)", "q": "scores(x, y)", "o": "outer(x, z)", "g": "gaps(x, z)"}
+SHORT = {"s": "scores(x, z)", "q": "scores(x, y)", "o": "outer(x, z)", "g": "gaps(x, z)"}
 
 
 def _spelled(expression):
-    return re.sub(r"(?<![\w.'])[sqog](?![\w='])", lambda name: _SHORT[name[0]], expression)
+    return re.sub(r"(?<![\w.'])[sqog](?![\w='])", lambda name: SHORT[name[0]], expression)
 
 
 def cases(expressions, expected=None, reads="lengths", **options):
-    """In `expressions`, a letter of `_SHORT` stands for its expression. The matrices of `q` are square."""
+    """In `expressions`, a letter of `SHORT` stands for its expression. The matrices of `q` are square."""
     return [Case(_spelled(case.expression), expected, pairs=True, reads=reads, **options) for case in each(expressions)]
 
 

@@ -198,7 +198,6 @@ def test_a_step_reads_nothing_from_the_device(name):
 
 
 def test_one_compiled_graph_serves_every_batch():
-    """The logits get no gradient, which a graph that returned them as a JaggedTensor would refuse."""
     model, graphs = unpadded(tiny("GPT2LMHeadModel", num_hidden_layers=1)), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, dynamic=True, backend=graphs)
     for lengths in (LENGTHS, [4, 0, 6], [9, 2, 2, 5, 1, 8]):
@@ -206,6 +205,11 @@ def test_one_compiled_graph_serves_every_batch():
         assert_close(step(compiled, ids), step(model, ids))
         assert_close(compiled(ids, labels=ids).logits.unbind(), model(ids).logits.unbind())
     assert sum(bool(graph.graph.nodes) for graph in graphs.graphs) == 1
+
+
+def test_soft_capping_trains_between_compiled_graphs():
+    model, ids = unpadded(tiny("Gemma2ForCausalLM", num_hidden_layers=1)), random_ids()
+    assert_close(step(torch.compile(model, backend="aot_eager"), ids), step(model, ids))
 
 
 @pytest.mark.gpu
