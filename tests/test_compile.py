@@ -1,13 +1,20 @@
 """`torch.compile(fullgraph=True)`."""
 
+import copy
+import functools
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
+from functorch.compile import make_boxed_func
+from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import jagged
 from jagged import JaggedTensor, functional, testing
-from tests.oracle import DEVICE, randn, random_rows, tensor
+from tests.oracle import COMPILER, DEVICE, randn, random_rows, tensor
 
 
 @pytest.fixture(autouse=True)
@@ -36,16 +43,131 @@ def test_inductor_forward_and_backward():
     torch.testing.assert_close(outputs_and_gradients(compiled, [3, 0, 5]), outputs_and_gradients(model, [3, 0, 5]))
 
 
-def test_new_batch_shapes_do_not_keep_compiling():
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(model, fullgraph=True, backend=counter)
-    for size in range(3, 9):
-        lengths = [0, *range(size + 7, 2 * size + 7)]
-        torch.testing.assert_close(outputs_and_gradients(compiled, lengths), outputs_and_gradients(model, lengths))
+class LanguageModel(nn.Module):
+    """As people write it for dense input."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(11, 8), nn.Embedding(64, 8)
+        self.norm, self.qkv, self.head = nn.LayerNorm(8), nn.Linear(8, 24), nn.Linear(8, 11)
+
+    def block(self, x):
+        rows, length, width = x.shape
+        q, k, v = (part.view(rows, length, 2, -1).transpose(1, 2) for part in self.qkv(self.norm(x)).split(width, 2))
+        return x + F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(rows, length, width)
+
+    def forward(self, ids, shifts=False, run=lambda block, x: block(x)):
+        x = self.tokens(ids) + self.positions(torch.arange(ids.size(1), device=ids.device))
+        logits = self.head(run(self.block, x))
+        scores, labels = (logits[:, :-1], ids[:, 1:]) if shifts else (logits, ids)
+        return logits, F.cross_entropy(scores.reshape(-1, 11), labels.reshape(-1))
+
+
+def assert_trains_alike(compiled, net, lengths, tolerance=None, **options):
+    ids = jagged.from_lengths(torch.randint(11, (sum(lengths),), device=DEVICE), lengths)
+    results = [
+        (logits.values(), loss, *torch.autograd.grad(loss, list(net.parameters())))
+        for logits, loss in (compiled(ids, **options), net(ids, **options))
+    ]
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("shifts", [False, True])
+def test_twenty_batches_compile_at_most_two_graphs(shifts):
+    net, counter = LanguageModel().to(DEVICE, torch.float64), CompileCounterWithBackend(COMPILER)
+    compiled, generator = torch.compile(net, fullgraph=True, backend=counter), random.Random(0)
+    for _ in range(20):
+        lengths = [generator.choice([0, 1, generator.randint(2, 64)]) for _ in range(generator.randint(1, 12))]
+        assert_trains_alike(compiled, net, [*lengths, generator.randint(3, 64)], shifts=shifts)
     assert counter.frame_count <= 2
 
 
-def test_construction_and_checks_inside_the_graph():
+def test_checkpointing_and_autocast():
+    net = LanguageModel().to(DEVICE)
+    run = functools.partial(checkpoint, use_reentrant=False)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert_trains_alike(torch.compile(net, fullgraph=True, backend=COMPILER), net, [9, 0, 30], 0.05, run=run)
+
+
+def test_inductor_joins_no_gradients_of_a_fused_projection():
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.fx_passes.post_grad import post_grad_passes
+    from torch._inductor.virtualized import V
+
+    seen = set()
+
+    def note_operators(graph, inputs, **options):
+        with V.set_fake_mode(torch._guards.detect_fake_mode(inputs)):
+            post_grad_passes(optimized := copy.deepcopy(graph), False)
+        seen.update(node.target for node in optimized.graph.nodes)
+        return make_boxed_func(graph.forward)
+
+    net = LanguageModel().to(DEVICE, torch.float64)
+    backend = functools.partial(compile_fx, inner_compile=note_operators)
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        assert_trains_alike(torch.compile(net, fullgraph=True, backend=backend), net, [3, 0, 5])
+    assert torch.ops.jagged.attention_joined_bwd.default in seen and torch.ops.aten.cat.default not in seen
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda values, lengths: JaggedTensor(values, F.pad(lengths.cumsum(0), (1, 0)), 6),
+        lambda values, lengths: jagged.from_lengths(values, lengths, 6),
+        lambda values, lengths: jagged.from_lengths(values, [2, 0, values.size(0) - 2]),
+        lambda values, lengths: jagged.from_lengths(values, lengths, 6).with_values(values[:, 0] * 2),
+        lambda values, lengths: jagged.from_rows([values[:2], values[:0], values.sin()], dtype=torch.float32),
+        lambda values, lengths: jagged.from_dense(values.expand(2, -1, -1), (1, values.size(0)), padding_side="left"),
+        lambda values, lengths: jagged.from_dense(
+            values.expand(3, -1, -1), like=jagged.from_lengths(values, lengths, 6)
+        ),
+    ],
+    ids=["offsets", "lengths", "numbers", "with_values", "rows", "dense", "like"],
+)
+def test_construction_inside_the_graph(build):
+    def running_sums(values, lengths):
+        x = build(values, lengths)
+        return x.cumsum(1), x.lengths(), x.inverse_offsets(), x.mask(), x.positions().values(), x.to_dense()
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(running_sums, fullgraph=True, backend=counter)
+    for lengths in ([3, 0, 4], [1, 6, 2], [5, 5, 0], [6, 0, 2]):
+        values = randn(sum(lengths), 2, requires_grad=True)
+        results = [
+            (x.shape, x.values(), *rest, *torch.autograd.grad(x.square().sum(), values))
+            for x, *rest in (run(values, tensor(lengths)) for run in (compiled, running_sums))
+        ]
+        torch.testing.assert_close(*results)
+    assert counter.frame_count <= 2
+
+
+@pytest.mark.parametrize(
+    ("lengths", "bound", "message"),
+    [([2, 2], None, "add up to the number of values"), ([4, -1], None, "negative"), ([1, 2], 1, "max_len is 1")],
+)
+def test_wrong_lengths_are_refused_while_compiling(lengths, bound, message):
+    with pytest.raises(RuntimeError, match=message):
+        torch.compile(lambda values: jagged.from_lengths(values, lengths, bound), backend="aot_eager")(randn(3))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda dense: jagged.from_rows(row[: place + 1] for place, row in enumerate(dense)),
+        lambda dense: jagged.from_rows([dense[0, :1].detach(), dense[1].detach()], requires_grad=True),
+        lambda dense: jagged.from_dense(dense, tensor([1, 2])),
+        lambda dense: jagged.from_dense(dense, mask=tensor([[1, 0], [1, 1]])),
+    ],
+    ids=["generator", "leaf", "lengths", "mask"],
+)
+def test_other_construction_runs_between_graphs(build):
+    dense = randn(2, 2, requires_grad=True)
+    x = torch.compile(build, backend="aot_eager")(dense)
+    testing.assert_close(x, [dense[0, :1], dense[1]])
+    assert x.requires_grad and x.is_leaf == build(dense).is_leaf
+
+
+def test_offsets_are_checked_inside_the_graph():
     @torch.compile(fullgraph=True, backend="aot_eager")
     def build(values, offsets):
         x = JaggedTensor(values, offsets, 3)

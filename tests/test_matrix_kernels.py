@@ -133,6 +133,20 @@ def test_cross_attention(backend, tiles, scale, options):
 
 
 @scales
+@pytest.mark.parametrize(
+    ("heads", "size", "dtype"),
+    [((4, 2), 20, torch.float32), ((1, 1), 3, torch.float16), ((3, 1), 256 if DEVICE == "cuda" else 16, torch.float16)],
+)
+def test_joined_gradients_are_the_separate_ones(backend, tiles, scale, heads, size, dtype):
+    call = attention_call(times(scale, 35, 0, 2), times(scale, 1, 3, 33), heads, (size, size), dtype, causal="end")
+    with kernels_under(tiles):
+        out, statistics = launchers().attention_fwd(call)
+        arguments = call, out, statistics, torch.randn_like(out)
+        joined, separate = launchers().attention_joined_bwd(*arguments), launchers().attention_bwd(*arguments)
+    assert torch.equal(joined, torch.cat(separate, 1))
+
+
+@scales
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 @pytest.mark.parametrize("size", [20, 64, 128, 256] if DEVICE == "cuda" else [20])
 def test_causal_self_attention(backend, tiles, scale, dtype, size):

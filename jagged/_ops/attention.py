@@ -3,12 +3,13 @@
 `jagged_kernels.operands` explains the arguments. A training step waits for the host, so they travel as flat tuples.
 """
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 
-from jagged import _torch
+from jagged import _compiler, _torch
 from jagged._backend import launchers_for
 from jagged._function import Function
 from jagged._ops.library import needs_history, on_saved_backend, ragged, registered, save, wide_dtype
@@ -76,22 +77,39 @@ def run_forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *setup: Any) 
     return launchers.attention_fwd(call)
 
 
-@registered(
-    f"attention_bwd(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor statistics, {_SETUP}) "
-    "-> (Tensor, Tensor, Tensor)",
+def _backward_op(name: str, results: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """An op for the launcher of this name."""
+    saved = "Tensor q, Tensor k, Tensor v, Tensor out, Tensor statistics"
+
+    @registered(f"{name}(Tensor grad, {saved}, {_SETUP}) -> {results}", fake)
+    def run(grad: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> Any:
+        launchers, call = _describe(q, k, v, rest[2:])
+        return getattr(launchers, name)(call, *rest[:2], grad)
+
+    return run
+
+
+_run_backward = _backward_op(
+    "attention_bwd",
+    "(Tensor, Tensor, Tensor)",
     lambda grad, q, k, v, *rest: tuple(x.new_empty(x.shape) for x in (q, k, v)),
 )
-def _run_backward(
-    grad: torch.Tensor,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    out: torch.Tensor,
-    statistics: torch.Tensor,
-    *setup: Any,
-) -> Any:
-    launchers, call = _describe(q, k, v, setup)
-    return launchers.attention_bwd(call, out, statistics, grad)
+_run_joined_backward = _backward_op(
+    "attention_joined_bwd",
+    "Tensor",
+    lambda grad, q, k, v, *rest: q.new_empty((q.size(0), q.size(1) + 2 * k.size(1), q.size(2))),
+)
+
+
+def _traced_backward(grad: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> Any:
+    """If q, k and v are pieces of one projection, so are their gradients, and the compiler drops their `cat`."""
+    operands = q, k, v
+    widths = [x.size(1) * x.size(2) for x in operands]
+    forms = [(x.size(0), x.size(2), x.stride(0)) for x in operands]
+    if not all(_compiler.known_equal(form, (q.size(0), q.size(2), sum(widths))) for form in forms):
+        return _run_backward(grad, *operands, *rest)
+    pieces = _run_joined_backward(grad, *operands, *rest).flatten(1).split_with_sizes(widths, 1)
+    return [piece.view(x.shape) for piece, x in zip(pieces, operands, strict=True)]
 
 
 class _Attention(Function):
@@ -105,7 +123,9 @@ class _Attention(Function):
     @staticmethod
     @on_saved_backend
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        run = _Gradients.apply if torch.is_grad_enabled() else _run_backward
+        if torch.is_grad_enabled():
+            return *_Gradients.apply(grad, *ctx.saved_tensors, *ctx.numbers), None
+        run = _traced_backward if _torch.is_traced(grad) else _run_backward
         return *run(grad, *ctx.saved_tensors, *ctx.numbers), None
 
 

@@ -1,5 +1,6 @@
 """Flash attention's backward pass. One kernel for the queries and one for the keys need no atomics."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -167,6 +168,8 @@ def _attention_bwd_queries_kernel(
         dq = _sum_over_keys(dq, held, (keys, values), (low, clear, clear), scoring, False, FORM, TILE)
         low = clear
     dq = _sum_over_keys(dq, held, (keys, values), (low, clear, high), scoring, True, FORM, TILE)
+    if FORM.joined:
+        heads += 2 * (heads // FORM.group)
     store_tokens(dq_ptr, heads, head, row.query_start, row.queries, first, dq * (scale * gain), FORM.key_size)
 
 
@@ -262,7 +265,7 @@ def _attention_bwd_keys_kernel(
             state = _sum_over_queries(state, held, streamed, (clear, clear, high), scoring, False, FORM, TILE)
         else:
             state = _sum_over_queries(state, held, streamed, (low, clear, high), scoring, True, FORM, TILE)
-    heads //= FORM.group
+    heads = heads + 2 * (heads // FORM.group) if FORM.joined else heads // FORM.group
     if dk_ptr is not None:
         store_tokens(dk_ptr, heads, key_head, row.key_start, row.keys, first, state[0] * (scale * gain), FORM.key_size)
     if dv_ptr is not None:
@@ -273,10 +276,35 @@ def attention_bwd(
     call: Attention, out: torch.Tensor, statistics: torch.Tensor, grad: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The gradients of q, k and v, from the results of `attention_fwd` and the first one's gradient."""
-    dq, dk, dv = out.new_empty(call.q.shape), out.new_empty(call.k.shape), out.new_empty(call.v.shape)
+    results = out.new_empty(call.q.shape), out.new_empty(call.k.shape), out.new_empty(call.v.shape)
+    _fill(results, call, out, statistics, grad, joined=False)
+    return results
+
+
+def attention_joined_bwd(
+    call: Attention, out: torch.Tensor, statistics: torch.Tensor, grad: torch.Tensor
+) -> torch.Tensor:
+    """Those gradients side by side, `[T, H + 2 * Hk, D]`, for operands of one length and head size."""
+    heads = [x.size(1) for x in (call.q, call.k, call.v)]
+    result = out.new_empty((out.size(0), sum(heads), out.size(2)))
+    _fill(result.split_with_sizes(heads, 1), call, out, statistics, grad, joined=True)
+    return result
+
+
+def _fill(
+    gradients: Sequence[torch.Tensor],
+    call: Attention,
+    out: torch.Tensor,
+    statistics: torch.Tensor,
+    grad: torch.Tensor,
+    joined: bool,
+) -> None:
+    dq, dk, dv = gradients
     if not (out.numel() and dk.size(0)):
-        return dq.zero_(), dk.zero_(), dv.zero_()
-    (shared, plan), notes = plan_attention(call, grad), statistics.new_empty((*statistics.shape[1:], 4))
+        for gradient in gradients:
+            gradient.zero_()
+        return
+    (shared, plan), notes = plan_attention(call, grad, joined=joined), statistics.new_empty((*statistics.shape[1:], 4))
     _, query_tile, key_tile = plan.tiles
     tiles = schedule(call.queries, query_tile.lines)
     pointers: tuple[Any, ...] = *shared, call.keys.offsets, tiles, call.noise, statistics, out.contiguous(), notes, dq
@@ -287,4 +315,3 @@ def attention_bwd(
     for results in ((dk, None), (None, dv)) if one_by_one else ((dk, dv),):
         pointers = *shared, call.queries.offsets, notes, *results, tiles
         plan.launch(_attention_bwd_keys_kernel, tiles.size(0) * dk.size(1), pointers, key_tile)
-    return dq, dk, dv

@@ -26,7 +26,7 @@ class Plan(NamedTuple):
         kernel.launch(programs, pointers, self.numbers, (self.form, tile), tile.warps, self.extent)
 
 
-def plan_attention(call: Attention, *grad: torch.Tensor) -> tuple[tuple[Any, ...], Plan]:
+def plan_attention(call: Attention, *grad: torch.Tensor, joined: bool = False) -> tuple[tuple[Any, ...], Plan]:
     """The kernels' first three arguments, and the plan. Copies an input whose features do not lie side by side."""
     q, k, v, queries, keys, weighting, bias, _, targets = call
     inputs, dtype = (q, k, v, *grad), q.dtype
@@ -42,6 +42,7 @@ def plan_attention(call: Attention, *grad: torch.Tensor) -> tuple[tuple[Any, ...
         (queries.offsets.size(0) - 1, queries.max_len, keys.max_len),
         queries.offsets is keys.offsets,
         targets is not None,
+        joined,
         weighting,
         arithmetic_for(dtype, "tf32x3"),  # as in torch's own fused attention
         q.get_device(),
@@ -57,6 +58,7 @@ def _plan(
     bounds: tuple[int, int, int],
     same_offsets: bool,
     has_targets: bool,
+    joined: bool,
     weighting: Weighting,
     arithmetic: Arithmetic,
     device: int,
@@ -66,7 +68,8 @@ def _plan(
     rows, query_bound, key_bound = bounds[0], min(bounds[1], tokens), min(bounds[2], key_tokens)
     strides = [own[:2] for _, own in inputs]
     low_bits = functools.reduce(int.__or__, [token | head for token, head in strides], key_size | value_size)
-    extent = max(tokens, key_tokens) * heads * max(key_size, value_size, 4) | rows | extent_of_geometry(*inputs)
+    stored_heads = heads + 2 * key_heads * joined
+    extent = max(tokens, key_tokens) * stored_heads * max(key_size, value_size, 4) | rows | extent_of_geometry(*inputs)
     bias_strides: tuple[int, ...] = (0, 0, 0, 0)
     if bias is not None:
         bias_strides = tuple([stride * (size > 1) for size, stride in zip(*bias, strict=True)])
@@ -100,6 +103,7 @@ def _plan(
         prescaled=silu or bias is not None or not scale > 0,
         bias_tokens=weighting.bias_tokens,
         bias_axes=(bias_strides[2] != 0, bias_strides[3] != 0),
+        joined=joined,
     )
     threshold = dropout_threshold(weighting.dropout)
     numbers = (

@@ -49,6 +49,7 @@ class Form:
     prescaled: bool
     bias_tokens: str | None
     bias_axes: tuple[bool, bool]  # whether it varies along the queries, and along the keys
+    joined: bool  # the gradients of q, k and v go side by side into one tensor
 
 
 class Row(NamedTuple):
@@ -156,7 +157,7 @@ def store_tokens(
     tile: tl.tensor,
     SIZE: tl.constexpr,
 ) -> None:
-    """Into a contiguous `[total, heads, SIZE]`."""
+    """Into a contiguous `[total, heads, SIZE]`, whose first head `ptr` need not point to."""
     target = Head(ptr + (start * heads + head) * SIZE, heads * SIZE, length)
     address, mask = _address(target, first, tile.shape[0], SIZE, tile.shape[1], True)
     tl.store(address, tile.to(ptr.dtype.element_ty), mask=mask)

@@ -1,7 +1,7 @@
 """Every Triton launcher, under the same names as in `jagged_kernels.twins`."""
 
 from jagged_kernels.attention import attention_fwd
-from jagged_kernels.attention_grad import attention_bwd
+from jagged_kernels.attention_grad import attention_bwd, attention_joined_bwd
 from jagged_kernels.cat import cat_fwd
 from jagged_kernels.cat_rows import cat_rows_bwd, cat_rows_fwd
 from jagged_kernels.dense_grad import combine_bwd
@@ -32,6 +32,7 @@ __all__ = [
     "append_fwd",
     "attention_bwd",
     "attention_fwd",
+    "attention_joined_bwd",
     "cat_fwd",
     "cat_rows_bwd",
     "cat_rows_fwd",

@@ -4,7 +4,7 @@ They serve every device that Triton does not. Attention and matrix products plan
 offsets, and may give a large row a call of its own. No other twin reads from the device or loops over rows.
 """
 
-from jagged_kernels.twins.attention import attention_bwd, attention_fwd
+from jagged_kernels.twins.attention import attention_bwd, attention_fwd, attention_joined_bwd
 from jagged_kernels.twins.cat import cat_fwd
 from jagged_kernels.twins.cat_rows import cat_rows_bwd, cat_rows_fwd
 from jagged_kernels.twins.dense_grad import combine_bwd
@@ -33,6 +33,7 @@ __all__ = [
     "append_fwd",
     "attention_bwd",
     "attention_fwd",
+    "attention_joined_bwd",
     "cat_fwd",
     "cat_rows_bwd",
     "cat_rows_fwd",

@@ -90,6 +90,12 @@ def attention_bwd(
     return _without_spare(dq), _without_spare(dk), _without_spare(dv)
 
 
+def attention_joined_bwd(
+    call: Attention, out: torch.Tensor, statistics: torch.Tensor, grad: torch.Tensor
+) -> torch.Tensor:
+    return torch.cat(attention_bwd(call, out, statistics, grad), 1)
+
+
 def _takes_flash(call: Attention) -> bool:
     """That kernel scales the scores after it has hidden some as -inf, so it needs a positive scale."""
     weighting = call.weighting
