@@ -68,7 +68,7 @@ class Layout(NamedTuple):
 
     def current_offsets(self, values: torch.Tensor) -> torch.Tensor:
         """The offsets, checked again if they were edited in place."""
-        knowledge = _offsets.known(self.offsets)
+        knowledge = _offsets.known(self.offsets, False)  # a capture changes nothing here
         if knowledge.edited and not knowledge.trusted and _offsets.is_readable(self.offsets):
             if self.offsets.shape != (self.rows + 1,):
                 raise ValueError("offsets were resized in place; build a new JaggedTensor on them")

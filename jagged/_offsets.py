@@ -46,20 +46,22 @@ class Knowledge:
 _known: dict[int, tuple[weakref.ref[torch.Tensor], Knowledge]] = {}
 
 
-def known(offsets: torch.Tensor) -> Knowledge:
+def known(offsets: torch.Tensor, may_be_capturing: bool = True) -> Knowledge:
     """The current facts about `offsets`, or blank ones that are not kept if `track` never saw it.
 
     Registered ops must not start tracking: a compiled graph reuses its buffers without counting edits.
+    Asking whether a graph is being captured is a call into CUDA, which hot paths spare where they can.
     """
     entry = _known.get(id(offsets))
     if entry is None:
         return Knowledge()
     reference, old = entry
-    captured = old.captured or _torch.is_capturing(offsets)
-    if old.version == _torch.version_of(offsets) and not captured:
+    version = _torch.version_of(offsets)
+    if old.version == version and not (old.captured or (may_be_capturing and _torch.is_capturing(offsets))):
         return old
-    new = Knowledge(_torch.version_of(offsets))
-    new.edited, new.trusted, new.captured = old.edited or old.version != new.version, old.trusted, captured
+    new = Knowledge(version)
+    new.edited, new.trusted = old.edited or old.version != version, old.trusted
+    new.captured = old.captured or _torch.is_capturing(offsets)
     _known[id(offsets)] = reference, new
     return new
 
@@ -83,7 +85,8 @@ def cached(offsets: torch.Tensor, key: Hashable, build: Callable[[], torch.Tenso
     """An index that depends only on `offsets` and `key`, built at most once for each stream."""
     if id(offsets) not in _known:
         return build()
-    knowledge, stream = known(offsets), _torch.stream_of(offsets)
+    stream = _torch.stream_of(offsets)
+    knowledge = known(offsets, stream != 0)  # the default stream cannot be captured
     key = key, stream
     entry = knowledge.built.get(key)
     if entry is None or _torch.version_of(entry[0]) != entry[1]:
