@@ -1,7 +1,7 @@
 """Run a base model on plain values `[1, total, ...]`, with jagged tensors going in and coming out.
 
 JaggedTensors would pass through most models as they are, but cost the host several times what plain tensors do. So they
-serve only where rows matter: in the head, and in any module that transformers did not put there.
+serve only where rows matter: in the head, and in any module or hook that transformers did not put there.
 """
 
 from typing import Any
@@ -14,6 +14,7 @@ from jagged._constructors import from_lengths
 from jagged._tensor import JaggedTensor
 from jagged.huggingface._architectures import refusal
 from jagged.huggingface._attention import configured_for
+from jagged.huggingface._hooks import with_rows_for_hooks
 from jagged.huggingface._stand_ins import module_stand_in
 
 _TOKEN_INPUTS = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
@@ -40,7 +41,8 @@ class PackedBase(nn.Module):
         if (pooler := getattr(base, "pooler", None)) is not None:
             children["pooler"] = _Pooler(pooler, rows, _is_stock(pooler, family) and "forward" not in pooler.__dict__)
         self.config = base.config
-        self.base = module_stand_in(base, children, configured_for(base.config, packed_rows))
+        runner = module_stand_in(base, children, configured_for(base.config, packed_rows))
+        self.base = with_rows_for_hooks(base, runner, packed_rows)
 
     def forward(self, input_ids: JaggedTensor | None = None, **arguments: Any) -> Any:
         """Of what a head passes on, the rest is None, a mask of ones, or meant for its loss."""
@@ -79,20 +81,24 @@ def _is_stock(module: nn.Module, family: str) -> bool:
 
 
 def _adapted_children(parent: nn.Module, rows: JaggedTensor, family: str) -> dict[str, nn.Module]:
-    """Stand-ins for the children that need one: attention, foreign modules, and whatever holds either."""
+    """Stand-ins for the children that need one: attention, foreign or hooked modules, and whatever holds those."""
     adapted = {}
     for name, module in parent._modules.items():
         if module is None or name == "parametrizations":  # those see only weights
             continue
-        is_stock = _is_stock(module, family)
-        children = _adapted_children(module, rows, family) if is_stock and module._modules else {}
-        if is_stock and "is_causal" in module.__dict__:
-            adapted[name] = module_stand_in(module, children, configured_for(module.config, rows))
-        elif not is_stock or "forward" in module.__dict__:
-            adapted[name] = _Foreign(module, rows)
-        elif children:
-            adapted[name] = module_stand_in(module, children)
+        if (runner := _adapted(module, rows, family)) is not module:
+            adapted[name] = runner
     return adapted
+
+
+def _adapted(module: nn.Module, rows: JaggedTensor, family: str) -> nn.Module:
+    is_stock, is_attention = _is_stock(module, family), "is_causal" in module.__dict__
+    if not is_stock or ("forward" in module.__dict__ and not is_attention):
+        return _Foreign(module, rows)
+    children = _adapted_children(module, rows, family) if module._modules else {}
+    config = configured_for(module.config, rows) if is_attention else None
+    runner = module_stand_in(module, children, config) if children or is_attention else module
+    return with_rows_for_hooks(module, runner, rows)
 
 
 class _Foreign(nn.Module):

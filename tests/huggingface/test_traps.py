@@ -40,12 +40,14 @@ def test_equal_rows_give_equal_results(name):
     assert_close(again, first)
 
 
-@pytest.mark.parametrize(("name", "expected"), [("BertModel", [0, 1, 2, 0, 1]), ("RobertaModel", [2, 1, 3, 2, 3])])
+@pytest.mark.parametrize(
+    ("name", "expected"), [("BertModel", [[0, 1, 2], [0, 1]]), ("RobertaModel", [[2, 1, 3], [2, 3]])]
+)
 def test_positions_restart_and_roberta_counts_real_tokens_from_two(name, expected):
     model, seen = tiny(name), []
     model.embeddings.position_embeddings.register_forward_pre_hook(lambda _, args: seen.append(args[0].tolist()))
     assert_as_alone(model, input_ids=rows_of([4, PAD, 15], [16, 23]))
-    assert seen[0] == [expected]
+    assert seen[0] == expected
 
 
 @pytest.mark.parametrize("name", FAMILIES)

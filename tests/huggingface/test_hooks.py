@@ -1,0 +1,92 @@
+"""A hook inside the base model meets the rows, and not one long sequence."""
+
+import pytest
+import torch
+from torch.nn.utils import prune
+
+from jagged.huggingface import unpadded
+from tests.huggingface.models import LENGTHS, WIDTH, assert_as_alone, assert_close, each_row, random_ids, tiny
+from tests.oracle import DEVICE
+
+
+def centred(x):
+    return x - x.mean(1, keepdim=True)
+
+
+@pytest.mark.parametrize("path", ["embed_tokens", "layers.0", "layers.1.mlp", "layers.1.self_attn.v_proj"])
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda module: module.register_forward_hook(lambda _, args, output: centred(output)),
+        lambda module: module.register_forward_pre_hook(lambda _, args: (args[0].flip(1), *args[1:])),
+        lambda module: module.register_full_backward_pre_hook(lambda _, grads: (centred(grads[0]),)),
+    ],
+    ids=["after", "before", "backward"],
+)
+@pytest.mark.filterwarnings("ignore:.*backward hook")
+def test_a_hook_that_mixes_tokens(path, register):
+    model = tiny("LlamaModel")
+    register(model.get_submodule(path))
+    assert_as_alone(model, input_ids=random_ids(), output_hidden_states=True)
+
+
+@pytest.mark.parametrize("path", ["bert", "bert.embeddings", "bert.encoder.layer.0.attention.self"])
+def test_a_hook_reads_each_rows_last_token_and_its_gradient(path):
+    model, ids = tiny("BertForMaskedLM"), random_ids()
+    hooked = model.get_submodule(path)
+    hooked.seen = []
+
+    def keep(module, args, kwargs, output):
+        assert module is hooked
+        module.seen.append(output if torch.is_tensor(output) else output[0])
+
+    hooked.register_forward_hook(keep, with_kwargs=True)
+    outputs = [unpadded(model)(ids), *each_row(model, input_ids=ids)]
+    grads = torch.autograd.grad(sum(output.logits.sum() for output in outputs), hooked.seen)
+    for batch, *alone in (hooked.seen, grads):
+        assert_close(batch[:, -1], torch.cat([row[:, -1] for row in alone]))
+
+
+def test_a_hook_beside_one_that_rebuilds_the_weight():
+    model = tiny("LlamaModel")
+    layer = prune.l1_unstructured(model.layers[0].mlp.up_proj, "weight", 0.5)
+    layer.register_forward_hook(lambda _, args, output: centred(output))
+    layer.weight_orig.data.mul_(2)
+    assert_as_alone(model, input_ids=random_ids())
+
+
+def test_a_hook_is_recomputed_and_compiled_with_the_rows_of_its_own_call():
+    model = tiny("LlamaModel", num_hidden_layers=1).train()
+    model.layers[0].mlp.register_forward_hook(lambda _, args, output: centred(output))
+    compiled = torch.compile(unpadded(model), backend="eager", dynamic=True)
+    for ids in (random_ids(), random_ids(LENGTHS[::-1])):
+        assert_close(compiled(ids)[0].unbind(), [row[0][0] for row in each_row(model, input_ids=ids)])
+    model.gradient_checkpointing_enable()
+    assert_as_alone(model, input_ids=random_ids())
+
+
+def test_a_hook_edits_in_place_unless_autograd_records():
+    model, ids, push = tiny("LlamaModel"), random_ids(), torch.randn(WIDTH, device=DEVICE)
+
+    def steer(module, args, output):
+        output[:, -1] += push
+
+    model.layers[0].register_forward_hook(steer)
+    with torch.no_grad():
+        assert_close(unpadded(model)(ids)[0].unbind(), [row[0][0] for row in each_row(model, input_ids=ids)])
+    with pytest.raises(RuntimeError, match=r"clone\(\) it first"):
+        unpadded(model)(ids)
+
+
+def test_a_hook_that_cannot_be_given_the_rows_is_refused():
+    model = tiny("Qwen3Model")
+    model.layers[0].self_attn.q_norm.register_forward_hook(lambda *_: None)
+    with pytest.raises(NotImplementedError, match="cannot serve Qwen3RMSNorm: its hook would meet a tensor of 4 axes"):
+        unpadded(model)(random_ids())
+
+
+def test_a_hook_must_return_the_same_rows():
+    model = tiny("LlamaModel")
+    model.norm.register_forward_hook(lambda _, args, output: output.flip(0))
+    with pytest.raises(ValueError, match="a hook on LlamaRMSNorm: row 0 has length 5 on the left and 7"):
+        unpadded(model)(random_ids())
