@@ -14,11 +14,13 @@ _IGNORE_INDEX = -100
 
 # These are served if the model's signature names them,
 _NAMED = frozenset(
-    "end_positions input_ids inputs_embeds labels logits_to_keep next_sentence_label position_ids start_positions "
-    "token_type_ids".split()
+    "end_positions input_ids inputs_embeds labels logits_to_keep next_sentence_label position_ids "
+    "start_positions".split()
 )
 # and these, which most models take through `**kwargs`, always.
-_COMMON = frozenset("attention_mask num_items_in_batch output_hidden_states output_router_logits".split())
+_COMMON = frozenset(
+    "attention_mask num_items_in_batch output_hidden_states output_router_logits token_type_ids".split()
+)
 _FOR_EACH_TOKEN = ("attention_mask", "position_ids", "token_type_ids", "shift_labels")
 _FOR_EACH_ROW = ("end_positions", "next_sentence_label", "start_positions")
 _ONLY_OFF = {
@@ -93,7 +95,8 @@ def _require_rows(name: str, x: Any, rank: int) -> JaggedTensor:
     if not isinstance(x, JaggedTensor):
         raise TypeError(
             f"unpadded: {name} must be a JaggedTensor, not a {type(x).__name__}; build one with jagged.from_rows(rows) "
-            "or jagged.from_dense(padded, mask=attention_mask.bool())"
+            "or jagged.from_dense(padded, mask=attention_mask.bool()). jagged.collate gives one for rows of equal "
+            "lengths only if `ragged` says so"
         )
     if x.dim() != rank or x._layout.axes != STANDARD_AXES:
         raise ValueError(

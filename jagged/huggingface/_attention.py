@@ -19,10 +19,11 @@ from jagged_kernels.operands import Weighting
 
 _NAME = "jagged"
 
-# Models hand these on to every attention function. A window is in the mask already.
+# Models hand these on to every attention function. A window is in the mask already, and token types come here only
+# from a model that has no use for them.
 _IGNORED = frozenset(
     "deterministic output_attentions output_hidden_states output_router_logits position_ids sliding_window "
-    "use_cache".split()
+    "token_type_ids use_cache".split()
 )
 
 

@@ -92,7 +92,7 @@ def test_a_row_must_fit_the_table_of_positions(name, limit):
         (lambda ids: {"use_cache": True}, NotImplementedError, "use_cache=True: it keeps no cache"),
         (lambda ids: {"output_attentions": True}, NotImplementedError, "output_attentions=True"),
         (lambda ids: {"past_key_values": ()}, TypeError, "does not serve past_key_values .* only attention_mask"),
-        (lambda ids: {"token_type_ids": ids}, TypeError, "does not serve token_type_ids for this model"),
+        (lambda ids: {"start_positions": ids}, TypeError, "does not serve start_positions for this model"),
         (lambda ids: {"label": ids}, TypeError, "does not serve label "),
     ],
 )
@@ -106,6 +106,12 @@ def test_arguments_that_ask_for_nothing_pass():
     model, ids = unpadded(tiny("GPT2Model")), random_ids()
     found = model(ids, use_cache=False, output_attentions=False, past_key_values=None)
     assert_close(found[0].values(), model(ids)[0].values())
+
+
+@pytest.mark.parametrize("name", ["DistilBertForSequenceClassification", "ModernBertModel", "LlamaForCausalLM"])
+def test_token_types_pass_a_model_that_has_no_use_for_them(name):
+    """DistilBERT's own tokenizer gives them."""
+    assert_as_alone(tiny(name), input_ids=random_ids(), token_type_ids=random_ids(low=0, high=2))
 
 
 def test_a_classifier_needs_tokens_and_a_label_for_each_row():
