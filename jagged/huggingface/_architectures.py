@@ -67,8 +67,9 @@ def architecture_of(model: Any) -> Architecture:
     if stock is None or not hasattr(model, "base_model"):
         raise refusal(
             type(model).__name__,
-            "it is not one of transformers' own models. Pass the one inside it, such as `base_model` or PEFT's "
-            "`get_base_model()`, and apply the rest to the jagged outputs",
+            "it is not one of transformers' own models. Pass the one inside it, and apply the rest to the jagged "
+            "outputs. PEFT's `get_base_model()` keeps adapters that are layers, such as LoRA and IA3, but loses "
+            "prompt and prefix tuning",
         )
     name, base = stock.__name__, model.base_model
     base_class = _stock_class(base)

@@ -87,7 +87,9 @@ def test_another_head_is_refused(name):
 
 
 def test_a_module_around_a_model_is_refused():
-    with pytest.raises(NotImplementedError, match="cannot serve Sequential: it is not one of transformers' own"):
+    with pytest.raises(
+        NotImplementedError, match=r"cannot serve Sequential: it is not one of .* loses prompt and prefix"
+    ):
         unpadded(nn.Sequential(tiny("BertModel")))
 
 
