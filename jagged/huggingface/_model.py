@@ -12,6 +12,9 @@ from jagged.huggingface._arguments import prepare, served_keywords
 from jagged.huggingface._packed import PackedBase
 from jagged.huggingface._stand_ins import module_stand_in, stand_in
 
+# transformers' Trainer weighs the loss by these. Without the first it would count each row's first label too.
+_WEIGHTING = ("loss_type", "accepts_loss_kwargs")
+
 
 def unpadded(model: nn.Module) -> nn.Module:
     """A module that runs a transformers `model` on jagged `input_ids [B, j]`, as if on each row alone.
@@ -37,8 +40,25 @@ class Unpadded(nn.Module):
         self._keywords = served_keywords(list(inspect.signature(type(model).forward).parameters), task)
         self.model, self.training = model, model.training
 
-    def forward(self, input_ids: JaggedTensor | None = None, *, return_dict: bool | None = None, **kwargs: Any) -> Any:
-        module, arguments = self._set_up({"input_ids": input_ids, **kwargs})
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.model, name) if name in _WEIGHTING else super().__getattr__(name)
+
+    def forward(
+        self,
+        input_ids: JaggedTensor | None = None,
+        *,
+        attention_mask: torch.Tensor | None = None,
+        inputs_embeds: JaggedTensor | None = None,
+        labels: torch.Tensor | None = None,
+        position_ids: torch.Tensor | None = None,
+        token_type_ids: torch.Tensor | None = None,
+        return_dict: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """transformers' Trainer drops the columns of a dataset that are not named here."""
+        kwargs.update(input_ids=input_ids, attention_mask=attention_mask, inputs_embeds=inputs_embeds, labels=labels)
+        kwargs.update(position_ids=position_ids, token_type_ids=token_type_ids)
+        module, arguments = self._set_up(kwargs)
         output = module(**arguments, return_dict=True)
         config = self.model.config
         if module.config.problem_type != config.problem_type:  # a classifier notes it on seeing its first labels

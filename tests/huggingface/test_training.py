@@ -2,12 +2,16 @@
 
 import contextlib
 import copy
+import functools
+import inspect
 import pickle
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
+from transformers import Trainer, TrainingArguments
+from transformers.utils import find_labels
 
 import jagged
 from jagged.huggingface import unpadded
@@ -135,6 +139,40 @@ def test_a_layer_that_was_compiled_in_place_is_not_passed_the_packed_rows():
     expected = unpadded(model)(ids)[0].values()
     model.layers[0].compile(backend="eager")
     assert_close(unpadded(model)(ids)[0].values(), expected)
+
+
+def test_what_the_trainer_reads_from_a_model():
+    model = tiny("LlamaForCausalLM")
+    wrapper = unpadded(model)
+    assert wrapper.loss_type == "ForCausalLM" and not hasattr(wrapper, "accepts_loss_kwargs")
+    model.accepts_loss_kwargs = False
+    assert wrapper.accepts_loss_kwargs is False
+    assert find_labels(type(wrapper)) == ["labels"]
+    assert {"attention_mask", "position_ids", "token_type_ids"} < {*inspect.signature(wrapper.forward).parameters}
+    # With one, label smoothing would run, and would not shift the labels of a class whose name it does not know.
+    assert not hasattr(wrapper, "config")
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "BertForTokenClassification"])
+def test_the_trainer_takes_the_step_that_it_takes_on_padded_batches(name, tmp_path):
+    pytest.importorskip("accelerate")
+    model = tiny(name, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    ids, types = random_ids([3, 9, 2, 7]), random_ids([3, 9, 2, 7], low=0, high=2)
+    samples = [{"input_ids": x, "token_type_ids": y, "labels": y} for x, y in zip(ids.cpu(), types.cpu(), strict=True)]
+    join = functools.partial(jagged.collate, ragged=True)
+
+    def pad(samples):
+        batch = join(samples)
+        padded = {key: x.to_dense(-100 if key == "labels" else 0) for key, x in batch.items()}
+        return {**padded, "attention_mask": batch["labels"].mask()}
+
+    results = []
+    for module, collator in ((copy.deepcopy(model), pad), (unpadded(model), join)):
+        settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 1}
+        arguments = TrainingArguments(tmp_path, optim="sgd", learning_rate=0.1, save_strategy="no", **settings)
+        trainer = Trainer(module, arguments, collator, samples)
+        results.append([trainer.train().training_loss, trainer.evaluate(samples)["eval_loss"], *module.parameters()])
+    assert_close(*results)
 
 
 def test_a_classifier_still_notes_its_problem_type():
