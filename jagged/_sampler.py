@@ -52,6 +52,8 @@ class TokenBudgetSampler(Sampler[list[int]]):
         world_size: int | None = None,
     ) -> None:
         self._max_tokens = _require_positive(max_tokens, "max_tokens")
+        if not isinstance(lengths, torch.Tensor) and hasattr(lengths, "__array__"):  # a column of Arrow or pandas
+            lengths = lengths.__array__()
         self._lengths = integer_vector(lengths, "lengths").to("cpu", copy=True)
         _require_within_budget(self._lengths, self._max_tokens)
         self._max_rows = len(self._lengths) + 1 if max_rows is None else _require_positive(max_rows, "max_rows")

@@ -143,3 +143,9 @@ def test_the_rank_comes_from_torch_distributed(monkeypatch):
 def test_errors(lengths, options, error, message):
     with pytest.raises(error, match=message):
         TokenBudgetSampler(lengths, **{"max_tokens": 8} | options)
+
+
+def test_lengths_from_an_arrow_column():
+    pa, compute = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.compute")
+    lengths = compute.list_value_length(pa.chunked_array([[[1, 2], []], [[3], [4, 5, 6]]]))
+    assert list(TokenBudgetSampler(lengths, 3, shuffle=False)) == [[0, 1, 2], [3]]
