@@ -10,6 +10,7 @@ from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch._aot_autograd import runtime_wrappers
+from torch._functorch._aot_autograd.functional_utils import has_data_mutation
 from torch._higher_order_ops.auto_functionalize import get_base
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -89,17 +90,23 @@ def compilation_of(tensor: torch.Tensor) -> object | None:
     return tensor.fake_mode if type(tensor) is FakeTensor else None
 
 
+def was_edited_in_graph(tensor: torch.Tensor) -> bool:
+    """Whether the tracer has turned an edit of this stand-in's memory into a new tensor."""
+    return type(tensor) is FunctionalTensor and has_data_mutation(tensor)
+
+
 def is_compiler_asking() -> bool:
     """Whether a compilation is under way on this thread, which may be looking at real tensors."""
     return torch._guards.CompileContext.try_get() is not None
 
 
-def compiled_node() -> Any:
-    """The autograd node of the compiled graph whose outputs the caller is rebuilding, or None if it has no history."""
+def compiled_call() -> tuple[Any, Sequence[Any]] | None:
+    """The autograd node and the inputs of the compiled graph whose outputs the caller is rebuilding, if it has one."""
     frame = sys._getframe(1)
     for _ in range(_FRAMES_TO_NODE):
         if frame.f_code.co_name == "forward" and frame.f_code.co_filename == runtime_wrappers.__file__:
-            return frame.f_locals["ctx"]
+            names = frame.f_locals  # the Function that refuses a second derivative has others
+            return (names["ctx"], names["deduped_flat_tensor_args"]) if "ctx" in names else None
         frame = frame.f_back or frame
     return None
 
@@ -108,6 +115,15 @@ def outputs_of_kind(node: Any, kind: type) -> list[int]:
     """Which outputs of a compiled graph's node are instances of this tensor subclass."""
     metas = node._forward_cls.metadata.subclass_fw_graph_out_meta
     return [place for place, meta in enumerate(metas) if issubclass(getattr(meta, "original_subclass_type", int), kind)]
+
+
+def has_own_history(node: Any, place: int) -> bool:
+    """Whether the caller gets this output of the node, with gradients, and not an input or a view made again."""
+    metadata = node._forward_cls.metadata
+    if (place := place - metadata.num_mutated_inp_runtime_indices) not in range(len(metadata.output_info)):
+        return False
+    output = metadata.output_info[place]
+    return bool(output.requires_grad) and output.base_idx is None
 
 
 def filter_gradients(node: Any, filters: Mapping[int, Callable[[Any], torch.Tensor]]) -> None:
@@ -130,6 +146,8 @@ def filter_gradients(node: Any, filters: Mapping[int, Callable[[Any], torch.Tens
         grads[:] = filtered(node, grads)
         return type(node).apply_boxed(node, grads)
 
+    run_eagerly(apply)
+    run_eagerly(apply_boxed)
     node.set_materialize_grads(False)
     node.apply, node.apply_boxed = apply, apply_boxed
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from jagged import _compiler
+
 
 class Function(torch.autograd.Function):
     """If no output has a gradient then no input gets one, and `backward` is not called.
@@ -45,4 +47,5 @@ def _unless_absent(backward: Callable[..., Any]) -> Callable[..., Any]:
         )
         return backward(ctx, *filled)
 
+    _compiler.run_eagerly(run)  # a compiled function may call `backward()`
     return run

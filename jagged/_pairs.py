@@ -20,7 +20,7 @@ from typing import Any, NoReturn, cast
 
 import torch
 
-from jagged import _compiler, _layout, _lost_edits, _pairs_routing, _pairs_values, _tensor, _torch
+from jagged import _layout, _lost_edits, _pairs_routing, _pairs_values, _tensor, _torch
 from jagged._arguments import require_side, require_size
 from jagged._pairs_layout import PAIR_AXES, Axis, PairLayout, pair_layout
 from jagged._pairs_routing import implements_on_pairs, unsupported_on_pairs
@@ -242,4 +242,3 @@ def _gradient_values(grad: torch.Tensor, layout: PairLayout, shape: torch.Size) 
 
 
 _tensor.bridges[PairLayout] = _tensor.Bridge(build_pairs, _gradient_values)
-_compiler.run_eagerly(PairTensor.__torch_function__)

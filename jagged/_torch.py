@@ -165,6 +165,9 @@ def tensor_parameters(op: OpOverload) -> list[tuple[int, str]]:
     return [(place, arg.name) for place, arg in enumerate(op._schema.arguments) if "Tensor" in str(arg.type)]
 
 
+edits_operands: Callable[[OpOverload], bool] = operator.attrgetter("_schema.is_mutable")
+
+
 def parameter_defaults(op: OpOverload) -> dict[str, Any]:
     """An operator's parameters in order, each with its default or None."""
     return {arg.name: arg.default_value for arg in op._schema.arguments}
