@@ -1,6 +1,7 @@
 """The private APIs of `torch.compile` that the package relies on. `tests/test_compile*.py` pin their behaviour."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -43,6 +44,17 @@ def read_size(size: torch.Tensor) -> Any:
     if isinstance(symbol, torch.SymInt):
         symbol.node.shape_env.ignorable_fresh_unbacked_symbols.append(symbol.node._expr)
     return symbol
+
+
+def fix_if_tiny(size: int) -> None:
+    """Make the graph specific to this size now, if it is so small that tracing the backward pass may do so.
+
+    By then torch has counted the dynamic sizes of the outputs, and would rebuild a wrapper from the wrong numbers.
+    """
+    if isinstance(size, torch.SymInt) and size.node.hint is not None:
+        limit = 2 if size.node.expr.is_Symbol else 1  # an input's size is 1 after a shift
+        if size.node.hint <= limit:
+            operator.index(size)
 
 
 def admit_inner_size(size: int) -> None:

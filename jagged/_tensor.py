@@ -194,6 +194,7 @@ class JaggedTensor(Wrapper):
         axes, is_linked = form
         # The bound comes from the shape, where it can be symbolic; as metadata it would recompile each batch.
         layout = Layout(_layout.with_visible_edits(inner["_offsets"]), shape[axes[0]], shape[axes[1]], axes)
+        _compiler.fix_if_tiny(layout.max_len)
         x = JaggedTensor._around(inner["_values"], layout, shape, strides)
         x._origin = OUTSIDE_GRAPH if is_linked else None
         return x._at_graph_edge()

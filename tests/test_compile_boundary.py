@@ -301,3 +301,18 @@ def test_export_takes_values_and_offsets_only():
         torch.export.export(Pool(), (x,))
     exported = torch.export.export(Pool(), (x.values(), x.offsets())).module()
     torch.testing.assert_close(exported(other.values(), other.offsets()), Pool()(other))
+
+
+@pytest.mark.parametrize(
+    ("shift", "bound"), [(lambda x: x[:, :-1], 2), (lambda x: x[:, 2:], 3), (lambda x: x.to_dense()[:, 1:], 2)]
+)
+def test_a_jagged_output_beside_a_slice_of_one_column(shift, bound):
+    """Tracing the backward pass would make the bound a constant, after torch has counted on a symbol."""
+
+    def model(x):
+        return x.sin(), shift(x).square().sum()
+
+    x = random_rows([1, bound, 1], 4, requires_grad=True)
+    (hidden, loss), (expected_hidden, expected_loss) = compiled(model)(x), model(x)
+    testing.assert_close(hidden, expected_hidden)
+    testing.assert_close(*(torch.autograd.grad(result, x)[0] for result in (loss, expected_loss)))

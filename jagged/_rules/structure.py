@@ -83,6 +83,7 @@ def measured_layout(x: JaggedTensor, lengths: torch.Tensor, max_len: int | None 
 
 def _traced_layout(x: JaggedTensor, lengths: torch.Tensor, max_len: int) -> tuple[Layout, int]:
     offsets, dtype = _offsets.running_sums(lengths), x._layout.offsets.dtype
+    _compiler.fix_if_tiny(max_len)
     total = _compiler.read_size(offsets[-1])
     _compiler.assume(dtype is torch.int64 or total < 2**31)
     return Layout(offsets.to(dtype), x._layout.rows, max_len, x._layout.axes), total
@@ -90,6 +91,7 @@ def _traced_layout(x: JaggedTensor, lengths: torch.Tensor, max_len: int) -> tupl
 
 def derived_layout(x: JaggedTensor, change: Callable[[torch.Tensor], torch.Tensor], total: int, max_len: int) -> Layout:
     """The layout of rows whose lengths are `change(x.lengths())` and add up to `total`. Reads nothing."""
+    _compiler.fix_if_tiny(max_len)
 
     def combine(parents: Any, dtype: torch.dtype) -> torch.Tensor:
         return _offsets.running_sums(change(parents[0].diff().long())).to(dtype)
