@@ -65,7 +65,8 @@ def admit_inner_size(size: int) -> None:
     """
     if not isinstance(size, torch.SymInt):
         return
-    if get_proxy_mode() is not None:
+    # A size read in the graph has a node. Another, on a gradient, would be taken for part of the forward pass.
+    if get_proxy_mode() is not None and size.node.hint is not None:
         torch.ops.aten.sym_constrain_range.default(size, min=0)
     shapes = size.node.shape_env
     shapes.evaluate_guards_expression = functools.partial(_passes_cached_guards, shapes)
