@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jagged import _pair_rules, _rules, _serialization, functional, serving  # noqa: F401  (the first three register rules)
+from jagged import _graph_aliases, _pair_rules, _rules, _serialization, functional, serving  # noqa: F401  (hooks, rules)
 from jagged._backend import backend
 from jagged._collate import collate
 from jagged._constructors import from_dense, from_lengths, from_row_ids, from_rows

@@ -3,15 +3,15 @@
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.backends.distributed import DDPOptimizer
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._functorch._aot_autograd import runtime_wrappers
-from torch._functorch._aot_autograd.functional_utils import has_data_mutation
 from torch._higher_order_ops.auto_functionalize import get_base
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -20,6 +20,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._pytree import tree_leaves
 
 from jagged._torch import stream_of
+
+# Makes what Dynamo runs for a graph, given a function that compiles the graph.
+Finish = Callable[[Callable[[], Any]], Any]
 
 _FRAMES_TO_NODE = 12
 assume = torch._check
@@ -103,23 +106,17 @@ def compilation_of(tensor: torch.Tensor) -> object | None:
     return tensor.fake_mode if type(tensor) is FakeTensor else None
 
 
-def was_edited_in_graph(tensor: torch.Tensor) -> bool:
-    """Whether the tracer has turned an edit of this stand-in's memory into a new tensor."""
-    return type(tensor) is FunctionalTensor and has_data_mutation(tensor)
-
-
 def is_compiler_asking() -> bool:
     """Whether a compilation is under way on this thread, which may be looking at real tensors."""
     return torch._guards.CompileContext.try_get() is not None
 
 
-def compiled_call() -> tuple[Any, Sequence[Any]] | None:
-    """The autograd node and the inputs of the compiled graph whose outputs the caller is rebuilding, if it has one."""
+def compiled_node() -> Any:
+    """The autograd node of the compiled graph whose outputs the caller is rebuilding, or None if it has no history."""
     frame = sys._getframe(1)
     for _ in range(_FRAMES_TO_NODE):
         if frame.f_code.co_name == "forward" and frame.f_code.co_filename == runtime_wrappers.__file__:
-            names = frame.f_locals  # the Function that refuses a second derivative has others
-            return (names["ctx"], names["deduped_flat_tensor_args"]) if "ctx" in names else None
+            return frame.f_locals.get("ctx")  # the Function that refuses a second derivative has none
         frame = frame.f_back or frame
     return None
 
@@ -128,15 +125,6 @@ def outputs_of_kind(node: Any, kind: type) -> list[int]:
     """Which outputs of a compiled graph's node are instances of this tensor subclass."""
     metas = node._forward_cls.metadata.subclass_fw_graph_out_meta
     return [place for place, meta in enumerate(metas) if issubclass(getattr(meta, "original_subclass_type", int), kind)]
-
-
-def has_own_history(node: Any, place: int) -> bool:
-    """Whether the caller gets this output of the node, with gradients, and not an input or a view made again."""
-    metadata = node._forward_cls.metadata
-    if (place := place - metadata.num_mutated_inp_runtime_indices) not in range(len(metadata.output_info)):
-        return False
-    output = metadata.output_info[place]
-    return bool(output.requires_grad) and output.base_idx is None
 
 
 def filter_gradients(node: Any, filters: Mapping[int, Callable[[Any], torch.Tensor]]) -> None:
@@ -206,6 +194,48 @@ def is_replay_output(tensor: torch.Tensor) -> bool:
     return _graph_manager(tensor) is not None and not torch._C._has_Standard_Deleter(tensor.untyped_storage()._cdata)
 
 
+def example_of(node: torch.fx.Node) -> Any:
+    """The stand-in that Dynamo got from this node."""
+    return node.meta.get("example_value")
+
+
+def runs_subgraph(node: torch.fx.Node) -> bool:
+    """Whether this is a checkpoint, an autograd Function, a `cond` or the like."""
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def _holds(graph: torch.fx.Graph, subclass: type[torch.Tensor]) -> bool:
+    return any(isinstance(example, subclass) for example in tree_leaves(list(map(example_of, graph.nodes))))
+
+
+def prepare_graphs_with(
+    subclass: type[torch.Tensor],
+    prepare: Callable[[torch.fx.GraphModule, Sequence[Any], Collection[torch.fx.Node]], Finish],
+) -> None:
+    """Before the back end, `prepare` gets each graph that holds such a tensor, its inputs, and those that it edits."""
+    hand_over = OutputGraph.compile_and_call_fx_graph
+
+    @functools.wraps(hand_over)
+    def compile_and_call_fx_graph(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.export or not _holds(self.graph, subclass):
+            return hand_over(self, *args, **kwargs)
+        # The versions match the inputs only now, as the unused ones are about to go.
+        tensors = [node for node in self.graph.find_nodes(op="placeholder") if torch.is_tensor(example_of(node))]
+        versions = zip(tensors, self.root_tracer._input_versions_at_beginning, strict=True)
+        edited = {node for node, version in versions if example_of(node)._version != version}
+        finishes: dict[torch.fx.GraphModule, Finish] = {}  # `mark_dynamic(specialize_on=...)` compiles one again
+
+        def call_user_compiler(module: torch.fx.GraphModule, inputs: Any) -> Any:
+            if module not in finishes:
+                finishes[module] = prepare(module, inputs, edited)
+            return finishes[module](lambda: OutputGraph.call_user_compiler(self, module, inputs))
+
+        self.call_user_compiler = call_user_compiler
+        return hand_over(self, *args, **kwargs)
+
+    OutputGraph.compile_and_call_fx_graph = compile_and_call_fx_graph  # type: ignore[method-assign]
+
+
 def keep_graphs_whole_under_ddp(subclass: type[torch.Tensor]) -> None:
     """Stop the compiler from cutting a graph at DistributedDataParallel's buckets if it holds such a tensor.
 
@@ -215,8 +245,7 @@ def keep_graphs_whole_under_ddp(subclass: type[torch.Tensor]) -> None:
 
     @functools.wraps(cut_and_compile)
     def compile_fn(self: DDPOptimizer, module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        examples = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
-        if any(isinstance(example, subclass) for example in examples):
+        if _holds(module.graph, subclass):
             return self.backend_compile_fn(module, *args, **kwargs)
         return cut_and_compile(self, module, *args, **kwargs)
 

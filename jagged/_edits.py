@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from jagged import _graph_aliases, _torch
+from jagged import _graph_inputs, _torch
 from jagged._function import Function
 from jagged._tensor import JaggedTensor, any_recorded, cross, gradient_values
 
@@ -45,7 +45,7 @@ def require_editable(x: JaggedTensor) -> None:
         )
     if not is_editable(x):
         raise RuntimeError("a leaf JaggedTensor that requires grad, or a view of one, is used in an in-place operation")
-    _graph_aliases.require_editable(x._values)
+    _graph_inputs.require_editable(x._values)
 
 
 class _Rebase(Function):

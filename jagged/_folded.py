@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from jagged import _compiler, _graph_aliases, _layout, _offsets, _routing, _torch
+from jagged import _compiler, _graph_inputs, _layout, _offsets, _routing, _torch
 from jagged._function import Function
 from jagged._layout import Layout
 from jagged._tensor import JaggedTensor, any_recorded, borrow
@@ -85,16 +85,13 @@ class FoldedTensor(Wrapper):
     ) -> Any:
         leaves = _torch.tree_leaves((args, kwargs))
         source = next(leaf for leaf in leaves if isinstance(leaf, FoldedTensor))
-        for leaf in leaves if _torch.is_traced(source._values) else ():
-            if isinstance(leaf, FoldedTensor):
-                _graph_aliases.require_current(leaf._values)
         total, name = source._values.size(0), _routing.name_of(func)
         if torch.Tag.inplace_view in func.tags and name != "detach_":
             raise NotImplementedError(f"{name} cannot reshape folded values in place; use the out-of-place operator")
-        if _torch.edits_operands(func) and isinstance(args[0], FoldedTensor):
+        if _torch.is_traced(source._values) and _torch.edits_operands(func) and isinstance(args[0], FoldedTensor):
             with _torch.no_torch_function():
                 if any_recorded(*leaves):
-                    _graph_aliases.require_editable(args[0]._values)
+                    _graph_inputs.require_editable(args[0]._values)
         # Gradients stay plain, but a checkpoint's recomputation must go as the first pass did.
         remembers = torch.is_grad_enabled() or not _torch.in_backward() or name == "alias"
 

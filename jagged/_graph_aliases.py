@@ -1,79 +1,189 @@
-"""Notice edits that would go wrong between wrappers that share memory at the edges of a compiled graph.
+"""Keep what shares memory with a wrapper sharing it across the edges of a compiled graph.
 
-The compiler takes wrappers for independent, even if one is a view or a slice of the other, as after a graph break.
+The compiler takes a wrapper for independent of every other tensor, so an edit would not pass between them. Views that
+a graph returns are therefore taken after it, eagerly, from their bases. Where that is not enough, the graph runs as
+it was traced, without the compiler.
 """
 
-import weakref
-from typing import Any
+import collections
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import fx
 
-from jagged import _compiler, _torch
-
-# For each compilation, the wrappers that have entered its graph, with the version of their values on entry.
-_entered: weakref.WeakKeyDictionary[object, list[tuple[weakref.ref[Any], int]]] = weakref.WeakKeyDictionary()
-# Memory that a graph has left with several wrappers, each with a history that knows nothing of the others.
-_shared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-
-
-def enter(wrapper: Any) -> None:
-    values = wrapper._values
-    wrapper._has_entered = True
-    if (compilation := _compiler.compilation_of(values)) is not None and not values.is_inference():
-        _entered.setdefault(compilation, []).append((weakref.ref(wrapper), _torch.version_of(values)))
+from jagged import _compiler, _graph_inputs, _lost_edits, _torch
+from jagged._compiler import example_of
+from jagged._constructors import from_lengths
+from jagged._origin import Origin
+from jagged._tensor import JaggedTensor, root_values
+from jagged._wrapper import Wrapper
 
 
-def require_current(values: torch.Tensor, is_slice: bool = False) -> None:
-    """Before a reading of a compiler's stand-in. Any input may be the base of one that `is_slice`."""
-    compilation, edited = _compiler.compilation_of(values), []
-    entered = () if compilation is None else _entered.get(compilation, ())
-    if entered and torch.compiler.is_exporting():
-        raise NotImplementedError(
-            "torch.export cannot take a JaggedTensor as an input; pass its values and offsets, and build it inside"
-        )
-    for reference, version in entered:
-        if (wrapper := reference()) is not None and (is_slice or _torch.share_storage(wrapper._values, values)):
-            edited.append(_torch.version_of(wrapper._values) != version)
-    if len(edited) > 1 and any(edited):
-        # To torch.compile this error is a graph break, after which the real tensors agree.
-        raise NotImplementedError(
-            "a compiled graph cannot edit one JaggedTensor that it was given and then read another that may be a view "
-            "or a slice of it; take the view inside the graph, or compile without fullgraph"
-        )
+class _CannotCompile(Exception):
+    """Says what the graph does that the compiler would get wrong."""
 
 
-def is_cut_off(wrapper: Any) -> bool:
-    """Whether this is a view of an input that its graph has edited, which the graph would return as a copy."""
-    if not _compiler.was_edited_in_graph(wrapper._values):
-        return False
-    with _torch.no_torch_function():
-        return hasattr(wrapper._base, "_has_entered")
+class _Call(NamedTuple):
+    op: str
+    target: Any
+    args: Any
+    kwargs: Any
 
 
-def memory_of(wrapper: Any) -> tuple[type, int]:
-    """Between wrappers of two classes, eager code cannot pass an edit on either."""
-    return type(wrapper), id(wrapper._values.untyped_storage())
+def _prepare(module: fx.GraphModule, inputs: Sequence[Any], edited: Collection[fx.Node]) -> _compiler.Finish:
+    try:
+        _require_edited_inputs_alone(module.graph, inputs, edited)
+        epilogue = _move_views_out(module)
+    except _CannotCompile as reason:
+        warnings.warn(f"a graph runs uncompiled, as it {reason}", stacklevel=1)
+        return lambda compile_graph: module
+    if epilogue is None:
+        return lambda compile_graph: compile_graph()
+    return lambda compile_graph: functools.partial(_run_both, compile_graph(), epilogue)
 
 
-def leave(wrapper: Any, memories: set[tuple[type, int]]) -> None:
-    """`memories` are those of the graph's inputs and earlier outputs."""
-    if (memory := memory_of(wrapper)) in memories:
-        _shared.add(wrapper._values.untyped_storage())
-    memories.add(memory)
+def _run_both(compiled: Callable[..., Any], epilogue: fx.GraphModule, *inputs: Any) -> Any:
+    return epilogue.forward(*inputs, *compiled(*inputs))
 
 
-def require_editable(values: torch.Tensor) -> None:
-    """Before an edit that autograd is to record."""
-    if (compilation := _compiler.compilation_of(values)) is not None:
-        inputs = (reference() for reference, _ in _entered.get(compilation, ()))
-        if any(wrapper is not None and _torch.share_storage(wrapper._values, values) for wrapper in inputs):
-            # Torch would expect a padded gradient for it, or leave the edit out of its history. This breaks the graph.
-            raise NotImplementedError(
-                "a compiled graph cannot edit a JaggedTensor that it was given if autograd must follow the edit; "
-                "use the out-of-place operator, or compile without fullgraph"
+def _memory_of(tensor: torch.Tensor) -> int | None:
+    """A slice that had to be copied counts as part of its base."""
+    return _torch.storage_id(root_values(tensor) if isinstance(tensor, JaggedTensor) else Wrapper._plain(tensor))
+
+
+def _require_edited_inputs_alone(graph: fx.Graph, inputs: Sequence[Any], edited: Collection[fx.Node]) -> None:
+    holders, edited_memories = collections.defaultdict(list), set()
+    for node, real in zip(graph.find_nodes(op="placeholder"), inputs, strict=True):
+        if not isinstance(real, torch.Tensor):
+            continue
+        parts = [(real, node in edited)]
+        if isinstance(real, Wrapper):
+            stand_ins = _graph_inputs.inner_tensors(example_of(node))
+            parts += zip(_graph_inputs.inner_tensors(real), map(_graph_inputs.was_edited, stand_ins), strict=True)
+        for memory in {_memory_of(part) for part, _ in parts}:
+            holders[memory].append(real)
+        edited_memories |= {_memory_of(part) for part, was_edited in parts if was_edited}
+    for memory in edited_memories - {None}:
+        if len(holders[memory]) > 1 and any(isinstance(holder, Wrapper) for holder in holders[memory]):
+            raise _CannotCompile(
+                "edits memory that it is given both in a JaggedTensor and in another tensor; "
+                "take the view within the graph, or use the out-of-place operator"
             )
-    elif _shared and type(values) is torch.Tensor and values.untyped_storage() in _shared:
-        raise RuntimeError(
-            "a compiled graph returned a view of this JaggedTensor, or it is such a view, and autograd cannot pass an "
-            "inplace edit from one to the other; clone() it first, or use the out-of-place operator"
-        )
+
+
+def _shared_at_edges(graph: fx.Graph, outputs: Sequence[fx.Node]) -> Iterator[Collection[fx.Node]]:
+    """For each memory that a wrapper holds and the caller reaches in two ways, the nodes that hold it, in order."""
+    results = [(node, x) for node in graph.nodes for x in _torch.tree_leaves(example_of(node)) if torch.is_tensor(x)]
+    wrapped = {_torch.storage_id(x._values): _memory_of(x) for _, x in results if isinstance(x, Wrapper)}
+    holders: dict[int | None, dict[fx.Node, None]] = collections.defaultdict(dict)
+    for node, tensor in results:
+        holders[wrapped.get(_torch.storage_id(Wrapper._plain(tensor)), _memory_of(tensor))][node] = None
+    for nodes in map(holders.__getitem__, set(wrapped.values()) - {None}):
+        if sum(node in nodes for node in outputs) + any(node.op == "placeholder" for node in nodes) > 1:
+            yield nodes
+
+
+def _views_among(nodes: Collection[fx.Node]) -> Iterator[tuple[fx.Node, _Call]]:
+    """Those of one memory's nodes that come from another of them, each with a call that gives it again."""
+    first_to_give: dict[int, fx.Node] = {}
+    bases = set()
+    for node in nodes:
+        base = next((operand for operand in node.all_input_nodes if operand in bases), None)
+        if base is not None and (_compiler.runs_subgraph(node) or _torch.edits_form(_name_of(node))):
+            raise _CannotCompile(f"returns a JaggedTensor's memory that has passed through {_name_of(node)}")
+        if (first := first_to_give.setdefault(id(example_of(node)), node)) is not node:  # as after an edit
+            yield node, _Call("call_function", _unchanged, (first,), {})
+        elif base is not None and node.target in (JaggedTensor, from_lengths):  # these would read the device
+            yield node, _Call("call_method", "with_values", (node, base), {})
+        elif base is not None:
+            if any(_is_edited_index(operand) for operand in node.all_input_nodes if operand not in nodes):
+                raise _CannotCompile("returns a view of a JaggedTensor's memory, and edits the tensor that chose it")
+            yield node, _call_of(node)
+        if base is not None or torch.is_tensor(example_of(node)):
+            bases.add(node)
+
+
+def _returned_columns(graph: fx.Graph, outputs: Sequence[fx.Node]) -> Iterator[tuple[fx.Node, _Call]]:
+    """Outputs such as `x[:, 0]`, if the caller has `x`, each with a call after which an edit of it is reported."""
+    jagged = {node: x for node in graph.nodes if isinstance(x := example_of(node), JaggedTensor)}
+    unseen = {_memory_of(x) for node, x in jagged.items() if node.op == "placeholder" or node in outputs}
+    for base, x in jagged.items():
+        if _memory_of(x) in unseen:
+            unseen.remove(_memory_of(x))
+            for node in outputs:
+                if _lost_edits.is_watched(root_values(x), example_of(node)):
+                    yield node, _Call("call_function", _watched, (node, base), {})
+
+
+def _watched(column: torch.Tensor, base: JaggedTensor) -> torch.Tensor:
+    return _lost_edits.watch(root_values(base), column)
+
+
+def _is_edited_index(node: fx.Node) -> bool:
+    index = example_of(node)
+    return (
+        _compiler.compilation_of(index) is not None and not index.is_floating_point() and _torch.version_of(index) > 0
+    )
+
+
+def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+def _name_of(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target))
+
+
+def _call_of(node: fx.Node) -> _Call:
+    return _Call(node.op, node.target, node.args, node.kwargs)
+
+
+def _require_repeatable(node: fx.Node, call: _Call) -> None:
+    origin = getattr(example_of(node), "_origin", None)
+    if isinstance(origin, Origin) and _torch.version_of(origin.values) > 0:  # which its base may not have had
+        raise _CannotCompile("returns a slice that it has edited, and the base of that slice")
+    is_torchs = inspect.isbuiltin(call.target) or str(getattr(call.target, "__module__", "")).startswith("torch.")
+    if not (call.op == "call_method" or is_torchs or call.target in (_unchanged, _watched)):
+        raise _CannotCompile(f"returns a view of a JaggedTensor's memory that {_name_of(node)} has taken")
+
+
+def _move_views_out(module: fx.GraphModule) -> fx.GraphModule | None:
+    """Have the graph return bases. The result makes its former outputs from its inputs and its new outputs."""
+    graph = module.graph
+    (end,) = graph.find_nodes(op="output")
+    outputs = end.all_input_nodes
+    views = dict(_returned_columns(graph, outputs))
+    for nodes in _shared_at_edges(graph, outputs):
+        views.update(_views_among(nodes))
+    if views.keys().isdisjoint(outputs):
+        return None
+
+    needed, repeated = set(outputs), {}
+    returned: list[fx.Node] = []
+    for node in reversed(graph.nodes):
+        is_shape = isinstance(example_of(node), torch.Size)  # which a graph cannot return
+        if node.target is _torch.set_grad_mode or (node in needed and (node in views or is_shape)):
+            needed.discard(node)
+            call = repeated[node] = views.get(node) or _call_of(node)
+            _require_repeatable(node, call)
+            fx.map_arg((call.args, call.kwargs), needed.add)
+        if node in needed and node.op != "placeholder":
+            returned.insert(0, node)
+
+    epilogue = fx.Graph()
+    copies = {node: epilogue.placeholder(node.name) for node in (*graph.find_nodes(op="placeholder"), *returned)}
+    if any(node.target is _torch.set_grad_mode for node in repeated):  # the graph has left its last mode set
+        epilogue.call_function(_torch.set_grad_mode, (torch.is_grad_enabled(),))
+    for node, (op, target, args, kwargs) in reversed(repeated.items()):
+        copies[node] = epilogue.create_node(op, target, *fx.map_arg((args, kwargs), copies.__getitem__))
+    epilogue.output(fx.map_arg(end.args[0], copies.__getitem__))
+    end.args = (tuple(returned),)
+    module.recompile()
+    return fx.GraphModule({}, epilogue)
+
+
+_compiler.prepare_graphs_with(Wrapper, _prepare)

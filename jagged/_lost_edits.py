@@ -36,11 +36,19 @@ def _copies_of(base: torch.Tensor) -> _Copies:
     return watched.get(weakref.ref(base.untyped_storage()), {})
 
 
+def is_watched(base: torch.Tensor, copy: Any) -> bool:
+    return (
+        type(copy) in _PLAIN
+        and copy.layout is torch.strided
+        and weakref.ref(copy.untyped_storage()) in _copies_of(base)
+    )
+
+
 def settle(base: torch.Tensor, copy: Any) -> None:
     """The edits that `copy` has had so far are not lost. `x[:, 0] += 1`, for one, goes on to assign it."""
     copies = _copies_of(base)
-    if copies and type(copy) in _PLAIN and (key := weakref.ref(copy.untyped_storage())) in copies:
-        probe, _ = copies[key]
+    if copies and is_watched(base, copy):
+        probe, _ = copies[key := weakref.ref(copy.untyped_storage())]
         copies[key] = probe, _torch.version_of(probe)
 
 

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from jagged import (
     _calls,
     _compiler,
-    _graph_aliases,
+    _graph_inputs,
     _layout,
     _lost_edits,
     _offsets,
@@ -202,8 +202,7 @@ class JaggedTensor(Wrapper):
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         if _compiler.compilation_of(self._values) is None:  # Dynamo asks its stand-ins in mid-graph too
             make_current(self, forget=False)  # a guard swallows the error, and then the compiler asks again
-        is_copy = self._origin is not None or _graph_aliases.is_cut_off(self)
-        return ["_values", "_offsets"], (self._layout.axes, is_copy)
+        return ["_values", "_offsets"], (self._layout.axes, self._origin is not None)
 
     def _gradient_form(self) -> Callable[[Any], torch.Tensor]:
         return functools.partial(_in_form, self._layout, self._values.shape, self.dtype, self.device)
@@ -342,7 +341,7 @@ def make_current(x: JaggedTensor, forget: bool = True) -> None:
     if x._origin is None and not _lost_edits.watched and type(x._values) is torch.Tensor:
         return
     with _torch.no_torch_function():
-        _graph_aliases.require_current(x._values, x._origin is OUTSIDE_GRAPH)
+        _graph_inputs.refuse_export(x._values)
         _lost_edits.require_none(root_values(x), forget)
         if x._origin is not None:
             x._origin.refresh()

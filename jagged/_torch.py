@@ -31,6 +31,11 @@ safe_softmax = torch.ops.aten._safe_softmax  # gives 0 where every score is -inf
 attend_with_causal_bias = CausalBias._dispatch
 native_attention = torch._native_multi_head_attention
 share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+set_grad_mode = torch._C._set_grad_enabled
+
+
+def storage_id(tensor: torch.Tensor) -> int | None:
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
@@ -166,6 +171,13 @@ def tensor_parameters(op: OpOverload) -> list[tuple[int, str]]:
 
 
 edits_operands: Callable[[OpOverload], bool] = operator.attrgetter("_schema.is_mutable")
+
+
+def edits_form(name: str) -> bool:
+    """Whether the operator of this name changes a tensor's shape, memory or history in place, and not its values."""
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") and not name.startswith("__") else None
+    overloads = [] if packet is None else [getattr(packet, overload) for overload in packet.overloads()]
+    return name == "requires_grad_" or any(torch.Tag.inplace_view in overload.tags for overload in overloads)
 
 
 def parameter_defaults(op: OpOverload) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 import jagged_kernels
-from jagged import _compiler, _graph_aliases, _torch
+from jagged import _compiler, _graph_inputs, _torch
 from jagged._layout import Layout
 
 W = TypeVar("W", bound="Wrapper")
@@ -90,17 +90,13 @@ class Wrapper(torch.Tensor):
         """
         if _torch.is_traced(self._values):
             self._relate_sizes()
-            _graph_aliases.enter(self)
-        elif (call := _compiler.compiled_call()) is not None:
-            node, inputs = call
+            _graph_inputs.enter(self)
+        elif (node := _compiler.compiled_node()) is not None:
             if not hasattr(node, "gradient_forms"):
                 node.gradient_forms = {}
-                node.memories = {_graph_aliases.memory_of(x) for x in inputs if isinstance(x, Wrapper)}
                 _compiler.filter_gradients(node, node.gradient_forms)
             place = _compiler.outputs_of_kind(node, Wrapper)[len(node.gradient_forms)]
             node.gradient_forms[place] = self._gradient_form()
-            if _compiler.has_own_history(node, place):
-                _graph_aliases.leave(self, node.memories)
         return self
 
     def _stable_hash_for_caching(self) -> str:

@@ -164,19 +164,6 @@ def test_max_len_is_not_a_constant():
 
 
 @pytest.mark.parametrize(
-    "view", [lambda x: x.mT, torch.detach, lambda x: x.view(-1, 4)], ids=["mT", "detach", "folded"]
-)
-@pytest.mark.parametrize("order", [1, -1])
-def test_an_edit_of_one_input_shows_in_its_view(view, order):
-    def edit_and_read(edited, other):
-        edited.mul_(2)
-        return (other + 1).sum()
-
-    x = torch.ones_like(random_rows(LENGTHS, 4))
-    assert torch.compile(edit_and_read, backend="aot_eager")(*(x, view(x))[::order]) == 3 * 32
-
-
-@pytest.mark.parametrize(
     "view", [lambda x: x.mT, lambda x: x[..., 1:], lambda x: (x * 2).mT, lambda x: x.split(2, 2)[1]]
 )
 def test_a_view_is_guarded_by_its_own_total(view):
@@ -215,58 +202,6 @@ def test_inductor_with_sizes_that_only_the_inner_tensors_have(loss):
         torch.compiler.reset()
         functions = torch.compile(lambda x: loss(x), fullgraph=True), loss
         testing.assert_close(*(torch.autograd.grad(function(x), x)[0] for function in functions))
-
-
-def same_gradient(program):
-    """`program(prepare, x)` gives a loss, where `prepare` compiles a function or leaves it alone."""
-    x = random_rows(LENGTHS, 4, requires_grad=True)
-    ways = lambda function: torch.compile(function, backend="aot_eager"), lambda function: function
-    testing.assert_close(*(torch.autograd.grad(program(prepare, x), x)[0] for prepare in ways))
-
-
-@pytest.mark.parametrize("form", [lambda x: x, lambda x: x.view(-1, 4)], ids=["jagged", "folded"])
-@pytest.mark.parametrize("features", [slice(None), slice(1, None)], ids=["whole", "with gaps"])
-def test_an_edit_of_an_input_enters_its_history(form, features):
-    def program(prepare, x):
-        hidden = form(x) * 2
-        return prepare(lambda part: part.mul_(3).sum())(hidden[..., features]) + hidden.sin().sum()
-
-    same_gradient(program)
-    torch.compiler.reset()
-    with pytest.raises(RuntimeError, match="use the out-of-place operator"):
-        program(compiled, random_rows(LENGTHS, 4, requires_grad=True))
-
-
-@pytest.mark.parametrize("form", [lambda x: x, lambda x: x.view(-1, 4)], ids=["jagged", "folded"])
-def test_aliases_with_separate_histories_refuse_edits(form):
-    def views(x):
-        hidden = x * 2
-        return x[..., 1:], hidden, hidden[..., 1:], x * 3
-
-    x = form(random_rows(LENGTHS, 4, requires_grad=True)) * 2
-    *aliases, alone = compiled(views)(x)
-    alone.mul_(2)
-    for alias in (x, *aliases):
-        with pytest.raises(RuntimeError, match="a compiled graph returned a view"):
-            alias.mul_(2)
-
-
-def test_an_input_that_is_returned_as_it_is_takes_edits():
-    def program(prepare, x):
-        hidden = x * 2
-        same, _ = prepare(lambda hidden: (hidden.contiguous(), hidden * 2))(hidden)
-        same.mul_(3)
-        return hidden.sin().sum()
-
-    same_gradient(program)
-
-
-def test_a_view_of_an_edited_input_refuses_edits():
-    x = random_rows(LENGTHS, 4)
-    view = compiled(lambda x: x.mul_(3)[..., 1:])(x * 2)
-    testing.assert_close(view, x[..., 1:] * 6)
-    with pytest.raises(NotImplementedError, match="outside the compiled graph"):
-        view.mul_(2)
 
 
 def test_backward_within_a_compiled_function():

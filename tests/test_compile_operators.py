@@ -9,8 +9,8 @@ import torch
 from hypothesis import settings
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 
-from jagged import JaggedTensor
-from tests.cases._check import check
+from jagged import JaggedTensor, testing
+from tests.cases._check import check, results_of
 from tests.cases._graph_breaks import SIZE_DEPENDS_ON_DATA, TORCH_CANNOT, WHOLE
 from tests.cases.pairs import SHORT
 from tests.oracle import COMPILER, DEVICE
@@ -18,7 +18,9 @@ from tests.oracle import COMPILER, DEVICE
 IS_THOROUGH = DEVICE == "cuda" or settings().max_examples > settings.get_profile("quick").max_examples
 # They differ in rows, total and bound, and no size is 1, which torch always sets apart.
 BATCHES = [[3, 0, 17, 9], [4, 11, 0, 3, 3, 2, 8, 1], [13, 2, 4]]
+FAMILIES_WITH_VIEWS = {"indexing", "pairs", "views"}
 VARYING_AXES = {"c": [0], "cut": [0], "d": [0, 1], "table": [0], "square": [0, 1], "grid": [0, 2, 3]}
+pytestmark = pytest.mark.filterwarnings("error:a graph runs uncompiled")
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +43,12 @@ def mark_varying(name, operand):
         torch._dynamo.maybe_mark_dynamic(operand, VARYING_AXES[name])
 
 
+def copy_of(result):
+    if isinstance(result, tuple):
+        return tuple(copy_of(item) for item in result)
+    return result.clone() if isinstance(result, torch.Tensor) else result
+
+
 class Compiled:
     """A case's expression as a compiled function. Tensors with two ragged axes enter it as arguments."""
 
@@ -56,8 +64,17 @@ class Compiled:
         operands |= {name: self.case.evaluate(call, names) for name, call in self.made.items()}
         for item in operands.items() if self.options.get("dynamic", True) else ():
             mark_varying(*item)
-        self.function = self.function or eval(f"lambda {', '.join(operands)}: ({self.expression})", self.case.scope)
-        return torch.compile(self.function, **self.options)(**operands)
+        # A returned view is taken after the graph, so only its copy shows what the graph made of it.
+        copies = "copy_of(result)" if self.case.family in FAMILIES_WITH_VIEWS else "None"
+        source = f"lambda {', '.join(operands)}: (result := ({self.expression}), {copies})"
+        self.function = self.function or eval(source, self.case.scope | {"copy_of": copy_of})
+        result, copy = torch.compile(self.function, **self.options)(**operands)
+        if copy is None:
+            return result
+        for pair in zip(results_of(result), results_of(copy), strict=True):
+            if torch.is_tensor(pair[0]):
+                testing.assert_close(*pair, equal_nan=True)
+        return copy
 
     def graphs(self):
         return len(_debug_get_cache_entry_list(self.function.__code__))

@@ -85,8 +85,15 @@ def test_a_slice_enters_and_leaves_a_graph():
     half, tripled = torch.compile(lambda y: (y.mT[:, 0], y * 3), fullgraph=True, backend="aot_eager")(x[:, 1:])
     (half.sum() + tripled.sum()).backward()
     assert x.grad.tolist() == [[[0, 0], [4, 3], [4, 3]], [[0, 0], [4, 3]]]
-    with pytest.raises(NotImplementedError, match="its base is outside the compiled graph"), torch.no_grad():
+    with torch.no_grad():
         half.zero_()
+    assert x[:, 1:, 0].count_nonzero() == 0 and x[:, 0].all()
+
+
+def test_a_slice_whose_base_stays_in_the_graph_refuses_edits():
+    tail = torch.compile(lambda x: (x * 2)[:, 1:], fullgraph=True, backend="aot_eager")(random_rows([3, 2], 2))
+    with pytest.raises(NotImplementedError, match="its base is outside the compiled graph"):
+        tail.zero_()
 
 
 def test_a_slice_takes_in_earlier_edits_as_it_enters_a_graph():

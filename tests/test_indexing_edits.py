@@ -189,3 +189,14 @@ def test_a_detached_slice_lets_go_of_the_history():
         assert base() is None and kept.shape == (4, 3, 2)
     finally:
         gc.enable()
+
+
+def test_an_assignment_through_a_mask_treats_dtypes_as_on_dense_tensors():
+    x = random_rows([3, 0, 2], 2).half()
+    dense, mask = x.values().clone(), x.positions() != 1
+    for value in (-1e9, 65519, randn(1).double()):
+        x[mask] = value
+        dense[mask.values()] = value.half() if torch.is_tensor(value) else torch.tensor(float(value)).half().item()
+        torch.testing.assert_close(x.values(), dense)
+    with pytest.raises(RuntimeError, match="needs a source of dtype"):
+        x[mask] = randn(2)

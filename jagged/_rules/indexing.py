@@ -220,6 +220,10 @@ def _mask_for_one_value(func: Any, x: torch.Tensor, entries: list[tuple[int, Any
 
 def _assign_where(x: Any, mask: torch.Tensor, value: Any, accumulate: bool) -> None:
     """Needs no count of the marks, and so no read."""
+    if isinstance(value, torch.Tensor) and value.numel() > 1 and value.dtype != x.dtype:
+        raise RuntimeError(f"an assignment through a mask needs a source of dtype {x.dtype}, not {value.dtype}")
+    if x.dtype is torch.float16 and isinstance(value, (int, float)) and abs(value) > torch.finfo(x.dtype).max:
+        value = torch.full((), value, dtype=torch.float32, device=x.device)  # rounds, where `masked_fill_` refuses
     with _torch.torch_function_on():
         mask = mask.to(x.device)[(..., *[None] * (x.dim() - mask.dim()))]
         if isinstance(value, torch.Tensor):
