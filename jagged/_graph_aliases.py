@@ -37,6 +37,7 @@ class _Call(NamedTuple):
 def _prepare(module: fx.GraphModule, inputs: Sequence[Any], edited: Collection[fx.Node]) -> _compiler.Finish:
     try:
         _require_edited_inputs_alone(module.graph, inputs, edited)
+        _require_edited_inputs_attached(module.graph)
         epilogue = _move_views_out(module)
     except _CannotCompile as reason:
         warnings.warn(f"a graph runs uncompiled, as it {reason}", stacklevel=1)
@@ -75,15 +76,39 @@ def _require_edited_inputs_alone(graph: fx.Graph, inputs: Sequence[Any], edited:
             )
 
 
+def _require_edited_inputs_attached(graph: fx.Graph) -> None:
+    """Torch would return the edited input to autograd, and expect a padded gradient for it."""
+    inputs = map(example_of, graph.find_nodes(op="placeholder"))
+    wrappers = (x for x in inputs if isinstance(x, Wrapper) and x.requires_grad)
+    tracked = {_memory_of(x) for x in wrappers if _graph_inputs.was_edited(x._values)}
+    for node in graph.nodes if tracked and torch.is_grad_enabled() else ():
+        if _name_of(node) in ("detach", "_get_data_attr") and _memory_of(example_of(node)) in tracked:
+            raise _CannotCompile("edits and detaches a JaggedTensor that needs a gradient; edit it under no_grad()")
+
+
 def _shared_at_edges(graph: fx.Graph, outputs: Sequence[fx.Node]) -> Iterator[Collection[fx.Node]]:
-    """For each memory that a wrapper holds and the caller reaches in two ways, the nodes that hold it, in order."""
+    """For each memory that a wrapper holds and the caller reaches in two ways, the nodes that hold it, in order.
+
+    So too for dense outputs that share memory and need gradients, which torch refuses beside any wrapper.
+    """
     results = [(node, x) for node in graph.nodes for x in _torch.tree_leaves(example_of(node)) if torch.is_tensor(x)]
-    wrapped = {_torch.storage_id(x._values): _memory_of(x) for _, x in results if isinstance(x, Wrapper)}
+    slices = (x for _, x in results if isinstance(x, JaggedTensor) and isinstance(x._origin, Origin))
+    base_of = {_torch.storage_id(x._values): _memory_of(x) for x in slices}
     holders: dict[int | None, dict[fx.Node, None]] = collections.defaultdict(dict)
+    wrapped = set()
     for node, tensor in results:
-        holders[wrapped.get(_torch.storage_id(Wrapper._plain(tensor)), _memory_of(tensor))][node] = None
-    for nodes in map(holders.__getitem__, set(wrapped.values()) - {None}):
-        if sum(node in nodes for node in outputs) + any(node.op == "placeholder" for node in nodes) > 1:
+        memory = base_of.get(_memory_of(tensor), _memory_of(tensor))
+        holders[memory][node] = None
+        if isinstance(tensor, Wrapper):
+            wrapped.add(memory)
+    for memory, nodes in holders.items():
+        returned = [example_of(node) for node in outputs if node in nodes]
+        is_given = any(node.op == "placeholder" for node in nodes)
+        if memory in wrapped:
+            is_shared = len(returned) + is_given > 1
+        else:
+            is_shared = not is_given and sum(torch.is_tensor(x) and x.requires_grad for x in returned) > 1
+        if is_shared and memory is not None:
             yield nodes
 
 
@@ -107,14 +132,14 @@ def _views_among(nodes: Collection[fx.Node]) -> Iterator[tuple[fx.Node, _Call]]:
             bases.add(node)
 
 
-def _returned_columns(graph: fx.Graph, outputs: Sequence[fx.Node]) -> Iterator[tuple[fx.Node, _Call]]:
-    """Outputs such as `x[:, 0]`, if the caller has `x`, each with a call after which an edit of it is reported."""
+def _columns(graph: fx.Graph, outputs: Sequence[fx.Node]) -> Iterator[tuple[fx.Node, _Call]]:
+    """Nodes such as `x[:, 0]`, if the caller has `x`, each with a call after which an edit of it is reported."""
     jagged = {node: x for node in graph.nodes if isinstance(x := example_of(node), JaggedTensor)}
     unseen = {_memory_of(x) for node, x in jagged.items() if node.op == "placeholder" or node in outputs}
     for base, x in jagged.items():
         if _memory_of(x) in unseen:
             unseen.remove(_memory_of(x))
-            for node in outputs:
+            for node in graph.nodes:
                 if _lost_edits.is_watched(root_values(x), example_of(node)):
                     yield node, _Call("call_function", _watched, (node, base), {})
 
@@ -156,7 +181,7 @@ def _move_views_out(module: fx.GraphModule) -> fx.GraphModule | None:
     graph = module.graph
     (end,) = graph.find_nodes(op="output")
     outputs = end.all_input_nodes
-    views = dict(_returned_columns(graph, outputs))
+    views = dict(_columns(graph, outputs))
     for nodes in _shared_at_edges(graph, outputs):
         views.update(_views_among(nodes))
     if views.keys().isdisjoint(outputs):

@@ -1,5 +1,6 @@
 """Edits between tensors that share memory across the edges of a compiled graph, against eager code."""
 
+import contextlib
 import copy
 
 import pytest
@@ -83,7 +84,7 @@ def test_inputs_that_share_memory_are_compiled_if_it_is_not_edited(view):
 def test_edits_pass_between_a_returned_view_and_its_base(view, base):
     def views(x):
         whole = base(x)
-        return whole, view(whole), view(whole).sum()
+        return whole, (part := view(whole)), part.sum()
 
     def program(prepare, x):
         whole, part, total = prepare(views)(x)
@@ -152,6 +153,41 @@ def test_an_edit_of_a_returned_column_is_reported(base, requires_grad):
     column.zero_()
     with pytest.raises(RuntimeError, match="did not reach this JaggedTensor"):
         whole.sum()
+
+
+@pytest.mark.parametrize("dense", [lambda x: x[:, 0], lambda x: x.sum(1), lambda x: x.to_dense()])
+@pytest.mark.parametrize(
+    "views", [lambda d: (d, d[1:]), lambda d: (d[:2], d[1:]), lambda d: (d, d.contiguous()), lambda d: d.split(2, -1)]
+)
+def test_dense_outputs_may_share_memory(dense, views):
+    def program(prepare, x):
+        left, right = prepare(lambda x: views(dense(x)))(x)
+        return left, right, *torch.autograd.grad(left.sin().sum() + right.cos().sum(), x)
+
+    assert_as_eager(program, requires_grad=True)
+
+
+def test_an_edit_of_a_returned_view_of_a_column_is_reported():
+    x = random_rows(LENGTHS, 4, requires_grad=True) * 2
+    views = torch.compile(lambda x: ((column := x[:, 0])[:2], column[1:]), fullgraph=True, backend="aot_eager")
+    views(x)[1].zero_()
+    with pytest.raises(RuntimeError, match="did not reach this JaggedTensor"):
+        x.sum()
+
+
+@pytest.mark.parametrize("base", [lambda x: x, lambda x: x * 2], ids=["leaf", "with history"])
+@pytest.mark.parametrize("detach", [torch.detach, lambda x: x.data, lambda x: x.values().detach(), None])
+def test_an_input_that_needs_a_gradient_takes_edits_that_autograd_does_not_see(base, detach):
+    def clip_and_read(x):
+        with torch.set_grad_enabled(detach is not None):
+            (detach(x) if detach else x).clamp_(-1, 1)
+        return x.sin()
+
+    def program(prepare, x):
+        return x, *torch.autograd.grad(prepare(clip_and_read)(base(x)).sum(), x)
+
+    with pytest.warns(UserWarning, match="edit it under no_grad") if detach else contextlib.nullcontext():
+        assert_as_eager(program, requires_grad=True)
 
 
 def test_a_returned_view_keeps_its_grad_mode():
