@@ -19,14 +19,19 @@ def enter(wrapper: Any) -> None:
     if (compilation := _compiler.compilation_of(wrapper._values)) is None:
         return
     _entered.setdefault(compilation, []).append(weakref.ref(wrapper))
-    for inner in inner_tensors(wrapper):
-        if not inner.is_inference():
-            vars(inner).setdefault("_version_on_entry", _torch.version_of(inner))
+    editable = (inner for inner in inner_tensors(wrapper) if not inner.is_inference())
+    _versions_on_entry(compilation).extend((inner, _torch.version_of(inner)) for inner in editable)
+
+
+def _versions_on_entry(compilation: object) -> list[tuple[torch.Tensor, int]]:
+    """Kept on the compilation, since its stand-ins would keep it alive as a key."""
+    return vars(compilation).setdefault("_jagged_versions_on_entry", [])  # type: ignore[no-any-return]
 
 
 def was_edited(inner: torch.Tensor) -> bool:
-    """Of the stand-in for a tensor within an input."""
-    return _torch.version_of(inner) != vars(inner).get("_version_on_entry", 0)  # type: ignore[no-any-return]
+    """Of the stand-in for a tensor within an input. If the input has history, that is an alias of what entered."""
+    entries = _versions_on_entry(_compiler.compilation_of(inner))
+    return any(_torch.version_of(x) != version and _torch.share_storage(x, inner) for x, version in entries)
 
 
 def refuse_export(values: torch.Tensor) -> None:

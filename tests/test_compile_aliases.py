@@ -16,6 +16,7 @@ VIEWS = {
     "features": lambda x: x[..., 1:],
     "piece": lambda x: x.split(2, 2)[1].mT,
     "by shape": lambda x: x.view(x.size()),
+    "transposed": lambda x: x.mT,
     "detached": torch.detach,
     "values": lambda x: x.values(),
     "folded": lambda x: x.view(-1, 4),
@@ -57,13 +58,30 @@ def test_an_edit_of_one_input_shows_in_another(view, order):
 
 
 @pytest.mark.parametrize("part", [lambda x: x.values(), lambda x: x.offsets()], ids=["values", "offsets"])
-def test_an_edit_within_one_input_shows_in_another(part):
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_an_edit_within_one_input_shows_in_another(part, requires_grad):
     def edit_and_read(x, other):
-        part(x)[1:2].sub_(1)
-        return other + 1
+        with torch.no_grad():
+            part(x)[1:2].sub_(1)
+            return other + 1
+
+    def program(prepare, x):
+        hidden = x * 2
+        return [prepare(edit_and_read)(hidden, part(hidden).detach()[1:])]
 
     with pytest.warns(UserWarning, match="runs uncompiled"):
-        assert_as_eager(lambda prepare, x: [prepare(edit_and_read)(x, part(x)[1:])])
+        assert_as_eager(program, requires_grad)
+
+
+@each_view
+@pytest.mark.parametrize("order", [1, -1], ids=["base first", "view first"])
+def test_inputs_with_history_that_share_memory_are_compiled(view, order):
+    def program(prepare, x):
+        hidden = x * 2
+        total = prepare(lambda first, second: first.sin().sum() + second.cos().sum())(*(hidden, view(hidden))[::order])
+        return total, *torch.autograd.grad(total, x)
+
+    assert_as_eager(program, requires_grad=True)
 
 
 @each_view
