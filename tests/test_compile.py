@@ -43,6 +43,15 @@ def test_inductor_forward_and_backward():
     torch.testing.assert_close(outputs_and_gradients(compiled, [3, 0, 5]), outputs_and_gradients(model, [3, 0, 5]))
 
 
+def test_inductor_divides_integers_by_lengths():
+    def divide(x):
+        return x.roll(2, 1), F.avg_pool1d(x.mT, 3, 1, 1, count_include_pad=False)
+
+    x = jagged.from_lengths(torch.randint(99, (19, 1)), [3, 11, 5])  # which end in part of a vector
+    for found, expected in zip(torch.compile(divide, fullgraph=True)(x), divide(x), strict=True):
+        testing.assert_close(found, expected)
+
+
 class LanguageModel(nn.Module):
     """As people write it for dense input."""
 
