@@ -52,6 +52,33 @@ def test_inductor_divides_integers_by_lengths():
         testing.assert_close(found, expected)
 
 
+def test_inductor_convolves_every_batch_in_one_graph():
+    net, counter = nn.Conv1d(4, 2, 2, stride=3).to(DEVICE, torch.float64), CompileCounterWithBackend("inductor")
+    compiled = torch.compile(lambda x: net(x.mT).sin().sum(), fullgraph=True, backend=counter)
+    for lengths in ([3, 0, 8], [9, 4, 7]):
+        x = random_rows(lengths, 4, requires_grad=True)
+        found, expected = (torch.autograd.grad(y, [x, *net.parameters()]) for y in (compiled(x), net(x.mT).sin().sum()))
+        for pair in zip(found, expected, strict=True):
+            testing.assert_close(*pair)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("learned", ["x", "weight", "bias"])
+@pytest.mark.parametrize("convolve", [F.conv1d, F.conv_transpose1d])
+def test_a_compiled_convolution_follows_autocast(convolve, learned):
+    operands = {"x": random_rows([3, 0, 8], 4).mT, "weight": randn(4, 4, 3), "bias": randn(4)}
+    operands = {name: operand.float().requires_grad_(name == learned) for name, operand in operands.items()}
+
+    def run(x, weight, bias):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return convolve(x, weight, bias, padding=1)
+
+    found, expected = torch.compile(run, fullgraph=True, backend="aot_eager")(**operands), run(**operands)
+    assert found.dtype is torch.bfloat16
+    testing.assert_close(found, expected)
+    testing.assert_close(*(torch.autograd.grad(y.sum(), operands[learned])[0] for y in (found, expected)))
+
+
 class LanguageModel(nn.Module):
     """As people write it for dense input."""
 

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
+from jagged._ops.convolution import Options, convolve
 from jagged._routing import implements, name_of, unsupported
-from jagged._rules.line import Line, Window, as_image, from_image, one_integer, resized
+from jagged._rules.dtypes import autocast
+from jagged._rules.line import Line, Window, one_integer, resized
 from jagged._signatures import Call
 from jagged._tensor import JaggedTensor, unwrap, wrap
 
@@ -52,8 +54,8 @@ def conv1d(
         width = 0 if padding == "valid" else one_integer(func, "padding", padding, 0)
         window = Window(span, stride, width, width)
     line, (layout, total) = window.line(x), window.result(func, x)
-    image = as_image(line.lay(unwrap(x), window.before, span))
-    outputs = from_image(torch.conv2d(image, weight.unsqueeze(2), bias, (1, stride), 0, (1, dilation), groups))
+    laid, weight, bias = autocast(line.lay(unwrap(x), window.before, span), weight, bias)
+    outputs = convolve(laid, weight, bias, Options(stride, dilation, groups))
     return wrap(line.pick(outputs, layout, total), layout)
 
 
@@ -83,8 +85,8 @@ def conv_transpose1d(
     else:
         layout, total = resized(func, x, lengths, x.max_len * step + growth)
     line = Line(x, gap=(span + extra - 1) // step)
-    image, kernel = as_image(line.lay(unwrap(x), 0, 1)), weight.unsqueeze(2)
-    outputs = from_image(torch.conv_transpose2d(image, kernel, bias, (1, step), 0, (0, extra), groups, (1, dilation)))
+    laid, weight, bias = autocast(line.lay(unwrap(x), 0, 1), weight, bias)
+    outputs = convolve(laid, weight, bias, Options(step, dilation, groups, True, extra))
     return wrap(line.pick(outputs, layout, total, step, cut), layout)
 
 

@@ -69,15 +69,6 @@ def _rounded_up(size: int, stride: int) -> int:
     return -(-size // unit) * unit
 
 
-def as_image(line: torch.Tensor) -> torch.Tensor:
-    """`[N, C]` as `[1, C, 1, N]`. The 2-D operators take that channels-last, where the 1-D ones would copy it."""
-    return line[None, None].permute(0, 3, 1, 2)
-
-
-def from_image(image: torch.Tensor) -> torch.Tensor:
-    return image.squeeze((0, 2)).t()
-
-
 class Window(NamedTuple):
     """A window that covers `span` places, and moves by `stride` along a row padded `before` and `after`."""
 

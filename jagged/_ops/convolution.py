@@ -1,0 +1,87 @@
+"""Convolve one long line `[N, C]` with torch's kernels, out of the compiler's sight if `N` is dynamic.
+
+Inductor in torch 2.13 makes a convolution's backward pass specific to `N`, and then caches it for every `N`.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from jagged._function import Function
+from jagged._ops.library import registered
+
+_OPTIONS = "int stride, int dilation, int groups, bool transposed, int output_padding"
+
+
+class Options(NamedTuple):
+    stride: int
+    dilation: int
+    groups: int
+    transposed: bool = False
+    output_padding: int = 0
+
+    def for_images(self) -> tuple[Any, ...]:
+        return (1, self.stride), (0, 0), (1, self.dilation), self.transposed, (0, self.output_padding), self.groups
+
+
+def as_image(line: torch.Tensor) -> torch.Tensor:
+    """`[N, C]` as `[1, C, 1, N]`. The 2-D operators take that channels-last, where the 1-D ones would copy it."""
+    return line[None, None].permute(0, 3, 1, 2)
+
+
+def from_image(image: torch.Tensor) -> torch.Tensor:
+    return image.squeeze((0, 2)).t()
+
+
+def _in_sight(line: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, options: Options) -> torch.Tensor:
+    stride, padding, dilation, transposed, output_padding, groups = options.for_images()
+    operands = as_image(line), weight.unsqueeze(2), bias
+    if transposed:
+        return from_image(torch.conv_transpose2d(*operands, stride, padding, output_padding, groups, dilation))
+    return from_image(torch.conv2d(*operands, stride, padding, dilation, groups))
+
+
+@registered(
+    f"convolve(Tensor line, Tensor weight, Tensor? bias, {_OPTIONS}) -> Tensor",
+    lambda line, weight, bias, *options: line.new_empty(_in_sight(line, weight, bias, Options(*options)).shape),
+)
+def _convolve(line: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> torch.Tensor:
+    return _in_sight(line, weight, bias, Options(*options)).contiguous()
+
+
+@registered(
+    f"convolve_bwd(Tensor grad, Tensor line, Tensor weight, bool[2] wanted, {_OPTIONS}) -> Tensor[]",
+    lambda grad, line, weight, wanted, *options: [
+        operand.new_empty(operand.shape) for operand, is_wanted in zip((line, weight), wanted, strict=True) if is_wanted
+    ],
+)
+def _convolve_bwd(
+    grad: torch.Tensor, line: torch.Tensor, weight: torch.Tensor, wanted: list[bool], *options: Any
+) -> list[torch.Tensor]:
+    of_line, of_weight, _ = torch.ops.aten.convolution_backward(
+        as_image(grad), as_image(line), weight.unsqueeze(2), None, *Options(*options).for_images(), [*wanted, False]
+    )
+    grads = [from_image(of_line).contiguous()] if wanted[0] else []
+    return [*grads, of_weight.squeeze(2).contiguous()] if wanted[1] else grads
+
+
+class _Convolve(Function):
+    @staticmethod
+    def forward(ctx: Any, line: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, options: Options) -> Any:
+        ctx.save_for_backward(line, weight)
+        ctx.options = options
+        return _convolve(line, weight, bias, *options)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        *wanted, wants_bias, _ = ctx.needs_input_grad
+        grads = _convolve_bwd(grad, *ctx.saved_tensors, wanted, *ctx.options) if any(wanted) else []
+        return *(grads.pop(0) if is_wanted else None for is_wanted in wanted), grad.sum(0) if wants_bias else None, None
+
+
+def convolve(line: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, options: Options) -> torch.Tensor:
+    """Without padding, on operands that autocast has already cast."""
+    if type(line.size(0)) is int or not line.is_floating_point():
+        return _in_sight(line, weight, bias, options)
+    return _Convolve.apply(line, weight, bias, options)
