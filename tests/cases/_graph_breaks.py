@@ -11,13 +11,13 @@ _SIZE_DEPENDS_ON_DATA = """
     x[:, table; aten.index(x, [None; assigned(x, x > 0; xt.masked_scatter; x.repeat_interleave(ids; x[ids > 2, 1:]
     x[d > 0]; xt[yt > 0]; ids.nonzero; jagged.keep_where; jagged.slice_rows; jagged.split_rows; jagged.from_row_ids
 """
-# On dense tensors too, torch 2.11 or 2.13 refuses these, or compiles them again for each size.
+# On dense tensors too, torch 2.11 or 2.13 refuses these, compiles them again for each size, or rounds the `item()`.
 _TORCH_CANNOT = """
     with_data; copy.deepcopy; torch.equal; x.allclose; x.is_pinned; x.tolist; unrenamed('add; reversed(x)
     x.quantile(0.3, -1); x.nanquantile(0.3, -1); x.take_along_dim(y.argsort(2); x.clone().sgn_; x[ids > 2], x[y > 0]
     torch.dropout_; torch.bernoulli; torch.poisson; aten.hardshrink_backward; batch_first(net; nn.utils.rnn
     F.gaussian_nll_loss(x, y, x[; F.gaussian_nll_loss(x, d; F.binary_cross_entropy(x
-    F.cross_entropy(xt, yt.softmax; F.cross_entropy(xt, d.mT.softmax
+    F.cross_entropy(xt, yt.softmax; F.cross_entropy(xt, d.mT.softmax; jagged.from_lengths(v[:1], [1]).item
 """
 
 

@@ -29,7 +29,7 @@ CASES = [
         "x.is_pinned(), x.is_shared(), jagged.from_rows([[1]]).share_memory_().is_shared()",
         "False, x[0].is_shared(), True",
     ),
-    # Inductor rounds any tensor's `item()` to float32.
+    Case("jagged.from_lengths(v[:1], [1]).item()", "v[0].item()", reads="data"),
     Case("jagged.from_lengths(v[:1].float(), [1]).item()", "v[0].float().item()", reads="data"),
     Case("x.tolist()", "[row.tolist() for row in x]", reads="data"),
 ]
