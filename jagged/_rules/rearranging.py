@@ -42,7 +42,7 @@ def _reindexed(x: JaggedTensor, source: Source, layout: Layout | None = None, to
     return wrap(unwrap(x).index_select(0, starts + source(positions_in(new, total), lengths)), layout or x._layout)
 
 
-def _wrapped(position: torch.Tensor, length: Any) -> torch.Tensor:
+def _modulo(position: torch.Tensor, length: Any) -> torch.Tensor:
     """Inductor's CPU code also divides in a vector's unused lanes, whose zeros would kill the process."""
     return position % (length.clamp(min=1) if isinstance(length, torch.Tensor) else length)
 
@@ -88,7 +88,7 @@ def _rolled(x: JaggedTensor, shift: int, dim: int) -> JaggedTensor:
     if dim == x._layout.axes[0]:
         return reorder_rows(x, lambda rows: rows.roll(shift))
     if dim == x._layout.axes[1]:
-        return _reindexed(x, lambda position, length: _wrapped(position - shift, length))
+        return _reindexed(x, lambda position, length: _modulo(position - shift, length))
     return _on_features(x, lambda values: values.roll(shift, x._layout.values_dim(dim)))
 
 
@@ -97,7 +97,7 @@ def fftshift(func: Any, x: JaggedTensor, dim: Any = None) -> JaggedTensor:
     sign = 1 if name_of(func) == "fft_fftshift" else -1
     for axis in range(x.dim()) if dim is None else [positive_dim(d, x.dim(), name_of(func)) for d in one_list(dim)]:
         if axis == x._layout.axes[1]:
-            x = _reindexed(x, lambda position, length: _wrapped(position - sign * (length // 2), length))
+            x = _reindexed(x, lambda position, length: _modulo(position - sign * (length // 2), length))
         else:
             x = _rolled(x, sign * (x.size(axis) // 2), axis)
     return x
@@ -123,7 +123,7 @@ def repeat(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> JaggedTens
     if any(count != 1 for count in features) or batches == times == 1:
         x = _on_features(x, lambda values: values.repeat(1, *features))
     if times != 1:
-        x = _stretched(x, times, _wrapped)
+        x = _stretched(x, times, _modulo)
     return x if batches == 1 else reorder_rows(x, lambda rows: rows.repeat(batches), batches)
 
 
@@ -161,7 +161,7 @@ def _reflect(position: torch.Tensor, length: Any) -> torch.Tensor:
 _MODES: dict[str, tuple[Source, Callable[[int], int]]] = {
     "reflect": (_reflect, lambda size: size + 1),
     "replicate": (lambda position, length: position.clamp(max=length - 1).clamp(min=0), lambda size: 1),
-    "circular": (_wrapped, lambda size: size),
+    "circular": (_modulo, lambda size: size),
 }
 
 
