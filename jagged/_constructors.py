@@ -9,11 +9,12 @@ import torch
 
 from jagged import _layout, _offsets, _torch
 from jagged._arguments import integer_vector, require_same_device, require_side, require_size, require_tensor
+from jagged._bridge import borrow, wrap
 from jagged._layout import STANDARD_AXES
 from jagged._ops import padding
 from jagged._pairs import PairTensor
 from jagged._pairs_layout import needs_one_axis
-from jagged._tensor import JaggedTensor, borrow, require_values, wrap
+from jagged._tensor import JaggedTensor, require_values
 
 Lengths = torch.Tensor | Sequence[int]
 

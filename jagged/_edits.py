@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from jagged import _graph_inputs, _torch
+from jagged._bridge import any_recorded, cross, gradient_values
 from jagged._function import Function
-from jagged._tensor import JaggedTensor, any_recorded, cross, gradient_values
+from jagged._tensor import JaggedTensor
 
 
 def mutate(x: JaggedTensor, edit: Callable[[torch.Tensor], object], operands: Sequence[Any] = ()) -> JaggedTensor:

@@ -14,9 +14,10 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from jagged import _compiler, _graph_inputs, _layout, _offsets, _routing, _torch
+from jagged._bridge import any_recorded, borrow
 from jagged._function import Function
 from jagged._layout import Layout
-from jagged._tensor import JaggedTensor, any_recorded, borrow
+from jagged._tensor import JaggedTensor
 from jagged._wrapper import Wrapper
 
 _RESHAPES = frozenset({"view", "reshape", "unflatten"})

@@ -16,10 +16,11 @@ import torch
 from torch import fx
 
 from jagged import _compiler, _graph_inputs, _lost_edits, _torch
+from jagged._bridge import root_values
 from jagged._compiler import example_of
 from jagged._constructors import from_lengths
 from jagged._origin import Origin
-from jagged._tensor import JaggedTensor, root_values
+from jagged._tensor import JaggedTensor
 from jagged._wrapper import Wrapper
 
 

@@ -6,9 +6,10 @@ import torch
 
 from jagged import _layout, _offsets, _torch
 from jagged._arguments import require_same_device, require_size, require_tensor
+from jagged._bridge import unwrap, wrap
 from jagged._ops import attention as fused
 from jagged._ops.library import FLOAT_DTYPES, wide_dtype
-from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged._tensor import JaggedTensor
 from jagged_kernels.operands import Weighting
 
 

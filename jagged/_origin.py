@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from jagged import _lost_edits, _offsets, _torch
+from jagged._bridge import any_recorded, build, is_recorded, root_values, unwrap, wrap
 from jagged._edits import mutate, mutate_values, require_editable
 from jagged._layout import Layout
-from jagged._tensor import JaggedTensor, any_recorded, build, is_recorded, root_values, unwrap, wrap
+from jagged._tensor import JaggedTensor
 from jagged._unreachable import Unreachable
 
 # Each link keeps a whole copy alive, so a loop of `x = x[:, 1:]` must let go at some point.

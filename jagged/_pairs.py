@@ -20,11 +20,12 @@ from typing import Any, NoReturn, cast
 
 import torch
 
-from jagged import _layout, _lost_edits, _pairs_routing, _pairs_values, _tensor, _torch
+from jagged import _bridge, _layout, _lost_edits, _pairs_routing, _pairs_values, _torch
 from jagged._arguments import require_side, require_size
+from jagged._bridge import borrow, unwrap, wrap
 from jagged._pairs_layout import PAIR_AXES, Axis, PairLayout, pair_layout
 from jagged._pairs_routing import implements_on_pairs, unsupported_on_pairs
-from jagged._tensor import JaggedTensor, borrow, require_values, unwrap, wrap
+from jagged._tensor import JaggedTensor, require_values
 from jagged._unreachable import Unreachable
 
 __all__ = [
@@ -241,4 +242,4 @@ def _gradient_values(grad: torch.Tensor, layout: PairLayout, shape: torch.Size) 
     return values_in(grad, layout).reshape(shape)
 
 
-_tensor.bridges[PairLayout] = _tensor.Bridge(build_pairs, _gradient_values)
+_bridge.bridges[PairLayout] = _bridge.Bridge(build_pairs, _gradient_values)

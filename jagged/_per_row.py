@@ -8,12 +8,13 @@ import torch
 
 from jagged import _torch
 from jagged._arguments import integer_vector, require_tensor
+from jagged._bridge import unwrap, wrap
 from jagged._pairs import PairTensor
 from jagged._pairs_layout import needs_one_axis
 from jagged._rules.masks import marked_tokens
 from jagged._rules.slicing import Bound, cut, span_in_rows
 from jagged._rules.structure import host_offsets, measured_layout, one_for_each_value
-from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged._tensor import JaggedTensor
 
 Positions = torch.Tensor | Sequence[int] | int
 

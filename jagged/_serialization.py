@@ -15,8 +15,9 @@ from typing import Any
 import torch
 
 from jagged import _layout, _offsets
+from jagged._bridge import build
 from jagged._routing import implements
-from jagged._tensor import JaggedTensor, build
+from jagged._tensor import JaggedTensor
 
 FORMAT_VERSION = 1
 

@@ -1,18 +1,17 @@
-"""The JaggedTensor class, and the bridge that carries autograd history between it and its values."""
+"""The JaggedTensor class."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from jagged import (
+    _bridge,
     _calls,
     _compiler,
-    _graph_inputs,
     _layout,
-    _lost_edits,
     _offsets,
     _printing,
     _routing,
@@ -20,7 +19,7 @@ from jagged import (
     _torch,
 )
 from jagged._arguments import require_side, require_size, require_tensor
-from jagged._function import Function
+from jagged._bridge import UnwrapView, borrow, build, gradient_in_form, is_recorded, make_current, unwrap
 from jagged._layout import STANDARD_AXES, Layout
 from jagged._ops import indices, padding
 from jagged._unreachable import OUTSIDE_GRAPH, Unreachable
@@ -29,6 +28,8 @@ from jagged._wrapper import Wrapper
 if TYPE_CHECKING:
     from jagged._origin import Origin
     from jagged._shortcut import Shortcut
+
+exporters: dict[str, Callable[..., Any]] = {}  # filled by `jagged._conversions`, which builds on this module
 
 
 class JaggedTensor(Wrapper):
@@ -72,7 +73,7 @@ class JaggedTensor(Wrapper):
         if is_recorded(self):
             with _torch.no_torch_function():
                 values = _shortcut.take(self)
-            return _UnwrapView.apply(self) if values is None else _torch.ban_edits(values.view_as(values))
+            return UnwrapView.apply(self) if values is None else _torch.ban_edits(values.view_as(values))
         # As a view made without gradients it refuses an edit that needs them, which `self` would not learn of.
         with torch.no_grad():
             return self._values.view_as(self._values)
@@ -205,7 +206,7 @@ class JaggedTensor(Wrapper):
         return ["_values", "_offsets"], (self._layout.axes, self._origin is not None)
 
     def _gradient_form(self) -> Callable[[Any], torch.Tensor]:
-        return functools.partial(_in_form, self._layout, self._values.shape, self.dtype, self.device)
+        return functools.partial(gradient_in_form, self._layout, self._values.shape, self.dtype, self.device)
 
     def __coerce_tangent_metadata__(self) -> "JaggedTensor":
         """The form that a compiled backward pass expects of this tensor's gradient, which is nobody's slice."""
@@ -244,214 +245,5 @@ def require_values(values: torch.Tensor) -> torch.Tensor:
     return require_tensor(values, "values", 1)
 
 
-class Bridge(NamedTuple):
-    """`build` and `gradient_values` for another kind of layout. The rest of the bridge is shared."""
-
-    build: Callable[..., JaggedTensor]
-    gradient_values: Callable[..., torch.Tensor]
-
-
-bridges: dict[type, Bridge] = {}
-exporters: dict[str, Callable[..., Any]] = {}  # filled by `jagged._conversions`, which builds on this module
-
-
-def build(values: torch.Tensor, layout: Layout, strides: Sequence[int] | None = None) -> JaggedTensor:
-    """A wrapper with no history around values with none. Its strides mirror theirs, as if it were padded."""
-    if layout.axes == STANDARD_AXES:
-        shape = [layout.rows, layout.max_len, *values.shape[1:]]
-        if strides is None and (
-            values.is_contiguous() if type(values) is torch.Tensor else _compiler.is_packed(values)
-        ):
-            return JaggedTensor._around(values, layout, shape, None)
-    elif type(layout) is not Layout:
-        return bridges[type(layout)].build(values, layout, strides)
-    else:
-        shape = layout.arrange(layout.rows, layout.max_len, values.shape[1:])
-    if strides is None:
-        token_stride, *feature_strides = values.stride()
-        strides = layout.arrange(token_stride * layout.max_len, token_stride, feature_strides)
-    return JaggedTensor._around(values, layout, shape, strides)
-
-
-def is_recorded(x: torch.Tensor) -> bool:
-    return torch.is_grad_enabled() and x.requires_grad
-
-
-def any_recorded(*arguments: Any) -> bool:
-    return any(isinstance(argument, torch.Tensor) and is_recorded(argument) for argument in arguments)
-
-
-def wrap(values: torch.Tensor, layout: Layout) -> JaggedTensor:
-    """Wrap values that nobody else holds, with their history."""
-    return _apply_wrap(values, layout) if values.requires_grad else build(values, layout)
-
-
-def wrap_result(values: torch.Tensor, layout: Layout) -> JaggedTensor:
-    """`wrap`, with a shortcut, for a new tensor that the rule uses for nothing else."""
-    if not values.requires_grad:
-        return build(values, layout)
-    x = _apply_wrap(values, layout)
-    _shortcut.offer(x, values)
-    return x
-
-
-def view_with_shortcut(x: JaggedTensor, values: torch.Tensor, layout: Layout, *call: Any) -> JaggedTensor:
-    """The view of `x` that `call`, a method and its arguments, makes. `values` are that view of `x`'s shortcut."""
-    view = _apply_view(values, layout, (x, *call))
-    _torch.allow_edits_like(view, x)
-    _shortcut.offer(view, values)
-    return view
-
-
-def wrap_gradient(grad: torch.Tensor, layout: Layout) -> JaggedTensor:
-    grad = torch.zeros_like(grad) if _torch.is_zero_tensor(grad) else grad.resolve_conj().resolve_neg()
-    return wrap(grad, layout) if torch.is_grad_enabled() else build(grad, layout)
-
-
-def borrow(values: torch.Tensor, layout: Layout) -> JaggedTensor:
-    """Wrap values that live on elsewhere. If they have history, an edit that it would miss is an error."""
-    values = values.resolve_conj().resolve_neg()
-    if is_recorded(values) or _torch.in_forward_ad():
-        return borrow_alias(values.view_as(values) if type(values) is torch.Tensor else values, layout)
-    return build(Wrapper._plain(values).detach(), layout)
-
-
-def borrow_alias(values: torch.Tensor, layout: Layout) -> JaggedTensor:
-    """`borrow`, for a new view with history that is used for nothing else."""
-    with _torch.no_torch_function():
-        x = _apply_borrow(values, layout)
-        if type(layout) is Layout and values.requires_grad:
-            _shortcut.offer(x, values)
-    return x
-
-
-def unwrap(x: JaggedTensor) -> torch.Tensor:
-    """The values with `x`'s history, for a rule to read. Neither edit them nor hand out a view of them."""
-    make_current(x)
-    if not (x.requires_grad and torch.is_grad_enabled()):
-        return x._values
-    values = _shortcut.take(x)
-    return cross(x) if values is None else values
-
-
-def make_current(x: JaggedTensor, forget: bool = True) -> None:
-    """Before a reading: take in, or else refuse, an edit that a dense tensor would show through shared memory."""
-    if torch.compiler.is_dynamo_compiling():
-        return
-    if x._origin is None and not _lost_edits.watched and type(x._values) is torch.Tensor:
-        return
-    with _torch.no_torch_function():
-        _graph_inputs.refuse_export(x._values)
-        _lost_edits.require_none(root_values(x), forget)
-        if x._origin is not None:
-            x._origin.refresh()
-
-
-def root_values(x: JaggedTensor) -> torch.Tensor:
-    """The values that `x` stands for a part of, through any linked slices."""
-    while x._origin is not None and not isinstance(x._origin, Unreachable):
-        x = x._origin.base
-    return x._values
-
-
-def gradient_values(grad: torch.Tensor, layout: Layout, shape: torch.Size) -> torch.Tensor:
-    """A gradient for a tensor of this layout, jagged or padded, as values of `shape`."""
-    if type(layout) is not Layout:
-        return bridges[type(layout)].gradient_values(grad, layout, shape)
-    if not isinstance(grad, JaggedTensor):
-        return padding.from_dense(layout.standardize(grad), layout.offsets, shape[0], "right")
-    if grad._layout is layout:
-        return unwrap(grad)
-    layout.require_same_rows(grad._layout, "backward")
-    # Undoing a reshape may put a batch or ragged axis of size 1 on a neighbour of size 1.
-    if grad._layout.axes != layout.axes and 1 not in (layout.rows, layout.max_len):
-        raise ValueError(
-            f"backward: the batch and ragged axes are {layout.axes}, but {grad._layout.axes} in the gradient"
-        )
-    values = unwrap(grad)
-    return values if values.shape == shape else values.reshape(shape)
-
-
-def _in_form(layout: Layout, shape: torch.Size, dtype: torch.dtype, device: torch.device, grad: Any) -> JaggedTensor:
-    if grad is None:
-        return build(torch.zeros(shape, dtype=dtype, device=device), layout)
-    with _torch.no_torch_function():
-        return wrap_gradient(gradient_values(grad, layout, shape), layout)
-
-
-class _Wrap(Function):
-    @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, layout: Layout) -> JaggedTensor:
-        ctx.form = layout, values.shape
-        return build(values.detach(), layout)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return gradient_values(grad, *ctx.form), None
-
-
-class _View(Function):
-    """To torch a view like any other, which edits pass through; but its gradient goes to the values' view."""
-
-    @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, layout: Layout, call: tuple[Any, ...]) -> JaggedTensor:
-        ctx.form = layout, values.shape
-        view = _torch.view_without_dispatch(*call)
-        view._values, view._layout = values.detach(), layout
-        return view
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return gradient_values(grad, *ctx.form), None, None
-
-
-class _Borrow(Function):
-    @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, layout: Layout) -> torch.Tensor:
-        ctx.form, ctx.probe = (layout, values.shape), None
-        # A leaf is only ever edited without history, by an optimiser, and that does no harm.
-        base = _torch.view_base(values)
-        if not ((base.is_leaf and base.requires_grad) or _torch.is_traced(values)):
-            ctx.probe = _torch.version_probe(Wrapper._plain(values))
-            ctx.version = _torch.version_of(ctx.probe)
-        # torch refuses to edit a view that was made inside a Function.
-        whole = build(Wrapper._plain(values).detach(), layout)
-        if type(values) is not torch.Tensor:  # a compiler must see it
-            return torch.ops.aten.alias.default(whole)
-        view = _torch.view_without_dispatch(whole)
-        view._values, view._layout = whole._values, layout
-        return view
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        if ctx.probe is not None and _torch.version_of(ctx.probe) != ctx.version:
-            raise RuntimeError(
-                "the values under a JaggedTensor were modified by an inplace operation that its history does not "
-                "include; build the JaggedTensor after the edit, or on a clone()"
-            )
-        return gradient_values(grad, *ctx.form), None
-
-
-class _Unwrap(Function):
-    @staticmethod
-    def forward(ctx: Any, x: JaggedTensor) -> torch.Tensor:
-        ctx.layout = x._layout
-        return x._values.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return wrap_gradient(grad, ctx.layout)
-
-
-class _UnwrapView(_Unwrap):
-    """For values that a user gets: torch refuses to edit a view that was made inside a Function."""
-
-    @staticmethod
-    def forward(ctx: Any, x: JaggedTensor) -> torch.Tensor:
-        ctx.layout = x._layout
-        return x._values.view_as(x._values)
-
-
-_apply_wrap, _apply_view, _apply_borrow = map(_torch.direct_apply, (_Wrap, _View, _Borrow))
-cross = _torch.direct_apply(_Unwrap)  # `unwrap` through a node of its own, never by the shortcut
+_bridge.serve(JaggedTensor)
 torch.compiler.allow_in_graph(JaggedTensor)

@@ -16,8 +16,9 @@ import torch.distributed as dist
 
 from jagged import _layout, _offsets, _torch
 from jagged._arguments import integer_vector
+from jagged._bridge import is_recorded, make_current, unwrap, wrap
 from jagged._pairs import PairTensor
-from jagged._tensor import JaggedTensor, is_recorded, make_current, unwrap, wrap
+from jagged._tensor import JaggedTensor
 
 __all__ = ["all_gather", "all_to_all"]
 

@@ -11,9 +11,10 @@ from typing import Any, NoReturn
 import torch
 
 from jagged import _layout, _offsets, _optional, _torch
+from jagged._bridge import build
 from jagged._conversions.rows import checked_offsets, misplaced_axes
 from jagged._layout import STANDARD_AXES
-from jagged._tensor import JaggedTensor, build
+from jagged._tensor import JaggedTensor
 from jagged._unreachable import Unreachable
 
 # By the name that pyarrow prints.

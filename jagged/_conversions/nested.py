@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from jagged import _layout, _offsets, _torch
+from jagged._bridge import borrow, wrap
 from jagged._constructors import from_lengths, from_rows
 from jagged._conversions.rows import checked_offsets, misplaced_axes
 from jagged._ops.runs import Runs, copy_runs
-from jagged._tensor import JaggedTensor, borrow, wrap
+from jagged._tensor import JaggedTensor
 
 # Nested tensors combine only if their offsets are one object. So rows that came from one go back on its offsets, and
 # all other rows of equal lengths get the same copy.

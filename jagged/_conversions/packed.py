@@ -4,10 +4,11 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from jagged import _layout, _offsets
+from jagged._bridge import wrap
 from jagged._conversions.rows import checked_offsets, misplaced_axes
 from jagged._rules.recurrent import in_place_order, packing
 from jagged._rules.structure import upload
-from jagged._tensor import JaggedTensor, wrap
+from jagged._tensor import JaggedTensor
 
 
 @torch.compiler.disable

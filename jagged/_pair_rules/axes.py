@@ -13,6 +13,7 @@ import torch
 
 from jagged import _routing, _torch
 from jagged._arguments import one_list
+from jagged._bridge import any_recorded, unwrap, wrap
 from jagged._layout import Layout
 from jagged._pair_rules.broadcasting import require_only_first
 from jagged._pair_rules.pointwise import pointwise, pointwise_in_place
@@ -29,7 +30,7 @@ from jagged._pairs import (
 from jagged._routing import Builtin, name_of
 from jagged._rules import composites, reductions
 from jagged._rules.axes import DimArgument
-from jagged._tensor import JaggedTensor, any_recorded, unwrap, wrap
+from jagged._tensor import JaggedTensor
 
 
 class _Seen(NamedTuple):

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 
 from jagged import _pairs_values
 from jagged._arguments import positive_dim
+from jagged._bridge import unwrap
 from jagged._pair_rules.broadcasting import common_pairs, for_each_pair, require_only_first, wrap_all
 from jagged._pair_rules.pointwise import pointwise
 from jagged._pairs import PairTensor, implements_on_pairs, unsupported_on_pairs, wrap_pairs
 from jagged._routing import name_of
-from jagged._tensor import unwrap
 
 
 def last_axes(count: int, func: Any, x: PairTensor, /, *args: Any, **kwargs: Any) -> Any:

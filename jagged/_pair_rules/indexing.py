@@ -10,6 +10,7 @@ import torch
 
 from jagged import _lost_edits, _offsets, _pairs_values
 from jagged._arguments import positive_dim
+from jagged._bridge import build, unwrap, wrap
 from jagged._edits import mutate
 from jagged._pair_rules import views
 from jagged._pair_rules.pointwise import pointwise_in_place
@@ -30,7 +31,7 @@ from jagged._rules import indexing as one_axis
 from jagged._rules.slicing import checked_slice, is_whole
 from jagged._rules.structure import ALL, require_lengths, require_readable
 from jagged._rules.views import feature_dim
-from jagged._tensor import JaggedTensor, build, unwrap, wrap
+from jagged._tensor import JaggedTensor
 from jagged._wrapper import Wrapper
 
 Entries = list[tuple[int, Any]]

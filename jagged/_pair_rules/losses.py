@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 
 from jagged import _torch
+from jagged._bridge import wrap
 from jagged._pair_rules.broadcasting import align_call, common_pairs, for_each_pair, names_ruled_by, place_one_axis
 from jagged._pairs import PairTensor, implements_on_pairs, unsupported_on_pairs, wrap_pairs
 from jagged._rules import losses as one_axis
 from jagged._signatures import Call
-from jagged._tensor import JaggedTensor, wrap
+from jagged._tensor import JaggedTensor
 
 
 @implements_on_pairs(*names_ruled_by(one_axis.elementwise, one_axis.l1_loss))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from jagged import _pairs_values, _routing
+from jagged._bridge import unwrap, wrap
 from jagged._edits import mutate
 from jagged._ops.library import ARITHMETIC_DTYPES
 from jagged._pair_rules.broadcasting import (
@@ -27,7 +28,7 @@ from jagged._pairs import (
 )
 from jagged._routing import Builtin, name_of
 from jagged._rules import pointwise as one_axis
-from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged._tensor import JaggedTensor
 
 _SOUND = Builtin.SOUND_WITHIN_ROWS
 _PRODUCTS = ("mul", "multiply", "__mul__", "__rmul__")

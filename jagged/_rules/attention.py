@@ -8,6 +8,7 @@ import torch
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from jagged import _torch
+from jagged._bridge import unwrap, wrap, wrap_result
 from jagged._ops import attention as fused
 from jagged._ops.library import FLOAT_DTYPES, needs_history
 from jagged._pairs import PairTensor, implements_on_pairs
@@ -25,7 +26,7 @@ from jagged._rules.attention_weights import attend_unfused
 from jagged._rules.broadcasting import align, per_value, values_at_rank
 from jagged._rules.dtypes import autocast, autocast_dtype
 from jagged._rules.features import trailing_features
-from jagged._tensor import JaggedTensor, unwrap, wrap, wrap_result
+from jagged._tensor import JaggedTensor
 from jagged_kernels.operands import Weighting
 
 HEADS_FIRST = (0, 2)  # the batch and ragged axes of [B, H, j, D]

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 
 from jagged import _torch
+from jagged._bridge import build, wrap
 from jagged._ops import padding
 from jagged._ops.library import wide_dtype
 from jagged._rules.attention_shapes import Shapes, Tokens, padded_shape, token_values
-from jagged._tensor import JaggedTensor, build, wrap
+from jagged._tensor import JaggedTensor
 from jagged_kernels.operands import Weighting
 from jagged_kernels.twins.attention import without_autocast
 

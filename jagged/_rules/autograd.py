@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from jagged import _torch
+from jagged._bridge import gradient_values, unwrap, wrap_gradient
 from jagged._pairs import implements_on_pairs
 from jagged._routing import implements
 from jagged._rules.gradients import gradient_edge, retain_grad, taken_shortcut
-from jagged._tensor import JaggedTensor, gradient_values, unwrap, wrap_gradient
+from jagged._tensor import JaggedTensor
 
 
 def _listed(items: Any) -> list[Any]:

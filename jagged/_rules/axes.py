@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from jagged._arguments import positive_dim
+from jagged._bridge import any_recorded, unwrap
 from jagged._layout import Layout
 from jagged._routing import Builtin, Rule, implements, name_of, unsupported
 from jagged._rules.broadcasting import align_per_value, common_layout, require_only_first, wrap_all
 from jagged._rules.pointwise import pointwise_in_place
-from jagged._tensor import JaggedTensor, any_recorded, unwrap
+from jagged._tensor import JaggedTensor
 
 
 class DimArgument(NamedTuple):

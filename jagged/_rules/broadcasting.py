@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from jagged import _compiler, _pairs_routing
+from jagged._bridge import unwrap, wrap
 from jagged._layout import Layout, larger
 from jagged._ops import padding
 from jagged._routing import name_of, unsupported
-from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged._tensor import JaggedTensor
 
 
 class CrossedAxes(NotImplementedError):

@@ -9,12 +9,13 @@ import torch
 
 from jagged import _offsets
 from jagged._arguments import positive_dim, require_same_device
+from jagged._bridge import unwrap, wrap
 from jagged._layout import Layout, larger
 from jagged._ops import cat as kernels
 from jagged._ops.indices import uniform_offsets
 from jagged._routing import implements, unsupported
 from jagged._rules.broadcasting import CrossedAxes, align, as_pairs, per_value
-from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged._tensor import JaggedTensor
 
 
 @implements("cat", "concat", "concatenate")

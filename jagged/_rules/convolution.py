@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
+from jagged._bridge import unwrap, wrap
 from jagged._ops.convolution import Options, convolve
 from jagged._routing import implements, name_of, unsupported
 from jagged._rules.dtypes import autocast
 from jagged._rules.line import Line, Window, one_integer, resized
 from jagged._signatures import Call
-from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged._tensor import JaggedTensor
 
 Option = int | Sequence[int]
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from jagged import _offsets, _torch
+from jagged._bridge import build, make_current, unwrap, wrap
 from jagged._layout import Layout, contiguous_strides
 from jagged._routing import Builtin, implements, unsupported
-from jagged._tensor import JaggedTensor, build, make_current, unwrap, wrap
+from jagged._tensor import JaggedTensor
 
 dispatch_rule = functools.partial(implements, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
 

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 
 from jagged import _offsets
+from jagged._bridge import unwrap
 from jagged._layout import STANDARD_AXES
 from jagged._routing import implements, unsupported
 from jagged._rules.broadcasting import align, per_value
 from jagged._signatures import Call
-from jagged._tensor import JaggedTensor, unwrap
+from jagged._tensor import JaggedTensor
 
 
 @implements("embedding_bag", dispatch=False)

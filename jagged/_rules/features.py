@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from jagged._arguments import positive_dim
+from jagged._bridge import unwrap, wrap, wrap_result
 from jagged._routing import implements, unsupported
 from jagged._rules.axes import DimArgument, implements_along, one_operand, several_operands
 from jagged._rules.broadcasting import align, require_only_first, wrap_all
-from jagged._tensor import JaggedTensor, unwrap, wrap, wrap_result
+from jagged._tensor import JaggedTensor
 
 _FFTS = " ".join(f"fft_{name}" for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"))
 _ALONG = [

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from jagged import _offsets, _torch
+from jagged._bridge import unwrap, wrap
 from jagged._layout import Layout
 from jagged._ops import padding
 from jagged._ops.indices import inverse_offsets, uniform_offsets
@@ -15,7 +16,7 @@ from jagged._ops.runs import Runs, copy_runs
 from jagged._routing import name_of, unsupported
 from jagged._rules.axes import DimArgument, axis_name, several_operands
 from jagged._rules.structure import ALL, implements_on_rows, locate
-from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged._tensor import JaggedTensor
 from jagged_kernels.twins.tokens import per_token
 
 

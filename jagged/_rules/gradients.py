@@ -13,9 +13,10 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from jagged import _torch
+from jagged._bridge import gradient_values, wrap_gradient
 from jagged._routing import serves_shortcut
 from jagged._shortcut import Shortcut
-from jagged._tensor import JaggedTensor, gradient_values, wrap_gradient
+from jagged._tensor import JaggedTensor
 
 Hook = Callable[[Any], torch.Tensor | None]
 

@@ -9,6 +9,7 @@ import torch
 
 from jagged import _lost_edits, _torch
 from jagged._arguments import positive_dim
+from jagged._bridge import root_values, unwrap, wrap
 from jagged._edits import mutate
 from jagged._layout import STANDARD_AXES
 from jagged._ops import padding
@@ -20,7 +21,7 @@ from jagged._rules.rows import in_logical_order, pick_rows, row_of, span_of
 from jagged._rules.selection import AxisIndex, Selection, assign, of_tokens, select
 from jagged._rules.slicing import checked_slice, is_whole, linked_rows, slice_axis
 from jagged._rules.structure import ALL, implements_on_rows
-from jagged._tensor import JaggedTensor, root_values, unwrap, wrap
+from jagged._tensor import JaggedTensor
 
 _INDEX_DTYPES = (torch.int64, torch.int32)
 

@@ -12,12 +12,13 @@ import torch
 import torch.nn.functional as F
 
 from jagged import _offsets, _torch
+from jagged._bridge import unwrap, wrap
 from jagged._layout import STANDARD_AXES, Layout
 from jagged._ops.library import wide_dtype
 from jagged._routing import Rule, implements, unsupported
 from jagged._rules.broadcasting import CrossedAxes, align_per_value, as_pairs, common_layout
 from jagged._signatures import Call
-from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged._tensor import JaggedTensor
 
 _REDUCTIONS = ("none", "mean", "sum")  # in the order of ATen's enumeration
 

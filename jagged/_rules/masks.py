@@ -5,13 +5,14 @@ from typing import Any
 import torch
 
 from jagged import _offsets
+from jagged._bridge import build, unwrap, wrap
 from jagged._layout import STANDARD_AXES, Layout, contiguous_strides
 from jagged._ops import padding
 from jagged._routing import Builtin, implements, name_of, unsupported
 from jagged._rules.axes import implements_along
 from jagged._rules.broadcasting import align
 from jagged._rules.structure import measured_layout, require_readable
-from jagged._tensor import JaggedTensor, build, unwrap, wrap
+from jagged._tensor import JaggedTensor
 
 
 def coordinates(op: str, x: JaggedTensor) -> torch.Tensor:

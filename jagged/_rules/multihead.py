@@ -11,13 +11,14 @@ import torch
 import torch.nn.functional as F
 
 from jagged import _offsets, _torch
+from jagged._bridge import is_recorded, unwrap, wrap
 from jagged._pairs import PairTensor, values_in, wrap_pairs
 from jagged._routing import front_rules, implements, unsupported
 from jagged._rules.attention import HEADS_FIRST
 from jagged._rules.attention_shapes import NAMES, Tokens, require_operands, shapes_of, token_values
 from jagged._rules.attention_weights import attend_unfused
 from jagged._rules.dtypes import autocast
-from jagged._tensor import JaggedTensor, is_recorded, unwrap, wrap
+from jagged._tensor import JaggedTensor
 from jagged_kernels.operands import Weighting
 
 OP = "multi_head_attention_forward"

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from jagged import _torch
+from jagged._bridge import unwrap, wrap
 from jagged._edits import mutate
 from jagged._layout import STANDARD_AXES
 from jagged._ops.library import wide_dtype
@@ -15,7 +16,7 @@ from jagged._routing import implements, name_of, unsupported
 from jagged._rules.broadcasting import require_only_first
 from jagged._rules.features import last_axes, trailing_features
 from jagged._signatures import Call
-from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged._tensor import JaggedTensor
 
 # On a CPU, torch sums a `[N, C]` batch one value after another in its own dtype. The error of the result is about
 # 1e-5 at this count and 1e-3 at a million; channels that lie contiguous are summed in double precision.

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
+from jagged._bridge import borrow, build, unwrap, wrap_result
 from jagged._edits import mutate
 from jagged._ops.combine import combine, fused_dtype
 from jagged._routing import POINTWISE, POINTWISE_IN_PLACE, Builtin, front_rules, implements, name_of, unsupported
 from jagged._rules.broadcasting import CrossedAxes, align, align_call, as_pairs, common_layout, place_dense, wrap_all
-from jagged._tensor import JaggedTensor, borrow, build, unwrap, wrap_result
+from jagged._tensor import JaggedTensor
 
 _SOUND = Builtin.SOUND_WITHIN_ROWS
 

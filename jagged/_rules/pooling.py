@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from jagged import _offsets, _torch
+from jagged._bridge import unwrap, wrap
 from jagged._layout import Layout, larger
 from jagged._ops.convolution import as_image, from_image
 from jagged._ops.library import wide_dtype
@@ -16,7 +17,7 @@ from jagged._routing import Rule, implements, name_of, unsupported
 from jagged._rules.line import Window, one_integer
 from jagged._rules.structure import for_each_token, positions_in
 from jagged._signatures import Call
-from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged._tensor import JaggedTensor
 
 
 def pools(*names: str) -> Any:

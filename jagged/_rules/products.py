@@ -8,6 +8,7 @@ import torch
 
 from jagged import _torch
 from jagged._arguments import positive_dim, require_tensor
+from jagged._bridge import is_recorded, unwrap, wrap_result
 from jagged._layout import STANDARD_AXES
 from jagged._ops.library import ragged
 from jagged._ops.product import Matrix, multiply
@@ -15,7 +16,7 @@ from jagged._routing import name_of, unsupported
 from jagged._rules.contraction import contract, implements_product, in_one_dtype
 from jagged._rules.features import last_axes, trailing_features
 from jagged._rules.terms import unnamed
-from jagged._tensor import JaggedTensor, is_recorded, unwrap, wrap_result
+from jagged._tensor import JaggedTensor
 from jagged._wrapper import Wrapper
 from jagged_kernels.twins.attention import without_autocast
 

@@ -8,6 +8,7 @@ import torch
 
 from jagged import _offsets
 from jagged._arguments import one_list, positive_dim, require_size
+from jagged._bridge import unwrap, wrap
 from jagged._layout import Layout, larger
 from jagged._routing import Builtin, implements, name_of, unsupported
 from jagged._rules.axes import DimArgument, one_operand
@@ -27,7 +28,7 @@ from jagged._rules.structure import (
     require_lengths,
     require_readable,
 )
-from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged._tensor import JaggedTensor
 from jagged_kernels.twins.tokens import per_token
 
 # From the positions of a result, and the length that the axis had, to the positions that they read.

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from jagged import _offsets
+from jagged._bridge import unwrap, wrap
 from jagged._recurrence import Network, run_in_stretches, run_on_nothing, run_packed
 from jagged._routing import implements, name_of, unsupported
 from jagged._rules.structure import host_offsets, upload
-from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged._tensor import JaggedTensor
 
 # cuDNN may size its buffers by rows times steps. A call gets at most this many such places for each value,
 # unless they are few in any case.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from jagged import _torch
+from jagged._bridge import unwrap
 from jagged._layout import STANDARD_AXES, Layout
 from jagged._ops import padding
 from jagged._routing import Builtin, implements, name_of, unsupported
@@ -16,7 +17,7 @@ from jagged._rules.cat import stack
 from jagged._rules.dtypes import convert
 from jagged._rules.pointwise import pointwise
 from jagged._rules.row_reductions import ALONG_ROWS, reduction
-from jagged._tensor import JaggedTensor, unwrap
+from jagged._tensor import JaggedTensor
 from jagged_kernels.twins.monoids import accumulator_for
 
 _SOUND = Builtin.SOUND_WITHIN_ROWS

@@ -7,11 +7,12 @@ import torch
 
 from jagged import _compiler, _lost_edits, _offsets, _torch
 from jagged._backend import launchers_for
+from jagged._bridge import is_recorded, root_values, unwrap, wrap
 from jagged._layout import Layout
 from jagged._ops.runs import Runs, copy_runs
 from jagged._routing import Builtin, implements
 from jagged._rules.structure import derived_layout, missing_row, require_readable, upload
-from jagged._tensor import JaggedTensor, is_recorded, root_values, unwrap, wrap
+from jagged._tensor import JaggedTensor
 from jagged_kernels import twins
 
 

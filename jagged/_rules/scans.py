@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from jagged import _torch
+from jagged._bridge import unwrap, wrap
 from jagged._ops.reduce import reduce
 from jagged._ops.rows import Rows
 from jagged._ops.scan import scan
@@ -16,7 +17,7 @@ from jagged._routing import Builtin, name_of
 from jagged._rules.axes import DimArgument, implements_along, one_operand, several_operands
 from jagged._rules.broadcasting import align, common_layout, per_value, wrap_all
 from jagged._rules.dtypes import convert, require_real
-from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged._tensor import JaggedTensor
 
 # Each takes the values and their rows, then torch's own arguments less the input and `dim`.
 

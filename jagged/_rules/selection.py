@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from jagged._bridge import unwrap, wrap
 from jagged._edits import mutate
 from jagged._layout import Layout
 from jagged._routing import name_of, unsupported
@@ -16,7 +17,7 @@ from jagged._rules.broadcasting import align
 from jagged._rules.pointwise import pointwise_in_place
 from jagged._rules.rows import plan_picks
 from jagged._rules.structure import ALL, for_each_token, locate, require_lengths
-from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged._tensor import JaggedTensor
 
 # For one axis: None for all of it, or integers. The batch axis may have a slice, and the ragged axis one number.
 AxisIndex = torch.Tensor | slice | int | None

@@ -14,6 +14,7 @@ import torch
 
 from jagged import _offsets
 from jagged._arguments import positive_dim
+from jagged._bridge import is_recorded, unwrap, wrap
 from jagged._edits import is_editable
 from jagged._layout import Layout, larger, smaller
 from jagged._ops.runs import copy_runs
@@ -22,7 +23,7 @@ from jagged._routing import implements, name_of, unsupported
 from jagged._rules import views
 from jagged._rules.rows import plan_picks, runs_back
 from jagged._rules.structure import ALL, host_offsets, lengths_to_measure, measured_layout, require_lengths, window
-from jagged._tensor import JaggedTensor, is_recorded, unwrap, wrap
+from jagged._tensor import JaggedTensor
 from jagged._unreachable import Unreachable
 
 Bound = torch.Tensor | int | None

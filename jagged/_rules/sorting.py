@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from jagged._bridge import unwrap, wrap
 from jagged._routing import implements, name_of, unsupported
 from jagged._rules.axes import DimArgument, axis_name, one_operand
 from jagged._rules.structure import for_each_token, implements_on_rows, require_lengths
-from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged._tensor import JaggedTensor
 from jagged_kernels.twins.tokens import per_token
 
 

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from jagged import _compiler, _layout, _offsets, _torch
+from jagged._bridge import unwrap
 from jagged._layout import Layout
 from jagged._ops import padding
 from jagged._ops.indices import inverse_offsets
 from jagged._ops.runs import Runs
 from jagged._routing import Builtin, Rule, implements
 from jagged._rules.axes import DimArgument, in_place
-from jagged._tensor import JaggedTensor, unwrap
+from jagged._tensor import JaggedTensor
 
 ALL = slice(None)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from jagged import _pairs_values
+from jagged._bridge import unwrap, wrap
 from jagged._layout import Layout, larger
 from jagged._ops import padding
 from jagged._ops.library import ragged
@@ -13,7 +14,7 @@ from jagged._ops.reduce import reduce
 from jagged._ops.rows import Rows
 from jagged._pairs import PairLayout, pair_layout, wrap_pairs
 from jagged._routing import name_of, unsupported
-from jagged._tensor import JaggedTensor, unwrap, wrap
+from jagged._tensor import JaggedTensor
 from jagged._wrapper import Wrapper
 from jagged_kernels.operands import Ragged
 

@@ -15,6 +15,7 @@ import torch
 
 from jagged import _offsets, _shortcut, _torch
 from jagged._arguments import one_list, positive_dim
+from jagged._bridge import borrow, borrow_alias, build, is_recorded, unwrap, view_with_shortcut
 from jagged._calls import pass_through
 from jagged._folded import fold
 from jagged._layout import STANDARD_AXES, Layout, contiguous_strides, resolve_sizes
@@ -23,15 +24,7 @@ from jagged._routing import Builtin, front_rules, implements, name_of, serves_sh
 from jagged._rules.axes import axis_name
 from jagged._rules.rows import row_of, rows_of
 from jagged._rules.structure import derived_layout, require_lengths
-from jagged._tensor import (
-    JaggedTensor,
-    borrow,
-    borrow_alias,
-    build,
-    is_recorded,
-    unwrap,
-    view_with_shortcut,
-)
+from jagged._tensor import JaggedTensor
 
 view_rule = functools.partial(implements, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
 front_rule = functools.partial(implements, dispatch=False)

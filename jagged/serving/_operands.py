@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from jagged import _compiler, _offsets, _torch
+from jagged._bridge import unwrap, wrap_result
 from jagged._edits import mutate
 from jagged._layout import STANDARD_AXES
 from jagged._ops.library import needs_history
-from jagged._tensor import JaggedTensor, unwrap, wrap_result
+from jagged._tensor import JaggedTensor
 from jagged._wrapper import Wrapper
 
 Function = Callable[..., Any]

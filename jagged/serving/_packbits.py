@@ -4,8 +4,9 @@ import torch
 
 from jagged import _layout, _torch
 from jagged._arguments import require_same_device
+from jagged._bridge import build
 from jagged._ops.serving.packbits import pack, pack_segments
-from jagged._tensor import JaggedTensor, build
+from jagged._tensor import JaggedTensor
 from jagged.serving._checks import count_segments
 from jagged.serving._operands import dense, entry, values_of
 
