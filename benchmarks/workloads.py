@@ -33,6 +33,9 @@ WORKLOADS = {
     "width-100": Workload(4096, lambda r, _: r.randint(0, 150), 151, 100, torch.bfloat16),
     "width-3": Workload(131072, lambda r, _: min(255, int(r.expovariate(1 / 50))), 255, 3, torch.bfloat16),
     "giant": Workload(32, lambda r, row: 400_000 if row == 7 else r.randint(0, 8), 400_000, 64, torch.bfloat16),
+    "width-1000": Workload(1024, lambda r, _: r.randint(0, 120), 120, 1000, torch.bfloat16),
+    "empty": Workload(65536, lambda r, _: r.randint(1, 128) if r.random() < 0.05 else 0, 128, 128, torch.bfloat16),
+    "many": Workload(10240, lambda r, _: 78 + r.randint(-26, 27), 260, 256, torch.float16),
 }
 
 
