@@ -11,6 +11,7 @@ from jagged._arguments import one_list, positive_dim
 from jagged._layout import contiguous_strides, resolve_sizes
 from jagged._pairs import PairLayout, PairTensor, implements_on_pairs, unsupported_on_pairs
 from jagged._routing import Builtin, name_of
+from jagged._rules import reshaping
 from jagged._rules import views as one_axis
 from jagged._rules.structure import missing_row, require_readable
 from jagged._tensor import JaggedTensor
@@ -32,7 +33,7 @@ front_rule("split", "split_with_sizes", "chunk", "tensor_split")(one_axis.split_
 def squeeze_features(func: Any, x: PairTensor, *listed: Any, **named: Any) -> torch.Tensor:
     """The batch and ragged axes go only if they are named."""
     given = one_list(*listed, *named.values()) if listed or named else None
-    dims = [dim for dim in one_axis._squeezed_dims(x, given) if given is not None or dim not in x._layout.axes]
+    dims = [dim for dim in one_axis.squeezed_dims(x, given) if given is not None or dim not in x._layout.axes]
     if not any(dim in x._layout.axes for dim in dims):
         return torch.ops.aten.squeeze.dims(x, dims)
     with _torch.torch_function_on():
@@ -40,7 +41,7 @@ def squeeze_features(func: Any, x: PairTensor, *listed: Any, **named: Any) -> to
 
 
 def _reshaped(func: Any, x: PairTensor, shape: Sequence[int]) -> tuple[PairLayout, Sequence[int]]:
-    if (reshaped := one_axis._reshaped(x, shape)) is not None:
+    if (reshaped := reshaping.regrouped(x, shape)) is not None:
         return cast(Any, reshaped)
     old = x.shape
     if resolve_sizes(shape, x.numel()) is None:
@@ -53,7 +54,7 @@ def _reshaped(func: Any, x: PairTensor, shape: Sequence[int]) -> tuple[PairLayou
 @view_rule("view", "_unsafe_view", "_reshape_alias")
 def view(func: Any, x: PairTensor, shape: Any, strides: Any = None) -> torch.Tensor:
     if isinstance(shape, torch.dtype):
-        return one_axis.view(func, x, shape)
+        return reshaping.view(func, x, shape)
     layout, features = _reshaped(func, x, shape)
     values = x._values.view(layout.count, *features)
     strides = contiguous_strides(layout.shape(features)) if x.is_contiguous() else None
@@ -69,8 +70,8 @@ def reshape(func: Any, x: PairTensor, *listed: Any, **named: Any) -> torch.Tenso
         raise ValueError(f"{name_of(func)}: only one size can be -1, but the shape is {list(shape)}")
     layout, features = _reshaped(func, x, shape)
     copy = name_of(func) == "reshape"
-    if one_axis.has_unit_axis(x):
-        return one_axis.reshape_features(x, layout.axes, features, copy)
+    if reshaping.has_unit_axis(x):
+        return reshaping.reshape_features(x, layout.axes, features, copy)
     return x.reshape(layout.shape(features)) if copy else x.view(layout.shape(features))
 
 

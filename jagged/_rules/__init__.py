@@ -23,6 +23,7 @@ from jagged._rules import (  # noqa: F401
     rearranging,
     recurrent,
     reductions,
+    reshaping,
     rows,
     scans,
     slicing,
