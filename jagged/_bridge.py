@@ -74,10 +74,26 @@ def wrap_result(values: torch.Tensor, layout: Layout) -> JaggedTensor:
     return x
 
 
-def view_with_shortcut(x: JaggedTensor, values: torch.Tensor, layout: Layout, *call: Any) -> JaggedTensor:
-    """The view of `x` that `call`, a method and its arguments, makes. `values` are that view of `x`'s shortcut."""
-    view = _apply_view(values, layout, (x, *call))
-    _torch.allow_edits_like(view, x)
+def viewable_values(x: JaggedTensor) -> torch.Tensor | None:
+    """The values to take a view of for `direct_view`, or None if a view of `x` must go through dispatch."""
+    if x._origin is not None or type(x._values) is not torch.Tensor or type(x._layout) is not Layout:
+        return None
+    if x.requires_grad:
+        return _shortcut.take(x)
+    return None if torch.compiler.is_dynamo_compiling() else x._values
+
+
+def direct_view(values: torch.Tensor, layout: Layout, *call: Any, editable: bool = True) -> JaggedTensor:
+    """The view that `call` makes: a tensor, a method and its arguments. `values` are that view of `viewable_values`."""
+    if not values.requires_grad:
+        view = _torch.view_without_dispatch(*call)
+        view._values, view._layout = values, layout
+        if not editable:
+            _torch.ban_edits(view)
+        return view
+    view = _apply_view(values, layout, call)
+    if editable:
+        _torch.allow_edits_like(view, call[0])
     _shortcut.offer(view, values)
     return view
 

@@ -20,6 +20,10 @@ RESULTS = {
     "view": lambda x: x.sin().view(2, 3, 2, 2),
     "transpose": lambda x: x.sin().view(2, 3, 2, 2).transpose(1, 2),
     "piece": lambda x: x.sin().chunk(2, 2)[1],
+    "index": lambda x: x.sin()[None, ..., 1:3],
+    "expansion": lambda x: x.sin().unsqueeze(2).expand(-1, -1, 2, -1),
+    "copy": lambda x: x.sin().clone(),
+    "along features": lambda x: x.cumsum(2),
 }
 results = pytest.mark.parametrize("make", RESULTS.values(), ids=RESULTS)
 moments = pytest.mark.parametrize("late", [False, True], ids=["before its use", "after its use"])
@@ -71,6 +75,14 @@ def test_a_chain_of_operators_has_no_crossings():
     h = h.split(2, 2)[0].view(2, 5, 2, 1).transpose(1, 2).permute(0, 2, 1, 3).reshape(2, 5, 2)
     assert python_nodes((h * 2).sum().grad_fn) == []
     assert python_nodes(Triple.apply(h).sum().grad_fn) == ["_UnwrapBackward", "TripleBackward", "_ViewBackward"]
+
+
+def test_nor_have_the_usual_blocks_of_a_language_model():
+    x = jagged.from_lengths(randn(6, 4, requires_grad=True), [5, 1]) + 1
+    h = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).to(x.device, x.dtype)(x)
+    h = (h.float() * h.float().square().mean(-1, keepdim=True).rsqrt()).to(x.dtype).unflatten(2, (2, 2))
+    h = torch.cat([-h[..., 1:], h[..., :1]], -1).flatten(2).softmax(1)
+    assert {*python_nodes(h.sum().grad_fn)} == {"_AttentionBackward", "_CatBackward", "_SoftmaxBackward"}
 
 
 @results
@@ -133,12 +145,35 @@ def test_tools_that_work_on_nodes(make, late):
     assert_as_dense(program)
 
 
+VIEWS = {
+    "heads": lambda x: x.view(2, 3, 2, 2).transpose(1, 2),
+    "index": lambda x: x[:, None, :, 1::2],
+    "column": lambda x: x.unsqueeze(0).permute(3, 2, 0, 1)[2],
+    "regrouped": lambda x: x.unflatten(2, (2, 2)).permute(2, 3, 0, 1).flatten(0, 1),
+}
+views = pytest.mark.parametrize("take", VIEWS.values(), ids=VIEWS)
+
+
+@views
+@pytest.mark.parametrize("edited", ["base", "view"])
+def test_a_view_without_history_gains_that_of_an_edit(take, edited):
+    def program(x):
+        base = x.detach() + 1
+        view = take(base)
+        base.mul_(x) if edited == "base" else view.mul_(take(x))
+        (use(base) + use(view.cos())).backward()
+        return base, view
+
+    assert_as_dense(program)
+
+
+@views
 @pytest.mark.parametrize("edited", ["base", "view"])
 @pytest.mark.parametrize("recorded", [True, False])
-def test_edits_pass_through_views(edited, recorded):
+def test_edits_pass_through_views(take, edited, recorded):
     def program(x):
         base = x + 1
-        view = base.view(2, 3, 2, 2).transpose(1, 2)
+        view = take(base)
         before = (view + 1).square().sum()
         with torch.set_grad_enabled(recorded):
             (base if edited == "base" else view).mul_(3)
@@ -146,6 +181,12 @@ def test_edits_pass_through_views(edited, recorded):
         return base, view
 
     assert_as_dense(program)
+
+
+def test_a_piece_without_history_refuses_an_edit_with_some():
+    piece = jagged.from_lengths(randn(6, 4), [5, 1]).chunk(2, 2)[0]
+    with pytest.raises(RuntimeError, match="inplace"):
+        piece.mul_(randn(2, requires_grad=True))
 
 
 def test_a_view_of_a_piece_refuses_edits():

@@ -63,11 +63,9 @@ def view(func: Any, x: PairTensor, shape: Any, strides: Any = None) -> torch.Ten
 
 @front_rule("view", "reshape")
 def reshape(func: Any, x: PairTensor, *listed: Any, **named: Any) -> torch.Tensor:
-    shape = one_list(*listed, *named.values())
+    shape = reshaping.given_shape(func, *listed, *named.values())
     if shape and isinstance(shape[0], torch.dtype):
         return torch.ops.aten.view.dtype(x, *shape)
-    if shape.count(-1) > 1:
-        raise ValueError(f"{name_of(func)}: only one size can be -1, but the shape is {list(shape)}")
     layout, features = _reshaped(func, x, shape)
     copy = name_of(func) == "reshape"
     if reshaping.has_unit_axis(x):

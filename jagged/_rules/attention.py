@@ -186,7 +186,7 @@ def _fused(func: Any, shapes: Shapes, operands: Sequence[Any], mask: Any, weight
     out = fused.attention(q, _with_heads(k, shared), _with_heads(v, shared), setup)
     if shapes.queries is None:
         return queries.layout.restore(out.view(shapes.rows, query.size(-2), *heads, out.size(2)))
-    return wrap(out if len(heads) == 1 else out.view(out.size(0), *heads, out.size(2)), queries.layout)
+    return wrap_result(out if len(heads) == 1 else out.view(out.size(0), *heads, out.size(2)), queries.layout)
 
 
 def _with_heads(values: torch.Tensor, heads: list[int]) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from jagged import _compiler, _pairs_routing
-from jagged._bridge import unwrap, wrap
+from jagged._bridge import unwrap, wrap, wrap_result
 from jagged._layout import Layout, larger
 from jagged._ops import padding
 from jagged._routing import name_of, unsupported
@@ -145,9 +145,9 @@ def require_only_first(func: Any, x: Any, args: Sequence[Any], kwargs: dict[str,
 
 
 def wrap_all(result: Any, layout: Layout) -> Any:
-    """Wrap a tensor, or each tensor of a tuple of any kind."""
+    """Wrap what an operator returned: a new tensor, or a tuple of any kind."""
     if isinstance(result, torch.Tensor):
-        return wrap(result, layout)
+        return wrap_result(result, layout) if type(layout) is Layout else wrap(result, layout)
     if result is NotImplemented:  # Python's way to decline an operand, as in `x == None`
         return result
     return type(result)([wrap(item, layout) for item in result])

@@ -9,7 +9,7 @@ import torch
 
 from jagged import _offsets
 from jagged._arguments import positive_dim, require_same_device
-from jagged._bridge import unwrap, wrap
+from jagged._bridge import unwrap, wrap_result
 from jagged._layout import Layout, larger
 from jagged._ops import cat as kernels
 from jagged._ops.indices import uniform_offsets
@@ -52,21 +52,23 @@ def _alike(tensors: Sequence[torch.Tensor], x: JaggedTensor, dim: int) -> list[t
 def _cat_features(func: Any, tensors: list[torch.Tensor], x: JaggedTensor, dim: int) -> JaggedTensor:
     layout, parts = align(func, tensors)
     rank = x.dim()
-    return wrap(kernels.cat([per_value(part, x, rank) for part in parts], layout.values_dim(dim)), layout)
+    return wrap_result(kernels.cat([per_value(part, x, rank) for part in parts], layout.values_dim(dim)), layout)
 
 
 def _cat_ragged(tensors: list[torch.Tensor], x: JaggedTensor) -> JaggedTensor:
     parts, offsets, dtype = _as_rows(tensors, x)
     bound = sum([tensor.shape[x._layout.axes[1]] for tensor in tensors])
     layout = Layout(_offsets.derive(_add_offsets, offsets, dtype), x._layout.rows, bound, x._layout.axes)
-    return wrap(kernels.cat_rows(parts, offsets), layout)
+    return wrap_result(kernels.cat_rows(parts, offsets), layout)
 
 
 def _cat_batch(tensors: list[torch.Tensor], x: JaggedTensor) -> JaggedTensor:
     parts, offsets, dtype = _as_rows(tensors, x)
     rows, bounds = ([tensor.shape[axis] for tensor in tensors] for axis in x._layout.axes)
     appended = _offsets.derive(functools.partial(_append_offsets, [part.shape[0] for part in parts]), offsets, dtype)
-    return wrap(kernels.cat(parts, 0), Layout(appended, sum(rows), functools.reduce(larger, bounds), x._layout.axes))
+    return wrap_result(
+        kernels.cat(parts, 0), Layout(appended, sum(rows), functools.reduce(larger, bounds), x._layout.axes)
+    )
 
 
 def _as_rows(

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from jagged import _offsets, _torch
-from jagged._bridge import build, make_current, unwrap, wrap
-from jagged._layout import Layout, contiguous_strides
-from jagged._routing import Builtin, implements, unsupported
+from jagged._bridge import build, is_recorded, make_current, unwrap, viewable_values, wrap, wrap_result
+from jagged._layout import STANDARD_AXES, Layout, contiguous_strides
+from jagged._routing import Builtin, implements, serves_shortcut, unsupported
 from jagged._tensor import JaggedTensor
 
 dispatch_rule = functools.partial(implements, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
@@ -53,6 +53,20 @@ dispatch_rule(
     *(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
     derivative=Builtin.ABSENT,
 )(copy)
+
+
+@serves_shortcut("to", "clone", "float", "double", "half", "bfloat16")
+def copy_with_shortcut(func: Any, x: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A copy that changes at most the dtype, as mixed-precision models make around every norm."""
+    is_cast = type(x) is JaggedTensor and all(isinstance(option, torch.dtype) for option in (*args, *kwargs.values()))
+    values = viewable_values(x) if is_cast and is_recorded(x) and x._layout.axes == STANDARD_AXES else None
+    if values is None:
+        return func(x, *args, **kwargs)
+    result = func(values, *args, **kwargs)
+    if result is values:
+        return x
+    make_current(x)
+    return wrap_result(result, x._layout)
 
 
 @implements("contiguous", dispatch=False)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from jagged._arguments import positive_dim
-from jagged._bridge import unwrap, wrap, wrap_result
+from jagged._bridge import unwrap, wrap
 from jagged._routing import implements, unsupported
 from jagged._rules.axes import DimArgument, implements_along, one_operand, several_operands
 from jagged._rules.broadcasting import align, require_only_first, wrap_all
@@ -31,18 +31,12 @@ def trailing_features(x: JaggedTensor) -> int:
     return x._values.dim() - max(x._layout.axes)
 
 
-def _on_last_axes(count: int, func: Any, x: JaggedTensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def last_axes(count: int, func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     """An operator that reads the last `count` axes, and may replace them."""
     require_only_first(func, x, args, kwargs)
-    layout = x._layout
     if count > trailing_features(x):
         raise unsupported(func, "when the last axes, on which it acts, include the batch or the ragged axis")
-    result = func(unwrap(x), *args, **kwargs)
-    return wrap_result(result, layout) if type(result) is torch.Tensor else wrap_all(result, layout)
-
-
-def last_axes(count: int, func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
-    return _on_last_axes(count, func, x, args, kwargs)
+    return wrap_all(func(unwrap(x), *args, **kwargs), x._layout)
 
 
 for _count, _names in ((0, "one_hot bucketize isin"), (2, "tril triu")):

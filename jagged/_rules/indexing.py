@@ -21,6 +21,7 @@ from jagged._rules.rows import in_logical_order, pick_rows, row_of, span_of
 from jagged._rules.selection import AxisIndex, Selection, assign, of_tokens, select
 from jagged._rules.slicing import checked_slice, is_whole, linked_rows, slice_axis
 from jagged._rules.structure import ALL, implements_on_rows
+from jagged._rules.views import index_features
 from jagged._tensor import JaggedTensor
 
 _INDEX_DTYPES = (torch.int64, torch.int32)
@@ -110,7 +111,8 @@ def _apply_views(func: Any, x: torch.Tensor, entries: list[tuple[int, Any]]) -> 
             basic.append(entry)
             left += [] if _is_integer(entry) else [None]
     changes_features = any(entry is not ALL for entry in basic)
-    view = x[tuple(basic)] if changes_features or not (masks or any(item is not None for item in left)) else x
+    takes_view = changes_features or not (masks or any(item is not None for item in left))
+    view = index_features(x, basic) if takes_view else x
     for start, mask in masks.items():
         mask = fitted_mask(func, view, mask, start)
         if isinstance(mask, JaggedTensor):

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from jagged import _offsets, _torch
-from jagged._bridge import is_recorded, unwrap, wrap
+from jagged._bridge import is_recorded, unwrap, wrap, wrap_result
 from jagged._pairs import PairTensor, values_in, wrap_pairs
 from jagged._routing import front_rules, implements, unsupported
 from jagged._rules.attention import HEADS_FIRST
@@ -135,12 +135,12 @@ def _heads(x: torch.Tensor, weight: torch.Tensor, bias: Any, count: int, heads: 
     if not isinstance(x, JaggedTensor):
         return list(F.linear(x, weight, bias).unflatten(2, split).permute(2, 1, 3, 0, 4).unbind())
     layout = x._layout.moved(*HEADS_FIRST)
-    return [wrap(part, layout) for part in F.linear(unwrap(x), weight, bias).unflatten(1, split).unbind(1)]
+    return [wrap_result(part, layout) for part in F.linear(unwrap(x), weight, bias).unflatten(1, split).unbind(1)]
 
 
 def _project_out(mixed: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     if isinstance(mixed, JaggedTensor):
-        return wrap(F.linear(unwrap(mixed).flatten(1), weight, bias), mixed._layout.moved(*_TOKENS_FIRST))
+        return wrap_result(F.linear(unwrap(mixed).flatten(1), weight, bias), mixed._layout.moved(*_TOKENS_FIRST))
     return F.linear(mixed.permute(2, 0, 1, 3).flatten(2), weight, bias)
 
 

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from jagged import _shortcut
 from jagged._arguments import one_list, positive_dim
-from jagged._bridge import borrow, is_recorded, unwrap, view_with_shortcut
+from jagged._bridge import borrow, direct_view, is_recorded, unwrap, viewable_values
 from jagged._calls import pass_through
 from jagged._folded import fold
 from jagged._layout import STANDARD_AXES, Layout, contiguous_strides, resolve_sizes
@@ -120,14 +119,31 @@ def view(func: Any, x: JaggedTensor, shape: Any, strides: Any = None) -> torch.T
     raise _cannot_reshape(func, x, shape)
 
 
+def _view_directly(
+    x: JaggedTensor, layout: Layout, features: Sequence[int], shape: Sequence[int]
+) -> JaggedTensor | None:
+    if (values := viewable_values(x)) is None:
+        return None
+    try:
+        return direct_view(values.view(values.size(0), *features), layout, x, torch.Tensor.view, *shape)
+    except RuntimeError:  # the strides allow no view, or there are no elements to infer a size from
+        return None
+
+
+def given_shape(func: Any, *arguments: Any) -> list[Any]:
+    """The sizes that `view` or `reshape` was given, or else its one dtype."""
+    shape = one_list(*arguments)
+    if shape.count(-1) > 1:
+        raise ValueError(f"{name_of(func)}: only one size can be -1, but the shape is {shape}")
+    return shape
+
+
 @front_rule("view", "reshape")
 def reshape(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Tensor:
     """Folding is taken here, since its result is shorter than the built-in derivative expects."""
-    shape = one_list(*listed, *named.values())
+    shape = given_shape(func, *listed, *named.values())
     if shape and isinstance(shape[0], torch.dtype):
         return torch.ops.aten.view.dtype(x, *shape)
-    if shape.count(-1) > 1:
-        raise ValueError(f"{name_of(func)}: only one size can be -1, but the shape is {list(shape)}")
     reshaped, copy = regrouped(x, shape), name_of(func) == "reshape"
     may_fold = reshaped is None or (shape[0] == -1 and len(shape) < x.dim())
     if may_fold and (folded := _folded(x, x.values(), shape, copy)) is not None:
@@ -137,12 +153,9 @@ def reshape(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Ten
             return lengthened
         raise _cannot_reshape(func, x, shape)
     layout, features = reshaped
+    if (direct := _view_directly(x, layout, features, shape)) is not None:
+        return direct
     shape = layout.arrange(layout.rows, layout.max_len, features)
-    if x._origin is None and (values := _shortcut.take(x)) is not None:
-        try:
-            return view_with_shortcut(x, values.view(values.size(0), *features), layout, torch.Tensor.view, shape)
-        except RuntimeError:  # the strides allow no view
-            pass
     if x._layout.axes != STANDARD_AXES and is_recorded(x) and has_unit_axis(x):
         return reshape_features(x, layout.axes, features, copy)
     return x.reshape(shape) if copy else x.view(shape)
@@ -152,9 +165,13 @@ def reshape(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Ten
 def flatten(func: Any, x: JaggedTensor, start_dim: int = 0, end_dim: int = -1) -> torch.Tensor:
     start, end = (positive_dim(dim, x.dim(), "flatten") for dim in (start_dim, end_dim))
     merged = [axis for axis in x._layout.axes if start <= axis <= end]
-    if start >= end or not merged:
+    if start >= end:
         return x.flatten(start, end)
     shape = [*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :]]
+    if not merged:
+        layout = x._layout.removing(range(start, end))
+        direct = _view_directly(x, layout, layout.features(shape), shape)
+        return x.flatten(start, end) if direct is None else direct
     if len(merged) == 2 and start == 0:
         if (folded := _folded(x, x.values(), shape, copy=True)) is not None:
             return folded
@@ -170,10 +187,13 @@ def flatten(func: Any, x: JaggedTensor, start_dim: int = 0, end_dim: int = -1) -
 def unflatten(func: Any, x: JaggedTensor, dim: int, sizes: Sequence[int]) -> torch.Tensor:
     """`dim` says where the new axes go, which a view would have to guess beside an axis of size 1."""
     layout, dim = x._layout, positive_dim(dim, x.dim(), "unflatten")
-    if dim in layout.axes or dim > max(layout.axes) or not has_unit_axis(x):
-        return pass_through(func, (x, dim, sizes), {}, unsupported if type(layout) is Layout else unsupported_on_pairs)
-    features = x._values.unflatten(layout.values_dim(dim), sizes).shape[1:]
-    return reshape_features(x, layout.inserting(dim, len(sizes) - 1).axes, features, copy=False)
+    if dim not in layout.axes:
+        values_dim, split = layout.values_dim(dim), layout.inserting(dim, len(sizes) - 1)
+        if dim < max(layout.axes) and has_unit_axis(x):
+            return reshape_features(x, split.axes, x._values.unflatten(values_dim, sizes).shape[1:], copy=False)
+        if (values := viewable_values(x)) is not None:
+            return direct_view(values.unflatten(values_dim, sizes), split, x, func, dim, sizes)
+    return pass_through(func, (x, dim, sizes), {}, unsupported if type(layout) is Layout else unsupported_on_pairs)
 
 
 @front_rule("view_as", "reshape_as")

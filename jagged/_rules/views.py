@@ -1,19 +1,21 @@
 """Views. None copies; a transpose moves only the logical position of an axis.
 
-A view with one output goes through dispatch, so that autograd knows it for a view of the wrapper and follows
-in-place edits through it. A view whose built-in derivative would allocate a padded tensor is taken at the front.
+A view with one output has a rule in dispatch, so that autograd knows it for a view of the wrapper and can replay it
+after an in-place edit. The common ones are also made directly at the front, which is faster and keeps the shortcut.
+A view whose built-in derivative would allocate a padded tensor is always taken there.
 The rules that touch only feature axes serve two ragged axes too: see `_pair_rules/views.py`.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from jagged import _offsets, _shortcut, _torch
+from jagged import _offsets, _torch
 from jagged._arguments import one_list, positive_dim
-from jagged._bridge import borrow_alias, build, is_recorded, unwrap, view_with_shortcut
+from jagged._bridge import borrow_alias, build, direct_view, is_recorded, unwrap, viewable_values
 from jagged._layout import Layout
 from jagged._pairs_routing import unsupported_on_pairs
 from jagged._routing import Builtin, front_rules, implements, name_of, serves_shortcut, unsupported
@@ -24,6 +26,10 @@ from jagged._tensor import JaggedTensor
 
 view_rule = functools.partial(implements, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
 front_rule = functools.partial(implements, dispatch=False)
+
+_Parts = tuple[torch.Tensor, Layout, Sequence[int] | None]  # of a view: its values, its layout, and any strides
+_Plan = Callable[..., _Parts]
+_ADJOINING_SPLITS = frozenset({torch.split, torch.chunk, torch.Tensor.split, torch.Tensor.chunk})
 
 
 def view_of(
@@ -37,6 +43,26 @@ def view_of(
     if x._origin is not None:
         view._origin = x._origin
     return view
+
+
+def on_both_routes(*names: str) -> Callable[[_Plan], _Plan]:
+    """Register a view, given as a function of `(func, x, values, *arguments)` that views these values of `x`."""
+
+    def register(plan: _Plan) -> _Plan:
+        @view_rule(*names)
+        def in_dispatch(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
+            return view_of(x, *plan(func, x, x._values, *args, **kwargs))
+
+        @serves_shortcut(*names)
+        def directly(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
+            if kwargs or (values := viewable_values(x)) is None:
+                return func(x, *args, **kwargs)
+            viewed, layout, _ = plan(func, x, values, *args)
+            return direct_view(values[...] if viewed is values else viewed, layout, x, func, *args)
+
+        return plan
+
+    return register
 
 
 def feature_dim(func: Any, x: JaggedTensor, dim: int) -> tuple[int, int]:
@@ -71,54 +97,45 @@ def reinterpret(func: Any, x: JaggedTensor) -> JaggedTensor:
     return view_of(x, func(x._values))
 
 
-def _order(func: Any, rank: int, *args: Any, **kwargs: Any) -> tuple[int, ...]:
-    """The old position of each axis after a transpose or a permute."""
-    if (name := name_of(func)) == "permute":
-        dims = one_list(*args, *kwargs.values())
+class _Reordering(NamedTuple):
+    order: tuple[int, ...]  # the old position of each axis
+    axes: tuple[int, ...]  # where the batch and ragged axes go
+    values_order: tuple[int, ...] | None  # None if the values' axes stay
+
+
+@functools.lru_cache(maxsize=256)
+def _reordering(name: str, rank: int, axes: tuple[int, ...], *dims: int) -> _Reordering:
+    if name == "permute":
         order = [positive_dim(dim, rank, name) for dim in dims]
         if sorted(order) != list(range(rank)):
-            raise ValueError(f"permute: {dims} must name each of the {rank} axes once")
+            raise ValueError(f"permute: {list(dims)} must name each of the {rank} axes once")
     else:
         if name == "t" and rank != 2:
             raise ValueError(f"t: expected 2 axes, but there are {rank}; use transpose")
-        first, second = (0, 1) if name == "t" else (*args, *kwargs.values())
-        order, first, second = list(range(rank)), positive_dim(first, rank, name), positive_dim(second, rank, name)
+        first, second = (0, 1) if name == "t" else (positive_dim(dim, rank, name) for dim in dims)
+        order = list(range(rank))
         order[first], order[second] = second, first
-    return tuple(order)
-
-
-@functools.cache
-def _reordered(axes: tuple[int, ...], order: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Where the batch and ragged axes go, and the order of the values' axes."""
     features = [dim for dim in order if dim not in axes]
-    return tuple(map(order.index, axes)), (0, *(sorted(features).index(dim) + 1 for dim in features))
+    kept = sorted(features)
+    values_order = None if features == kept else (0, *(kept.index(dim) + 1 for dim in features))
+    return _Reordering(tuple(order), tuple(map(order.index, axes)), values_order)
 
 
-@view_rule("permute", "transpose", "t")
-def permute(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
-    layout, strides = x._layout, x.stride()
-    order = _order(func, len(strides), *args, **kwargs)
-    axes, values_order = _reordered(layout.axes, order)
+@on_both_routes("permute", "transpose", "t")
+def permute(func: Any, x: JaggedTensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> _Parts:
+    layout, strides, dims = x._layout, x.stride(), map(operator.index, one_list(*args, *kwargs.values()))
+    order, axes, values_order = _reordering(name_of(func), len(strides), layout.axes, *dims)
     # The compiler keeps a permutation that moves nothing, and then cannot cancel the views on either side of it.
-    values = x._values if values_order == tuple(range(len(values_order))) else x._values.permute(values_order)
-    return view_of(x, values, layout.moved(*axes), [strides[dim] for dim in order])
+    values = values if values_order is None else values.permute(values_order)
+    return values, layout.moved(*axes), [strides[dim] for dim in order]
 
 
-@serves_shortcut("permute", "transpose")
-def permute_with_shortcut(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
-    if x._origin is not None or (values := _shortcut.take(x)) is None:
-        return func(x, *args, **kwargs)
-    order = _order(func, values.dim() + 1, *args, **kwargs)
-    axes, values_order = _reordered(x._layout.axes, order)
-    return view_with_shortcut(x, values.permute(values_order), x._layout.moved(*axes), torch.Tensor.permute, order)
-
-
-@view_rule("unsqueeze")
-def unsqueeze(func: Any, x: JaggedTensor, dim: int) -> JaggedTensor:
+@on_both_routes("unsqueeze")
+def unsqueeze(func: Any, x: JaggedTensor, values: torch.Tensor, dim: int) -> _Parts:
     dim = positive_dim(dim, x.dim() + 1, "unsqueeze")
     layout, strides = x._layout.inserting(dim), list(x.stride())
     strides.insert(dim, x.size(dim) * strides[dim] if dim < x.dim() else 1)
-    return view_of(x, x._values.unsqueeze(layout.values_dim(dim)), layout, strides)
+    return values.unsqueeze(layout.values_dim(dim)), layout, strides
 
 
 def squeezed_dims(x: JaggedTensor, dim: int | Sequence[int] | None) -> list[int]:
@@ -150,15 +167,31 @@ def squeeze_features(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> 
     return column.squeeze(batch - (ragged < batch)) if drops_batch else column
 
 
-@view_rule("expand")
-def expand(func: Any, x: JaggedTensor, size: Sequence[int], implicit: bool = False) -> JaggedTensor:
+@on_both_routes("expand")
+def expand(func: Any, x: JaggedTensor, values: torch.Tensor, *listed: Any, implicit: bool = False) -> _Parts:
+    size = one_list(*listed)
     extra = len(size) - x.dim()
     layout = x._layout.inserting(0, extra)
     if extra < 0 or any(size[axis] not in (-1, x.size(axis - extra)) for axis in layout.axes):
-        raise ValueError(f"expand: {list(x.shape)} cannot become {list(size)}; only feature axes broadcast")
-    values = x._values[(slice(None), *[None] * extra)].expand(-1, *layout.features(size))
-    same = values.shape == x._values.shape
-    return view_of(x, values, layout, x.stride() if same else None)
+        raise ValueError(f"expand: {list(x.shape)} cannot become {size}; only feature axes broadcast")
+    expanded = values[(slice(None), *[None] * extra)].expand(-1, *layout.features(size))
+    return expanded, layout, x.stride() if expanded.shape == values.shape else None
+
+
+def index_features(x: torch.Tensor, index: Sequence[int | slice | None]) -> torch.Tensor:
+    """`x[index]`, for an index that names every axis, and takes the whole of the batch and ragged axes."""
+    if type(x) is not JaggedTensor or (values := viewable_values(x)) is None:
+        return x[tuple(index)]
+    layout, within, places, old, new = x._layout, [], {}, 0, 0
+    for entry in index:
+        if entry is not None and old in layout.axes:
+            places[old] = new
+        else:
+            within.append(entry)
+        old += entry is not None
+        new += entry is None or isinstance(entry, slice)
+    layout = layout.moved(*map(places.__getitem__, layout.axes))
+    return direct_view(values[(slice(None), *within)], layout, x, operator.getitem, tuple(index))
 
 
 @view_rule("slice")
@@ -205,8 +238,17 @@ def pieces_of(x: JaggedTensor, values: Sequence[torch.Tensor], layout: Layout) -
 def split_features(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     """At the front because an unused piece would get a padded gradient of zeros."""
     dim = args[1] if len(args) > 1 else kwargs.pop("dim", 0)
-    pieces = func(unwrap(x), *args[:1], **kwargs, dim=feature_dim(func, x, dim)[1])
-    return type(pieces)(pieces_of(x, pieces, x._layout))
+    (dim, values_dim), layout = feature_dim(func, x, dim), x._layout
+    values = viewable_values(x) if func in _ADJOINING_SPLITS else None
+    if values is None:
+        pieces = func(unwrap(x), *args[:1], **kwargs, dim=values_dim)
+        return type(pieces)(pieces_of(x, pieces, layout))
+    views, start = [], 0
+    for piece in func(values, *args[:1], **kwargs, dim=values_dim):
+        size = piece.size(values_dim)
+        views.append(direct_view(piece, layout, x, torch.Tensor.narrow, dim, start, size, editable=False))
+        start += size
+    return tuple(views)
 
 
 @implements("unbind")

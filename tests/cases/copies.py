@@ -20,6 +20,7 @@ CASES = [
         xt.unflatten(1, (1, 2, 3)).clone(memory_format=torch.channels_last_3d).flatten(1, 2)
         torch.full_like(x, 2.0), torch.rand_like(x) < 1, torch.randn_like(x) < inf, torch.randint_like(ids, 7, 8)
     """),
+    Case("x.detach().half(), x.detach().bfloat16()"),
     Case("torch.cat([x, z, y])", "[*x, *z, *y]"),
     Case("torch.cat([c, x])", "[*c, *x]"),
     *each("x.new_zeros(2), x.new_ones(2), x.new_full((2,), 3.0), x.new_empty(2).fill_(4.0)", joined=True),
