@@ -25,11 +25,16 @@ def mutate_values(x: JaggedTensor, edit: Callable[[torch.Tensor], object], opera
     require_editable(x)
     values = cross(x)
     edit(values)
+    rebase(_Rebase, x, values)
+    return x
+
+
+def rebase(function: type[Function], x: JaggedTensor, *sources: torch.Tensor) -> None:
+    """Give `x` another history, through a Function that marks it dirty."""
     retained = _torch.stored_grad(x) if x.retains_grad else None
-    _Rebase.apply(x, values)
+    function.apply(x, *sources)
     if retained is not None:  # which torch drops after a Function's edit, but not after an operator's
         x.grad = retained
-    return x
 
 
 def is_editable(x: JaggedTensor) -> bool:

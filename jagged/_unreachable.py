@@ -24,5 +24,8 @@ class Unreachable(NamedTuple):
             "clone() it first, or assign to the base"
         )
 
+    def require_passable(self, *arguments: Any) -> None:
+        self.edit(*arguments)
+
 
 OUTSIDE_GRAPH = Unreachable("its base is outside the compiled graph")

@@ -1,0 +1,66 @@
+"""Faults that random programs have found, one plain case for each kind."""
+
+import pytest
+import torch
+
+import jagged
+from jagged.testing import assert_close
+from tests.oracle import tensor
+
+
+def rows(requires_grad=False):
+    return jagged.from_lengths(tensor([1.0, 2.0, 3.0, 4.0, 5.0]), [3, 2]).requires_grad_(requires_grad)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_the_base_of_an_edited_slice_sees_the_slices_gradient(depth):
+    x = rows(requires_grad=True)
+    base = x + 1
+    part = base[:, 1:] if depth == 1 else base[:, 1:][:, :2]
+    part.mul_(2)
+    base.register_hook(lambda grad: grad * 10)
+    base.retain_grad()
+    (3 * part).sum().backward()
+    assert_close(base.grad, [[0, 30, 30], [0, 30]])
+    assert_close(x.grad, [[0, 60, 60], [0, 60]])
+
+
+def test_an_edit_without_gradients_does_not_freshen_a_stale_slice():
+    base = rows(requires_grad=True) + 1
+    part = base[:, 1:]
+    base.mul_(3)
+    with torch.no_grad():
+        part.add_(1)
+    assert_close(base.detach(), [[6, 10, 13], [15, 19]])
+    with pytest.raises(RuntimeError, match="slice again"):
+        part.sum()
+
+
+def test_a_slice_and_its_detached_alias_both_follow_edits():
+    base = rows()
+    part = base[:, 1:]
+    alias = part.detach()
+    for edited in (base, part, alias, base):
+        edited.add_(10)
+        assert part.tolist() == alias.tolist() == base[:, 1:].tolist()
+    assert_close(base, [[21, 42, 43], [24, 45]])
+
+
+def test_an_edit_that_a_far_base_refuses_changes_nothing():
+    base = rows(requires_grad=True) + 1
+    with torch.no_grad():
+        outer = base[:, 1:]
+    inner = outer[:, :1]
+    with pytest.raises(RuntimeError, match="taken without gradients"):
+        inner.mul_(2)
+    assert_close(inner, [[3], [6]])
+    assert_close(base.detach(), [[2, 3, 4], [5, 6]])
+
+
+def test_a_piece_of_a_slice_refuses_history_that_its_base_would_miss():
+    base = rows()[..., None].repeat(1, 1, 2)
+    with torch.no_grad():
+        piece = base[:, 1:].chunk(2, 2)[0]
+    with pytest.raises(RuntimeError, match="taken without gradients"):
+        piece.mul_(tensor(2.0, requires_grad=True))
+    assert_close(base[..., 0], [[1, 2, 3], [4, 5]])
