@@ -1,0 +1,217 @@
+"""Run each line of a program on the library and on the model, and compare them."""
+
+import collections
+import contextlib
+import random
+import re
+
+import torch
+
+from tests.programs import prelude
+from tests.programs.model import Rows, agrees, carriers, gradient, plain
+from tests.programs.refusals import Call, reason_for
+from tests.programs.variable import Memory, Trait, Variable
+
+PRELUDE = {name: getattr(prelude, name) for name in prelude.__all__}
+MODES = {"": torch.enable_grad, "no_grad": torch.no_grad, "inference_mode": torch.inference_mode}
+
+
+class Skipped(Exception):
+    """The step does not apply, or was refused with good reason. The program goes on."""
+
+
+class Fault(AssertionError):
+    """Its text is the program so far, which fails when it is run."""
+
+
+class Program:
+    def __init__(self, focus=1):
+        self.focus, self.shared = focus, None  # how much more often a step picks an alias of this memory
+        self.lines, self.pool, self.leaves = [], [], []
+        self.variables = {}  # also those that have left the pool
+        self.names = dict(PRELUDE)
+        self.tally = collections.Counter()
+        self.begin("")
+
+    def begin(self, seed, mode=""):
+        """Start a step. Its choices depend on its own seed alone, so that shrinking may delete the others."""
+        self.seed, self.mode, self.random, self.made = seed, mode, random.Random(seed), 0
+
+    def pick(self, condition=lambda x: x.is_jagged):
+        """A live tensor, more likely one at the end of a long chain."""
+        salt = self.random.random()
+        fitting = [x for x in self.pool if condition(x)]
+        if not fitting:
+            raise Skipped
+        return max(fitting, key=lambda x: random.Random(f"{salt} {x.key}").random() ** (1 / self._weight(x)))
+
+    def _weight(self, x):
+        return (1 + x.depth) * (self.focus if x.memory is self.shared else 1)
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def fault(self, what, *last_lines):
+        lines = ["from tests.programs.prelude import *", *self.lines, *last_lines]
+        return Fault(f"{what}\n\n" + "\n".join(lines))
+
+    def operands_of(self, source):
+        return [self.variables[name] for name in dict.fromkeys(re.findall(r"\bx\d+\b", source))]
+
+    def on_rows(self, source, **options):
+        """The model of a line that reads the same for each row alone."""
+        operands = sorted(self.operands_of(source), key=lambda x: -len(getattr(x.model, "axes", ())))
+        function = eval(f"lambda {', '.join(x.name for x in operands)}: {source}", PRELUDE)
+        first, *others = (x.model for x in operands)
+        return first.map(function, *others, **options) if isinstance(first, Rows) else function(first, *others)
+
+    @contextlib.contextmanager
+    def _modelling(self):
+        """The model's derivatives keep copies, so it has the true gradient whatever is edited later."""
+        keeping = torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda saved: saved)
+        with torch.set_grad_enabled(not self.mode), keeping:
+            yield
+
+    def _run(self, source, model, target=None, through=Trait.NONE, name=None):
+        """Run a line on the library and then `model()`, whose result this returns."""
+        operands = self.operands_of(source)
+        recorded = not self.mode and any(x.real.requires_grad for x in operands)
+        spoiled = any(x.memory.is_spoiled for x in self.variables.values())
+        line = f"{name} = {source}" if name else source
+        shown = f"with torch.{self.mode}(): {line}" if self.mode else line
+        try:
+            with MODES[self.mode]():
+                exec(line, self.names)
+        except Exception as error:
+            reason = reason_for(error, Call(source, operands, target, through, recorded, spoiled))
+            if reason is None and not self._is_refused(model):
+                raise self.fault(f"{type(error).__name__}: {error}", shown) from error
+            self.tally.update(["refusals", reason] if reason else ["dense rows refuse it too"])
+            self.lines.append(f"try:\n    {shown}\nexcept {type(error).__name__}: pass")
+            raise Skipped from None
+        self.lines.append(shown)
+        try:
+            with self._modelling():
+                result = model()
+        except RuntimeError as error:
+            if not re.search("view size is not compatible|modified inplace|used in an in-place", str(error)):
+                raise
+            self.tally["only dense rows refuse it"] += 1
+            if target is not None:
+                raise self.fault(f"dense rows refuse this edit: {error}") from None
+            raise Skipped from None
+        for x in operands:
+            x.memory.is_saved |= recorded
+        self.tally["lines"] += 1
+        return result
+
+    def _is_refused(self, model):
+        try:
+            with self._modelling():
+                model()
+        except RuntimeError as error:
+            return bool(re.search("modified inplace|used in an in-place", str(error)))
+        return False
+
+    def let(self, source, model=None, *, view_of=None, traits=Trait.NONE, **options):
+        """Add the result of an expression to the pool.
+
+        With `view_of` it shares that variable's memory; a function there says which, if any, from the result.
+        """
+        name, operands = f"x{len(self.lines)}", self.operands_of(source)
+
+        def make():
+            nonlocal view_of
+            real = self.names.get(name)
+            view_of = view_of(real) if callable(view_of) else view_of
+            result = model() if model else self.on_rows(source, **options)
+            if view_of is None:
+                is_ready = isinstance(result, Rows) and result.block is not None
+                return result if is_ready else result.copy() if isinstance(result, Rows) else result.clone()
+            # As the docs say, an alias through plain values that is taken without history is a detached one.
+            is_borrowed = (traits | (view_of.traits if self.mode else Trait.NONE)) & Trait.BORROWED
+            is_cut = self.mode and real is not None and not real.requires_grad
+            return result.detach() if is_borrowed and (is_cut or not result.requires_grad) else result
+
+        result, real = self._run(source, make, name=name), self.names[name]
+        if any(real is x.real for x in operands):
+            raise Skipped
+        self.made += 1
+        depth = max((x.depth + 1 for x in operands), default=0)
+        x = Variable(name, real, result, f"{self.seed} {self.made}", depth, Memory(), Trait.NONE, 0, False)
+        if view_of is not None:
+            self._share(x, view_of, traits)
+        x.memory.has_history |= real.requires_grad
+        x.memory.is_saved |= real.requires_grad
+        self.variables[name] = x
+        self.pool.append(x)
+        return x
+
+    def _share(self, x, source, traits):
+        x.memory, x.is_view, x.traits = source.memory, True, source.traits | traits
+        x.edits_at_birth = source.edits_at_birth if source.is_view else source.memory.edits
+        if getattr(x.real, "_origin", None) is not None:
+            x.traits |= Trait.LINKED
+        elif source.traits & Trait.LINKED:
+            x.traits |= Trait.SNAPSHOT
+        if self.mode:
+            x.traits |= Trait.UNRECORDED
+
+    def leaf(self, source, model):
+        """`source` has no history, and `model` takes its result."""
+        name, needs_grad = f"x{len(self.lines)}", self.chance(0.6) and self.mode != "inference_mode"
+
+        def make():
+            copy = model(self.names[name].detach())
+            return copy.requires_grad_() if needs_grad else copy
+
+        mode, self.mode = self.mode, self.mode.replace("no_grad", "")
+        x = self.let(source + ".requires_grad_()" * needs_grad, make)
+        self.mode = mode
+        if needs_grad:
+            x.retains_grad = x.memory.is_leaf = True
+            if x.is_dense:
+                x.model = x.model.detach().requires_grad_()
+        return x
+
+    def do(self, source, model):
+        self._run(source, model)
+
+    def edit(self, target, source, model=None, through=Trait.NONE):
+        if target.is_view and target.memory.has_hooked_view:
+            raise Skipped  # torch drops a view's hooks at such an edit, and the library may keep them
+        self._run(source, model or (lambda: self.on_rows(source)), target, through)
+        memory = target.memory
+        memory.edits += 1
+        memory.is_spoiled |= memory.is_saved
+        memory.has_history |= target.real.requires_grad
+        self.tally["edits"] += 1
+        self.pool = [x for x in self.pool if not (x.memory is memory and self._misses_edits(x))]
+
+    @staticmethod
+    def _misses_edits(x):
+        """The docs name two copies that keep their old values."""
+        return x.traits & Trait.SNAPSHOT or (x.traits & Trait.LINKED and x.real._origin.base.is_inference())
+
+    def check(self, source, model):
+        """Compare the value of an expression, which the program does not keep."""
+        name = f"seen{len(self.lines)}"
+        mode, self.mode = self.mode, self.mode or "no_grad"
+        try:
+            self._run(f"{source}.clone()", lambda: None, name=name)
+        finally:
+            self.mode = mode
+        with torch.no_grad():
+            if not agrees(self.names[name], model):
+                expected = plain(model)
+                listed = [row.tolist() for row in expected] if isinstance(expected, list) else None
+                expected = listed if listed is not None else f"{name}.new_tensor({expected.tolist()})"
+                raise self.fault(f"{source} is wrong", f"assert_close({name}, {expected})")
+        self.tally["checks"] += 1
+
+    def check_gradient(self, x):
+        found = [carrier.grad for carrier in carriers(x.model)]
+        with torch.no_grad():
+            expected = gradient(x.model, found)
+        self.check(f"(torch.zeros_like({x}.detach()) if {x}.grad is None else {x}.grad)", expected)
+        self.tally["gradients"] += any(grad is not None and bool(grad.any()) for grad in found)

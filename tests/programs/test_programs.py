@@ -1,0 +1,62 @@
+"""Random programs give what they give on a list of dense rows: values, gradients and shared memory."""
+
+import collections
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jagged
+from jagged import _edits, _origin, _shortcut
+from jagged._rules import gradients
+from tests.programs import steps
+from tests.programs.plan import plans, run, sample_plans
+from tests.programs.program import Fault
+
+EXAMPLES = settings().max_examples
+
+
+def test_programs(backend):
+    @settings(max_examples=EXAMPLES * 3 if backend == "torch" else EXAMPLES // 3)
+    @given(plans)
+    def check(plan):
+        run(plan)
+
+    check()
+
+
+@given(plans, st.sampled_from([0, 3]))
+def test_programs_that_enter_inference_mode(plan, start):
+    with jagged.backend("torch"):
+        run(plan, inference_from=start)
+
+
+def test_programs_do_their_work():
+    count = 60
+    with jagged.backend("torch"):
+        tally = sum((run(plan).tally for plan in sample_plans(count)), collections.Counter())
+    assert [step.__name__ for step in steps.STEPS if not tally[step.__name__]] == []
+    assert tally["refusals"] < 0.05 * tally["lines"]
+    assert tally["backward"] > 0.5 * count and tally["gradients"] > count
+
+
+FAULTS = {
+    "a slice keeps its edits": (_origin, "mutate", lambda *arguments: None),
+    "a slice misses its base's edits": (_origin.Origin, "refresh", lambda self: None),
+    "an edit leaves no history": (_edits, "rebase", lambda *arguments: None),
+    "a shortcut outlives an edit": (_shortcut, "take", lambda x: getattr(x._shortcut, "values", None)),
+    "a hook misses the shortcut": (gradients, "taken_shortcut", lambda x: None),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_a_planted_fault_is_reported_as_a_program_that_shows_it(fault, monkeypatch):
+    with jagged.backend("torch"):
+        with monkeypatch.context() as patch, pytest.raises(Fault, match="is wrong") as caught:
+            patch.setattr(*fault)
+            for plan in sample_plans(200):
+                run(plan)
+        program = str(caught.value).partition("\n\n")[2]
+        with monkeypatch.context() as patch, pytest.raises(AssertionError, match="not close"):
+            patch.setattr(*fault)
+            exec(program, {})
