@@ -239,6 +239,8 @@ def _assign_where(x: Any, mask: torch.Tensor, value: Any, accumulate: bool) -> N
 def _assign_in_row(func: Any, x: JaggedTensor, row: int, within: tuple[Any, ...], value: Any) -> None:
     if isinstance(value, JaggedTensor):
         raise unsupported(func, "as the source for one row")
+    if type(value) is torch.Tensor and _torch.share_storage(value, x._values):
+        value = value.clone()  # `x[0] += 1` assigns a row to itself, which torch refuses if one stride differs
     span = slice(*span_of(x, row))
     mutate(x, lambda values: in_logical_order(x, values[span]).__setitem__(within, value), [value])
 

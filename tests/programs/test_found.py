@@ -64,3 +64,10 @@ def test_a_piece_of_a_slice_refuses_history_that_its_base_would_miss():
     with pytest.raises(RuntimeError, match="taken without gradients"):
         piece.mul_(tensor(2.0, requires_grad=True))
     assert_close(base[..., 0], [[1, 2, 3], [4, 5]])
+
+
+def test_a_row_of_strided_values_is_edited_by_an_augmented_assignment():
+    values = tensor([[1.0, 2.0], [3.0, 4.0]]).as_strided((2, 1, 2), (1, 2, 2))
+    x = jagged.from_lengths(values, [2])
+    x[0] *= 2
+    assert_close(x, [[[[2, 6]], [[4, 8]]]])
