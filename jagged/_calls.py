@@ -27,7 +27,7 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: 
         return result
     result = run_rule(entry.rule, func, args, kwargs) if kwargs else entry.rule(func, *args)
     if recording and entry.derivative is not Builtin.ABSENT and not _is_plain_view(func, entry, args, result):
-        tracked = [operand for operand in _tensors_in((*args, *kwargs.values())) if operand.requires_grad]
+        tracked = [operand for operand in tensors_in((*args, *kwargs.values())) if operand.requires_grad]
         if tracked:
             _require_sound_derivative(func, entry.derivative, tracked, result)
     return result
@@ -39,7 +39,7 @@ def _is_plain_view(func: Any, entry: _routing.DispatchRule, args: Sequence[Any],
     return is_view and result._layout.offsets is args[0]._layout.offsets
 
 
-def _tensors_in(items: Sequence[Any]) -> list[torch.Tensor]:
+def tensors_in(items: Sequence[Any]) -> list[torch.Tensor]:
     """An ATen operator's tensors, which stand alone or in flat lists."""
     flat = [leaf for item in items for leaf in (item if isinstance(item, (list, tuple)) else (item,))]
     return [leaf for leaf in flat if isinstance(leaf, torch.Tensor)]
@@ -67,10 +67,10 @@ def run_rule(rule: _routing.Rule, func: Any, args: Sequence[Any], kwargs: dict[s
     out = kwargs.pop("out", None)
     if out is None:
         return rule(func, *args, **kwargs)
-    if not any(isinstance(operand, Wrapper) for operand in _tensors_in((*args, *kwargs.values()))):
+    if not any(isinstance(operand, Wrapper) for operand in tensors_in((*args, *kwargs.values()))):
         raise _routing.unsupported(func, "as the `out` of dense operands")
     result = rule(getattr(func, "overloadpacket", func), *args, **kwargs)
-    results, outs = _tensors_in([result]), _tensors_in([out])
+    results, outs = tensors_in([result]), tensors_in([out])
     if [isinstance(part, Wrapper) for part in results] != [isinstance(part, Wrapper) for part in outs]:
         raise _routing.unsupported(func, "unless `out` has a tensor for each result, jagged exactly when that is")
     written = [_write(func, *pair) for pair in zip(results, outs, strict=True)]
@@ -90,7 +90,7 @@ def _write(func: Any, result: torch.Tensor, out: torch.Tensor) -> Any:
 
 def _require_sound_derivative(func: Any, derivative: Builtin, tracked: list[torch.Tensor], result: Any) -> None:
     """Refuse an operator that reached dispatch under autograd if torch would differentiate it as padded."""
-    outputs: list[Any] = [out for out in _tensors_in((result,)) if out.is_floating_point() or out.is_complex()]
+    outputs: list[Any] = [out for out in tensors_in((result,)) if out.is_floating_point() or out.is_complex()]
     if not outputs:
         return
     if derivative is Builtin.SOUND_WITHIN_ROWS and all(isinstance(output, Wrapper) for output in outputs):

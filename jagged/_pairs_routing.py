@@ -16,8 +16,8 @@ from jagged._routing import Builtin, DispatchRule, Rule, name_of
 
 front_rules: dict[str, Rule] = {}
 dispatch_rules: dict[str, DispatchRule] = {}
-front_rule_for = _routing._Resolved(front_rules)
-dispatch_rule_for = _routing._Resolved(dispatch_rules)
+front_rule_for = _routing.RulesByFunction(front_rules)
+dispatch_rule_for = _routing.RulesByFunction(dispatch_rules)
 # Registers the rule for calls in which any operand has two ragged axes.
 implements_on_pairs = functools.partial(_routing.register_in, front_rules, dispatch_rules)
 
@@ -32,7 +32,7 @@ def _pair_layout_of(tensor: torch.Tensor) -> PairLayout | None:
 
 
 def _current_tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    tensors = _calls._tensors_in((*args, *kwargs.values()))
+    tensors = _calls.tensors_in((*args, *kwargs.values()))
     for layout in map(_pair_layout_of, tensors):
         if layout is not None:
             layout.require_current()
@@ -64,7 +64,7 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: 
     tracked = [tensor for tensor in _current_tensors(args, kwargs) if tensor.requires_grad]
     result = _calls.run_rule(entry.rule, func, args, kwargs) if kwargs else entry.rule(func, *args)
     if recording and tracked and entry.derivative is not Builtin.ABSENT:
-        for output in _calls._tensors_in((result,)):
+        for output in _calls.tensors_in((result,)):
             is_inexact = output.is_floating_point() or output.is_complex()
             if is_inexact and (entry.derivative is Builtin.WRONG or not _gradients_keep_their_form(tracked, output)):
                 raise unsupported_on_pairs(func, _calls.UNSOUND_GRADIENTS)

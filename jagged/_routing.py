@@ -99,7 +99,7 @@ def is_pointwise(name: str) -> bool:
     return False
 
 
-class _Resolved(dict[Any, Any]):
+class RulesByFunction(dict[Any, Any]):
     """Rules by function object, looked up by name on first sight."""
 
     def __init__(self, by_name: dict[str, Any]) -> None:
@@ -113,8 +113,8 @@ class _Resolved(dict[Any, Any]):
         return self[func]
 
 
-front_rule_for = _Resolved(front_rules)
-dispatch_rule_for = _Resolved(dispatch_rules)
+front_rule_for = RulesByFunction(front_rules)
+dispatch_rule_for = RulesByFunction(dispatch_rules)
 
 
 def unsupported(func: Any, case: str = "") -> NotImplementedError:

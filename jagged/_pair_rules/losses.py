@@ -26,7 +26,7 @@ def elementwise(func: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:
 @implements_on_pairs("kl_div")
 def kl_div(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     """The "batchmean" is the sum divided by the size of axis 0, as on dense input."""
-    if one_axis._reduction(Call(func, args, kwargs)) != "batchmean":
+    if one_axis.reduction_of(Call(func, args, kwargs)) != "batchmean":
         return elementwise(func, *args, **kwargs)
     layout, rank = common_pairs(func, args[:2])
     if rank - args[0].dim() in layout.axes[1:]:

@@ -52,7 +52,7 @@ def l1_loss(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
 @implements("kl_div")
 def kl_div(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     """The "batchmean" is the sum divided by the size of axis 0, as on dense input: usually the number of rows."""
-    if _reduction(Call(func, args, kwargs)) != "batchmean":
+    if reduction_of(Call(func, args, kwargs)) != "batchmean":
         return elementwise(func, *args, **kwargs)
     x = args[0]
     _, layout, rank = common_layout(func, args[:2])
@@ -74,7 +74,7 @@ def gaussian_nll_loss(func: Any, x: torch.Tensor, target: torch.Tensor, var: Any
     return elementwise(func, x, target, var, **options)
 
 
-def _reduction(call: Call) -> str:
+def reduction_of(call: Call) -> str:
     """The reduction's name, from any of torch's three ways to give it."""
     if call["size_average"] is not None or call["reduce"] is not None:
         average, reduce = (call[flag] is None or call[flag] for flag in ("size_average", "reduce"))
@@ -85,7 +85,7 @@ def _reduction(call: Call) -> str:
 
 def _reduce(call: Call, losses: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
     """With `weights`, a mean divides by their sum."""
-    reduction = _reduction(call)
+    reduction = reduction_of(call)
     if reduction not in _REDUCTIONS:
         raise ValueError(f"{call.name}: reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
     if reduction == "mean":
