@@ -1,6 +1,6 @@
 """Offsets that nobody checked may give wrong numbers, but no access outside a tensor.
 
-The interpreter checks each access. On a GPU, run this file under compute-sanitizer.
+The interpreter checks each access. `tests/memcheck` gives garbage to every kernel, also on a GPU.
 """
 
 import pytest
