@@ -1,0 +1,36 @@
+"""The tables and the chart say what the saved figures do."""
+
+import json
+
+import pytest
+
+from benchmarks import report
+
+
+def record(operator, ours, bar=1.1, **more):
+    peers = {"padded": 4000.0, "nested": "fails", "indexed": 3000.0}
+    about = {"workload": "llm", "operator": operator, "bar": bar}
+    return {**about, "ours": [ours, 0, 0], "floor": 1000.0, "peers": peers, **more}
+
+
+RECORDS = [
+    record("pad", 1050.0),
+    record("pad, backward", 1200.0),
+    record("pick", 1150.0, allowance=100),
+    record("index", 9000.0, bar=None),
+    {"call": "add", "bar": 20},
+]
+
+
+def test_the_tables_mark_a_miss():
+    forward, backward = (table.splitlines()[2:] for table in report.tables(RECORDS))
+    assert forward == ["| `pad` | 1.05 (1,050 / 1,000 / 3,000) |", "| `pick` | 1.15 (1,150 / 1,000 / 3,000) |"]
+    assert backward == ["| `pad` | **1.20** |"]
+
+
+def test_the_chart_names_the_operators_and_the_device(tmp_path):
+    pytest.importorskip("matplotlib")
+    (tmp_path / "figures.json").write_text(json.dumps({"device": "X9", "records": RECORDS}))
+    report.main([str(tmp_path / "figures.json"), "--chart", str(tmp_path / "speed.svg")])
+    chart = (tmp_path / "speed.svg").read_text()
+    assert ">pad<" in chart and ">pick<" in chart and "on an X9" in chart and ">index<" not in chart
