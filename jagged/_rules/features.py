@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from jagged._arguments import positive_dim
-from jagged._bridge import unwrap, wrap
+from jagged._bridge import unwrap, wrap, wrap_result
 from jagged._routing import implements, unsupported
 from jagged._rules.axes import DimArgument, implements_along, one_operand, several_operands
 from jagged._rules.broadcasting import align, require_only_first, wrap_all
@@ -83,4 +83,4 @@ def bilinear(func: Any, first: torch.Tensor, second: torch.Tensor, *args: Any, *
     if not all(isinstance(x, JaggedTensor) and trailing_features(x) for x in (first, second)):
         raise unsupported(func, "unless both inputs are jagged, with features last")
     layout, operands = align(func, (first, second))
-    return wrap(func(*operands, *args, **kwargs), layout)
+    return wrap_result(func(*operands, *args, **kwargs), layout)
