@@ -6,6 +6,9 @@ each version's state, are the file format: docs/saving.md describes them, and ne
 
 import array
 import copy
+import math
+import numbers
+import reprlib
 import sys
 import weakref
 from collections.abc import Callable
@@ -22,10 +25,10 @@ from jagged._tensor import JaggedTensor
 FORMAT_VERSION = 1
 
 
-def _swap_if_big_endian(numbers: "array.array[int]") -> "array.array[int]":
+def _swap_if_big_endian(words: "array.array[int]") -> "array.array[int]":
     if sys.byteorder == "big":
-        numbers.byteswap()
-    return numbers
+        words.byteswap()
+    return words
 
 
 def _to_bytes(offsets: torch.Tensor) -> bytes:
@@ -38,29 +41,61 @@ def _from_bytes(offsets: bytes) -> torch.Tensor:
 
 @implements("__reduce_ex__", dispatch=False)
 def reduce(func: Any, x: JaggedTensor, protocol: int) -> tuple[Any, ...]:
+    offsets = x._offsets
+    try:
+        _layout.check_rows(offsets, x._values.size(0), x.max_len, "offsets", _offsets.known(offsets))
+    except ValueError as error:
+        raise ValueError(f"this JaggedTensor cannot be saved, as it would not load: {error}") from None
     # Offsets are bytes, not a tensor: a loader may fill tensors only after `rebuild`, or never (the meta device).
     state = {
         "values": x._values,
-        "offsets": _to_bytes(x._offsets),
-        "offsets_dtype": x._offsets.dtype,
-        "max_len": x.max_len,
-        "axes": x._layout.axes,
+        "offsets": _to_bytes(offsets),
+        "offsets_dtype": offsets.dtype,
+        "max_len": int(x.max_len),  # a NumPy integer would fail a `weights_only` load
+        "axes": tuple(map(int, x._layout.axes)),
         "requires_grad": x.requires_grad,
     }
     return rebuild, (FORMAT_VERSION, state)
 
 
 def rebuild(version: int, state: dict[str, Any]) -> JaggedTensor:
-    if version != FORMAT_VERSION:
+    if type(version) is not int or version < 1:
+        raise _damaged(f"{version!r} is no format version")
+    if version > FORMAT_VERSION:
         raise ValueError(
-            f"this JaggedTensor was saved in format {version!r}, and this release reads format {FORMAT_VERSION}; "
+            f"this JaggedTensor was saved in format {version}, and this release reads format {FORMAT_VERSION}; "
             "upgrade jagged-tensor"
         )
-    try:
-        x = _rebuild_version_1(**state)
-    except (TypeError, ValueError, AttributeError) as error:
-        raise ValueError(f"this saved JaggedTensor is damaged: {error}") from error
-    return x
+    if not isinstance(state, dict) or state.keys() != _FIELDS.keys():
+        found = list(state) if isinstance(state, dict) else type(state).__name__
+        raise _damaged(f"its state must be a dict of {list(_FIELDS)}, not {found}")
+    for name, (expected, is_valid) in _FIELDS.items():
+        if not is_valid(state[name]):
+            raise _damaged(f"{name} must be {expected}, not {reprlib.repr(state[name])}")
+    return _rebuild_version_1(**state)
+
+
+def _damaged(fault: str) -> ValueError:
+    return ValueError(f"this saved JaggedTensor is damaged: {fault}")
+
+
+def _is_count(number: Any) -> bool:
+    return isinstance(number, numbers.Integral) and int(number) >= 0
+
+
+def _is_plain(values: Any) -> bool:
+    is_tensor = isinstance(values, torch.Tensor) and not isinstance(values, JaggedTensor)
+    return is_tensor and values.layout is torch.strided and not values.is_nested and values.dim() > 0
+
+
+_FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "values": ("a plain tensor with an axis or more", _is_plain),
+    "offsets": ("the bytes of 64-bit integers", lambda data: type(data) is bytes and len(data) % 8 == 0 < len(data)),
+    "offsets_dtype": ("torch.int32 or torch.int64", lambda dtype: any(dtype is own for own in _offsets.OFFSET_DTYPES)),
+    "max_len": ("an integer from 0", _is_count),
+    "axes": ("two integers from 0", lambda axes: type(axes) is tuple and len(axes) == 2 and all(map(_is_count, axes))),
+    "requires_grad": ("a bool", lambda flag: type(flag) is bool),
+}
 
 
 def _rebuild_version_1(
@@ -71,13 +106,20 @@ def _rebuild_version_1(
     axes: tuple[int, int],
     requires_grad: bool,
 ) -> JaggedTensor:
-    batch, ragged = axes
-    if values.dim() == 0 or batch == ragged or not (0 <= batch <= values.dim() and 0 <= ragged <= values.dim()):
-        raise ValueError(f"axes {axes} do not fit values of shape {list(values.shape)}")
-    if offsets_dtype not in _offsets.OFFSET_DTYPES or not offsets:
-        raise ValueError("the offsets are missing or are not integers")
-    layout = _layout.from_host(_from_bytes(offsets), values.size(0), values.device, max_len, "offsets", offsets_dtype)
-    x = build(values.detach(), layout.moved(batch, ragged))
+    host, (total, *features) = _from_bytes(offsets), values.shape
+    if axes[0] == axes[1] or max(axes) > values.dim():
+        raise _damaged(f"axes {axes} do not fit values of shape {list(values.shape)}")
+    if total > torch.iinfo(offsets_dtype).max:
+        raise _damaged(f"offsets of {offsets_dtype} cannot count {total} values")
+    if math.prod(max(int(size), 1) for size in (host.size(0) - 1, max_len, *features)) >= 2**63:
+        raise _damaged(f"max_len is {max_len}, which gives a shape too large for 64-bit sizes")
+    if requires_grad and not (values.is_floating_point() or values.is_complex()):
+        raise _damaged(f"values of {values.dtype} cannot require gradients")
+    try:
+        layout = _layout.from_host(host, total, values.device, max_len, "offsets", offsets_dtype)
+    except ValueError as error:
+        raise _damaged(str(error).partition(";")[0]) from None  # the rest is advice on building a tensor
+    x = build(values.detach(), layout.moved(*axes))
     x.requires_grad_(requires_grad)
     return x
 
