@@ -58,6 +58,12 @@ def step_time(run: Callable[[], object], device: str) -> Time:
     return _summarize(samples)
 
 
+def in_one_thread(timer: Callable[[Callable[[], object], str], Time], run: Callable[[], object], device: str) -> Time:
+    """With backward passes in the calling thread. A thread that has slept runs slowly for a while."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return timer(run, device)
+
+
 def floor_time(byte_count: int, device: str, timer: Callable[..., Time]) -> float:
     """A copy that reads and writes `byte_count` bytes in all."""
     source = torch.randint(256, (byte_count // 2,), dtype=torch.uint8, device=device)

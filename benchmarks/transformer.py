@@ -1,5 +1,6 @@
 """The forward and backward pass of four pre-norm causal transformer layers, in bfloat16."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
@@ -10,7 +11,7 @@ from torch import nn
 from benchmarks.attention import packed_attention
 from benchmarks.case import Peer
 from benchmarks.contest import Contest
-from benchmarks.timing import step_time
+from benchmarks.timing import in_one_thread, step_time
 from benchmarks.workloads import Batch, Workload
 
 _LAYERS, _WIDTH, _HEADS, _HIDDEN = 4, 512, 8, 2048
@@ -84,6 +85,8 @@ def _contests(b: Batch, eager_bar: float, compiled_bar: float | None) -> Iterato
         nested=lambda: contender(model, b.nested(b.values), b.nested(target)),
         padded=lambda: contender(model, b.pad(b.values)[:, :longest], b.pad(target)[:, :longest]),
     )
+    one_thread = contest("eager, one thread", None, lambda: on_rows(model))
+    yield dataclasses.replace(one_thread, timer=functools.partial(in_one_thread, step_time))
     yield contest("compiled", compiled_bar, lambda: on_rows(compiled))
     yield contest("compiled and captured", None, lambda: _captured(on_rows(compiled)))
 

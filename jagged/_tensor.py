@@ -70,9 +70,9 @@ class JaggedTensor(Wrapper):
     def values(self) -> torch.Tensor:
         """The rows end to end, `[total, *F]`. A view, through which gradients flow."""
         make_current(self)
-        if is_recorded(self):
-            with _torch.no_torch_function():
-                values = _shortcut.take(self)
+        with _torch.no_torch_function():
+            recorded, values = is_recorded(self), _shortcut.take(self)
+        if recorded:
             return UnwrapView.apply(self) if values is None else _torch.ban_edits(values.view_as(values))
         # As a view made without gradients it refuses an edit that needs them, which `self` would not learn of.
         with torch.no_grad():

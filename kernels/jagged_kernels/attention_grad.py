@@ -276,7 +276,7 @@ def attention_bwd(
     call: Attention, out: torch.Tensor, statistics: torch.Tensor, grad: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The gradients of q, k and v, from the results of `attention_fwd` and the first one's gradient."""
-    results = out.new_empty(call.q.shape), out.new_empty(call.k.shape), out.new_empty(call.v.shape)
+    results = out.new_empty(*call.q.shape), out.new_empty(*call.k.shape), out.new_empty(*call.v.shape)
     _fill(results, call, out, statistics, grad, joined=False)
     return results
 
