@@ -1,7 +1,8 @@
 """A vectorised PyTorch twin of each launcher, under the same module, name and signature.
 
 They serve every device that Triton does not. Attention and matrix products plan on the host, so they read the
-offsets, and may give a large row a call of its own. No other twin reads from the device or loops over rows.
+offsets, and may give a large row a call of its own. No other twin reads from a device. On a CPU, where
+looking is free, they take shorter ways for valid offsets, and work in pieces that stay in the cache.
 """
 
 from jagged_kernels.twins.attention import attention_bwd, attention_fwd, attention_joined_bwd

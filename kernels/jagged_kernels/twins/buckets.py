@@ -9,6 +9,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from jagged_kernels.operands import Attention, Ragged
+from jagged_kernels.twins.tokens import put
 
 # Measured on one x86 core with AVX2.
 _CLASSES_PER_DOUBLING = 6
@@ -49,11 +50,7 @@ class Side:
         if self._run is not None:
             values[self._run] = part
             return
-        part = part.to(values.dtype)
-        if values.is_cpu and values.size(-1) * values.itemsize % 16 == 0 and values.dim() == 3 and part.is_contiguous():
-            # `index_copy_` moves one element at a time, so make them large.
-            values, part = (x.view(-1).view(torch.complex128).view(x.size(0), -1) for x in (values, part))
-        values.index_copy_(0, self._targets, part)
+        put(values, self._targets, part.to(values.dtype))
 
 
 class Bucket(NamedTuple):

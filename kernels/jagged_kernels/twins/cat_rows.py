@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from jagged_kernels.twins.tokens import as_bits
+from jagged_kernels.twins.tokens import known_valid, put, run_tokens, take
 
 
 def _destinations(offsets: Sequence[torch.Tensor], inverses: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -12,8 +12,11 @@ def _destinations(offsets: Sequence[torch.Tensor], inverses: Sequence[torch.Tens
     last = sum(inverse.size(0) for inverse in inverses) - 1
     row_cursor = torch.stack(list(offsets)).sum(0)
     for part_offsets, inverse in zip(offsets, inverses, strict=True):
-        moved = (row_cursor - part_offsets).index_select(0, inverse)
-        yield moved.add_(torch.arange(inverse.size(0), device=inverse.device)).clamp_(0, last)
+        if known_valid(part_offsets, inverse.size(0)):
+            yield run_tokens(row_cursor[:-1], part_offsets, inverse.size(0)).clamp_(0, last)
+        else:
+            moved = (row_cursor - part_offsets).index_select(0, inverse)
+            yield moved.add_(torch.arange(inverse.size(0), device=inverse.device)).clamp_(0, last)
         row_cursor[:-1] += part_offsets.diff()
 
 
@@ -22,12 +25,11 @@ def cat_rows_fwd(
 ) -> torch.Tensor:
     joined = parts[0].new_empty((sum(part.size(0) for part in parts), *parts[0].shape[1:]))
     for part, destination in zip(parts, _destinations(offsets, inverses), strict=True):
-        as_bits(joined).index_copy_(0, destination, as_bits(part))
+        put(joined, destination, part)
     return joined
 
 
 def cat_rows_bwd(
     joined: torch.Tensor, offsets: Sequence[torch.Tensor], inverses: Sequence[torch.Tensor]
 ) -> list[torch.Tensor]:
-    bits = as_bits(joined)
-    return [bits.index_select(0, source).view(joined.dtype) for source in _destinations(offsets, inverses)]
+    return [take(joined, source) for source in _destinations(offsets, inverses)]

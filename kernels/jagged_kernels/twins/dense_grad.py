@@ -1,13 +1,14 @@
 """Twin of `jagged_kernels.dense_grad`."""
 
+import functools
 from typing import Any
 
 import torch
 
-from jagged_kernels.twins.from_dense import from_dense_fwd
-from jagged_kernels.twins.inverse import inverse_offsets_fwd
-from jagged_kernels.twins.to_dense import to_dense_fwd
-from jagged_kernels.twins.tokens import locate_tokens, sum_at
+from jagged_kernels.twins.from_dense import Entries
+from jagged_kernels.twins.groups import groups_of, pieces
+from jagged_kernels.twins.to_dense import blank
+from jagged_kernels.twins.tokens import add_at, put, token_inverse, widest
 
 
 def differentiate(grad: torch.Tensor, x: Any, d: Any, op: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -33,20 +34,43 @@ def combine_bwd(
     values_need_grad: bool,
     memo: Any,
 ) -> tuple[torch.Tensor | None, torch.Tensor]:
-    inverse = memo(("inverse", grad.size(0), 1), lambda: inverse_offsets_fwd(offsets, grad.size(0)))
-    met = None if dense is None else from_dense_fwd(dense, offsets, inverse, placement)
-    wide = grad.float() if grad.dtype in (torch.float16, torch.bfloat16) else grad
-    values_grad, met_grad = differentiate(wide, values, met, op)
-    if placement == "right":
-        dense_grad = to_dense_fwd(met_grad.to(grad.dtype), offsets, columns, placement, 0)
+    rows, features = offsets.size(0) - 1, grad.shape[1:]
+    entries = Entries(offsets, token_inverse(offsets, grad.size(0), memo), columns, placement)
+    values_grad = grad.new_empty(grad.shape) if values_need_grad else None
+    wide = torch.float32 if grad.dtype in (torch.float16, torch.bfloat16) else grad.dtype
+
+    def met_grad(part: slice) -> torch.Tensor:
+        """Also writes these tokens of `values_grad`."""
+        x, target = (None if whole is None else whole[part] for whole in (values, values_grad))
+        if op == "mul" and x is not None and dense is not None:  # with no copy, and rounded once even if not widened
+            if target is not None:
+                torch.mul(grad[part], entries.read(dense, part, target), out=target)
+            return grad[part].to(grad.dtype if placement == "right" else wide) * x
+        met = None if dense is None else entries.read(dense, part, None)
+        for_values, for_dense = differentiate(grad[part].to(wide), x, met, op)
+        if target is not None:
+            target.copy_(for_values)
+        return for_dense
+
+    leading = (1 if placement == "column" else rows, 1 if placement == "row" else columns)
+    count = leading[0] * leading[1]
+    if entries.has_none:
+        met_grad(slice(0, grad.size(0)))
+        return values_grad, grad.new_zeros(*leading, *features)
+    # One spare entry at the end takes the tokens that have none.
+    index = entries.index if entries.missing is None else entries.index.masked_fill(entries.missing, count)
+    if placement == "row":
+        out = grad.new_zeros(count, *features, dtype=wide)
+        for group in groups_of(grad, offsets, memo):
+            if parts := group.pieces(grad):
+                out[group.rows] = functools.reduce(torch.Tensor.add_, (group.sum(met_grad(part)) for part in parts))
+    elif placement == "column":
+        sums = widest(grad.new_zeros(count + 1, *features))
+        for part in pieces(grad):
+            add_at(sums, index[part], widest(met_grad(part)))
+        out = sums.to(wide)
     else:
-        rows = offsets.size(0) - 1
-        leading = (1, columns) if placement == "column" else (rows, 1)
-        entries = leading[0] * leading[1]
-        if rows and columns:
-            row, column, exists = locate_tokens(offsets, inverse, columns, placement)
-            sums = sum_at(column.add_(row).masked_fill_(~exists, entries), met_grad, entries)
-        else:
-            sums = met_grad.new_zeros(entries, *grad.shape[1:])
-        dense_grad = sums.to(grad.dtype).resize_(*leading, *grad.shape[1:])
-    return values_grad.to(grad.dtype).contiguous() if values_need_grad else None, dense_grad
+        out = blank(grad, offsets, columns, placement, 0, entries.missing is None)
+        for part in pieces(grad):
+            put(out, index[part], met_grad(part).to(grad.dtype))
+    return values_grad, out.to(grad.dtype).resize_(*leading, *features)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from jagged_kernels.twins.tokens import as_bits, known_all, locate_tokens, per_token
+from jagged_kernels.twins.groups import pieces
+from jagged_kernels.twins.tokens import as_bits, known_all, locate_tokens, per_token, take
 
 OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "add": torch.add,
@@ -16,19 +17,45 @@ OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
+class Entries:
+    """The entry of `dense [B, S, *F]` that each token meets."""
+
+    def __init__(self, offsets: torch.Tensor, inverse: torch.Tensor, columns: int, placement: str) -> None:
+        self.has_none, self._step = offsets.size(0) == 1 or not columns, int(placement != "row")
+        self.index, self.missing = (
+            (inverse, None) if self.has_none else locate_tokens(offsets, inverse, inverse.size(0), columns, placement)
+        )
+
+    def copy(self, dense: torch.Tensor, tokens: slice, out: torch.Tensor | None = None) -> torch.Tensor:
+        """These tokens' entries, or 0 where they have none. It may write them to `out`."""
+        index = self.index[tokens]
+        if self.has_none or not dense.numel():
+            return dense.new_zeros((index.size(0), *dense.shape[2:]))
+        if _flattens(dense):
+            out = take(dense.flatten(0, 1), index, out)
+        else:
+            row = index // dense.size(1)
+            out = as_bits(dense)[row, index.sub(row, alpha=dense.size(1))].contiguous().view(dense.dtype)
+        if self.missing is not None and not known_all(~self.missing[tokens]):
+            as_bits(out).masked_fill_(per_token(self.missing[tokens], out), 0)
+        return out
+
+    def read(self, dense: torch.Tensor, tokens: slice, scratch: torch.Tensor | None) -> torch.Tensor:
+        """The same for arithmetic: within one row, a view that broadcasts. It may overwrite `scratch`."""
+        if self.missing is None and not self.has_none and _flattens(dense):
+            first, last = int(self.index[tokens.start]), int(self.index[tokens.stop - 1])
+            if last - first == (tokens.stop - tokens.start - 1) * self._step:
+                return dense.flatten(0, 1)[first : last + 1]
+        fits = scratch is not None and (scratch.dtype, scratch.shape[1:]) == (dense.dtype, dense.shape[2:])
+        return self.copy(dense, tokens, scratch if fits else None)
+
+
+def _flattens(dense: torch.Tensor) -> bool:
+    return 1 in dense.shape[:2] or dense.stride(0) == dense.size(1) * dense.stride(1)
+
+
 def from_dense_fwd(dense: torch.Tensor, offsets: torch.Tensor, inverse: torch.Tensor, placement: str) -> torch.Tensor:
-    if not dense.numel() or offsets.size(0) == 1:
-        return dense.new_zeros((inverse.size(0), *dense.shape[2:]))
-    rows, columns = dense.shape[:2]
-    row, column, exists = locate_tokens(offsets, inverse, columns, placement)
-    bits = as_bits(dense)
-    if 1 in (rows, columns) or bits.stride(0) == columns * bits.stride(1):
-        out = bits.flatten(0, 1).index_select(0, column.add_(row, alpha=columns))
-    else:
-        out = bits[row, column].contiguous()
-    if not known_all(exists):
-        out.masked_fill_(per_token(~exists, out), 0)
-    return out.view(dense.dtype)
+    return Entries(offsets, inverse, dense.size(1), placement).copy(dense, slice(None))
 
 
 def combine_fwd(
@@ -40,5 +67,8 @@ def combine_fwd(
     placement: str,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    met = from_dense_fwd(dense, offsets, inverse, placement).to(dtype)
-    return OPERATIONS[op](values.to(dtype), met, out=met if met.shape == values.shape else None).contiguous()
+    entries, out = Entries(offsets, inverse, dense.size(1), placement), values.new_empty(values.shape, dtype=dtype)
+    for part in pieces(values):
+        target = out[part]
+        OPERATIONS[op](values[part].to(dtype), entries.read(dense, part, target).to(dtype), out=target)
+    return out

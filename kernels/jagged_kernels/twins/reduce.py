@@ -4,25 +4,35 @@ from typing import Any
 
 import torch
 
-from jagged_kernels.twins.monoids import MINIMA, accumulator_for, extreme_value, result_dtypes
+from jagged_kernels.twins.groups import Group, groups_of
+from jagged_kernels.twins.monoids import MINIMA, accumulator_for, result_dtypes
 from jagged_kernels.twins.scan import scan_fwd
-from jagged_kernels.twins.tokens import per_token, sum_at, token_positions, token_rows
+from jagged_kernels.twins.tokens import per_token
+
+_NO_TOKEN = torch.iinfo(torch.int64).max  # also the minimum of an empty row
 
 
-def extreme_at(row: torch.Tensor, terms: torch.Tensor, rows: int, smallest: bool) -> torch.Tensor:
-    """The extreme of `terms [T, *F]` in each of `rows` rows. A row number of `rows` drops its term."""
-    out = terms.new_full((rows + 1, *terms.shape[1:]), extreme_value(terms.dtype, smallest))
-    index, how = per_token(row, terms).expand(terms.shape), "amin" if smallest else "amax"
-    if terms.dtype is torch.bool:  # which CUDA's scatter lacks
-        out.view(torch.uint8).scatter_reduce_(0, index, terms.view(torch.uint8), how)
-    else:
-        out.scatter_reduce_(0, index, terms, how)
-    return out.resize_(rows, *terms.shape[1:])
-
-
-def at_tokens(per_row: torch.Tensor, row: torch.Tensor) -> torch.Tensor:
-    """Each token's entry of `per_row [B, *F]`, for a B that is not 0."""
-    return per_row.index_select(0, row.clamp(max=per_row.size(0) - 1))
+def _reduce(
+    group: Group, values: torch.Tensor, center: torch.Tensor | None, op: str, term: str | None, wide: torch.dtype
+) -> list[torch.Tensor]:
+    """In the place of a position, the token's number in the batch."""
+    if op in ("sum", "mean"):
+        if term is None:
+            return [group.sum(values if values.is_floating_point() and wide.is_floating_point else values.to(wide))]
+        terms = values.to(wide)
+        return [group.sum((terms if center is None else terms - group.repeat(center[group.rows])).square())]
+    if op == "logsumexp":
+        terms = values.to(wide)
+        top = group.extreme(terms.real if terms.is_complex() else terms, False).nan_to_num_(0, 0, 0)
+        return [group.sum((terms - group.repeat(top)).exp_()).to(wide).log_().add_(top)]
+    extreme = group.extreme(values, op in MINIMA)
+    if op in ("max", "min"):
+        return [extreme]
+    is_extreme = values == group.repeat(extreme)
+    if op.endswith("ties"):
+        return [extreme, group.sum(is_extreme.to(wide))]
+    token = per_token(torch.arange(group.tokens.start, group.tokens.stop, device=values.device), values)
+    return [extreme, group.extreme(torch.where(is_extreme | values.isnan(), token, _NO_TOKEN), True)]
 
 
 def reduce_fwd(
@@ -38,28 +48,18 @@ def reduce_fwd(
     rows, total, dtypes = offsets.size(0) - 1, values.size(0), result_dtypes(op, values.dtype, dtype)
     if not rows:
         return [values.new_empty((0, *values.shape[1:]), dtype=kind) for kind in dtypes]
-    row, wide = token_rows(offsets, total, memo), accumulator_for(values.dtype, dtype)
-    if op in ("sum", "mean"):
-        terms = values.to(wide)
-        if term is not None:
-            terms = (terms if center is None else terms - at_tokens(center, row)).square()
-        sums = sum_at(row, terms, rows)
-        results = [sums.div_(per_token(offsets.diff(), sums)) if op == "mean" else sums]
-    elif op == "prod":
+    wide = accumulator_for(values.dtype, dtype)
+    if op == "prod":
         (running,) = scan_fwd(values, None, offsets, op, False, wide, max_len, memo)
         last = torch.where(offsets.diff() > 0, offsets[1:] - 1, total).clamp_(0, total)
-        results = [torch.cat([running, running.new_ones(1, *running.shape[1:])]).index_select(0, last)]
-    elif op == "logsumexp":
-        terms = values.to(wide)
-        top = extreme_at(row, terms.real if terms.is_complex() else terms, rows, False).nan_to_num_(0, 0, 0)
-        results = [sum_at(row, (terms - at_tokens(top, row)).exp_(), rows).log_().add_(top)]
-    else:
-        results = [extreme_at(row, values, rows, op in MINIMA)]
-        if op.endswith("ties"):
-            results.append(sum_at(row, (values == at_tokens(results[0], row)).to(wide), rows))
-        elif op.startswith("arg"):
-            is_extreme = (values == at_tokens(results[0], row)) | values.isnan()
-            position = per_token(token_positions(offsets, total, memo)[1], values)
-            first = extreme_at(row, torch.where(is_extreme, position, total), rows, True)
-            results.append(first.masked_fill_(first >= total, -1))
-    return [result.to(kind).contiguous() for result, kind in zip(results, dtypes, strict=True)]
+        return [torch.cat([running, running.new_ones(1, *running.shape[1:])]).index_select(0, last).to(dtype)]
+    groups = groups_of(values, offsets, memo, in_cache=op not in ("max", "min"))
+    found = [_reduce(group, values[group.tokens], center, op, term, wide) for group in groups]
+    results = [parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*found, strict=True)]
+    if op in ("sum", "mean"):
+        results[0] = results[0].to(wide, copy=True)
+    if op == "mean":
+        results[0].div_(per_token(offsets.diff(), values))
+    elif op.startswith("arg"):
+        results[1] = torch.where(results[1] == _NO_TOKEN, -1, results[1] - per_token(offsets[:-1], values))
+    return [result.to(kind).contiguous().detach() for result, kind in zip(results, dtypes, strict=True)]

@@ -2,7 +2,7 @@
 
 import torch
 
-from jagged_kernels.twins.tokens import as_bits, known_all, per_token
+from jagged_kernels.twins.tokens import as_bits, index_dtype, known_all, known_valid, per_token, run_tokens, take
 
 
 def copy_runs_fwd(
@@ -15,16 +15,23 @@ def copy_runs_fwd(
     total, rows = inverse.size(0), offsets.size(0) - 1
     if not (source.numel() and rows):
         return source.new_zeros((total, *source.shape[1:]))
+    if known_valid(offsets, total):
+        lengths = offsets.diff().long()
+        inside = (starts >= 0) & (starts <= source.size(0) - lengths)
+        if limits is not None:
+            inside &= (limits[:-1] <= starts) & (starts + lengths <= limits[1:])
+        if known_all(inside | (lengths == 0)):
+            return take(source, run_tokens(starts, offsets, total, index_dtype(source.size(0))))
     row = inverse.clamp(0, rows - 1)
     wanted = torch.arange(total, device=source.device).add_((starts - offsets[:-1]).index_select(0, row))
     origin = wanted.clamp(0, source.size(0) - 1)
     exists = (origin == wanted).logical_and_(row == inverse)
     if limits is not None:
         exists &= (limits.index_select(0, row) <= wanted) & (wanted < limits[1:].index_select(0, row))
-    out = as_bits(source).index_select(0, origin)
+    out = take(source, origin)
     if not known_all(exists):
-        out.masked_fill_(per_token(~exists, out), 0)
-    return out.view(source.dtype)
+        as_bits(out).masked_fill_(per_token(~exists, out), 0)
+    return out
 
 
 def pick_rows_fwd(

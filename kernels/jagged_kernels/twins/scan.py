@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from jagged_kernels.twins.cumsum import cumsum_by_length, repays_sorting
 from jagged_kernels.twins.monoids import MINIMA, accumulator_for
 from jagged_kernels.twins.tokens import per_token, token_positions
 
@@ -65,6 +66,8 @@ def scan_fwd(
     max_len: int,
     memo: Any,
 ) -> list[torch.Tensor]:
+    if op == "sum" and repays_sorting(values, offsets):
+        return [cumsum_by_length(values, offsets, reverse, dtype)]
     _, position, remaining = token_positions(offsets, values.size(0), memo)
     is_extreme = op in ("argmax", *MINIMA)
     wide = values.dtype if is_extreme else accumulator_for(values.dtype, dtype)

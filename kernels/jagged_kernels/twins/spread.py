@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
+from jagged_kernels.twins.groups import Group, groups_of
 from jagged_kernels.twins.monoids import accumulator_for
-from jagged_kernels.twins.reduce import at_tokens, extreme_at
-from jagged_kernels.twins.tokens import sum_at, token_rows
 
 # Functions of a token's `x` and `y`, and of its row's statistics `a` and `b`. The first four find their own.
 MAPS: dict[str, Callable[..., torch.Tensor]] = {
@@ -21,6 +20,30 @@ MAPS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
+def _spread(
+    group: Group, x: torch.Tensor, y: torch.Tensor | None, statistics: list[torch.Tensor], op: str, out: torch.Tensor
+) -> None:
+    def row_sums(terms: torch.Tensor) -> torch.Tensor:
+        return group.sum(terms).to(terms.dtype)
+
+    scratch = out if out.dtype is x.dtype else None
+    if op in ("softmax", "log_softmax"):
+        shifted = torch.sub(x, group.repeat(group.extreme(x, False)), out=scratch)
+        if op == "softmax":
+            powers = shifted.exp_()
+            result = powers.div_(group.repeat(row_sums(powers)))
+        else:
+            result = shifted.sub_(group.repeat(row_sums(shifted.exp()).log_()))
+    elif op == "softmax_bwd" and y is not None:
+        sums = row_sums(torch.mul(x, y, out=scratch))
+        result = torch.sub(x, group.repeat(sums), out=scratch).mul_(y)
+    elif op == "log_softmax_bwd":
+        result = MAPS[op](x, y, group.repeat(row_sums(x)), None)
+    else:
+        result = MAPS[op](x, y, *[group.repeat(part[group.rows]) for part in statistics])
+    out.copy_(result)  # free if that is the scratch
+
+
 def spread_fwd(
     x: torch.Tensor,
     y: torch.Tensor | None,
@@ -31,20 +54,8 @@ def spread_fwd(
     max_len: int,
     memo: Any,
 ) -> torch.Tensor:
-    rows = offsets.size(0) - 1
-    if not rows:
-        return x.new_empty(x.shape, dtype=dtype)
-    row, wide = token_rows(offsets, x.size(0), memo), accumulator_for(x.dtype, dtype)
-    x, y = x.to(wide), None if y is None else y.to(wide)
-    if op in ("softmax", "log_softmax"):
-        shifted = x - at_tokens(extreme_at(row, x, rows, False), row)
-        powers = shifted.exp()
-        sums = sum_at(row, powers, rows)
-        out = powers.div_(at_tokens(sums, row)) if op == "softmax" else shifted.sub_(at_tokens(sums.log_(), row))
-    elif statistics:
-        out = MAPS[op](x, y, *[at_tokens(part, row) for part in statistics])
-    else:
-        out = MAPS[op](
-            x, y, at_tokens(sum_at(row, x if y is None or op == "log_softmax_bwd" else x * y, rows), row), None
-        )
-    return out.to(dtype).contiguous()
+    out, wide = x.new_empty(x.shape, dtype=dtype), accumulator_for(x.dtype, dtype)
+    for group in groups_of(x, offsets, memo) if offsets.size(0) > 1 else ():
+        part = group.tokens
+        _spread(group, x[part].to(wide), None if y is None else y[part].to(wide), statistics, op, out[part])
+    return out

@@ -2,18 +2,35 @@
 
 import torch
 
-from jagged_kernels.twins.inverse import inverse_offsets_fwd
-from jagged_kernels.twins.tokens import as_bits, locate_tokens
+from jagged_kernels.twins.tokens import locate_tokens, put, run_tokens, width_of
+
+_WIDE_TOKEN = 192  # in bytes, of which 8 move at a time: from here an index of the padding costs less than it spares
+
+
+def blank(
+    values: torch.Tensor, offsets: torch.Tensor, columns: int, placement: str, fill: complex, all_fit: bool
+) -> torch.Tensor:
+    """`[B * columns + 1, *F]` with at least its padding filled. The spare entry is for tokens that have no column."""
+    entries, size = (offsets.size(0) - 1) * columns, width_of(values) * values.itemsize
+    padding = entries - values.size(0)
+    if not (all_fit and size >= _WIDE_TOKEN and size % 8 == 0 and padding < 4 * values.size(0)):
+        return values.new_full((entries + 1, *values.shape[1:]), fill)
+    out, row_starts = (
+        values.new_empty(entries + 1, *values.shape[1:]),
+        torch.arange(0, entries + 1, columns, device="cpu"),
+    )
+    starts = row_starts[:-1] if placement == "left" else row_starts[:-1] + offsets.diff()
+    put(out, run_tokens(starts, row_starts - offsets, padding), values.new_full(out[:1].shape, fill))
+    return out
 
 
 def to_dense_fwd(
     values: torch.Tensor, offsets: torch.Tensor, columns: int, placement: str, fill: complex
 ) -> torch.Tensor:
     rows, features = offsets.size(0) - 1, values.shape[1:]
-    # One spare entry at the end takes the tokens that have no column.
-    entries = rows * columns
-    out = values.new_full((entries + 1, *features), fill)
-    if entries:
-        row, column, exists = locate_tokens(offsets, inverse_offsets_fwd(offsets, values.size(0)), columns, placement)
-        as_bits(out).index_copy_(0, column.add_(row, alpha=columns).masked_fill_(~exists, entries), as_bits(values))
+    if not (rows and columns):
+        return values.new_empty(rows, columns, *features)
+    index, missing = locate_tokens(offsets, None, values.size(0), columns, placement)
+    out = blank(values, offsets, columns, placement, fill, missing is None)
+    put(out, index if missing is None else index.masked_fill_(missing, rows * columns), values)
     return out.resize_(rows, columns, *features)

@@ -1,0 +1,131 @@
+"""Work along rows, a group of consecutive rows at a time.
+
+On a CPU a group stays in the cache from one step to the next, and its temporaries need no fresh pages. On other
+devices, and under offsets that are not valid, all rows are one group.
+"""
+
+import functools
+import itertools
+from typing import Any
+
+import torch
+
+from jagged_kernels.twins.monoids import extreme_value
+from jagged_kernels.twins.tokens import add_at, known_valid, per_token, take, token_inverse, widest, width_of
+
+# Measured on one x86 core with 1.25 MiB of L2.
+_GROUP_ELEMENTS = 2**17  # for each thread
+_SMALL_SHARE = 4
+_NARROW = 16  # torch's scatters treat a token as a vector from this width
+
+
+def room_for(values: torch.Tensor) -> int:
+    """The tokens of `values [T, *F]` to take at a time."""
+    if not values.is_cpu:
+        return max(values.size(0), 1)
+    return max(_GROUP_ELEMENTS * torch.get_num_threads() // max(width_of(values), 1), 1)
+
+
+def small_for(values: torch.Tensor) -> int:
+    """Fewer tokens than this do not repay calls of their own as a row, or a plan as a batch."""
+    return max(room_for(values) // _SMALL_SHARE, 1)
+
+
+def pieces(values: torch.Tensor, first: int = 0, stop: int | None = None) -> list[slice]:
+    """For pointwise steps, which make no copy in double precision and so have twice the room."""
+    room, stop = 2 * room_for(values), values.size(0) if stop is None else stop
+    return [slice(start, min(start + room, stop)) for start in range(first, stop, room)]
+
+
+class Group:
+    """Any rows. The methods take `terms [tokens, *F]` or `per_row [rows, *F]` of this group alone."""
+
+    def __init__(self, rows: slice, tokens: slice, inverse: torch.Tensor) -> None:
+        self.rows, self.tokens, self._inverse = rows, tokens, inverse
+        self._count = rows.stop - rows.start
+
+    @functools.cached_property
+    def _row(self) -> torch.Tensor:
+        """A token that has no row gets one past the last."""
+        return self._inverse[self.tokens] - self.rows.start
+
+    def pieces(self, values: torch.Tensor) -> list[slice]:
+        """Parts of the batch's tokens whose sums add up to this group's."""
+        return [self.tokens] if self.tokens.stop > self.tokens.start else []
+
+    def sum(self, terms: torch.Tensor) -> torch.Tensor:
+        """In the `widest` dtype."""
+        terms = widest(terms)
+        return add_at(terms.new_zeros(self._count + 1, *terms.shape[1:]), self._row, terms)[:-1]
+
+    def extreme(self, terms: torch.Tensor, smallest: bool) -> torch.Tensor:
+        out = terms.new_full((self._count + 1, *terms.shape[1:]), extreme_value(terms.dtype, smallest))
+        index, how = per_token(self._row.long(), terms).expand(terms.shape), "amin" if smallest else "amax"
+        if terms.dtype is torch.bool:  # which CUDA's scatter lacks
+            out.view(torch.uint8).scatter_reduce_(0, index, terms.view(torch.uint8), how)
+        else:
+            out.scatter_reduce_(0, index, terms, how)
+        return out.resize_(self._count, *terms.shape[1:])
+
+    def repeat(self, per_row: torch.Tensor) -> torch.Tensor:
+        """Each token's entry, or something that broadcasts to that."""
+        return take(per_row, self._row.clamp(max=self._count - 1))
+
+
+class _NarrowRows(Group):
+    """Valid rows of a few floats each, which a loop over each row reduces faster than a scatter."""
+
+    def __init__(self, rows: slice, tokens: slice, inverse: torch.Tensor, offsets: torch.Tensor) -> None:
+        super().__init__(rows, tokens, inverse)
+        self._offsets = offsets[rows.start : rows.stop + 1] - tokens.start
+
+    def sum(self, terms: torch.Tensor) -> torch.Tensor:
+        if not terms.is_floating_point():
+            return super().sum(terms)
+        return torch.segment_reduce(widest(terms), "sum", offsets=self._offsets, unsafe=True)
+
+    def extreme(self, terms: torch.Tensor, smallest: bool) -> torch.Tensor:
+        if not terms.is_floating_point():
+            return super().extreme(terms, smallest)
+        how, identity = "min" if smallest else "max", extreme_value(terms.dtype, smallest)
+        return torch.segment_reduce(terms, how, offsets=self._offsets, unsafe=True, initial=identity)
+
+
+class _OneRow(Group):
+    """A long row, which dense operators take where it lies."""
+
+    def pieces(self, values: torch.Tensor) -> list[slice]:
+        return pieces(values, self.tokens.start, self.tokens.stop)
+
+    def sum(self, terms: torch.Tensor) -> torch.Tensor:
+        sums = (widest(piece).sum(0, keepdim=True) for piece in terms.split(room_for(terms)))
+        return functools.reduce(torch.Tensor.add_, sums)
+
+    def extreme(self, terms: torch.Tensor, smallest: bool) -> torch.Tensor:
+        return terms.amin(0, keepdim=True) if smallest else terms.amax(0, keepdim=True)
+
+    def repeat(self, per_row: torch.Tensor) -> torch.Tensor:
+        return per_row
+
+
+def groups_of(values: torch.Tensor, offsets: torch.Tensor, memo: Any, in_cache: bool = True) -> list[Group]:
+    """In order. Each of the rows, which are at least one, and each token is in one group.
+
+    Work of a single step gains nothing by staying `in_cache`, and then takes the largest groups.
+    """
+    rows, total, room = offsets.size(0) - 1, values.size(0), room_for(values)
+    inverse, least = token_inverse(offsets, total, memo), small_for(values)
+    if total < least or not (values.numel() and known_valid(offsets, total)):
+        return [Group(slice(0, rows), slice(0, total), inverse)]
+    if not in_cache:
+        room, least = total, max(least, total // _SMALL_SHARE)
+    long = (offsets.diff() >= least).nonzero().view(-1)
+    edges = sorted({0, rows, *torch.cat([inverse[room::room], long, long + 1]).tolist()})
+    groups: list[Group] = []
+    for (first, start), (last, stop) in itertools.pairwise(zip(edges, offsets[edges].tolist(), strict=True)):
+        place = slice(first, last), slice(start, stop), inverse
+        if last - first == 1 and stop > start:
+            groups.append(_OneRow(*place))
+        else:
+            groups.append(_NarrowRows(*place, offsets) if width_of(values) < _NARROW else Group(*place))
+    return groups

@@ -1,0 +1,115 @@
+"""The ways that the twins take on a CPU for large batches, forced on small ones."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import jagged
+from jagged import JaggedTensor, functional
+from jagged_kernels.twins import groups, square, to_dense
+from tests.cases import each
+from tests.cases._check import check
+from tests.oracle import DEVICE, assert_same_bits, kernels_under
+from tests.test_row_kernels import EVERY, assert_rows_match
+from tests.test_square import by_row
+from tests.test_unchecked import garbage_of
+
+pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the shared checks make their data on the GPU")
+
+# Under groups of 64 tokens: rows in many pieces and in one, an empty row between them, and short rows that differ.
+LENGTHS = [0, 9, 2, 150, 0, 17, 1, 10, 0, 3, 11, 12, 10, 15, 14, 13, 9, 11, 1, 0, 12, 5, 0]
+TOTAL = sum(LENGTHS)
+
+
+@pytest.fixture(autouse=True)
+def _in_small_groups(monkeypatch):
+    monkeypatch.setattr(groups, "_GROUP_ELEMENTS", 64)
+    monkeypatch.setattr(groups, "width_of", lambda values: 1)
+    monkeypatch.setattr(to_dense, "_WIDE_TOKEN", 8)
+    with jagged.backend("torch"), kernels_under({}):
+        yield
+
+
+@pytest.fixture(params=[0, 2], ids=["scattered", "narrow"])
+def _both_widths(request, monkeypatch):
+    monkeypatch.setattr(groups, "_NARROW", request.param)
+
+
+@pytest.mark.usefixtures("_both_widths")
+@pytest.mark.parametrize(
+    "case",
+    [
+        *each("x.sum(1); x.softmax(1); x.log_softmax(1); x.cumsum(1); ids.sum(1); ids.cumsum(1); x.norm(dim=1)"),
+        *each("x.mean(1); x.amax(1); x.min(1); ids.amin(1); x.var(1, False); x.logsumexp(1)", min_len=1),
+        *each("x * c; x + c; c / x; x * d; x - d; x / d; x * table; table - x; x * c[..., :1]; x.detach() * d"),
+    ],
+    ids=str,
+)
+def test_values_and_gradients(case):
+    check(case, LENGTHS)
+
+
+@pytest.mark.usefixtures("_both_widths")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", ["sum", "amax", "amin", "argmax", "logsumexp", "softmax", "log_softmax", "cumsum"])
+def test_ties_infinities_and_nans_stay_in_their_rows(name, dtype):
+    values = torch.randint(-2, 3, (TOTAL, 6)).to(dtype)
+    for feature, special in enumerate([math.nan, math.inf, -math.inf]):
+        values[10::29, feature] = special
+    values[:, 3] = -math.inf
+    x = jagged.from_lengths(values, LENGTHS)
+    assert_rows_match(lambda t: EVERY[name](t if t is x else t.float()).to(dtype), x)
+
+
+@pytest.mark.usefixtures("_both_widths")
+def test_an_empty_row_gives_the_identity():
+    x, is_empty = jagged.from_lengths(torch.ones(TOTAL), LENGTHS), torch.tensor(LENGTHS) == 0
+    for name, identity in {"sum": 0, "amax": -math.inf, "amin": math.inf, "argmax": -1}.items():
+        assert EVERY[name](x)[is_empty].unique().tolist() == [identity]
+
+
+@pytest.mark.usefixtures("_both_widths")
+@pytest.mark.parametrize("length", [3, 200])
+def test_sums_keep_what_float32_would_lose(length):
+    row = torch.tensor([2.0**30, *[1] * (length - 2), -(2.0**30)])
+    x, c = jagged.from_rows([row] * 30), torch.ones(30, 1, requires_grad=True)
+    (x * c).values().sum().backward()
+    assert x.sum(1).tolist() == c.grad[:, 0].tolist() == [length - 2] * 30
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize(("width", "skipped"), [(16, 0), (16, 1), (3, 0)])
+def test_copies_take_words_of_any_alignment(side, dtype, width, skipped):
+    lengths = [3, 0, 5, 4]
+    values = torch.randint(99, (12 * width + skipped,)).to(dtype)[skipped:].view(12, width)
+    expected = torch.nn.utils.rnn.pad_sequence(list(values.split(lengths)), True, 7, side)
+    assert_same_bits(jagged.from_lengths(values, lengths).to_dense(7, padding_side=side), expected)
+
+
+@pytest.mark.parametrize("large", [1, 1000], ids=["by square", "by line"])
+def test_squares(large, monkeypatch):
+    monkeypatch.setattr(square, "_LARGE_SQUARE", large)
+    lengths = [3, 0, 5, 1]
+    x, y, sides = torch.randn(70).half()[::2], torch.randn(7, 6).T, torch.tensor(lengths)
+    offsets = torch.tensor([0, *lengths]).square().cumsum(0)
+    found = functional.jagged_dense_elementwise_mul_jagged_out(x, y, sides, offsets, 5)
+    assert_same_bits(found, by_row(x, y, lengths, 5).half())
+
+
+@given(garbage_of(5).map(torch.Tensor.tolist), st.sampled_from([1, 4]))
+@example([0, 30, 10, 20, 40], 4)
+@example([0, 2**63 - 1, -2, 20, 40], 1)
+@example([0, 0, 5, 35, 40], 4)  # valid, but for the bound
+def test_unchecked_offsets_raise_nothing(offsets, width):
+    """An index outside a tensor would."""
+    values = torch.ones(40, width, requires_grad=True)
+    x = JaggedTensor(values, torch.tensor(offsets), 20, check=False)
+    dense = [torch.ones(*shape, width, requires_grad=True) for shape in ((4, 20), (4, 1), (20,))]
+    results = [x.sum(1), x.amax(1), x.to_dense(), *(x * each for each in dense)]
+    results += [x.softmax(1), x.cumsum(1), torch.cat([x, x], 1)]
+    loss = sum((each.values() if isinstance(each, JaggedTensor) else each).sum() for each in results)
+    assert [grad.shape for grad in torch.autograd.grad(loss, [values, *dense])] == [t.shape for t in (values, *dense)]
