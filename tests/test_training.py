@@ -6,6 +6,7 @@ import functools
 import gc
 import random
 import sys
+import weakref
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from jagged import JaggedTensor, _offsets
 from tests.cases import TABLE
 from tests.cases._check import run
 from tests.cases._operands import Operands
-from tests.oracle import DEVICE, bits
+from tests.oracle import DEVICE, bits, random_rows
 from tests.test_gpu import no_device_reads
 from tests.test_reads import LENGTHS
 
@@ -188,6 +189,33 @@ def assert_no_growth(step, batches):
 def test_memory_does_not_grow():
     is_quick = DEVICE == "cpu" and settings.default.max_examples <= 30
     assert_no_growth(Trainer(autocast=DEVICE == "cuda").step, 200 if is_quick else 1000)
+
+
+def test_fixed_rows_keep_nothing_of_the_batches_they_meet():
+    trainer, queries = Trainer(), random_rows([2, 1], 4, requires_grad=True)
+
+    def step():
+        keys = random_rows([trainer.draw.randint(1, LONGEST) for _ in range(2)], 4)
+        weights = (queries @ keys.mT).softmax(-1)
+        attended = weights @ keys + F.scaled_dot_product_attention(queries, keys, keys)
+        (torch.cat([attended, keys], 1).sum() + queries[:, 0].sum()).backward()
+
+    with jagged.backend("torch"):
+        assert_no_growth(step, 100)
+
+
+def test_no_operator_leaves_a_tensor_to_the_collector():
+    def survivors(case):
+        operands, known = Operands(case, case.fit(LENGTHS)), set(_offsets._known)
+        names = operands.as_jagged()
+        parts = [*run(case, names, operands.leaves(operands.net)), *names.values(), *operands.ragged.values()]
+        watched = [weakref.ref(part) for part in parts if torch.is_tensor(part)]
+        del operands, names, parts
+        return any(reference() is not None for reference in watched) or set(_offsets._known) - known
+
+    # A first call may import a module, which leaves cycles through the caller's frames.
+    with no_collector(), jagged.backend("torch"):
+        assert [str(case) for case in TABLE if survivors(case) and survivors(case)] == []
 
 
 def test_leaks_and_cycles_are_seen():
