@@ -36,6 +36,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection visits all of torch and every test
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton 3.9's bindings report each frozen object as a leak
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
