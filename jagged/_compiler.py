@@ -16,7 +16,7 @@ from torch._higher_order_ops.auto_functionalize import get_base
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true, sym_eq
 from torch.utils._pytree import tree_leaves
 
 from jagged._torch import stream_of
@@ -58,28 +58,6 @@ def fix_if_tiny(size: int) -> None:
         limit = 2 if size.node.expr.is_Symbol else 1  # an input's size is 1 after a shift
         if size.node.hint <= limit:
             operator.index(size)
-
-
-def admit_inner_size(size: int) -> None:
-    """Make up for a symbolic size that is no argument of its graph, as that of a tensor within a wrapper is not.
-
-    Inductor needs a node for it, or cannot divide by it. And it caches a backward graph that depends on it under a
-    guard which raises when it is next read; that now counts as a miss.
-    """
-    if not isinstance(size, torch.SymInt):
-        return
-    # A size read in the graph has a node. Another, on a gradient, would be taken for part of the forward pass.
-    if get_proxy_mode() is not None and size.node.hint is not None:
-        torch.ops.aten.sym_constrain_range.default(size, min=0)
-    shapes = size.node.shape_env
-    shapes.evaluate_guards_expression = functools.partial(_passes_cached_guards, shapes)
-
-
-def _passes_cached_guards(shapes: Any, *arguments: Any) -> Any:
-    try:
-        return type(shapes).evaluate_guards_expression(shapes, *arguments)
-    except KeyError:
-        return False
 
 
 def expect_varying(cls: type, axes_of: Callable[[Any], Iterable[tuple[torch.Tensor, Iterable[int]]]]) -> None:
@@ -208,6 +186,21 @@ def _holds(graph: torch.fx.Graph, subclass: type[torch.Tensor]) -> bool:
     return any(isinstance(example, subclass) for example in tree_leaves(list(map(example_of, graph.nodes))))
 
 
+def _remove_unused_but_inner_sizes(output: OutputGraph, subclass: Any) -> None:
+    """Keep the sizes of the tensors within a wrapper, such as its total, among the graph's arguments.
+
+    Dynamo would drop them, but what follows takes every symbolic size for an argument. Inductor's caches keep guards
+    only on those, so a kernel with 32-bit indices would serve any total; and CUDA graphs are told apart by them.
+    """
+    inputs = {node: example_of(node) for node in output.graph.find_nodes(op="placeholder")}
+    wrappers = [example for node, example in inputs.items() if isinstance(example, subclass) and node.users]
+    symbols = free_symbols([getattr(each, name) for each in wrappers for name in each.__tensor_flatten__()[0]])
+    sizes = [node for node, size in inputs.items() if isinstance(size, torch.SymInt) and size.node.expr in symbols]
+    user = output.graph.call_function(tuple, (sizes,))
+    OutputGraph.remove_unused_graphargs(output)
+    output.graph.erase_node(user)
+
+
 def prepare_graphs_with(
     subclass: type[torch.Tensor],
     prepare: Callable[[torch.fx.GraphModule, Sequence[Any], Collection[torch.fx.Node]], Finish],
@@ -231,6 +224,7 @@ def prepare_graphs_with(
             return finishes[module](lambda: OutputGraph.call_user_compiler(self, module, inputs))
 
         self.call_user_compiler = call_user_compiler
+        self.remove_unused_graphargs = functools.partial(_remove_unused_but_inner_sizes, self, subclass)
         return hand_over(self, *args, **kwargs)
 
     OutputGraph.compile_and_call_fx_graph = compile_and_call_fx_graph  # type: ignore[method-assign]

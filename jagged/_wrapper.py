@@ -77,8 +77,6 @@ class Wrapper(torch.Tensor):
 
     def _relate_sizes(self) -> None:
         """The compiler gives the wrapper and each tensor within it symbols of their own."""
-        for inner in _graph_inputs.inner_tensors(self):
-            _compiler.admit_inner_size(inner.size(0))
         features = self._layout.features(self.shape) if self.dim() > self._values.dim() else self.shape[1:]
         for own, inner in zip(features, self._values.shape[1:], strict=True):
             _compiler.assume_equal(own, inner)

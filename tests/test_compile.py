@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils.checkpoint import checkpoint
 
 import jagged
@@ -50,6 +52,22 @@ def test_inductor_divides_integers_by_lengths():
     x = jagged.from_lengths(torch.randint(99, (19, 1)), [3, 11, 5])  # which end in part of a vector
     for found, expected in zip(torch.compile(divide, fullgraph=True)(x), divide(x), strict=True):
         testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("pairs", [False, True], ids=["one ragged axis", "two"])
+def test_every_symbolic_size_is_an_argument_of_its_graph(pairs):
+    """Inductor's caches drop the guards on any other, and then serve code that was made for another size."""
+    missing = []
+
+    def note(graph, inputs):
+        sizes = free_symbols([x for x in inputs if isinstance(x, torch.SymInt)])
+        missing.append({*free_symbols([x for x in inputs if torch.is_tensor(x)])} - {*sizes})
+        return make_boxed_func(graph)
+
+    x = random_rows([3, 0, 8], 4)
+    x = (x @ x.mT if pairs else x).requires_grad_()
+    torch.compile(lambda x: x.sin() * 2, fullgraph=True, backend=aot_autograd(fw_compiler=note))(x).sum().backward()
+    assert missing == [set(), set()]
 
 
 def test_inductor_convolves_every_batch_in_one_graph():

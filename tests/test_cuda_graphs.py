@@ -121,6 +121,13 @@ def test_offsets_that_the_compilers_replay_returns_are_never_stale():
         assert_doubled(double(x), x)
 
 
+def test_the_compiler_captures_each_total_apart():
+    pool = torch.compile(lambda x: x.sin().sum(1), fullgraph=True, mode="reduce-overhead")
+    for lengths in [[9, 3, 4], [9, 8, 7], [2, 9, 0]] * 3:
+        x = jagged.from_lengths(torch.randn(sum(lengths), 8, device="cuda"), lengths)
+        torch.testing.assert_close(pool(x), x.sin().sum(1))
+
+
 @pytest.mark.parametrize(
     "use",
     [lambda x: x[1], JaggedTensor.unbind, lambda x: x[:, 1:], lambda x: x[1:], lambda x: x[..., None] * x[:, None]],

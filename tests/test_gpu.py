@@ -250,3 +250,10 @@ def test_new_sizes_and_input_counts_compile_nothing(monkeypatch):
     monkeypatch.setattr(Kernel, "compile", lambda self, variant: pytest.fail(f"compiled {variant}"))
     for size in range(1, 40):
         batch(size)
+
+
+def test_a_graph_cached_for_a_small_total_does_not_serve_one_past_int32():
+    for total in (100, PAST_INT32 // 8):
+        torch.compiler.reset()
+        x = jagged.from_lengths(marked(total, 8), [total // 4] * 4)
+        assert torch.equal(torch.compile(lambda x: x * 3 + 1, fullgraph=True)(x).values(), x.values() * 3 + 1)

@@ -1,6 +1,6 @@
 """Convolve one long line `[N, C]` with torch's kernels, out of the compiler's sight if `N` is dynamic.
 
-Inductor in torch 2.13 makes a convolution's backward pass specific to `N`, and then caches it for every `N`.
+From torch 2.13 on, Inductor makes a convolution's backward pass specific to `N`, so every batch would compile.
 """
 
 from typing import Any, NamedTuple
