@@ -205,14 +205,12 @@ class _View(Function):
 class _Borrow(Function):
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, layout: Layout) -> torch.Tensor:
-        ctx.form, ctx.probe = (layout, values.shape), None
+        ctx.form, plain = (layout, values.shape), Wrapper._plain(values).detach()
+        whole, base = build(plain, layout), _torch.view_base(values)
+        # torch refuses to edit a view that was made inside a Function, or to use one whose base has had an edit.
         # A leaf is only ever edited without history, by an optimiser, and that does no harm.
-        base = _torch.view_base(values)
-        if not ((base.is_leaf and base.requires_grad) or _torch.is_traced(values)):
-            ctx.probe = _torch.version_probe(Wrapper._plain(values))
-            ctx.version = _torch.version_of(ctx.probe)
-        # torch refuses to edit a view that was made inside a Function.
-        whole = build(Wrapper._plain(values).detach(), layout)
+        if not ((base.is_leaf and base.requires_grad) or _torch.is_traced(plain)):
+            whole = _torch.with_versions_of(plain, whole)
         if type(values) is not torch.Tensor:  # a compiler must see it
             return torch.ops.aten.alias.default(whole)
         view = _torch.view_without_dispatch(whole)
@@ -221,11 +219,6 @@ class _Borrow(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        if ctx.probe is not None and _torch.version_of(ctx.probe) != ctx.version:
-            raise RuntimeError(
-                "the values under a JaggedTensor were modified by an inplace operation that its history does not "
-                "include; build the JaggedTensor after the edit, or on a clone()"
-            )
         return gradient_values(grad, *ctx.form), None
 
 

@@ -85,8 +85,9 @@ def view_without_dispatch(wrapper: torch.Tensor, method: Callable[..., torch.Ten
 
 
 def ban_edits(view: torch.Tensor) -> torch.Tensor:
-    """As if a Function had made this view."""
-    _autograd._set_creation_meta(view, _autograd.CreationMeta.IN_CUSTOM_FUNCTION)
+    """As if a Function had made this view. Autograd knows no views of an inference tensor."""
+    if view._base is not None:
+        _autograd._set_creation_meta(view, _autograd.CreationMeta.IN_CUSTOM_FUNCTION)
     return view
 
 
@@ -115,6 +116,15 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
 def sharing_versions(cls: type[torch.Tensor], tensor: torch.Tensor) -> Any:
     """`tensor` as an instance of `cls`, with the same memory and version counter."""
     return torch.Tensor._make_subclass(cls, tensor)
+
+
+def with_versions_of(tensor: torch.Tensor, wrapper: torch.Tensor) -> Any:
+    """A twin of `wrapper` that shares the version counter of `tensor`."""
+    twin = sharing_versions(type(wrapper), tensor)
+    with no_torch_function():
+        twin.data = wrapper
+    twin.__dict__.update(wrapper.__dict__)
+    return twin
 
 
 def in_functional_grad() -> bool:

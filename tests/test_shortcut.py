@@ -195,6 +195,20 @@ def test_a_view_of_a_piece_refuses_edits():
         piece.transpose(1, 2).mul_(2)
 
 
+def test_a_view_of_borrowed_values_notices_their_edit():
+    values = randn(6, 4, requires_grad=True) + 1
+    view = jagged.from_lengths(values, [5, 1]).transpose(1, 2)
+    values.mul_(2)
+    with pytest.raises(RuntimeError, match="modified inplace"):
+        view.sum()
+
+
+def test_pieces_of_an_inference_tensor():
+    with torch.inference_mode():
+        x = jagged.from_lengths(randn(6, 4), [5, 1])
+        assert torch.equal(x.chunk(2, 2)[1].values(), x.values()[:, 2:])
+
+
 def test_a_new_history_closes_the_shortcut():
     class Reverse(torch.autograd.Function):
         @staticmethod
