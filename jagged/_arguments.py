@@ -1,10 +1,15 @@
 """Checks of a caller's arguments that several public functions share."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+
+from jagged import _torch
+
+_FEW_VALUES = 1 << 22  # their indices are soon built, and the result's own allocation then fails
 
 
 def require_tensor(value: object, name: str, least_dims: int) -> torch.Tensor:
@@ -24,6 +29,29 @@ def require_size(value: int, name: str) -> int:
     if value < 0:
         raise ValueError(f"{name} must not be negative, but it is {value}")
     return value
+
+
+def require_memory(shape: Sequence[int], like: torch.Tensor, dtype: torch.dtype | None = None) -> None:
+    """Raise now if a result cannot be allocated, before indices toward it fill what memory there is.
+
+    Torch's allocator has the last word, and gives the size. On a CPU the trial touches no page. On a GPU it is made
+    only if it must fail, since a block left in the cache would be split.
+    """
+    if torch.compiler.is_compiling() or _torch.is_traced(like):
+        return
+    size = math.prod(map(int, shape)) * (dtype or like.dtype).itemsize
+    if size < _FEW_VALUES:
+        return
+    if size >= 2**63:
+        raise ValueError(f"a result of shape {list(shape)} would take {size:,} bytes, too many to count in 64 bits")
+    if like.is_cpu or (like.is_cuda and size > torch.cuda.get_device_properties(like.device).total_memory):
+        torch.UntypedStorage(size, device=like.device)
+
+
+def require_memory_for(count: int, like: torch.Tensor, first_feature: int = 1) -> None:
+    """`require_memory` for `count` values with the features of `like`. It costs a usual batch almost no time."""
+    if not torch.compiler.is_compiling() and type(count) is not torch.SymInt and count >= _FEW_VALUES:
+        require_memory((count, *like.shape[first_feature:]), like)
 
 
 def integer_vector(given: torch.Tensor | Sequence[int], name: str) -> torch.Tensor:

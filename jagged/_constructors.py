@@ -8,7 +8,14 @@ from typing import Any
 import torch
 
 from jagged import _layout, _offsets, _torch
-from jagged._arguments import integer_vector, require_same_device, require_side, require_size, require_tensor
+from jagged._arguments import (
+    integer_vector,
+    require_memory_for,
+    require_same_device,
+    require_side,
+    require_size,
+    require_tensor,
+)
 from jagged._bridge import borrow, wrap
 from jagged._layout import STANDARD_AXES
 from jagged._ops import padding
@@ -155,6 +162,7 @@ def from_row_ids(values: torch.Tensor, row_ids: torch.Tensor | Sequence[int], ro
     if rows is None:
         rows = max(int(ids[-1]) + 1, 0) if total else 0
     rows = require_size(rows, "rows")
+    require_memory_for(rows + 1, ids)
     host = torch.searchsorted(ids, torch.arange(rows + 1, device=ids.device)).cpu()
     if host[0] != 0 or host[-1] != total:
         stray = 0 if host[0] != 0 else -1

@@ -21,7 +21,7 @@ from typing import Any, NoReturn, cast
 import torch
 
 from jagged import _bridge, _layout, _lost_edits, _pairs_routing, _pairs_values, _torch
-from jagged._arguments import require_side, require_size
+from jagged._arguments import require_memory, require_memory_for, require_side, require_size
 from jagged._bridge import borrow, unwrap, wrap
 from jagged._pairs_layout import PAIR_AXES, Axis, PairLayout, pair_layout
 from jagged._pairs_routing import implements_on_pairs, unsupported_on_pairs
@@ -91,6 +91,7 @@ class PairTensor(JaggedTensor):
     def mask(self) -> torch.Tensor:
         """Bool `[B, earlier bound, later bound]`: true where `to_dense()` holds a real value."""
         layout = self._in_reading_order()
+        require_memory((layout.rows, layout.lines.max_len, layout.columns.max_len), self._values, torch.bool)
         lines, columns = (
             torch.arange(axis.max_len, device=axis.offsets.device) < axis.offsets.diff()[:, None]
             for axis in (layout.lines, layout.columns)
@@ -125,6 +126,7 @@ class PairTensor(JaggedTensor):
             if len(sizes) != 2:
                 raise ValueError(f"length must be one integer, or one for each ragged axis, not {length}")
             height, width = (require_size(size, "length") for size in (sizes[::-1] if layout.is_transposed else sizes))
+        require_memory_for(layout.rows * height * width, self._values)
 
         def padded(values: torch.Tensor, fill: complex = 0) -> torch.Tensor:
             return _pairs_values.to_dense(values, layout, height, width, side, fill).movedim(PAIR_AXES, layout.axes)

@@ -18,7 +18,7 @@ from jagged import (
     _shortcut,
     _torch,
 )
-from jagged._arguments import require_side, require_size, require_tensor
+from jagged._arguments import require_memory, require_memory_for, require_side, require_size, require_tensor
 from jagged._bridge import UnwrapView, borrow, build, gradient_in_form, is_recorded, make_current, unwrap
 from jagged._layout import STANDARD_AXES, Layout
 from jagged._ops import indices, padding
@@ -105,8 +105,10 @@ class JaggedTensor(Wrapper):
         >>> jagged.from_rows([[5, 6], [], [7]]).positions().tolist()
         [[0, 1], [], [0]]
         """
-        table = torch.arange(self.max_len, device=self._values.device)[None]
-        values = padding.from_dense(table, self._offsets, self._values.size(0), "column")
+        total = self._values.size(0)
+        columns = self.max_len if torch.compiler.is_compiling() else _layout.smaller(self.max_len, total)
+        table = torch.arange(columns, device=self._values.device)[None]
+        values = padding.from_dense(table, self._offsets, total, "column")
         return build(values, self._layout.moved(*STANDARD_AXES))
 
     def mask(self) -> torch.Tensor:
@@ -115,6 +117,7 @@ class JaggedTensor(Wrapper):
         >>> jagged.from_rows([[5, 6], [7]]).mask().tolist()
         [[True, True], [True, False]]
         """
+        require_memory((self._layout.rows, self.max_len), self._values, torch.bool)
         return torch.arange(self.max_len, device=self._values.device) < self.lengths()[:, None]
 
     def with_values(self, values: torch.Tensor) -> "JaggedTensor":
@@ -146,6 +149,8 @@ class JaggedTensor(Wrapper):
         with _torch.no_torch_function():
             layout, values, side = self._layout, unwrap(self), require_side(padding_side)
         columns = layout.max_len if length is None else require_size(length, "length")
+        if length is not None:
+            require_memory_for(layout.rows * columns, values)
         if isinstance(padding_value, (int, float, complex)):
             return layout.restore(padding.to_dense(values, self._offsets, columns, side, 0, padding_value))
         real = values.new_ones((values.size(0), *[1] * (values.dim() - 1)), dtype=torch.bool)

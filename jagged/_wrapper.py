@@ -30,7 +30,14 @@ class Wrapper(torch.Tensor):
     def _around(
         cls: type[W], values: torch.Tensor, layout: Layout, shape: Sequence[int], strides: Sequence[int] | None
     ) -> W:
-        wrapper = _torch.make_wrapper(cls, shape, strides, None, None, values.dtype, torch.strided, values.device)
+        try:
+            wrapper = _torch.make_wrapper(cls, shape, strides, None, None, values.dtype, torch.strided, values.device)
+        except (RuntimeError, TypeError) as error:
+            if "overflow" not in str(error).lower():
+                raise
+            raise ValueError(
+                f"a JaggedTensor cannot have the shape {list(shape)}, as its padded size must fit in 64 bits"
+            ) from None
         wrapper._values = values
         wrapper._layout = layout
         return wrapper

@@ -13,7 +13,13 @@ from typing import Any
 import torch
 
 from jagged import _backend, _offsets, _torch
-from jagged._arguments import require_same_device, require_side, require_size, require_tensor
+from jagged._arguments import (
+    require_memory_for,
+    require_same_device,
+    require_side,
+    require_size,
+    require_tensor,
+)
 from jagged._hstu import hstu_mha
 from jagged._ops import cat as _cat
 from jagged._ops import padding as _padding
@@ -86,6 +92,7 @@ def pack_sequence(
             _require_rows(offsets, "cu_seqlens", dense.size(0), f"inputs[{index}].size(0)")
             if check and index == 0:
                 _require_room(offsets, "cu_seqlens", total, "total_tokens")
+            require_memory_for(total, dense, 2)
             packed.append(_padding.from_dense(dense, offsets, total, side))
     return packed
 
@@ -117,6 +124,7 @@ def unpack_sequence(
             _require_rows(offsets, "cu_seqlens", rows, "batch_size")
             if check:
                 _require_room(offsets, "cu_seqlens", values.size(0), f"the length of inputs[{index}]")
+            require_memory_for(rows * columns, values)
             unpacked.append(_padding.to_dense(values, offsets, columns, side))
     return unpacked
 
@@ -145,6 +153,7 @@ def dense_to_jagged(
     inverse = None if inverse_offsets is None else _offsets.usable(inverse_offsets, device, "inverse_offsets")
     if jagged_total_length is not None:
         total = require_size(jagged_total_length, "jagged_total_length")
+        require_memory_for(total, dense, 2)
     elif inverse is not None:
         total = inverse.size(0)
     elif _offsets.is_readable(offsets):

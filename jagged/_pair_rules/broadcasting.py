@@ -6,6 +6,7 @@ from typing import Any, cast
 import torch
 
 from jagged import _pairs_values, _routing
+from jagged._arguments import require_memory_for
 from jagged._layout import Layout, larger
 from jagged._pairs import (
     PairLayout,
@@ -104,6 +105,7 @@ def on_pairs(func: Any, operand: Any, layout: PairLayout, rank: int) -> Any:
         return values[(slice(None), *[None] * missing)] if missing else values
     if isinstance(operand, JaggedTensor):
         placed, per_line = place_one_axis(func, operand, layout, rank)
+        require_memory_for(layout.count, placed, 2)
         return (_pairs_values.from_lines if per_line else _pairs_values.from_columns)(placed, layout)
     if isinstance(operand, torch.Tensor) and operand.dim() > rank - 1 - max(layout.axes):
         return _pairs_values.from_dense(place_dense(func, operand, layout, rank), layout)

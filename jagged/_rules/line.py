@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from jagged import _torch
+from jagged._arguments import require_memory_for
 from jagged._layout import Layout, larger
 from jagged._ops.runs import Runs, copy_runs
 from jagged._routing import name_of
@@ -50,6 +51,7 @@ class Line:
 
     def lay(self, values: torch.Tensor, shift: int, spare: int) -> torch.Tensor:
         """`values [total, C]` among zeros `[N, C]`: each row `shift` places into its slot, then `spare` more places."""
+        require_memory_for(self.used + spare, values)
         slots = self.slots * self.stride
         there = Runs(_rounded_up(self.used + spare, self.stride), slots, self.offsets[:-1].long() - shift, self.offsets)
         return copy_runs(values, there, Runs(self.total, self.offsets, slots[:-1] + shift))

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from jagged import _offsets, _torch
+from jagged._arguments import require_memory_for
 from jagged._bridge import unwrap, wrap
 from jagged._layout import Layout, larger
 from jagged._ops.convolution import as_image, from_image
@@ -140,6 +141,7 @@ def _adaptive_windows(call: Call, x: JaggedTensor) -> tuple[JaggedTensor, torch.
     count = one_integer(call.func, "output_size", call["output_size"], 1)
     values, source, rows = _channels(x), x._offsets, x._layout.rows
     total = values.size(0)
+    require_memory_for(rows * count, values)
     spare = rows * (count - 1) if total else 0
 
     def edges(offsets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

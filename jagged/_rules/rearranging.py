@@ -1,13 +1,14 @@
 """flip, roll, repeat, pad and diff, along any axes. Along the ragged axis each row goes by its own length."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from jagged import _offsets
-from jagged._arguments import one_list, positive_dim, require_size
+from jagged._arguments import one_list, positive_dim, require_memory, require_memory_for, require_size
 from jagged._bridge import unwrap, wrap
 from jagged._layout import Layout, larger
 from jagged._routing import Builtin, implements, name_of, unsupported
@@ -121,6 +122,7 @@ def repeat(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> JaggedTens
     if len(counts) > x.dim():
         x = x[(None,) * (len(counts) - x.dim())]  # type: ignore[assignment]
     (batches, times), features = (counts[axis] for axis in x._layout.axes), x._layout.features(counts)
+    require_memory(list(map(operator.mul, x._values.shape, (batches * times, *features))), x._values)
     if any(count != 1 for count in features) or batches == times == 1:
         x = _on_features(x, lambda values: values.repeat(1, *features))
     if times != 1:
@@ -135,6 +137,7 @@ def repeat_interleave(func: Any, x: JaggedTensor, repeats: Any, dim: int, *, out
     op, along_batch = name_of(func), dim % x.dim() == x._layout.axes[0]
     if not isinstance(repeats, torch.Tensor):
         times = require_size(repeats, "repeats")
+        require_memory_for(x._values.size(0) * times, x._values)
         if along_batch:
             return reorder_rows(x, lambda rows: rows.repeat_interleave(times), times)
         return _stretched(x, times, lambda position, _: position // max(times, 1))
@@ -148,8 +151,13 @@ def repeat_interleave(func: Any, x: JaggedTensor, repeats: Any, dim: int, *, out
         raise ValueError(f"{op}: {x._layout.rows} rows need one count or one each, not {list(repeats.shape)}")
     if (repeats < 0).any():
         raise ValueError(f"{op}: repeats must not be negative, but one is {int(repeats.min())}")
+    counts = repeats.double()  # torch's own sum would wrap, and it would then write past its result
     if along_batch:
+        lengths = lengths_to_measure(op, x) if counts.is_cpu else offsets.diff().to(counts.device)
+        require_memory_for(int((counts * lengths).sum()), x._values)
+        require_memory((int(counts.expand(x._layout.rows).sum()),), offsets, torch.int64)
         return pick_rows(op, x, torch.repeat_interleave(repeats.expand(x._layout.rows)), wrap_negatives=False)
+    require_memory_for(int(counts.sum()), x._values)
     layout, total = measured_layout(x, _offsets.running_sums(repeats)[offsets].diff())
     return wrap(unwrap(x).index_select(0, torch.repeat_interleave(repeats.long(), output_size=total)), layout)
 
@@ -201,6 +209,7 @@ def _pad_rows(x: JaggedTensor, left: int, right: int, mode: str, value: Any) -> 
     require_lengths("pad", x, max(least, -growth), f"{mode} padding by {(left, right)}")
     layout, total = x._layout, x._values.size(0) + x._layout.rows * growth
     if growth:
+        require_memory_for(total, x._values)
         layout = derived_layout(x, lambda lengths: lengths + growth, total, max(layout.max_len + growth, 0))
     if mode in _MODES:
         return _reindexed(x, lambda position, length: _MODES[mode][0](position - left, length), layout, total)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from jagged import _compiler, _lost_edits, _offsets, _torch
+from jagged._arguments import require_memory_for
 from jagged._backend import launchers_for
 from jagged._bridge import is_recorded, root_values, unwrap, wrap
 from jagged._layout import Layout
@@ -109,6 +110,7 @@ def pick_rows(op: str, x: JaggedTensor, index: torch.Tensor, wrap_negatives: boo
     """A copy of the rows `index [K]`."""
     values = unwrap(x)
     layout, runs, takers = plan_picks(op, x, index, wrap_negatives, values.requires_grad)
+    require_memory_for(runs.total, values)
     return wrap(copy_runs(values, runs, None if takers is None else runs_back(x, runs, takers)), layout)
 
 

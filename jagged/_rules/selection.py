@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from jagged._arguments import require_memory_for
 from jagged._bridge import unwrap, wrap
 from jagged._edits import mutate
 from jagged._layout import Layout
@@ -98,6 +99,8 @@ def select(func: Any, x: torch.Tensor, indices: Sequence[AxisIndex], wrap_negati
             raise unsupported(
                 func, "with a jagged index, unless both the batch and ragged axes are indexed (see gather)"
             )
+        if isinstance(positions, torch.Tensor) and rows is None and not tensors:
+            require_memory_for(x._layout.rows * positions.numel(), x._values)
         if positions is not None:
             where.insert(0, _tokens_at(name_of(func), x, rows, positions, rank, wrap_negatives))
             new = new if isinstance(rows, torch.Tensor) else [batch, *new]
