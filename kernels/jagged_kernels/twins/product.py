@@ -190,7 +190,10 @@ def product_fwd(a: torch.Tensor, b: torch.Tensor, product: Product, index: torch
         axis or _Axis(torch.full((count,), size, device="cpu"), None) for axis, size in zip(ragged, sizes, strict=True)
     )
     if not k.sizes.all():
-        out.zero_()
+        if product.m or product.n:
+            out.zero_()
+        else:
+            out.index_fill_(0, (k.sizes == 0).nonzero().view(-1).to(out.device), 0)
     left, right = _matrix(a, m, k, product.a_pairs), _matrix(b, k, n, product.b_pairs)
     result = _matrix(out, m, n, product.out_pairs)
 
