@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import jagged
 from jagged import JaggedTensor, functional
-from jagged_kernels.twins import groups, square, to_dense
+from jagged_kernels.twins import attention, buckets, groups, square, to_dense
+from tests import test_attention
 from tests.cases import each
 from tests.cases._check import check
 from tests.oracle import DEVICE, assert_same_bits, kernels_under
@@ -113,3 +114,14 @@ def test_unchecked_offsets_raise_nothing(offsets, width):
     results += [x.softmax(1), x.cumsum(1), torch.cat([x, x], 1)]
     loss = sum((each.values() if isinstance(each, JaggedTensor) else each).sum() for each in results)
     assert [grad.shape for grad in torch.autograd.grad(loss, [values, *dense])] == [t.shape for t in (values, *dense)]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("keys", "shared_heads"), [(5, 4), (7, 2)])
+def test_attention_on_equal_lengths_is_one_call(causal, keys, shared_heads, monkeypatch):
+    calls, flash = [], attention._flash_fwd
+    monkeypatch.setattr(attention, "_flash_fwd", lambda *parts, **options: calls.append(1) or flash(*parts, **options))
+    monkeypatch.setattr(buckets, "_BUCKET_ELEMENTS", 1)
+    k, v = (test_attention.rows([keys] * 3, shared_heads) for _ in range(2))
+    test_attention.check(test_attention.rows([5] * 3, 4), k, v, causal="start" if causal else None, enable_gqa=True)
+    assert calls == [1]

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from jagged_kernels.operands import DROPOUT_STEP, MIX, Attention, dropout_threshold
-from jagged_kernels.twins.buckets import Bucket, plan_buckets
+from jagged_kernels.twins.buckets import Bucket, Plan, plan_buckets
 
 _flash_fwd = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _flash_bwd = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -34,7 +34,7 @@ class _Block(NamedTuple):
 
 def attention_fwd(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
     """The statistics hold, token after token, the flash kernel's log of the sum of each query's exponentials."""
-    (total, heads, _), flash, plan = call.q.shape, _takes_flash(call), plan_buckets(call)
+    (total, heads, _), flash, plan = call.q.shape, _takes_flash(call), _plan(call)
     out = _with_spare(call.q, call.v.size(2), plan.has_all_queries)
     statistics = call.q.new_zeros(2, heads, total, dtype=_wide(call.q.dtype))
     with without_autocast(call.q.device):
@@ -48,15 +48,16 @@ def attention_fwd(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
                     results.append(_flash_fwd(*parts, 0.0, block.is_causal, **options))
                 else:
                     results.append((_plain_fwd(call, bucket, block, *parts),))
-            for values, pieces in zip((out, statistics.view(-1, heads)), zip(*results, strict=True), strict=False):
-                bucket.queries.write(values, _joined(pieces))
-    return _without_spare(out), statistics
+            out = bucket.queries.written(out, _joined([result[0] for result in results]))
+            if flash:
+                bucket.queries.write(statistics.view(-1, heads), _joined([result[1] for result in results]))
+    return _without_spare(out, call.q), statistics
 
 
 def attention_bwd(
     call: Attention, out: torch.Tensor, statistics: torch.Tensor, grad: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    plan, flash = plan_buckets(call), _takes_flash(call)
+    plan, flash = _plan(call), _takes_flash(call)
     if flash and call.bias is not None and statistics.numel():
         # Beside a bias such as -1e9 on all of a query's keys, the logarithm of their sum was lost to rounding.
         flash = not (statistics.view(-1, call.q.size(1))[: call.q.size(0)].abs() > _LARGEST_STATISTIC).any()
@@ -83,11 +84,10 @@ def attention_bwd(
                 sums = sums or [torch.zeros_like(x, dtype=_wide(x.dtype)) for x in (k, v)]
                 for running, term in zip(sums, terms, strict=True):
                     running[:, :, block.keys] += term
-            bucket.queries.write(dq, _joined(pieces))
-            for values, part in zip((dk, dv), sums or (), strict=True):
-                shared = values.size(1)
-                bucket.keys.write(values, part if part.size(1) == shared else part.unflatten(1, (shared, -1)).sum(2))
-    return _without_spare(dq), _without_spare(dk), _without_spare(dv)
+            assert sums is not None
+            dq = bucket.queries.written(dq, _joined(pieces))
+            dk, dv = (bucket.keys.written(x, _shared(part, x.size(1))) for x, part in zip((dk, dv), sums, strict=True))
+    return _without_spare(dq, call.q), _without_spare(dk, call.k), _without_spare(dv, call.v)
 
 
 def attention_joined_bwd(
@@ -101,6 +101,16 @@ def _takes_flash(call: Attention) -> bool:
     weighting = call.weighting
     is_plain = weighting.silu_scale is None and not weighting.dropout and weighting.scale > 1e-30
     return is_plain and call.q.is_cpu and call.q.size(2) == call.v.size(2) != 0
+
+
+def _plan(call: Attention) -> Plan:
+    is_square = call.weighting.causal != "end" or call.queries.total == call.keys.total
+    return plan_buckets(call, _takes_flash(call) and call.bias is None and is_square)
+
+
+def _shared(grads: torch.Tensor, heads: int) -> torch.Tensor:
+    """Summed over the query heads that share each of `heads`."""
+    return grads if grads.size(1) == heads else grads.unflatten(1, (heads, -1)).sum(2)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -117,8 +127,8 @@ def _with_spare(like: torch.Tensor, size: int, gets_written: bool) -> torch.Tens
     return (like.new_empty if gets_written else like.new_zeros)(like.size(0) + 1, like.size(1), size)
 
 
-def _without_spare(values: torch.Tensor) -> torch.Tensor:
-    return values[:-1].detach()  # autograd restricts a result that it knows to be a view
+def _without_spare(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return values[: like.size(0)].detach()  # autograd restricts a result that it knows to be a view
 
 
 def _joined(pieces: Any) -> torch.Tensor:

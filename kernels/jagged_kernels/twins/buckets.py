@@ -29,6 +29,7 @@ class Side:
         self.tokens = (starts.to(device)[:, None] + places).view(-1)
         is_run = self.is_full and (self.rows == 1 or bool((starts.diff() == self.width).all()))
         self._run = slice(int(starts[0]), int(starts[-1]) + self.width) if is_run else None
+        self._is_all = self._run == slice(0, total)
         self._targets = self.tokens
         if not self.is_full:
             self._gaps = (places >= self.lengths).view(-1).nonzero().view(-1)
@@ -52,6 +53,13 @@ class Side:
             return
         put(values, self._targets, part.to(values.dtype))
 
+    def written(self, values: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
+        """`values` after `write`; or, if `part` is all of them, that with no copy."""
+        if self._is_all:
+            return part.transpose(1, 2).flatten(0, 1).to(values.dtype).contiguous()
+        self.write(values, part)
+        return values
+
 
 class Bucket(NamedTuple):
     rows: torch.Tensor
@@ -73,23 +81,30 @@ class Plan(NamedTuple):
 _plans = WeakIdKeyDictionary()
 
 
-def plan_buckets(call: Attention) -> Plan:
-    """Reads the offsets, the first time."""
+def plan_buckets(call: Attention, in_one_block: bool) -> Plan:
+    """Reads the offsets, the first time. `in_one_block` says that a bucket needs no scores or mask of its own."""
     (_, heads, size), device = call.q.shape, call.q.device
     if call.q.is_meta or not (heads and call.queries.total and call.v.numel()):
         return Plan([])
     queries, keys = host_offsets(call.queries), host_offsets(call.keys)
     room = _BUCKET_ELEMENTS * torch.get_num_threads() // (heads * max(size, 1))
     spare_pairs = _CALL_COST // (heads * (size + call.v.size(2) + 32))  # a weight costs about 32 more
+    asked = room, spare_pairs, in_one_block
     made_for, limits, plan = _plans.get(keys, (None, None, None))
-    if limits != (room, spare_pairs) or made_for() is not queries:
+    if limits != asked or made_for() is not queries:
+        totals = call.queries.total, call.keys.total
+        if in_one_block and all(map(_is_even, (queries, keys), totals)):
+            room = _FEWEST_ROWS * max(totals)  # a dense batch is used where it lies
         table = torch.stack([queries[:-1], queries.diff(), keys[:-1], keys.diff()])
         rows = (table[1] * table[3]).nonzero().view(-1)
-        totals = call.queries.total, call.keys.total
         found = list(_buckets(table, rows, totals, queries is keys, room, spare_pairs, device))
         plan = Plan(found, *map(operator.eq, table[1::2, rows].sum(1).tolist(), totals))
-        _plans[keys] = weakref.ref(queries), (room, spare_pairs), plan
+        _plans[keys] = weakref.ref(queries), asked, plan
     return plan
+
+
+def _is_even(offsets: torch.Tensor, total: int) -> bool:
+    return bool((offsets.diff() * (offsets.size(0) - 1) == total).all())
 
 
 def _buckets(
