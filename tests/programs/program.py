@@ -31,6 +31,7 @@ class Program:
         self.variables = {}  # also those that have left the pool
         self.names = dict(PRELUDE)
         self.tally = collections.Counter()
+        self.has_hooks = self.has_second_order = False
         self.begin("")
 
     def begin(self, seed, mode=""):
@@ -141,6 +142,8 @@ class Program:
         x = Variable(name, real, result, f"{self.seed} {self.made}", depth, Memory(), Trait.NONE, 0, False)
         if view_of is not None:
             self._share(x, view_of, traits)
+        elif self.mode and x.is_dense and real._is_view():  # of a tensor that nobody holds, as with `keepdim`
+            x.traits = Trait.UNRECORDED
         x.memory.has_history |= real.requires_grad
         x.memory.is_saved |= real.requires_grad
         self.variables[name] = x
@@ -180,6 +183,9 @@ class Program:
     def edit(self, target, source, model=None, through=Trait.NONE):
         if target.is_view and target.memory.has_hooked_view:
             raise Skipped  # torch drops a view's hooks at such an edit, and the library may keep them
+        is_lenient = Trait.LINKED | Trait.UNRECORDED in target.traits and not target.memory.has_history
+        if is_lenient and not self.mode:
+            raise Skipped  # the copy can follow an edit that a dense view refuses
         self._run(source, model or (lambda: self.on_rows(source)), target, through)
         memory = target.memory
         memory.edits += 1

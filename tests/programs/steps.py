@@ -474,9 +474,15 @@ def has_gradient(x):
     return is_watchable and x.real.requires_grad and all(carrier.requires_grad for carrier in carriers(x.model))
 
 
+def has_defined_gradient(p, x):
+    """How much of a second derivative passes an intermediate depends on what each formula happens to save."""
+    return has_gradient(x) and not (p.has_second_order and (x.is_view or not x.memory.is_leaf))
+
+
 @step(2)
 def hook(p):
-    x = p.pick(has_gradient)
+    require(not p.has_second_order)
+    x, p.has_hooks = p.pick(has_gradient), True
     p.do(f"{x}.register_hook(bend)", lambda: [carrier.register_hook(bend) for carrier in carriers(x.model)])
     x.memory.has_hooked_view |= x.is_view
 
@@ -526,7 +532,9 @@ def total(p, terms):
 @step(2)
 def query_gradient(p):
     require(not p.mode)
-    x, again = p.pick(has_gradient), p.chance(0.5)
+    x = p.pick(lambda x: has_defined_gradient(p, x))
+    again = p.chance(0.4) and not p.has_hooks
+    p.has_second_order |= again
     loss = total(p, losses(p, 0.5))
     options = {"retain_graph": True, "create_graph": again, "allow_unused": True}
     source = f"torch.autograd.grad({loss}, {x}, retain_graph=True, create_graph={again}, materialize_grads=True)[0]"
@@ -546,7 +554,7 @@ def read_all(p):
 
 
 def _backward(p, terms):
-    loss, watched = total(p, terms), [x for x in p.variables.values() if x.retains_grad and has_gradient(x)]
+    loss, watched = total(p, terms), [x for x in p.variables.values() if x.retains_grad and has_defined_gradient(p, x)]
     try:
         p.do(f"{loss}.backward(retain_graph=True)", lambda: loss.model.backward(retain_graph=True))
     except Skipped:
