@@ -115,14 +115,18 @@ class Origin:
         if self.followed != self._base_version() and self.base.requires_grad:
             raise RuntimeError(_STALE)
 
-    def _catch_up(self) -> None:
-        """Take in edits that the base has had since, which writing back would otherwise undo."""
+    def _catch_up(self, if_unknown: bool = True) -> None:
+        """Take in edits that the base has had since, which writing back would otherwise undo.
+
+        With `if_unknown`, a base that counts no edits is taken to have had some.
+        """
+        is_edited = _torch.version_of(self.values) != self.agreed.copy
         if isinstance(self.base._origin, Origin):
-            self.base._origin._catch_up()
-        version, is_edited = self._base_version(), _torch.version_of(self.values) != self.agreed.copy
+            self.base._origin._catch_up(if_unknown and not is_edited)
+        version = self._base_version()
         if is_edited and version != self.agreed.base:
             raise RuntimeError(_STALE)
-        if not is_edited and (version is None or version != self.agreed.base):
+        if not is_edited and (version != self.agreed.base or (version is None and if_unknown)):
             self.values.copy_(self.base._values.index_select(0, self.tokens()))
             _lost_edits.settle(root_values(self.base), self.values)
             self._note_agreement()

@@ -1,6 +1,7 @@
 """Views of a tensor with two ragged axes. As with one, those with a single output go through dispatch."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -84,8 +85,13 @@ def reshape_as(func: Any, source: torch.Tensor, other: torch.Tensor) -> torch.Te
 def flatten(func: Any, x: PairTensor, start_dim: int = 0, end_dim: int = -1) -> torch.Tensor:
     start, end = (positive_dim(dim, x.dim(), "flatten") for dim in (start_dim, end_dim))
     merged = [dim for dim in range(start, end + 1) if dim not in x._layout.axes]
-    if start >= end or len(merged) > end - start:
+    if start >= end:
         return x.flatten(start, end)
+    if len(merged) > end - start:
+        # A view would have to guess where a batch or ragged axis of size 1 goes.
+        layout = x._layout.removing(range(start, end))
+        shape = [*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :]]
+        return reshaping.reshape_features(x, layout.axes, layout.features(shape), copy=True)
     if len(merged) == end - start and all(x.size(dim) == 1 for dim in merged):
         return torch.ops.aten.squeeze.dims(x, merged)
     raise unsupported_on_pairs(func, "when it merges the batch or a ragged axis with others")

@@ -123,6 +123,13 @@ def without(axes, dropped):
     return tuple(axis - sum(other < axis for other in dropped) for axis in axes if axis not in dropped)
 
 
+def owning(model):
+    """A model with memory that no other has."""
+    if not isinstance(model, Rows):
+        return model.clone() if model._is_view() or not model.is_leaf else model
+    return model.copy() if model.block is None else model
+
+
 def carriers(model):
     return model.carriers() if isinstance(model, Rows) else [model]
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from jagged import testing
 from tests.programs import steps
+from tests.programs.compiled import can_compile, run_again_compiled
 from tests.programs.program import Program, Skipped
 
 
@@ -21,7 +22,7 @@ class Plan(NamedTuple):
 
 
 LENGTHS = [[], [0, 0], [1], [3], [1, 1], [1, 0, 1], [2, 2], [3, 1, 2]]
-FEATURES = [(), (1,), (2,), (4,), (2, 3), (1, 2)]
+FEATURES = [(), (1,), (2,), (4,), (2, 3), (1, 2), (2, 1, 1)]
 SLACKS = [0, 0, 2]  # by which the bound exceeds the longest row
 
 _seeds = st.integers(0, 2**32)
@@ -43,31 +44,40 @@ def sample_plans(count):
         yield Plan(choose(LENGTHS), choose(FEATURES), choose(SLACKS), seed, list(range(14)))
 
 
-def run(plan, inference_from=None):
-    """Run a program to its end, or raise a Fault. From step `inference_from` on it is in inference mode."""
+def run(plan, inference_from=None, compiled_from=None):
+    """Run a program to its end, or raise a Fault.
+
+    From step `inference_from` on it is in inference mode. From step `compiled_from` on it is one compiled function.
+    """
     # Each program favours a few kinds of step, and so reaches the corners where just those meet.
     taste = random.Random(plan.seed)
-    favour = {step: taste.choice([0.2, 1, 1, 5]) for step in dict.fromkeys(steps.STEPS)}
-    weights, unrecorded = [favour[step] for step in steps.STEPS], taste.choice([0, 0.1, 0.3])
-    p = Program(focus=taste.choice([1, 20]))
+    kinds = [step for step in steps.STEPS if compiled_from is None or can_compile(step)]
+    favour = {step: taste.choice([0.2, 1, 1, 5]) for step in dict.fromkeys(kinds)}
+    weights, unrecorded = [favour[step] for step in kinds], taste.choice([0, 0.1, 0.3])
+    p, starts = Program(focus=taste.choice([1, 20])), []
 
-    def take(place, seed, step=None):
-        is_inference = inference_from is not None and place >= inference_from
+    def take(seed, step=None):
+        is_inference = inference_from is not None and len(starts) >= inference_from
+        starts.append(len(p.lines))
         p.begin(f"{plan.seed} {seed}", "inference_mode" * is_inference)
         if step is None:
-            step = p.random.choices(steps.STEPS, weights)[0]
+            step = p.random.choices(kinds, weights)[0]
             p.mode = p.mode or "no_grad" * p.chance(unrecorded)
         with contextlib.suppress(Skipped):
             step(p)
             p.tally[step.__name__] += 1
 
     def start(p):
-        x = steps.new_rows(p, plan.lengths, plan.features, slack=plan.slack)
+        x = steps.operands.new_rows(p, plan.lengths, plan.features, slack=plan.slack)
         p.shared = p.let(f"{x} + 1").memory
 
-    take(0, "start", start)
-    for place, seed in enumerate(dict.fromkeys(plan.steps), 1):
-        take(place, seed)
-    for step in (steps.read_all, steps.backward, steps.touch_all, steps.read_all):
-        take(len(plan.steps) + 1, "end", step)
+    take("start", start)
+    for seed in dict.fromkeys(plan.steps):
+        take(seed)
+    if compiled_from is not None and not run_again_compiled(
+        p, [*starts, len(p.lines)][min(compiled_from, len(starts))]
+    ):
+        return p
+    for step in (steps.readings.read_all, steps.gradients.backward, steps.readings.touch_all, steps.readings.read_all):
+        take("end", step)
     return p

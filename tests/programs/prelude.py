@@ -8,7 +8,7 @@ import jagged
 from jagged.testing import assert_close
 from tests.oracle import DEVICE
 
-__all__ = ["Doubled", "assert_close", "bend", "jagged", "numbers", "torch", "weigh"]
+__all__ = ["Doubled", "Squared", "assert_close", "bend", "jagged", "numbers", "torch", "weigh"]
 
 
 def numbers(seed, *shape, strided=False):
@@ -40,3 +40,16 @@ class Doubled(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return grad * 2
+
+
+class Squared(torch.autograd.Function):
+    """It saves the wrapper, so only the wrapper's own version can tell it of an edit."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]

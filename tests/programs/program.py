@@ -2,13 +2,16 @@
 
 import collections
 import contextlib
+import itertools
 import random
 import re
 
 import torch
 
+from jagged import JaggedTensor
+from jagged._bridge import root_values
 from tests.programs import prelude
-from tests.programs.model import Rows, agrees, carriers, gradient, plain
+from tests.programs.model import Rows, agrees, carriers, gradient, owning, plain
 from tests.programs.refusals import Call, reason_for
 from tests.programs.variable import Memory, Trait, Variable
 
@@ -24,12 +27,17 @@ class Fault(AssertionError):
     """Its text is the program so far, which fails when it is run."""
 
 
+def shares_memory(first, second):
+    return first is not None and torch._C._is_alias_of(*map(JaggedTensor._plain, (first, second)))
+
+
 class Program:
     def __init__(self, focus=1):
         self.focus, self.shared = focus, None  # how much more often a step picks an alias of this memory
-        self.lines, self.pool, self.leaves = [], [], []
+        self.lines, self.pool = [], []
+        self.result = None  # of the latest line, on the library
         self.variables = {}  # also those that have left the pool
-        self.names = dict(PRELUDE)
+        self.names, self.numbers = dict(PRELUDE), itertools.count()
         self.tally = collections.Counter()
         self.has_hooks = self.has_second_order = False
         self.begin("")
@@ -80,6 +88,7 @@ class Program:
         spoiled = any(x.memory.is_spoiled for x in self.variables.values())
         line = f"{name} = {source}" if name else source
         shown = f"with torch.{self.mode}(): {line}" if self.mode else line
+        self.result = None
         try:
             with MODES[self.mode]():
                 exec(line, self.names)
@@ -91,6 +100,7 @@ class Program:
             self.lines.append(f"try:\n    {shown}\nexcept {type(error).__name__}: pass")
             raise Skipped from None
         self.lines.append(shown)
+        self.result = self.names.get(name)
         try:
             with self._modelling():
                 result = model()
@@ -114,33 +124,27 @@ class Program:
             return bool(re.search("modified inplace|used in an in-place", str(error)))
         return False
 
-    def let(self, source, model=None, *, view_of=None, traits=Trait.NONE, **options):
+    def let(self, source, model=None, *, view_of=None, traits=Trait.NONE, may_copy=False, **options):
         """Add the result of an expression to the pool.
 
-        With `view_of` it shares that variable's memory; a function there says which, if any, from the result.
+        With `view_of` it shares that variable's memory, or with `may_copy` does so if the strides allow.
         """
-        name, operands = f"x{len(self.lines)}", self.operands_of(source)
+        name, operands = f"x{next(self.numbers)}", self.operands_of(source)
+
+        def is_view():
+            return view_of is not None and (not may_copy or shares_memory(self.result, view_of.real))
 
         def make():
-            nonlocal view_of
-            real = self.names.get(name)
-            view_of = view_of(real) if callable(view_of) else view_of
             result = model() if model else self.on_rows(source, **options)
-            if view_of is None:
-                is_ready = isinstance(result, Rows) and result.block is not None
-                return result if is_ready else result.copy() if isinstance(result, Rows) else result.clone()
-            # As the docs say, an alias through plain values that is taken without history is a detached one.
-            is_borrowed = (traits | (view_of.traits if self.mode else Trait.NONE)) & Trait.BORROWED
-            is_cut = self.mode and real is not None and not real.requires_grad
-            return result.detach() if is_borrowed and (is_cut or not result.requires_grad) else result
+            return self._as_view(result, view_of, traits) if is_view() else owning(result)
 
-        result, real = self._run(source, make, name=name), self.names[name]
+        result, real = self._run(source, make, name=name), self.result
         if any(real is x.real for x in operands):
             raise Skipped
         self.made += 1
         depth = max((x.depth + 1 for x in operands), default=0)
         x = Variable(name, real, result, f"{self.seed} {self.made}", depth, Memory(), Trait.NONE, 0, False)
-        if view_of is not None:
+        if is_view():
             self._share(x, view_of, traits)
         elif self.mode and x.is_dense and real._is_view():  # of a tensor that nobody holds, as with `keepdim`
             x.traits = Trait.UNRECORDED
@@ -149,6 +153,14 @@ class Program:
         self.variables[name] = x
         self.pool.append(x)
         return x
+
+    def _as_view(self, model, source, traits):
+        """As the docs say, an alias through plain values that is taken without history is a detached one."""
+        if self.mode:
+            is_detached = (traits | source.traits) & Trait.BORROWED and not getattr(self.result, "requires_grad", False)
+        else:
+            is_detached = traits & Trait.BORROWED and not model.requires_grad
+        return model.detach() if is_detached else model
 
     def _share(self, x, source, traits):
         x.memory, x.is_view, x.traits = source.memory, True, source.traits | traits
@@ -162,10 +174,10 @@ class Program:
 
     def leaf(self, source, model):
         """`source` has no history, and `model` takes its result."""
-        name, needs_grad = f"x{len(self.lines)}", self.chance(0.6) and self.mode != "inference_mode"
+        needs_grad = self.chance(0.6) and self.mode != "inference_mode"
 
         def make():
-            copy = model(self.names[name].detach())
+            copy = model(self.result.detach())
             return copy.requires_grad_() if needs_grad else copy
 
         mode, self.mode = self.mode, self.mode.replace("no_grad", "")
@@ -173,19 +185,14 @@ class Program:
         self.mode = mode
         if needs_grad:
             x.retains_grad = x.memory.is_leaf = True
-            if x.is_dense:
-                x.model = x.model.detach().requires_grad_()
         return x
 
     def do(self, source, model):
         self._run(source, model)
 
     def edit(self, target, source, model=None, through=Trait.NONE):
-        if target.is_view and target.memory.has_hooked_view:
-            raise Skipped  # torch drops a view's hooks at such an edit, and the library may keep them
-        is_lenient = Trait.LINKED | Trait.UNRECORDED in target.traits and not target.memory.has_history
-        if is_lenient and not self.mode:
-            raise Skipped  # the copy can follow an edit that a dense view refuses
+        if not self._is_defined(target, through):
+            raise Skipped
         self._run(source, model or (lambda: self.on_rows(source)), target, through)
         memory = target.memory
         memory.edits += 1
@@ -194,14 +201,22 @@ class Program:
         self.tally["edits"] += 1
         self.pool = [x for x in self.pool if not (x.memory is memory and self._misses_edits(x))]
 
+    def _is_defined(self, target, through):
+        """Whether torch and the docs say what an edit must do."""
+        memory, traits = target.memory, target.traits | through
+        drops_hooks = target.is_view and memory.has_hooked_view  # on a dense view; the library may keep them
+        is_dense_refusal = Trait.LINKED | Trait.UNRECORDED in traits and not (memory.has_history or self.mode)
+        goes_unnoticed = memory.is_saved_whole and traits & Trait.BORROWED
+        return not (drops_hooks or is_dense_refusal or goes_unnoticed)
+
     @staticmethod
     def _misses_edits(x):
         """The docs name two copies that keep their old values."""
-        return x.traits & Trait.SNAPSHOT or (x.traits & Trait.LINKED and x.real._origin.base.is_inference())
+        return x.traits & Trait.SNAPSHOT or (x.traits & Trait.LINKED and root_values(x.real).is_inference())
 
     def check(self, source, model):
         """Compare the value of an expression, which the program does not keep."""
-        name = f"seen{len(self.lines)}"
+        name = f"seen{next(self.numbers)}"
         mode, self.mode = self.mode, self.mode or "no_grad"
         try:
             self._run(f"{source}.clone()", lambda: None, name=name)

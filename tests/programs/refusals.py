@@ -54,7 +54,7 @@ REFUSALS = {
     "this slice was taken without gradients": _edit_of_a_slice_without_gradients,
     "its base or another view of its base has been modified inplace": _use_of_edited_values,
     "this slice is a copy, and its base has had an inplace edit": _use_of_a_stale_slice,
-    "modified by an inplace operation|base has been modified inplace": _backward_after_an_edit,
+    "modified by an inplace operation|base has (been modified inplace|had an inplace edit)": _backward_after_an_edit,
     "after an operator had used it, and it was also edited in place": _late_watch,
     "view size is not compatible": _view_of_strided_values,
 }

@@ -71,3 +71,16 @@ def test_a_row_of_strided_values_is_edited_by_an_augmented_assignment():
     x = jagged.from_lengths(values, [2])
     x[0] *= 2
     assert_close(x, [[[[2, 6]], [[4, 8]]]])
+
+
+def test_flatten_keeps_two_ragged_axes_of_size_1_in_place():
+    x = jagged.from_lengths(tensor([[[1.0], [2.0]]]), [1]).permute(0, 2, 3, 1)  # [B, 2, 1, j]
+    pairs = x[..., None] * x[..., None, :]
+    assert (pairs.flatten(1, 2) + pairs.squeeze(2)).tolist() == [[[[2.0]], [[8.0]]]]
+
+
+def test_a_row_of_a_slice_of_a_slice_is_edited_in_inference_mode():
+    with torch.inference_mode():
+        base = rows()
+        base[:, 1:][:, 1:][0] *= 10
+        assert_close(base, [[1, 2, 30], [4, 5]])

@@ -3,6 +3,7 @@
 import collections
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -29,6 +30,13 @@ def test_programs(backend):
 def test_programs_that_enter_inference_mode(plan, start):
     with jagged.backend("torch"):
         run(plan, inference_from=start)
+
+
+@settings(max_examples=EXAMPLES // 10)
+@given(plans, st.sampled_from([1, 3]))
+def test_programs_that_are_compiled(plan, start):
+    with jagged.backend("torch"), torch._functorch.config.patch(donated_buffer=False):  # for `retain_graph`
+        run(plan._replace(steps=plan.steps[:8]), compiled_from=start)
 
 
 def test_programs_do_their_work():

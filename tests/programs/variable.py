@@ -28,6 +28,7 @@ class Memory:
     is_leaf: bool = False
     is_saved: bool = False  # a derivative may need it
     is_spoiled: bool = False  # and it has been edited since
+    is_saved_whole: bool = False  # by a custom Function, as a JaggedTensor
     has_hooked_view: bool = False
 
 
