@@ -30,11 +30,15 @@ def loaded(data, folder=None, **options):
     return torch.load(io.BytesIO(data), **options)
 
 
+# Torch 2.16 refuses `weights_only` for any unzipped file.
+saved_unzipped = functools.partial(saved, _use_new_zipfile_serialization=False)
+loaded_as_any_object = functools.partial(loaded, weights_only=False)
+
 COPIERS = {
     "pickle": lambda x: pickle.loads(pickle.dumps(x)),
     "deepcopy": copy.deepcopy,
     "save": lambda x: loaded(saved({"x": x}))["x"],
-    "save, unzipped": lambda x: loaded(saved(x, _use_new_zipfile_serialization=False)),
+    "save, unzipped": lambda x: loaded_as_any_object(saved_unzipped(x)),
 }
 
 
@@ -63,9 +67,9 @@ def test_deepcopy_takes_the_gradient():
 # How to write bytes, and how to read them.
 ROUTES = {
     "weights only": (saved, loaded),
-    "any object": (saved, functools.partial(loaded, weights_only=False)),
+    "any object": (saved, loaded_as_any_object),
     "mapped": (saved, mapped),
-    "unzipped": (functools.partial(saved, _use_new_zipfile_serialization=False), loaded),
+    "unzipped": (saved_unzipped, loaded_as_any_object),
     "pickle": (pickle.dumps, lambda data, folder: pickle.loads(data)),
 }
 
