@@ -184,3 +184,18 @@ def test_the_backend_reaches_the_backward_pass(monkeypatch):
         pass
     with pytest.raises(RuntimeError, match="'triton' backend"), jagged.backend("triton"):
         x.detach().to("meta").to_dense()
+
+
+def test_flatten_keeps_a_batch_axis_of_size_1_apart_from_its_neighbours():
+    x = jagged.from_lengths(torch.ones(3, 2, 1, 1), [3]).permute(2, 3, 0, 4, 1)[..., 1:]  # [2, 1, B, 1, j]
+    assert x.flatten(0, 1)._layout.axes == (1, 3)
+
+
+@pytest.mark.parametrize("ragged_axes", [1, 2])
+@pytest.mark.parametrize("spelling", ["expand", "broadcast_to", "expand_as"])
+def test_the_gradient_of_expand_keeps_axes_of_size_1_in_place(spelling, ragged_axes):
+    x = jagged.from_lengths(torch.ones(1, 1), [1])
+    x = (x if ragged_axes == 1 else x[:, None] * x[:, :, None]).requires_grad_()
+    shape = 2, *x.shape
+    getattr(x, spelling)(torch.ones(shape) if spelling == "expand_as" else shape).sum().backward()
+    assert x.grad._layout.axes == x._layout.axes and x.grad.item() == 2

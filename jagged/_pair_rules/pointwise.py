@@ -141,7 +141,7 @@ def expand_as(func: Any, source: torch.Tensor, other: torch.Tensor) -> torch.Ten
         sizes = list(other.shape)
         for dim in common_pairs(func, (source, other))[0].axes[1:] if isinstance(other, JaggedTensor) else ():
             sizes[dim] = -1
-        return source.expand(sizes)
+        return _routing.front_rules["expand"](torch.Tensor.expand, source, sizes)
     if not isinstance(other, PairTensor):
         raise unsupported_on_pairs(func, "unless `other` has both")
     layout, (target, values), _ = align_call(func, (other.detach(), source), {})

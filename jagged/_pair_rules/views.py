@@ -27,6 +27,8 @@ for _name in """
 """.split():
     view_rule(_name)(_routing.dispatch_rules[_name].rule)
 view_rule("detach", derivative=Builtin.ABSENT)(one_axis.detach)
+front_rule("expand")(_routing.front_rules["expand"])
+front_rule("broadcast_to")(one_axis.broadcast_to)
 front_rule("split", "split_with_sizes", "chunk", "tensor_split")(one_axis.split_features)
 
 

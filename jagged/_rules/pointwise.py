@@ -167,6 +167,6 @@ def expand_as(func: Any, source: torch.Tensor, other: torch.Tensor) -> torch.Ten
         sizes = list(other.shape)
         if isinstance(other, JaggedTensor):
             sizes[common_layout(func, (source, other))[1].axes[1]] = -1
-        return source.expand(sizes)
+        return front_rules["expand"](torch.Tensor.expand, source, sizes)
     layout, (values, target) = align(func, (source, other.detach()))
     return borrow(values.expand_as(target), layout)

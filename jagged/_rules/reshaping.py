@@ -170,6 +170,8 @@ def flatten(func: Any, x: JaggedTensor, start_dim: int = 0, end_dim: int = -1) -
     shape = [*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :]]
     if not merged:
         layout = x._layout.removing(range(start, end))
+        if start < max(layout.axes) and has_unit_axis(x):
+            return reshape_features(x, layout.axes, layout.features(shape), copy=True)
         direct = _view_directly(x, layout, layout.features(shape), shape)
         return x.flatten(start, end) if direct is None else direct
     if len(merged) == 2 and start == 0:

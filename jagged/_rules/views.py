@@ -45,7 +45,14 @@ def view_of(
     return view
 
 
-def on_both_routes(*names: str) -> Callable[[_Plan], _Plan]:
+def _directly(plan: _Plan, func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
+    if kwargs or (values := viewable_values(x)) is None:
+        return func(x, *args, **kwargs)
+    viewed, layout, _ = plan(func, x, values, *args)
+    return direct_view(values[...] if viewed is values else viewed, layout, x, func, *args)
+
+
+def on_both_routes(*names: str, front: Callable[..., JaggedTensor] = _directly) -> Callable[[_Plan], _Plan]:
     """Register a view, given as a function of `(func, x, values, *arguments)` that views these values of `x`."""
 
     def register(plan: _Plan) -> _Plan:
@@ -53,13 +60,7 @@ def on_both_routes(*names: str) -> Callable[[_Plan], _Plan]:
         def in_dispatch(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
             return view_of(x, *plan(func, x, x._values, *args, **kwargs))
 
-        @serves_shortcut(*names)
-        def directly(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
-            if kwargs or (values := viewable_values(x)) is None:
-                return func(x, *args, **kwargs)
-            viewed, layout, _ = plan(func, x, values, *args)
-            return direct_view(values[...] if viewed is values else viewed, layout, x, func, *args)
-
+        serves_shortcut(*names)(functools.partial(front, plan))
         return plan
 
     return register
@@ -167,7 +168,15 @@ def squeeze_features(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> 
     return column.squeeze(batch - (ragged < batch)) if drops_batch else column
 
 
-@on_both_routes("expand")
+def _expand_at_front(plan: _Plan, func: Any, x: Any, *args: Any, **kwargs: Any) -> JaggedTensor:
+    """Torch's derivative drops new leading axes by a view, which may mistake a batch or ragged axis of size 1."""
+    extra = len(kwargs.get("size") or one_list(*args)) - x.dim()
+    if extra > 0 and any(x.size(axis) == 1 for axis in x._layout.axes):
+        x = x[(None,) * extra]
+    return _directly(plan, func, x, *args, **kwargs)
+
+
+@on_both_routes("expand", front=_expand_at_front)
 def expand(func: Any, x: JaggedTensor, values: torch.Tensor, *listed: Any, implicit: bool = False) -> _Parts:
     size = one_list(*listed)
     extra = len(size) - x.dim()
@@ -176,6 +185,11 @@ def expand(func: Any, x: JaggedTensor, values: torch.Tensor, *listed: Any, impli
         raise ValueError(f"expand: {list(x.shape)} cannot become {size}; only feature axes broadcast")
     expanded = values[(slice(None), *[None] * extra)].expand(-1, *layout.features(size))
     return expanded, layout, x.stride() if expanded.shape == values.shape else None
+
+
+@front_rule("broadcast_to")
+def broadcast_to(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
+    return front_rules["expand"](torch.Tensor.expand, x, *args, **kwargs)
 
 
 def index_features(x: torch.Tensor, index: Sequence[int | slice | None]) -> torch.Tensor:

@@ -5,6 +5,7 @@ from tests.cases._case import Case, each
 CASES = [
     *each("""
         x.unsqueeze(2).expand(-1, -1, 3, -1); x[..., None, 1:5:2].squeeze(2); x[..., -1]; x.narrow(2, 1, 3); xt.mT
+        x.broadcast_to(2, *x.shape)
         xt[:, 2]
         x.view(*x.shape[:2], 2, 3).permute(0, 3, 1, 2).contiguous().transpose(1, 2).flatten(2); xt.reshape(*xt.shape)
         x.transpose(0, 1).sin().transpose(0, 1); x[:, :, [4, 0, 0]]
