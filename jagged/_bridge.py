@@ -244,3 +244,7 @@ class UnwrapView(_Unwrap):
 
 _apply_wrap, _apply_view, _apply_borrow = map(_torch.direct_apply, (_Wrap, _View, _Borrow))
 cross = _torch.direct_apply(_Unwrap)  # `unwrap` through a node of its own, never by the shortcut
+
+# Dynamo comes upon these if a function that it left uncompiled builds a tensor, and fails on a half-made wrapper.
+_compiler.run_eagerly(build)
+_compiler.run_eagerly(borrow)

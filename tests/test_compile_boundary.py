@@ -204,6 +204,14 @@ def test_inductor_with_sizes_that_only_the_inner_tensors_have(loss):
         testing.assert_close(*(torch.autograd.grad(function(x), x)[0] for function in functions))
 
 
+@pytest.mark.parametrize("build", [lambda x, v: x.with_values(v).to_dense(), lambda x, v: x.positions().values()])
+def test_a_function_that_is_left_uncompiled_may_build_tensors(build):
+    x, values = random_rows([3, 1]), torch.ones(4, 2, device=DEVICE, requires_grad=True)
+    uncompiled = torch.compiler.disable(build, recursive=False)
+    found = torch.compile(lambda *arguments: uncompiled(*arguments), backend="aot_eager")(x, values)
+    assert torch.equal(found, build(x, values))
+
+
 def test_backward_within_a_compiled_function():
     def step(x):
         hidden = torch.compiler.disable(torch.sin)(x * 2)

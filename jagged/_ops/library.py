@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jagged import _backend, _offsets, _torch
+from jagged import _backend, _compiler, _offsets, _torch
 from jagged_kernels.operands import Ragged
 
 _library = torch.library.Library("jagged", "DEF")
@@ -55,6 +55,7 @@ def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[...,
                     return op(*arguments)
             return op(*arguments) if _torch.active_dispatch_modes() else run(*arguments)
 
+        _compiler.run_eagerly(call)  # or Dynamo would trace a launcher for a function that it left uncompiled
         return call
 
     return register
