@@ -28,13 +28,12 @@ from jagged._pairs import (
 from jagged._pairs_layout import PAIR_AXES, Axis
 from jagged._routing import name_of
 from jagged._rules import indexing as one_axis
+from jagged._rules.index_entries import Entries, entries_of, one_row
 from jagged._rules.slicing import checked_slice, is_whole
 from jagged._rules.structure import ALL, require_lengths, require_readable
 from jagged._rules.views import feature_dim
 from jagged._tensor import JaggedTensor
 from jagged._wrapper import Wrapper
-
-Entries = list[tuple[int, Any]]
 
 
 def _featureless(axis: Axis) -> JaggedTensor:
@@ -132,10 +131,10 @@ def getitem(func: Any, x: Any, index: Any) -> torch.Tensor:
         if PAIR_AXES not in (x._layout.axes, x._layout.swapped().axes):
             raise unsupported_on_pairs(func, "with a mask, unless the batch axis and those two come first")
         return x.values()[index.values()]
-    entries = one_axis._entries(name_of(func), x, index)
+    entries = entries_of(name_of(func), x, index)
     if not isinstance(x, PairTensor):
         return _look_up(func, x, entries)
-    if (picked := one_axis._one_row(func, x, entries)) is not None:
+    if (picked := one_row(func, x, entries)) is not None:
         return views.matrix_in(name_of(func), JaggedTensor.values(x), x._layout, picked[0])[picked[1]]
     part: Any
     part, left = _apply_views(func, x, entries)
@@ -167,8 +166,8 @@ def setitem(func: Any, x: Any, index: Any, value: Any) -> None:
         _require_fit(func, x, index)
         pointwise_in_place(torch.Tensor.masked_fill_, x, index[(..., *[None] * (x.dim() - index.dim()))], value)
         return
-    entries = one_axis._entries(name_of(func), x, index)
-    if (picked := one_axis._one_row(func, x, entries)) is not None and not isinstance(value, JaggedTensor):
+    entries = entries_of(name_of(func), x, index)
+    if (picked := one_row(func, x, entries)) is not None and not isinstance(value, JaggedTensor):
         row, within = picked
         mutate(
             x, lambda values: views.matrix_in(name_of(func), values, x._layout, row).__setitem__(within, value), [value]

@@ -12,6 +12,7 @@ from jagged._rules import (  # noqa: F401
     features,
     gather,
     gradients,
+    index_operators,
     indexing,
     losses,
     masks,
