@@ -37,11 +37,11 @@ plans = st.builds(
 )
 
 
-def sample_plans(count):
+def sample_plans(count, length=14):
     """The same plans under every profile and version of Hypothesis."""
     for seed in range(count):
         choose = random.Random(seed).choice
-        yield Plan(choose(LENGTHS), choose(FEATURES), choose(SLACKS), seed, list(range(14)))
+        yield Plan(choose(LENGTHS), choose(FEATURES), choose(SLACKS), seed, list(range(length)))
 
 
 def run(plan, inference_from=None, compiled_from=None):

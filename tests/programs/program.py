@@ -146,8 +146,8 @@ class Program:
         x = Variable(name, real, result, f"{self.seed} {self.made}", depth, Memory(), Trait.NONE, 0, False)
         if is_view():
             self._share(x, view_of, traits)
-        elif self.mode and x.is_dense and real._is_view():  # of a tensor that nobody holds, as with `keepdim`
-            x.traits = Trait.UNRECORDED
+        elif real._is_view():  # of a tensor that nobody holds, as with `keepdim`
+            x.is_view, x.traits = True, Trait.UNRECORDED if self.mode else Trait.NONE
         x.memory.has_history |= real.requires_grad
         x.memory.is_saved |= real.requires_grad
         self.variables[name] = x

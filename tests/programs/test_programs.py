@@ -1,6 +1,7 @@
 """Random programs give what they give on a list of dense rows: values, gradients and shared memory."""
 
 import collections
+import contextlib
 
 import pytest
 import torch
@@ -32,11 +33,11 @@ def test_programs_that_enter_inference_mode(plan, start):
         run(plan, inference_from=start)
 
 
-@settings(max_examples=EXAMPLES // 10)
-@given(plans, st.sampled_from([1, 3]))
-def test_programs_that_are_compiled(plan, start):
+def test_programs_that_are_compiled():
+    count = EXAMPLES // 6
     with jagged.backend("torch"), torch._functorch.config.patch(donated_buffer=False):  # for `retain_graph`
-        run(plan._replace(steps=plan.steps[:8]), compiled_from=start)
+        programs = [run(plan, compiled_from=1 + plan.seed % 3) for plan in sample_plans(count, length=8)]
+    assert sum(program.tally["compiled"] for program in programs) > count / 2
 
 
 def test_programs_do_their_work():
@@ -60,11 +61,13 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_a_planted_fault_is_reported_as_a_program_that_shows_it(fault, monkeypatch):
     with jagged.backend("torch"):
-        with monkeypatch.context() as patch, pytest.raises(Fault, match="is wrong") as caught:
+        with monkeypatch.context() as patch:
             patch.setattr(*fault)
-            for plan in sample_plans(200):
-                run(plan)
-        program = str(caught.value).partition("\n\n")[2]
-        with monkeypatch.context() as patch, pytest.raises(AssertionError, match="not close"):
-            patch.setattr(*fault)
+            with pytest.raises(Fault, match="is wrong") as caught:
+                for plan in sample_plans(200):
+                    run(plan)
+            program = str(caught.value).partition("\n\n")[2]
+            with pytest.raises(AssertionError, match="not close"):
+                exec(program, {})
+        with contextlib.suppress(RuntimeError):  # the sound library may refuse a line that the faulty one took
             exec(program, {})
