@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 import jagged
 from jagged import functional
-from jagged_kernels import launch, launchers, reduce, tuning
+from jagged_kernels import launch, launchers, reduce, table_sum, tuning
 from jagged_kernels.serving import groups
 from tests.serving import sm90_cache, sm90_layers, sm90_sampling
 
@@ -41,6 +41,18 @@ def exercise(dtype, width):
         result.backward(torch.ones_like(result))
 
 
+def exercise_uneven(dtype, width):
+    """Mostly empty rows; many rows, and very long ones, that share a table."""
+    sparse, many = ([0] * 500 + [3000], [9] * 100)
+    x, y = (jagged.from_lengths(torch.ones(sum(rows), width, dtype=dtype), rows) for rows in (sparse, many))
+    table = torch.ones(3000, width, dtype=dtype, requires_grad=True)
+    with tuning.forced(interleaved_row_bytes=1):
+        results = [x * table, y * table, x.requires_grad_().mean(1)]
+    x.detach().cumsum(1).softmax(1)
+    for result in results:
+        result.backward(torch.ones_like(result))
+
+
 def exercise_matrices(dtype, size, length):
     def ones(*shape):
         return torch.ones(shape, dtype=dtype, requires_grad=True)
@@ -59,11 +71,12 @@ def exercise_matrices(dtype, size, length):
 
 if __name__ == "__main__":
     launch.Kernel.launch = compile_instead
-    reduce.can_start_early = groups.can_start_early = lambda device: True
+    reduce.can_start_early = groups.can_start_early = table_sum.can_start_early = lambda device: True
     launchers.INTERPRETED = True  # lets the launchers take CPU tensors
     with jagged.backend("triton"):
         workload = "wide"
         exercise(torch.bfloat16, 256)
+        exercise_uneven(torch.bfloat16, 256)
         exercise_matrices(torch.bfloat16, 512, 300)
         sm90_layers.exercise(torch.bfloat16, 256)
         sm90_cache.exercise(torch.bfloat16, 256)

@@ -21,16 +21,19 @@ TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-6, torch.float16: 3e-3, tor
 # Tiles so small that a few dozen tokens cross every tile boundary and reach every level of a tree sum.
 TINY_TILES = {
     "tile_packets": 64,
-    "dense_tile_packets": 64,
+    "dense_tile_packets": 32,
     "run_tile_packets": 16,
     "inverse_tile": 32,
     "square_tile": 64,
     "min_piece": 1,
     "max_span_tokens": 2,
     "fan_in": 2,
+    "table_rows": 1,
+    "interleaved_row_bytes": 64,
     "square_sum_rows": 8,
 }
-tunings = st.sampled_from([{}, TINY_TILES, {**TINY_TILES, "narrow_index_limit": 0}])
+_OTHER_DESIGNS = {"short_row": 0, "table_padding": 0}  # those that small data would not choose
+tunings = st.sampled_from([{}, TINY_TILES, TINY_TILES | {"narrow_index_limit": 0}, TINY_TILES | _OTHER_DESIGNS])
 
 
 @contextlib.contextmanager

@@ -27,7 +27,10 @@ def _cat(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
 def _indices(offsets: list[torch.Tensor], totals: Sequence[int]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Offsets of one dtype, and their inverses."""
     inverses = list(map(inverse_offsets, offsets, totals))
-    return offsets if len({part.dtype for part in offsets}) == 1 else [part.long() for part in offsets], inverses
+    for part in offsets:
+        if part.dtype is not offsets[0].dtype:
+            return [part.long() for part in offsets], inverses
+    return offsets, inverses
 
 
 @registered("cat_rows(Tensor[] parts, Tensor[] offsets) -> Tensor", lambda parts, offsets: _fake_cat(parts, 0))

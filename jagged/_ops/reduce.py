@@ -6,7 +6,7 @@ import torch
 
 from jagged._function import Function
 from jagged._ops.library import needs_history, on_saved_backend, save, wide_dtype
-from jagged._ops.rows import Rows, run_reduce, run_select, run_spread
+from jagged._ops.rows import Rows, run_reduce, run_select, run_share, run_spread
 from jagged._ops.scan import previous, scan
 from jagged_kernels.twins.monoids import extreme_value
 from jagged_kernels.twins.spread import MAPS
@@ -35,11 +35,9 @@ class _Sum(Function):
         max_len, op, total, dtype = ctx.arguments
         rows = Rows(ctx.saved_tensors[0], max_len)
         if op == "mean":
-            lengths = rows.lengths(grad, wide_dtype(dtype))  # half precision cannot count
-            if needs_history(grad):
-                grad = grad / lengths.clamp(min=1)
-            else:
-                grad = torch.div(grad, lengths, out=grad.new_empty(grad.shape, dtype=dtype))
+            if not needs_history(grad):
+                return run_share(grad, [], *rows, total, dtype), *[None] * 4
+            grad = grad / rows.lengths(grad, wide_dtype(dtype)).clamp(min=1)  # half precision cannot count
         return rows.repeat(grad.to(dtype), total), *[None] * 4
 
 
@@ -66,10 +64,11 @@ class _Reduce(Function):
             found = (rows.repeat(grad, values.size(0)) * (before * after).conj()).to(values.dtype)
         elif op == "logsumexp":
             found = _spread(values, [results[0], grad], rows, "logsumexp_bwd")
+        elif not needs_history(values, grad):
+            found = run_share(grad, [values, *results], *rows, values.size(0), values.dtype)
         else:
             extreme, ties = results
-            if needs_history(grad):  # an empty row must not pass 0 / 0 back
-                ties = ties.masked_fill(rows.lengths(ties) == 0, 1)
+            ties = ties.masked_fill(rows.lengths(ties) == 0, 1)  # an empty row must not pass 0 / 0 back
             found = _spread(values, [extreme.detach(), grad / ties], rows, "extreme_bwd")
         return found, *[None] * 4
 

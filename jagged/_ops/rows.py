@@ -75,6 +75,21 @@ def run_spread(
 
 
 @registered(
+    "share(Tensor grad, Tensor[] extremes, Tensor offsets, SymInt max_len, SymInt total, ScalarType dtype) -> Tensor",
+    lambda grad, extremes, offsets, max_len, total, dtype: grad.new_empty((total, *grad.shape[1:]), dtype=dtype),
+)
+def run_share(
+    grad: torch.Tensor,
+    extremes: list[torch.Tensor],
+    offsets: torch.Tensor,
+    max_len: int,
+    total: int,
+    dtype: torch.dtype,
+) -> Any:
+    return _launchers(grad, dtype).share_bwd(grad, extremes, offsets, total, dtype, max_len, memo_of(offsets))
+
+
+@registered(
     "scan(Tensor values, Tensor? factors, Tensor offsets, SymInt max_len, str op, bool reverse, ScalarType dtype) "
     "-> Tensor[]",
     lambda values, factors, offsets, max_len, op, reverse, dtype: _empty_results(values, values.size(0), op, dtype),

@@ -12,7 +12,7 @@ import triton.language as tl
 from jagged_kernels import tuning
 from jagged_kernels.inverse import token_rows
 from jagged_kernels.launch import extent_of, kernel
-from jagged_kernels.packets import as_matrix, common_vector, in_range, packet_lanes, split_packets
+from jagged_kernels.packets import as_matrix, as_words, common_vector, in_range, packet_lanes, split_packets
 
 MOST_SLOTS = 4
 
@@ -48,11 +48,18 @@ def _cat_rows_kernel(
     first = tl.program_id(0).to(width.dtype) * BLOCK
     token, packet = split_packets(first, width, SCALAR, BLOCK)
     first_token, last_token = first // width, (first + BLOCK - 1) // width
+    EAGER: tl.constexpr = not SPLIT and not SEARCH  # a search needs the registers
+    loaded: tl.tuple = ()
+    for slot in tl.static_range(SLOTS if EAGER else 0):
+        source = packet_lanes(parts_ptr[slot], token * strides[slot] + packet * VECTOR, VECTOR)
+        loaded += (tl.load(source, mask=(token < totals[slot])[:, None]),)
     for slot in tl.static_range(SLOTS):
         if first < totals[slot] * width:
             inside = token < totals[slot]
             part = packet_lanes(parts_ptr[slot], token * strides[slot] + packet * VECTOR, VECTOR)
-            if not SPLIT:
+            if EAGER:
+                data = loaded[slot]
+            elif not SPLIT:
                 data = tl.load(part, mask=inside[:, None])
             row = token_rows(
                 inverses_ptr[slot], offsets_ptr[slot], token, first_token, last_token, totals[slot], rows, SEARCH
@@ -77,7 +84,8 @@ def cat_rows_fwd(
     parts: Sequence[torch.Tensor], offsets: Sequence[torch.Tensor], inverses: Sequence[torch.Tensor]
 ) -> torch.Tensor:
     """Values whose row i is row i of every part `[T_k, *F]` in turn. Offsets share a dtype. Bit-exact."""
-    joined = parts[0].new_empty(sum([part.shape[0] for part in parts]), *parts[0].shape[1:])
+    _, *features = parts[0].shape
+    joined = parts[0].new_empty(sum([inverse.numel() for inverse in inverses]), *features)
     _move(parts, joined, offsets, inverses, split=False)
     return joined
 
@@ -98,20 +106,27 @@ def _move(
     inverses: Sequence[torch.Tensor],
     split: bool,
 ) -> None:
-    rows, settings = offsets[0].numel() - 1, tuning.active
-    if not (joined.numel() and rows):
+    rows, settings, count = offsets[0].numel() - 1, tuning.active, joined.numel()
+    if not (count and rows):
         return
-    joined = as_matrix(joined, joined.shape[:1])
-    matrices = [as_matrix(part, part.shape[:1]) if part.numel() else joined[:0] for part in parts]
-    forms = tuple([(matrix.shape[0], matrix.stride()[0]) for matrix in (*matrices, joined)])
-    extent = extent_of(joined, *matrices) | rows
+    if joined.dtype is torch.complex128:
+        return _move(list(map(as_words, parts)), as_words(joined), offsets, inverses, split)
+    features, extent = count // joined.shape[0], count | rows
+    tensors, forms = [], []
+    for tensor in (*parts, joined):
+        total, stride = tensor.shape[0], features
+        if not tensor.is_contiguous():
+            tensor = as_matrix(tensor, (total,))
+            stride, extent = tensor.stride(0), extent | extent_of(tensor)
+        tensors.append(tensor)
+        forms.append((total, stride))
     running = torch.stack(list(offsets)).cumsum(0) if len(parts) > MOST_SLOTS else None
 
-    for group, pick, programs, numbers, constants in _plan(forms, rows, joined.shape[1], joined.itemsize, settings):
+    for group, pick, programs, numbers, constants in _plan(tuple(forms), rows, features, joined.itemsize, settings):
         others = None
         if running is not None:
             others = (running[-1] - running[group[-1]])[:-1] + (running[group[0] - 1, 1:] if group[0] else 0)
-        pointers = pick(offsets), pick(inverses), others, pick(matrices), joined
+        pointers = pick(offsets), pick(inverses), others, pick(tensors), tensors[-1]
         _cat_rows_kernel.launch(programs, pointers, numbers, (split, *constants), settings.tile_warps, extent)
 
 
@@ -125,7 +140,8 @@ def _plan(
     """
     (*totals, joined_total), (*strides, joined_stride) = zip(*forms, strict=True)
     vector = common_vector(itemsize, features, joined_stride, *strides)
-    width, block, slots = features // vector, settings.packets(vector * itemsize), 2 if len(totals) <= 2 else MOST_SLOTS
+    width, block = features // vector, settings.paired_packets(vector * itemsize)
+    slots = 2 if len(totals) <= 2 else MOST_SLOTS
     constants = width == 1, features * itemsize <= settings.search_token_bytes, slots, vector, block
     launches = []
     for begin in range(0, len(totals), slots):

@@ -1,4 +1,4 @@
-"""The gradient of a table that all rows share: a sum over the rows at each position.
+"""The gradient of a table that rows of very uneven lengths share: a sum over the rows at each position.
 
 That is a sum along rows too, after a transposition that moves no data. With the rows taken longest first, those that
 reach a position are the first few, so the positions are themselves rows of different lengths. The j-th token of each
@@ -33,16 +33,16 @@ def _transposed_offsets(runs: torch.Tensor, blocks: int, columns: int) -> torch.
     return reaching.cumsum(0)
 
 
-def column_sum_bwd(job: Backward, memo: Memo, dense_grad: torch.Tensor, max_len: int) -> None:
-    """Fill the contiguous `dense_grad [1, S, *F]`, and the values' gradient."""
+def column_sum_bwd(job: Backward, memo: Memo, dense_grad: torch.Tensor, reached: int) -> None:
+    """Fill the contiguous `dense_grad [1, S, *F]`, with 0 from the column `reached` on, and the values' gradient."""
     grad, values, dense, offsets = job.inputs
-    features, reached = grad.size(1), max(min(dense_grad.size(1), max_len), 1)
+    features = grad.size(1)
     columns = max(tuning.active.column_sum_width // job.width, 1)
     blocks = ceil_div(reached, columns)
     table = dense_grad.view(-1, features)
     if columns > 1:
         grad, values = grad.contiguous(), None if values is None else values.contiguous()
-        if dense is not None:
+        if dense is not None and (blocks * columns > dense.size(1) or not dense.is_contiguous()):
             dense = torch.nn.functional.pad(dense[0, :reached], (0, 0, 0, blocks * columns - reached)).contiguous()
     strides = (
         grad.stride(0),

@@ -17,6 +17,7 @@ from jagged_kernels.operands import Memo
 from jagged_kernels.packets import as_matrix, load_packets, packet_vector, split_packets, store_packets
 from jagged_kernels.reduce import row_sum_bwd
 from jagged_kernels.spans import load_tile, longest, plan_packets, program_spans, store_tiles, tile_tokens
+from jagged_kernels.table_sum import table_sum_bwd
 from jagged_kernels.to_dense import dense_tile, plan_dense_tiles, row_bounds
 
 
@@ -165,6 +166,8 @@ def combine_bwd(
         _real_entries_bwd(job, memo, dense_grad)
     elif placement == "right":
         _padded_bwd(job, dense_grad)
-    else:
-        (row_sum_bwd if placement == "row" else column_sum_bwd)(job, memo, dense_grad, max_len)
+    elif placement == "row":
+        row_sum_bwd(job, memo, dense_grad, max_len)
+    elif not table_sum_bwd(job, dense_grad, reached := max(min(columns, max_len), 1)):
+        column_sum_bwd(job, memo, dense_grad, reached)
     return values_grad, dense_grad

@@ -20,7 +20,7 @@ import triton.language as tl
 from jagged_kernels import tuning
 from jagged_kernels.arithmetic import apply, promote
 from jagged_kernels.inverse import token_rows
-from jagged_kernels.launch import Kernel, extent_of
+from jagged_kernels.launch import Kernel
 from jagged_kernels.packets import (
     as_words,
     feature_offset,
@@ -29,9 +29,30 @@ from jagged_kernels.packets import (
     load_span,
     packet_vector,
     plan_walk,
+    reach_of,
     split_packets,
     store_span,
 )
+from jagged_kernels.to_dense import row_bounds
+
+_TURN = tl.constexpr(16)  # programs in a row that take neighbouring blocks
+
+
+@triton.jit
+def _interleaved_blocks(
+    offsets_ptr: tl.tensor, total: tl.tensor, rows: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """This program's first packet, the distance between its blocks, and their number.
+
+    The rows take turns, so all meet a part of the table while it is in the cache. Each has equally many programs, which
+    share the blocks that begin in it. Whatever the offsets hold, the rows cover every token.
+    """
+    turn = (tl.program_id(0) // _TURN).to(total.dtype)
+    row, place = turn % rows, turn // rows * _TURN + tl.program_id(0) % _TURN
+    start, stop = row_bounds(offsets_ptr, row, True, total)
+    first = ((tl.where(row == 0, 0, start) * width + BLOCK - 1) // BLOCK + place) * BLOCK
+    step = tl.num_programs(0) // rows * BLOCK
+    return first, step, (tl.where(row == rows - 1, total, stop) * width - first + step - 1) // step
 
 
 @triton.jit
@@ -50,6 +71,7 @@ def _from_dense_fwd_kernel(
     RANK: tl.constexpr,
     SCALAR: tl.constexpr,
     SEARCH: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     VALUES_FLAT: tl.constexpr,
     VALUES_LANES: tl.constexpr,
     DENSE_LANES: tl.constexpr,
@@ -58,38 +80,45 @@ def _from_dense_fwd_kernel(
 ) -> None:
     """`dense [B, S, *F]`, and `values [T, *F]` if there is an OP, to a contiguous `out [T, *F]`.
 
-    A program owns BLOCK consecutive packets of the output, so row lengths do not affect the balance.
+    A program owns BLOCK consecutive packets of the output, so row lengths do not affect the balance. If the rows are
+    INTERLEAVED, it may own several such blocks.
     """
+    RESULT: tl.constexpr = out_ptr.dtype.element_ty
     total, rows, columns, width = shape
-    first = tl.program_id(0).to(total.dtype) * BLOCK
-    token, packet = split_packets(first, width, SCALAR, BLOCK)
-    inside = token < total
+    if INTERLEAVED:
+        origin, step, turns = _interleaved_blocks(offsets_ptr, total, rows, width, BLOCK)
+    else:
+        origin, step, turns = tl.program_id(0).to(total.dtype) * BLOCK, 0, 1
+    for turn in range(turns):
+        first = origin + turn * step
+        token, packet = split_packets(first, width, SCALAR, BLOCK)
+        inside = token < total
 
-    if OP is not None:
-        if VALUES_FLAT:
-            x = load_span(values_ptr, first, total * width, VECTOR, BLOCK)
-        else:
-            source = token * values_strides[0] + feature_offset(packet, sizes, values_strides[1:], RANK)
-            x = load_packets(values_ptr, source, inside, values_ptr.dtype.element_ty, VALUES_LANES)
+        if OP is not None:
+            if VALUES_FLAT:
+                x = load_span(values_ptr, first, total * width, VECTOR, BLOCK)
+            else:
+                source = token * values_strides[0] + feature_offset(packet, sizes, values_strides[1:], RANK)
+                x = load_packets(values_ptr, source, inside, values_ptr.dtype.element_ty, VALUES_LANES)
 
-    row = token_rows(inverse_ptr, offsets_ptr, token, first // width, (first + BLOCK - 1) // width, total, rows, SEARCH)
-    found = inside & in_range(row, rows)
-    entry = feature_offset(packet, sizes, dense_strides[2:], RANK)
-    if PLACEMENT != "column":
-        entry += row * dense_strides[0]
-    if PLACEMENT != "row":
-        if PLACEMENT == "left":
-            column = token + columns - tl.load(offsets_ptr + 1 + row, mask=found).to(total.dtype)
-        else:
-            column = token - tl.load(offsets_ptr + row, mask=found).to(total.dtype)
-        found &= in_range(column, columns)
-        entry += column * dense_strides[1]
-    result = load_packets(dense_ptr, entry, found, dense_ptr.dtype.element_ty, DENSE_LANES)
+        first_token, last_token = first // width, (first + BLOCK - 1) // width
+        row = token_rows(inverse_ptr, offsets_ptr, token, first_token, last_token, total, rows, SEARCH)
+        found = inside & in_range(row, rows)
+        entry = feature_offset(packet, sizes, dense_strides[2:], RANK)
+        if PLACEMENT != "column":
+            entry += row * dense_strides[0]
+        if PLACEMENT != "row":
+            if PLACEMENT == "left":
+                column = token + columns - tl.load(offsets_ptr + 1 + row, mask=found).to(total.dtype)
+            else:
+                column = token - tl.load(offsets_ptr + row, mask=found).to(total.dtype)
+            found &= in_range(column, columns)
+            entry += column * dense_strides[1]
+        result = load_packets(dense_ptr, entry, found, dense_ptr.dtype.element_ty, DENSE_LANES)
 
-    if OP is not None:
-        RESULT: tl.constexpr = out_ptr.dtype.element_ty
-        result = apply(promote(x, RESULT), promote(result, RESULT), OP)
-    store_span(out_ptr, first, total * width, result, VECTOR, BLOCK)
+        if OP is not None:
+            result = apply(promote(x, RESULT), promote(result, RESULT), OP)
+        store_span(out_ptr, first, total * width, result, VECTOR, BLOCK)
 
 
 _copying_kernel = Kernel(_from_dense_fwd_kernel, bits=("dense_ptr", "out_ptr"))
@@ -116,7 +145,7 @@ def combine_fwd(
 
     A feature axis of `dense` may have size 1, and then broadcasts.
     """
-    out = torch.empty_like(values, dtype=dtype, memory_format=torch.contiguous_format)
+    out = values.new_empty(*values.shape, dtype=dtype)
     _launch(_computing_kernel, values, dense, offsets, inverse, out, op, placement)
     return out
 
@@ -131,18 +160,14 @@ def _launch(
     op: str | None,
     placement: str,
 ) -> None:
-    extent = out.numel()
-    if not extent:
-        return
-    values_strides = None
-    if values is not None and not values.is_contiguous():
-        values_strides, extent = values.stride(), extent | extent_of(values)
+    values_strides = None if values is None or values.is_contiguous() else values.stride()
     rows, settings = offsets.numel() - 1, tuning.active
-    programs, numbers, constants = _plan(
+    programs, numbers, constants, extent = _plan(
         out.shape, out.itemsize, rows, dense.shape, dense.stride(), values_strides, op, placement, settings
     )
-    pointers = values, dense, offsets, inverse, out
-    launcher.launch(programs, pointers, numbers, constants, settings.tile_warps, extent | rows | extent_of(dense))
+    if programs:
+        pointers = values, dense, offsets, inverse, out
+        launcher.launch(programs, pointers, numbers, constants, settings.tile_warps, extent)
 
 
 @functools.lru_cache(maxsize=256)
@@ -156,18 +181,22 @@ def _plan(
     op: str | None,
     placement: str,
     settings: tuning.Tuning,
-) -> tuple[int, tuple[Any, ...], tuple[Any, ...]]:
-    """The program count, integers and constants, which every layer that sees a batch shares.
+) -> tuple[int, tuple[Any, ...], tuple[Any, ...], int]:
+    """The program count, integers, constants and extent, which every layer that sees a batch shares.
 
     `values_strides` is None if the values are contiguous.
     """
+    if not shape.numel():
+        return 0, (), (), 0
     total, features = shape[0], shape[1:]
     dense_steps = tuple([step * (size != 1) for step, size in zip(dense_strides[2:], dense_shape[2:], strict=True)])
     operands = [((dense_strides[0] | dense_strides[1]) & 15, dense_steps)]
+    extent = shape.numel() | rows | reach_of(dense_shape, dense_strides)
     if values_strides:
+        extent |= reach_of(shape, values_strides)
         operands.append((values_strides[0] & 15, values_strides[1:]))
     vector, width, sizes, strides, lanes = plan_walk(features, itemsize, *operands)
-    block, flat = settings.packets(vector * itemsize), not values_strides
+    block, flat = settings.paired_packets(vector * itemsize), not values_strides
     whole = packet_vector(itemsize, vector * width, vector)
     # Taking a whole token shares the work of finding its column, which outweighs the narrower stores.
     if whole > vector and placement != "row" and len(sizes) == 1 and all(steps[0] in (0, vector) for steps in strides):
@@ -175,9 +204,17 @@ def _plan(
         block = settings.tile_packets // 4
     # With one entry for a row, the offsets are not otherwise needed, and the inverse is the cheaper read.
     search = placement != "row" and width * vector * itemsize <= settings.search_token_bytes
+    if search and op and vector * itemsize == 4:  # the values wait in registers during the search
+        block //= 2
     token_stride = values_strides[0] if values_strides else 0
+    programs = tuning.ceil_div(total * width, block)
+    has_long_rows = rows > 1 and shape.numel() * itemsize >= rows * settings.interleaved_row_bytes
+    interleaved = placement == "column" and has_long_rows
+    if interleaved:
+        programs = tuning.ceil_div(programs, rows * _TURN.value) * rows * _TURN.value
     return (
-        tuning.ceil_div(total * width, block),
+        programs,
         ((total, rows, dense_shape[1], width), sizes, (token_stride, *strides[-1]), dense_strides[:2] + strides[0]),
-        (op, placement, len(sizes), width == 1, search, flat, lanes[-1], lanes[0], vector, block),
+        (op, placement, len(sizes), width == 1, search, interleaved, flat, lanes[-1], lanes[0], vector, block),
+        extent,
     )

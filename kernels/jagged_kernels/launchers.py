@@ -23,6 +23,7 @@ from jagged_kernels.serving.paged import append_fwd
 from jagged_kernels.serving.rope import rope_fwd
 from jagged_kernels.serving.segments import clear_unclaimed_fwd
 from jagged_kernels.serving.speculative import verify_fwd
+from jagged_kernels.share import share_bwd
 from jagged_kernels.spread import spread_fwd
 from jagged_kernels.square import square_mul_bwd, square_mul_fwd
 from jagged_kernels.to_dense import to_dense_fwd
@@ -56,6 +57,7 @@ __all__ = [
     "rope_fwd",
     "scan_fwd",
     "select_fwd",
+    "share_bwd",
     "spread_fwd",
     "square_mul_bwd",
     "square_mul_fwd",

@@ -182,7 +182,8 @@ def finish(state: tl.tuple, length: tl.tensor, FOLD: tl.constexpr) -> tl.tuple:
     if FOLD.negated:
         value = _reverse_order(value)
     if FOLD.averaged:
-        value = divide(value, length.to(value.dtype))
+        empty = length == 0  # 0 / 0 would take the slow path of a division
+        value = tl.where(empty, float("nan"), divide(tl.where(empty, 1, value), tl.maximum(length, 1).to(value.dtype)))
     if FOLD.monoid == "logsumexp":
         return (value + tl.log(state[1]),)
     elif FOLD.monoid == "argmax" and FOLD.reverse:

@@ -6,6 +6,7 @@ A kernel numbers its work as one flat range of packets, so no lane idles whateve
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -66,6 +67,12 @@ def packet_vector(itemsize: int, features: int, *strides: int) -> int:
     vector = common_vector(itemsize, features, *strides)
     is_odd = vector * itemsize < 8 and features & (features - 1) and features <= tuning.active.whole_token_lanes
     return features if is_odd else vector
+
+
+def reach_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """As `launch.extent_of`, for a plan to keep."""
+    last = sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True) if size])
+    return max(math.prod(shape), last, *shape, *strides)
 
 
 def as_words(tensor: torch.Tensor) -> torch.Tensor:
@@ -188,17 +195,20 @@ def load_packets(
     DTYPE: tl.constexpr,
     LANES: tl.constexpr,
     FRESH: tl.constexpr = False,
+    ONCE: tl.constexpr = False,
 ) -> tl.tensor:
     """A tile of packets, with a new last axis, and 0 where masked. An operand that is None reads as one 0.
 
-    FRESH bypasses L1, which does not see what other multiprocessors store during the launch.
+    FRESH bypasses L1, which does not see what other multiprocessors store during the launch. What is read ONCE
+    makes room in the cache at its own expense, so that fewer modified lines are written back meanwhile.
     """
     if ptr is None:
         return tl.full((), 0, DTYPE)
     else:
         offset, mask = tl.broadcast(offset, mask)
         source, real = _flat_pointers(ptr, offset, mask, LANES)
-        data = tl.load(source, mask=real, other=0, cache_modifier=".cg" if FRESH else "")
+        EVICTION: tl.constexpr = "evict_first" if ONCE and not FRESH else ""
+        data = tl.load(source, mask=real, other=0, cache_modifier=".cg" if FRESH else "", eviction_policy=EVICTION)
         if _padded(LANES) != LANES:
             data = data.reshape(_padded(LANES), offset.numel).permute(1, 0)
         return data.reshape((tl.expand_dims(offset, -1) + tl.arange(0, _padded(LANES))).shape).to(DTYPE)

@@ -14,7 +14,7 @@ from jagged_kernels.large_product import large_product
 from jagged_kernels.launch import kernel
 from jagged_kernels.matrices import Arithmetic, alignment, arithmetic_for, dot, extent_of_geometry, multiple
 from jagged_kernels.matrix_tiles import is_large, product_tile, typical_length
-from jagged_kernels.narrow_product import LARGEST_MATRIX, narrow_product
+from jagged_kernels.narrow_product import LARGEST_MATRIX, MOST_OUTER_FEATURES, narrow_outer, narrow_product
 from jagged_kernels.operands import Geometry, Product, Ragged
 from jagged_kernels.reduce import reduce_fwd
 from jagged_kernels.schedule import first_slots, row_span, schedule, scheduled, slot_count
@@ -254,11 +254,20 @@ def _sum_over_rows(
     a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, k: Ragged, sizes: tuple[Size, Size, Size], tile: Tile
 ) -> torch.Tensor:
     """A row that would outlast all others is cut into chunks, whose products are added afterwards."""
-    rows, groups, lines, columns = out.shape
-    tiles = groups * ceil_div(lines, tile.lines) * ceil_div(columns, tile.columns)
-    chunk = max(tuning.power_of_two(k.total * tiles // _PROGRAMS, 1 << 30), tuning.active.min_chunk_tokens)
+    _, groups, lines, columns = out.shape
+    is_narrow, chunk = groups == 1 and lines + columns <= MOST_OUTER_FEATURES, tuning.active.min_chunk_tokens
+    if not is_narrow:
+        tiles = groups * ceil_div(lines, tile.lines) * ceil_div(columns, tile.columns)
+        chunk = max(tuning.power_of_two(k.total * tiles // _PROGRAMS, 1 << 30), chunk)
+
+    def multiply(result: torch.Tensor, axis: Ragged) -> None:
+        if is_narrow:
+            narrow_outer(a, b, result, axis)
+        else:
+            _launch(a, b, result, Product(None, axis, None), None, sizes, tile, result.size(0))
+
     if sizes[1][1] <= 2 * chunk:
-        _launch(a, b, out, Product(None, k, None), None, sizes, tile, rows)
+        multiply(out, k)
         return out
 
     def chunk_offsets() -> torch.Tensor:
@@ -270,7 +279,7 @@ def _sum_over_rows(
 
     chunks, count = k._replace(offsets=memo("offsets", chunk_offsets)), slot_count(k, chunk)
     partials = out.new_empty((count, groups, lines, columns), dtype=torch.promote_types(a.dtype, torch.float32))
-    _launch(a, b, partials, Product(None, chunks, None), None, sizes, tile, count)
+    multiply(partials, chunks)
     most = ceil_div(sizes[1][1], chunk)
     return reduce_fwd(partials, None, first_slots(k, chunk), "sum", None, out.dtype, most, memo)[0]
 

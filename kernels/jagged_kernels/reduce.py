@@ -1,24 +1,33 @@
 """Reduce each row to one entry: sums, extremes, and the gradient of an operand that a whole row shares."""
 
+import functools
+import math
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
+from jagged_kernels import tuning
 from jagged_kernels.arithmetic import differentiate
 from jagged_kernels.backward_step import Backward
-from jagged_kernels.launch import can_start_early, extent_of, kernel
+from jagged_kernels.launch import can_start_early, kernel
 from jagged_kernels.monoids import Fold, accumulate, finish, lift, plan_fold, reduce_tokens, start_accumulating
 from jagged_kernels.operands import Memo
-from jagged_kernels.packets import as_matrix
+from jagged_kernels.packets import as_matrix, reach_of
 from jagged_kernels.partials import allocate_tree, climb_tree, store_root
 from jagged_kernels.spans import (
     SpanPlan,
     Spans,
+    has_work,
+    is_for_short_rows,
     load_tile,
     longest,
     look_up,
+    plan_matrix,
     plan_spans,
     program_spans,
+    short_spans,
     store_tiles,
     tile_tokens,
 )
@@ -66,6 +75,33 @@ def fold_spans(
     return reduce_tokens(running, FOLD)
 
 
+@triton.jit
+def _reduce_spans(
+    operands: tl.tuple,
+    outs: tl.tuple,
+    nodes: tl.tuple,
+    arrivals_ptr: tl.tensor,
+    spans: Spans,
+    width: tl.tensor,
+    strides: tl.tuple,
+    FOLD: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    x_ptr, y_ptr, dense_ptr, values_grad_ptr, runs_ptr = operands
+    active = spans.count > (1 if outs is None else 0)
+    has_values = active & spans.owned & (spans.stop > spans.start)
+    d = load_tile(dense_ptr, spans.row, strides[2], spans, has_values, FOLD.compute, TILE)
+    state = fold_spans(x_ptr, y_ptr, d, values_grad_ptr, runs_ptr, strides, width, spans, active, FOLD, TILE)
+    complete = active
+    if nodes is not None:
+        state, complete = climb_tree(state, nodes, arrivals_ptr, width, spans, FOLD, TILE)
+    if outs is None:
+        store_root(state, nodes, complete & active, width, spans, TILE)
+    else:
+        results = finish(state, spans.stop - spans.start, FOLD)
+        store_tiles(outs, spans.row, width, spans, complete & spans.owned, results, TILE)
+
+
 @kernel()
 @triton.jit
 def _reduce_kernel(
@@ -83,6 +119,7 @@ def _reduce_kernel(
     strides: tl.tuple,
     FOLD: tl.constexpr,
     TILE: tl.constexpr,
+    SHORT: tl.constexpr,
     LEADS: tl.constexpr,
 ) -> None:
     """`x [T, D]` to `outs [B, D]`; an empty row gives the identity.
@@ -92,19 +129,14 @@ def _reduce_kernel(
     """
     if LEADS:
         tl.extra.cuda.gdc_launch_dependents()
-    width = shape[2]
-    spans = program_spans(offsets_ptr, piece_rows_ptr, shape, TILE)
-    active = spans.count > (1 if outs is None else 0)
-    d = load_tile(dense_ptr, spans.row, strides[2], spans, active & spans.owned, FOLD.compute, TILE)
-    state = fold_spans(x_ptr, y_ptr, d, values_grad_ptr, runs_ptr, strides, width, spans, active, FOLD, TILE)
-    complete = active
-    if nodes is not None:
-        state, complete = climb_tree(state, nodes, arrivals_ptr, width, spans, FOLD, TILE)
-    if outs is None:
-        store_root(state, nodes, complete & active, width, spans, TILE)
+    operands = x_ptr, y_ptr, dense_ptr, values_grad_ptr, runs_ptr
+    if SHORT is not None and is_for_short_rows(shape):
+        short = short_spans(offsets_ptr, shape, TILE, SHORT)
+        _reduce_spans(operands, outs, None, None, short, shape[2], strides, FOLD, SHORT)
     else:
-        results = finish(state, spans.stop - spans.start, FOLD)
-        store_tiles(outs, spans.row, width, spans, complete & spans.owned, results, TILE)
+        spans = program_spans(offsets_ptr, piece_rows_ptr, shape, TILE)
+        if not TILE.mark or has_work(spans):
+            _reduce_spans(operands, outs, nodes, arrivals_ptr, spans, shape[2], strides, FOLD, TILE)
 
 
 def launch_reduce(
@@ -119,13 +151,15 @@ def launch_reduce(
     token_packets: int = 0,
 ) -> tuple[tuple[torch.Tensor, ...] | None, torch.Tensor | None, bool]:
     """`operands` are the kernel's first five. Returns the trees' nodes, the row of each cut, and LEADS."""
-    nodes, arrivals = allocate_tree(plan, fold, offsets, memo)
-    piece_rows = plan.piece_rows(offsets, memo)
+    nodes = arrivals = piece_rows = None
+    if plan.cut_programs:
+        (nodes, arrivals), piece_rows = allocate_tree(plan, fold, offsets, memo), plan.piece_rows(offsets, memo)
     leads = outs is None and nodes is not None and can_start_early(offsets.device)
-    if programs := plan.programs if outs else plan.cut_programs:
+    if programs := plan.programs if outs else plan.pieces and plan.cut_programs:
         pointers = *operands, outs, nodes, arrivals, piece_rows, offsets
         numbers = plan.shape, (*strides, token_packets or plan.shape[2])
-        _reduce_kernel.launch(programs, pointers, numbers, (fold, plan.tile, leads), plan.tile.warps, extent)
+        constants = fold, plan.tile, outs and plan.short, leads
+        _reduce_kernel.launch(programs, pointers, numbers, constants, plan.tile.warps, extent)
     return nodes, piece_rows, leads
 
 
@@ -143,20 +177,40 @@ def reduce_fwd(
 
     The term "deviation" squares each value's distance from `center [B, *F]`, or from 0; "below" is 1 under it.
     """
-    rows, shape = offsets.numel() - 1, values.shape
-    dtypes, out_shape = result_dtypes(op, values.dtype, dtype), (rows, *shape[1:])
-    outs = tuple([values.new_empty(out_shape, dtype=kind) for kind in dtypes])
-    if count := outs[0].numel():
-        if len(shape) != 2 or not values.is_contiguous():
-            values = as_matrix(values, shape[:1]) if shape[0] else values.new_empty(0, count // rows)
-        center = None if center is None else as_matrix(center, (rows,))
-        strides = values.stride()[0], 0, 0 if center is None else center.stride(0)
-        # Walking backwards, the last position of an extreme is its first, which is the one that torch reports.
-        fold = plan_fold(op, values.dtype, dtype, term, op in ("argmax", "argmin"))
-        plan = plan_spans("reduce", fold, rows, max_len, values, *strides)
-        extent = extent_of(values, center) | count
-        launch_reduce(plan, fold, (values, None, center, None, None), strides, outs, offsets, memo, extent)
-    return list(outs)
+    shape, stride = values.shape, None
+    if not values.is_contiguous():
+        values = as_matrix(values, shape[:1])
+        stride = values.stride(0)
+    sizes = shape, stride, offsets.numel() - 1, max_len
+    out_shape, dtypes, fold, plan, strides, extent = _plan(*sizes, values.dtype, dtype, op, term, tuning.active)
+    outs = [values.new_empty(*out_shape, dtype=kind) for kind in dtypes]
+    if plan:
+        operands = values, None, None if center is None else center.contiguous(), None, None
+        launch_reduce(plan, fold, operands, strides, tuple(outs), offsets, memo, extent)
+    return outs
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(
+    shape: torch.Size,
+    stride: int | None,
+    rows: int,
+    max_len: int,
+    source: torch.dtype,
+    dtype: torch.dtype,
+    op: str,
+    term: str | None,
+    settings: tuning.Tuning,
+) -> tuple[Any, ...]:
+    """All that follows from sizes, for values whose tokens lie `stride` apart, or None if they are contiguous."""
+    features = math.prod(shape[1:])
+    strides = features if stride is None else stride, 0, features
+    # Walking backwards, the last position of an extreme is its first, which is the one that torch reports.
+    fold, plan = plan_fold(op, source, dtype, term, op in ("argmax", "argmin")), None
+    if rows and features:
+        plan = plan_matrix("reduce", fold, rows, max_len, (shape[0], features), source.itemsize, strides, settings)
+    extent = reach_of((shape[0], features), (strides[0], 1)) | rows * features
+    return (rows, *shape[1:]), result_dtypes(op, source, dtype), fold, plan, strides, extent
 
 
 def row_sum_bwd(job: Backward, memo: Memo, dense_grad: torch.Tensor, max_len: int) -> None:

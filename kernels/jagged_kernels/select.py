@@ -58,7 +58,7 @@ def select_fwd(
     if not (found.numel() and keys.numel()):
         return found
     keys, fold = keys.contiguous().view(keys.size(0), -1), plan_fold("sum", keys.dtype, torch.int64, "below", False)
-    plan = plan_spans("reduce", fold, found.size(0), max_len, keys)
+    plan = plan_spans("select", fold, found.size(0), max_len, keys)
     tree = allocate_tree(plan, fold, offsets, memo)
     pointers = keys, ranks.contiguous(), found, *tree, plan.piece_rows(offsets, memo), offsets
     # Programs that share a row agree on a bit only by the end of a launch.

@@ -19,6 +19,8 @@ class SpanTile:
     stages: int  # of the pipeline that loads tiles ahead
     fan_in: int  # children of a node in the tree of partial results
     depth: int  # tokens of one row that a thread holds
+    once: bool  # nothing that it reads is read again
+    mark: int  # the tokens between marks, or 0 if there are none
 
     @property
     def lanes(self) -> int:
@@ -35,6 +37,7 @@ class _Choice(NamedTuple):
     loads: int  # for each thread and step
     stages: int
     programs: int  # about how many the pieces should make
+    once: bool = False
 
 
 # By kind of kernel, then by packet: 16 bytes; 16 bytes of tokens that straddle the memory's 64-byte accesses, which
@@ -50,7 +53,7 @@ _CHOICES = {
     },
     "gradient": {
         "wide": _Choice(16, 32, 2, 4, 3, 2400),
-        "straddling": _Choice(32, 32, 8, 4, 1, 2400),
+        "straddling": _Choice(32, 32, 4, 4, 1, 2400),
         "half": _Choice(32, 32, 4, 8, 1, 2000),
         "narrow": _Choice(32, 32, 2, 4, 1, 4000),
         "odd": _Choice(1, 32, 2, 1, 1, 4000),
@@ -77,7 +80,7 @@ _CHOICES = {
         "odd": _Choice(1, 32, 2, 1, 1, 4000),
     },
     "columns": {
-        "wide": _Choice(16, 32, 1, 4, 1, 8000),
+        "wide": _Choice(16, 32, 2, 4, 1, 8000),
         "straddling": _Choice(32, 32, 1, 4, 1, 8000),
         "half": _Choice(32, 32, 1, 8, 1, 8000),
         "narrow": _Choice(32, 32, 1, 16, 1, 8000),
@@ -85,10 +88,18 @@ _CHOICES = {
     },
     "real entries": {"odd": _Choice(1, 64, 1, 2, 1, 4000)},
 }
+_CHOICES["select"] = _CHOICES["reduce"]
+_CHOICES["share"] = _CHOICES["gradient"] | {  # it only writes
+    "wide": _Choice(32, 32, 2, 4, 1, 50000),
+    "straddling": _Choice(32, 32, 8, 4, 1, 2400),
+    "odd": _Choice(1, 32, 4, 1, 1, 4000),
+}
+_UNMARKED = "columns", "real entries", "select"  # their kernels have one tile
 _SOFTMAXES = "softmax", "softmax_bwd"
 _READ_TWICE = *_SOFTMAXES, "scan"  # where programs share a row
-_SHORT_ROW, _LONG_ROW, _VERY_LONG_ROW = 10, 512, 2048  # mean lengths; few classes, since each is a compilation
-_MULTIPROCESSORS = 132
+_LONG_ROW, _VERY_LONG_ROW = 512, 2048  # mean lengths; few classes, since each is a compilation
+_LONGEST_MARK = 32
+_MULTIPROCESSORS, _CACHE_BYTES = 132, 50 << 20
 _ENOUGH_PROGRAMS = 1000  # of a few warps, to keep the memory busy
 
 
@@ -100,19 +111,20 @@ def _packet_class(width: int, vector: int, itemsize: int) -> str:
     return "half" if vector * itemsize == 8 else "narrow"
 
 
-def _tile(choice: _Choice, kind: str, vector: int, settings: Tuning) -> SpanTile:
+def _tile(choice: _Choice, kind: str, vector: int, settings: Tuning, is_marked: bool = False) -> SpanTile:
     capacity = 32 * choice.warps * choice.loads // choice.packets
     tokens = min(capacity, choice.tokens, settings.max_span_tokens)
     rows = capacity // tokens
     # Threads pass a scan to each other for every token that they hold, unless each holds a row's whole tile.
     depth = 1 if kind == "scan" and choice.loads < tokens and rows > 1 else min(choice.loads, tokens)
-    return span_tile(rows, tokens, choice.packets, vector, choice.warps, choice.stages, settings.fan_in, depth)
+    shape = rows, tokens, choice.packets, vector
+    return span_tile(*shape, choice.warps, choice.stages, settings.fan_in, depth, choice.once, tokens * is_marked)
 
 
 def choose_spans(
     kind: str, rows: int, total: int, max_len: int, width: int, vector: int, itemsize: int, settings: Tuning
-) -> tuple[SpanTile, int, int]:
-    """The tile; the length of a piece, or 0 to leave every row whole; and how many cuts a whole row may hold."""
+) -> tuple[SpanTile, SpanTile | None, int, int]:
+    """The tile, and any for short rows; a piece's length, or 0 to leave rows whole; the cuts in a whole row."""
     size = _packet_class(width, vector, itemsize)
     choice, is_narrow = _CHOICES[kind][size], size in ("narrow", "odd")
     choice = choice._replace(packets=power_of_two(width, choice.packets))
@@ -120,9 +132,18 @@ def choose_spans(
     if kind in _SOFTMAXES and size == "wide" and total >= rows * _VERY_LONG_ROW:
         for packets in (8, 4):  # one program for each multiprocessor, so that what they all hold fits the cache
             if width >= packets and total * ceil_div(width, packets) >= max_len * _MULTIPROCESSORS:
-                return _tile(_Choice(packets, 1024, 32, 4, 1, 0), kind, vector, settings), 0, 1
+                return _tile(_Choice(packets, 1024, 32, 4, 1, 0), kind, vector, settings), None, 0, 1
 
-    if total < rows * _SHORT_ROW:
+    # Sparing the cache saves a few microseconds at any size. A pipeline's loads cannot, yet it wins on large data.
+    if kind == "reduce" and size != "odd" and total * width * vector * itemsize <= 1.5 * _CACHE_BYTES:
+        choice = choice._replace(stages=1, once=True)
+
+    short, is_sparse = None, total < rows * settings.short_row
+    if is_sparse and max_len > min(_LONGEST_MARK, settings.max_span_tokens) and kind not in _UNMARKED:
+        loads, stages = 8 if size == "narrow" else 4, min(choice.stages, 2)
+        choice = _Choice(power_of_two(width, 16), _LONGEST_MARK, 2, loads, stages, choice.programs, choice.once)
+        short = _tile(choice._replace(tokens=4, loads=4, stages=1), kind, vector, settings)
+    elif is_sparse:
         choice = choice._replace(tokens=4, warps=2, loads=min(choice.loads, 4 if is_narrow else 2), stages=1)
     elif is_narrow and total >= rows * _LONG_ROW and kind not in ("scan", "columns"):
         choice = choice._replace(tokens=128, loads=max(choice.loads, 4))
@@ -130,16 +151,18 @@ def choose_spans(
         slots = choice.tokens * choice.packets // 32
         loads = max(min(choice.loads, slots), 2)
         choice = choice._replace(loads=loads, warps=max(min(choice.warps, slots // loads), 1))
-    tile = _tile(choice, kind, vector, settings)
+    tile = _tile(choice, kind, vector, settings, short is not None)
 
     work = total * ceil_div(width, tile.packets) // tile.rows
     shortest = 1 if kind == "columns" else 8 if is_narrow else 2 if kind in _READ_TWICE else tile.warps + 1
     piece = max(work // choice.programs, shortest * settings.min_piece)
+    if short:
+        piece = ceil_div(piece, tile.mark) * tile.mark
     if kind not in _READ_TWICE:
-        return tile, piece if 2 * max_len > 3 * piece else 0, 1
+        return tile, short, piece if 2 * max_len > 3 * piece else 0, 1
     if max_len <= 3 * piece or work >= max_len * _ENOUGH_PROGRAMS:
-        return tile, 0, 1
-    if kind in _SOFTMAXES and size == "wide":  # a piece is too short to repay a reduction across many warps
+        return tile, short, 0, 1
+    if kind in _SOFTMAXES and size == "wide" and not short:  # a piece is too short to repay a reduction across warps
         warps = 1 if 2 * max_len > total else max(tile.warps // 2, 1)
         tile = _tile(choice._replace(warps=warps), kind, vector, settings)
-    return tile, piece, 2
+    return tile, short, piece, 2

@@ -6,6 +6,10 @@ shorter than two pieces, and a span with a cut has a number, its slot, under whi
 Where sharing a row costs a second read, a row with only two cuts is left whole, to the span of its first.
 
 A program owns a tile of features for a few spans. Those with cuts come first, since they are the longest.
+
+Where most rows are short or empty, no one tile suits them and the few long ones. Marks, much closer together than
+cuts, then find the long rows: each belongs to the program of its first mark, or to those of its cuts if it is shared.
+The last programs have a tile of their own, for the rows no longer than the distance between marks.
 """
 
 import functools
@@ -26,10 +30,11 @@ from jagged_kernels.tuning import ceil_div
 
 
 class SpanPlan(NamedTuple):
-    shape: tuple[int, ...]  # tokens, rows, packets in a token, tokens in a piece, pieces, and cuts in a whole row
-    tile: SpanTile
+    shape: tuple[int, ...]  # tokens, rows, packets in a token, tokens in a piece, pieces, cuts in a whole row; and
+    cut_programs: int  # how many programs reach the spans with cuts or marks
     programs: int
-    cut_programs: int  # how many of them reach the spans with cuts
+    tile: SpanTile
+    short: SpanTile | None
     feature_tiles: int
 
     @property
@@ -38,23 +43,24 @@ class SpanPlan(NamedTuple):
         return self.shape[4]
 
     def piece_rows(self, offsets: torch.Tensor, memo: Memo) -> torch.Tensor | None:
-        """The row that holds each cut."""
-        piece, pieces = self.shape[3:5]
+        """The row that holds each mark, or else each cut."""
+        mark = self.tile.mark
+        piece, pieces = (mark, ceil_div(self.shape[0], mark)) if mark else self.shape[3:5]
         return memo(("inverse", pieces, piece), lambda: inverse_offsets_fwd(offsets, pieces, piece)) if pieces else None
 
 
 def plan_spans(kind: str, fold: Fold, rows: int, max_len: int, matrix: torch.Tensor, *strides: int) -> SpanPlan:
     """For operands shaped like `matrix`, with these leading strides. `span_tiles.py` lists the kinds."""
-    return _plan_matrix(kind, fold, rows, max_len, matrix.shape, matrix.itemsize, strides, tuning.active)
+    return plan_matrix(kind, fold, rows, max_len, matrix.shape, matrix.itemsize, strides, tuning.active)
 
 
 @functools.lru_cache(maxsize=256)
-def _plan_matrix(
+def plan_matrix(
     kind: str,
     fold: Fold,
     rows: int,
     max_len: int,
-    shape: torch.Size,
+    shape: tuple[int, ...],
     itemsize: int,
     strides: tuple[int, ...],
     settings: tuning.Tuning,
@@ -68,10 +74,15 @@ def _plan_matrix(
 def plan_packets(
     kind: str, rows: int, total: int, max_len: int, width: int, vector: int, itemsize: int, settings: tuning.Tuning
 ) -> SpanPlan:
-    tile, piece, whole_cuts = choose_spans(kind, rows, total, max_len, width, vector, itemsize, settings)
+    tile, short, piece, whole_cuts = choose_spans(kind, rows, total, max_len, width, vector, itemsize, settings)
     tiles, pieces = ceil_div(width, tile.packets), ceil_div(total, piece) if piece else 0
-    programs, cut_programs = (ceil_div(spans, tile.rows) * tiles for spans in (pieces + rows, pieces))
-    return SpanPlan((total, rows, width, piece, pieces, whole_cuts), tile, programs, cut_programs, tiles)
+    if short:
+        cut_programs = ceil_div(total, tile.mark * tile.rows) * tiles
+        programs = cut_programs + ceil_div(rows, short.rows) * ceil_div(width, short.packets)
+    else:
+        programs, cut_programs = (ceil_div(spans, tile.rows) * tiles for spans in (pieces + rows, pieces))
+    shape = total, rows, width, piece, pieces, whole_cuts, cut_programs
+    return SpanPlan(shape, cut_programs, programs, tile, short, tiles)
 
 
 class Spans(NamedTuple):
@@ -90,15 +101,37 @@ class Spans(NamedTuple):
 
 
 @triton.jit
-def program_spans(offsets_ptr: tl.tensor, piece_rows_ptr: tl.tensor, shape: tl.tuple, TILE: tl.constexpr) -> Spans:
-    total, rows, width, piece, pieces, whole_cuts = shape
+def _place(program: tl.tensor, width: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """A program's slots and packets."""
     tiles = ((width + TILE.packets - 1) // TILE.packets).to(tl.int32)
-    packet = (tl.program_id(0) % tiles).to(total.dtype) * TILE.packets + tl.arange(0, TILE.packets)[None, None, :]
-    slot = (tl.program_id(0) // tiles).to(total.dtype) * TILE.rows + tl.arange(0, TILE.rows)[:, None, None]
+    slot = (program // tiles).to(width.dtype) * TILE.rows + tl.arange(0, TILE.rows)[:, None, None]
+    return slot, (program % tiles).to(width.dtype) * TILE.packets + tl.arange(0, TILE.packets)[None, None, :]
+
+
+@triton.jit
+def program_spans(offsets_ptr: tl.tensor, piece_rows_ptr: tl.tensor, shape: tl.tuple, TILE: tl.constexpr) -> Spans:
+    total, rows, width, piece, pieces, whole_cuts, _ = shape
+    slot, packet = _place(tl.program_id(0), width, TILE)
     if piece_rows_ptr is None:
         start, stop = row_bounds(offsets_ptr, slot, slot < rows, total)
         count = (slot < rows).to(total.dtype)
         return Spans(slot, start, stop, start, stop, slot * 0, slot * 0, count, packet, packet < width)
+    elif TILE.mark:
+        mark = slot * TILE.mark
+        row = tl.load(piece_rows_ptr + slot, mask=mark < total, other=-1).to(total.dtype)
+        start, stop = row_bounds(offsets_ptr, row, in_range(row, rows), total)
+        is_long = stop - start > TILE.mark
+        count = (is_long & (mark - start < TILE.mark)).to(total.dtype)
+        first_slot, index, begin, end = slot * 0, slot * 0, start, stop
+        if pieces > 0:
+            first_slot = (start + piece - 1) // piece
+            cuts = (stop + piece - 1) // piece - first_slot
+            shared = cuts > whole_cuts
+            index = tl.where(shared, mark // piece - first_slot, 0)
+            count = tl.where(shared, tl.where((mark % piece == 0) & in_range(index, cuts), cuts, 0), count)
+            begin = tl.where(index == 0, start, mark)
+            end = tl.where(index + 1 < count, mark + piece, stop)
+        return Spans(row, start, stop, begin, end, first_slot, index, count, packet, packet < width)
     else:
         has_cut = slot < pieces
         row = tl.where(has_cut, tl.load(piece_rows_ptr + slot, mask=has_cut), slot - pieces)
@@ -111,6 +144,26 @@ def program_spans(offsets_ptr: tl.tensor, piece_rows_ptr: tl.tensor, shape: tl.t
         begin = tl.where(index == 0, start, slot * piece)
         end = tl.where(index + 1 < count, (slot + 1) * piece, stop)
         return Spans(row, start, stop, begin, end, first_slot, index, count, packet, packet < width)
+
+
+@triton.jit
+def is_for_short_rows(shape: tl.tuple) -> tl.tensor:
+    """Whether this program, of a launch with marks, takes `short_spans`."""
+    return tl.program_id(0) >= shape[6]
+
+
+@triton.jit
+def short_spans(offsets_ptr: tl.tensor, shape: tl.tuple, TILE: tl.constexpr, SHORT: tl.constexpr) -> Spans:
+    total, rows, width = shape[:3]
+    row, packet = _place(tl.program_id(0) - shape[6].to(tl.int32), width, SHORT)
+    start, stop = row_bounds(offsets_ptr, row, row < rows, total)
+    count = ((row < rows) & (stop - start <= TILE.mark)).to(total.dtype)
+    return Spans(row, start, stop, start, stop, row * 0, row * 0, count, packet, packet < width)
+
+
+@triton.jit
+def has_work(spans: Spans) -> tl.tensor:
+    return tl.max(spans.count) > 0
 
 
 @triton.jit
@@ -151,7 +204,8 @@ def load_tile(
 ) -> tl.tensor:
     """This program's packets of the entries `at` of a matrix, as `load_packets` gives them."""
     offset, mask = tl.broadcast(at * stride + spans.packet * TILE.vector, mask)
-    data = load_packets(ptr, _thread_order(offset, TILE), _thread_order(mask, TILE), DTYPE, TILE.vector, FRESH)
+    offsets, masks = _thread_order(offset, TILE), _thread_order(mask, TILE)
+    data = load_packets(ptr, offsets, masks, DTYPE, TILE.vector, FRESH, TILE.once)
     if ptr is not None and offset.shape[1] > 1 and TILE.depth > 1:
         data = data.permute(1, 0, 2, 3).reshape(TILE.rows, TILE.tokens, TILE.packets, TILE.lanes)
     return data

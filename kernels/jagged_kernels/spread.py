@@ -1,4 +1,4 @@
-"""Map each value with statistics of its row: softmax, its gradient, and the gradients of reductions."""
+"""Map each value with statistics of its row: softmax, its gradient, and the gradients of some reductions."""
 
 import torch
 import triton
@@ -11,7 +11,18 @@ from jagged_kernels.operands import Memo
 from jagged_kernels.packets import as_matrix
 from jagged_kernels.partials import load_root
 from jagged_kernels.reduce import fold_spans, launch_reduce
-from jagged_kernels.spans import load_tile, longest, plan_spans, program_spans, store_tiles, tile_tokens
+from jagged_kernels.spans import (
+    Spans,
+    has_work,
+    is_for_short_rows,
+    load_tile,
+    longest,
+    plan_spans,
+    program_spans,
+    short_spans,
+    store_tiles,
+    tile_tokens,
+)
 
 # The maps that find their own statistics: the monoid and its term.
 _STATISTICS = {
@@ -44,37 +55,26 @@ def _apply(x: tl.tensor, y: tl.tensor, a: tl.tensor, b: tl.tensor, MAP: tl.const
         return y * (x - a)
     elif MAP == "log_softmax_bwd":
         return x - exp(y) * a
-    elif MAP == "extreme_bwd":
-        return tl.where(x == a, b, b * 0)
     else:
+        tl.static_assert(MAP == "deviation_bwd")
         return (x - a) * b
 
 
-@kernel()
 @triton.jit
-def _spread_kernel(
-    x_ptr: tl.tensor,
-    y_ptr: tl.tensor,
+def _spread_spans(
+    pointers: tl.tuple,
     statistics: tl.tuple,
-    out_ptr: tl.tensor,
     nodes: tl.tuple,
-    piece_rows_ptr: tl.tensor,
-    offsets_ptr: tl.tensor,
-    shape: tl.tuple,
+    spans: Spans,
+    width: tl.tensor,
     strides: tl.tuple,
     MAP: tl.constexpr,
     FOLD: tl.constexpr,
     TILE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """`x [T, D]` and `y [T, D]` to `out [T, D]`, given two contiguous `statistics [B, D]` or else finding them.
-
-    A program finds those of a row that it has to itself, then maps the row from its end, which is still in cache.
-    Those of a shared row are the root of its tree.
-    """
-    width = shape[2]
-    spans = program_spans(offsets_ptr, piece_rows_ptr, shape, TILE)
-    active = spans.count > 0
+    x_ptr, y_ptr, out_ptr = pointers
+    active = (spans.count > 0) & (spans.stop > spans.start)
     if statistics is None:
         zero = tl.full((), 0, FOLD.compute)
         state = fold_spans(x_ptr, y_ptr, zero, None, None, strides, width, spans, spans.count == 1, FOLD, TILE)
@@ -95,6 +95,40 @@ def _spread_kernel(
         store_tiles((out_ptr,), token, width, spans, real, (_apply(x, y, a, b, MAP),), TILE)
 
 
+@kernel()
+@triton.jit
+def _spread_kernel(
+    x_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    statistics: tl.tuple,
+    out_ptr: tl.tensor,
+    nodes: tl.tuple,
+    piece_rows_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    shape: tl.tuple,
+    strides: tl.tuple,
+    MAP: tl.constexpr,
+    FOLD: tl.constexpr,
+    TILE: tl.constexpr,
+    SHORT: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """`x [T, D]` and `y [T, D]` to `out [T, D]`, given two contiguous `statistics [B, D]` or else finding them.
+
+    A program finds those of a row that it has to itself, then maps the row from its end, which is still in cache.
+    Those of a shared row are the root of its tree.
+    """
+    pointers = x_ptr, y_ptr, out_ptr
+    if SHORT is not None and is_for_short_rows(shape):
+        short = short_spans(offsets_ptr, shape, TILE, SHORT)
+        if longest(short, short.count > 0) > 0:
+            _spread_spans(pointers, statistics, None, short, shape[2], strides, MAP, FOLD, SHORT, False)
+    else:
+        spans = program_spans(offsets_ptr, piece_rows_ptr, shape, TILE)
+        if SHORT is None or has_work(spans):
+            _spread_spans(pointers, statistics, nodes, spans, shape[2], strides, MAP, FOLD, TILE, EARLY)
+
+
 def spread_fwd(
     x: torch.Tensor,
     y: torch.Tensor | None,
@@ -105,7 +139,7 @@ def spread_fwd(
     max_len: int,
     memo: Memo,
 ) -> torch.Tensor:
-    """One of `twins.spread.MAPS` on `x [T, *F]`, as a contiguous tensor of `dtype`."""
+    """One of `twins.spread.MAPS` but "extreme_bwd" on `x [T, *F]`, as a contiguous tensor of `dtype`."""
     out = torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
     rows, leading = offsets.numel() - 1, x.shape[:1]
     if not (rows and out.numel()):
@@ -126,7 +160,7 @@ def spread_fwd(
         plan.programs,
         (x, y, given, out, nodes, piece_rows, offsets),
         (plan.shape, strides),
-        (op, fold, plan.tile, early),
+        (op, fold, plan.tile, plan.short, early),
         plan.tile.warps,
         extent,
     )

@@ -44,10 +44,8 @@ def plan_dense_tiles(rows: int, row_packets: int, packet_bytes: int) -> tuple[in
 
     Short rows take one of a few narrower tiles, so that a new padded length seldom compiles.
     """
-    block = tuning.active.dense_tile_packets
-    packets = block
-    if packet_bytes < 8:
-        packets, block = 2 * packets, block // 2
+    block = tuning.active.dense_tile_packets * (2 if packet_bytes == 8 else 1)
+    packets = block * (4 if packet_bytes < 8 else 1)
     while block >= 4 and row_packets <= block // 4:
         block //= 4
     block_rows = packets // block

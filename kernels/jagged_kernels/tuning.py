@@ -42,15 +42,21 @@ class Tuning:
     tile_bytes: int = 4096
     tile_packets: int = 512
     search_token_bytes: int = 16  # tokens this small find their row in the offsets rather than read it
-    dense_tile_packets: int = 512
+    dense_tile_packets: int = 256
     run_tile_packets: int = 256
     inverse_tile: int = 1024
     square_tile: int = 1024
     whole_token_lanes: int = 7  # a token of up to this many elements, if no wide packet divides it, is one packet
+    interleaved_row_bytes: int = 4 << 20  # rows this long on average would push a shared table out of the cache
+    short_row: int = 10  # a mean length below which most rows would leave a tile along rows idle
     min_piece: int = 64
     max_span_tokens: int = 1024
     fan_in: int = 16
     column_sum_width: int = 32
+    table_rows: int = 32  # a group of rows that sums a table's gradient has a multiple of this
+    table_padding: int = 64  # if padding would multiply the tokens by more, the rows are sorted for those sums
+    table_lead: int = 32  # narrow tokens are fetched into the cache this many groups ahead
+    table_scratch: int = 4 << 20  # bytes for those sums; more if that is under 8 for each token
     square_sum_warps: int = 2
     square_sum_rows: int = 16
     square_sum_width: int = 64
@@ -69,6 +75,10 @@ class Tuning:
     def packets(self, packet_bytes: int) -> int:
         """How many packets one program of a token-driven kernel moves."""
         return min(self.tile_bytes // packet_bytes, self.tile_packets)
+
+    def paired_packets(self, packet_bytes: int) -> int:
+        """The same for a kernel that holds packets of two operands at once."""
+        return self.packets(2 * packet_bytes)
 
 
 active = Tuning()

@@ -102,6 +102,17 @@ def dense_operands(batch):
     yield from with_gradients(x / dense, values, dense)
 
 
+def uneven(batch):
+    """Mostly empty rows, which take two tiles, and whose table gets its gradient in groups or from sorted rows."""
+    empty = min(batch.longest // 4, 300)
+    x, values = batch.rows(batch.width, lengths=[2, *[0] * empty, batch.longest, 1])
+    table = batch.dense(batch.longest, batch.width)
+    yield from with_gradients(x.mean(1).nan_to_num().sum() + x.softmax(1).cumsum(1).values(), values)
+    for padding in (0, 1000):
+        with tuning.forced(table_padding=padding, table_scratch=1 << 26, interleaved_row_bytes=1):
+            yield from with_gradients(x * table, values, table)
+
+
 def squares(batch):
     sides = [3, 0, 9, 1]
     x, y = batch.dense(91), batch.dense(9, 9)
@@ -165,6 +176,7 @@ def products(batch):
     weights, index = batch.dense(batch.count, batch.width, batch.width), batch.index([2, 0, 4, 2, 3])
     yield from with_gradients(x @ weights, values, weights)
     yield segment_product(values.detach(), weights.detach(), batch.offsets(), index, None)
+    yield batch.rows(16)[0].mT @ x  # never narrow
 
 
 def large_products(batch):
@@ -221,6 +233,6 @@ WORKLOADS = {
     workload.__name__: workload
     for workload in (
         *(attention, hstu, reductions, scans, softmaxes_and_medians, samplers, dense_operands, padding, copies),
-        *(products, large_products, layers, caches, speculation, decoding, squares),
+        *(products, large_products, layers, caches, speculation, decoding, squares, uneven),
     )
 }

@@ -32,9 +32,10 @@ class Block(NamedTuple):
     heads: int
     states: int
     features: int
-    size: int  # of a head
+    size: int  # of a head, or of one of its parts
     vector: int  # divides the strides of v, whose features are adjacent; 0 if they are not
     is_pair: bool
+    parts: int = 1  # a head counts as this many narrower ones, if a tile of its size would have idle lanes
 
 
 class Share(NamedTuple):
@@ -42,6 +43,7 @@ class Share(NamedTuple):
 
     token: tl.tensor
     head: tl.tensor
+    part: tl.tensor
     exists: tl.tensor
     first_state: tl.tensor
     states: tl.tensor
@@ -51,16 +53,16 @@ class Share(NamedTuple):
 @triton.jit
 def _share(offsets_ptr: tl.tensor, mask_ptr: tl.tensor, shape: tl.tuple, BLOCK: tl.constexpr) -> Share:
     tokens, states, heads = shape
-    token, head = divide_span(tl.program_id(0).to(tokens.dtype) * BLOCK.heads, heads, BLOCK.heads)
-    token, head = token[:, None], head[:, None]
+    token, head = divide_span(tl.program_id(0).to(tokens.dtype) * BLOCK.heads, heads * BLOCK.parts, BLOCK.heads)
+    token, head, part = token[:, None], head[:, None] // BLOCK.parts, head[:, None] % BLOCK.parts
     exists = token < tokens
     if mask_ptr is not None:
         exists &= tl.load(mask_ptr + token, mask=exists, other=0) != 0
     if offsets_ptr is not None:
         start, stop = row_bounds(offsets_ptr, token, exists, states)
-        return Share(token, head, exists, start, stop - start, tl.max(stop - start))
+        return Share(token, head, part, exists, start, stop - start, tl.max(stop - start))
     else:
-        return Share(token, head, exists, token * 0, tl.where(exists, states, 0), 2 if BLOCK.is_pair else states)
+        return Share(token, head, part, exists, token * 0, tl.where(exists, states, 0), 2 if BLOCK.is_pair else states)
 
 
 @triton.jit
@@ -98,7 +100,8 @@ def _window(
     exists = real[:, :, None] & (feature < BLOCK.size)
     if not BLOCK.vector:
         feature *= tl.where(state == 0, strides[0][3], strides[len(ptrs) - 1][3])[:, :, None]
-    return _starts(ptrs, strides, share, state, max(BLOCK.vector, 1))[:, :, None] + feature, exists
+    starts = _starts(ptrs, strides, share, state, max(BLOCK.vector, 1)) + share.part * BLOCK.size
+    return starts[:, :, None] + feature, exists
 
 
 @triton.jit
@@ -134,7 +137,7 @@ def _merge_fwd_kernel(
 ) -> None:
     """`v [n, K, H, D]` and `s [n, K, H]` to `v_out [n, H, D]` and `s_out [n, H]`, which may be the first state.
 
-    A program owns whole heads, and reads each state once. Accumulates in the dtype of `s`; deterministic.
+    A program owns heads or their parts, and reads each v once. Accumulates in the dtype of `s`; deterministic.
     Without a state that has weight the result is (0, -inf).
     """
     WIDE: tl.constexpr = s_out_ptr.dtype.element_ty
@@ -153,7 +156,8 @@ def _merge_fwd_kernel(
         v_at, exists = _window((v_out_ptr,), v_out_strides, share, only, first, share.exists, BLOCK)
         tl.store(v_at, sums * tl.where(total == 0, 0, 1 / total)[:, None, None], exists)
         s_at = _starts((s_out_ptr,), s_out_strides, share, only)
-        tl.store(s_at, (top + tl.log2(total))[:, None], share.exists & (first + BLOCK.features >= BLOCK.size))
+        is_last = (share.part == BLOCK.parts - 1) & (first + BLOCK.features >= BLOCK.size)
+        tl.store(s_at, (top + tl.log2(total))[:, None], share.exists & is_last)
 
 
 @kernel()
@@ -268,9 +272,18 @@ def _plan(
     typical, processors = ceil_div(states, tokens) if is_ragged else states, describe_device(device).processors
     widest = settings.run_tile_packets
     block, warps = choose_block(tokens * heads, typical, size, vector, itemsize, is_pair, processors, widest)
+    # A pair may be merged in place, and the gradient of s sums over a head, so neither can divide one among programs.
+    if len(operands) == 4 and not is_pair and block.heads > 1 and vector * itemsize == 16 and size < block.features:
+        block = block._replace(heads=32 * warps, features=vector, size=vector, parts=size // vector)
     extent = extent_of_geometry(*[geometry for operand in operands for geometry in operand])
     extent |= max(math.prod(shape) for operand in operands for shape, _ in operand)
-    return Plan(ceil_div(tokens * heads, block.heads), ((tokens, states, heads), *strides), (block,), warps, extent)
+    return Plan(
+        ceil_div(tokens * heads * block.parts, block.heads),
+        ((tokens, states, heads), *strides),
+        (block,),
+        warps,
+        extent,
+    )
 
 
 def _plan_for(v: Sequence[torch.Tensor], s: Sequence[torch.Tensor], is_ragged: bool, *others: torch.Tensor) -> Plan:

@@ -26,6 +26,7 @@ from jagged_kernels.twins.serving.paged import append_fwd
 from jagged_kernels.twins.serving.rope import rope_fwd
 from jagged_kernels.twins.serving.segments import clear_unclaimed_fwd
 from jagged_kernels.twins.serving.speculative import verify_fwd
+from jagged_kernels.twins.share import share_bwd
 from jagged_kernels.twins.spread import spread_fwd
 from jagged_kernels.twins.square import square_mul_bwd, square_mul_fwd
 from jagged_kernels.twins.to_dense import to_dense_fwd
@@ -58,6 +59,7 @@ __all__ = [
     "rope_fwd",
     "scan_fwd",
     "select_fwd",
+    "share_bwd",
     "spread_fwd",
     "square_mul_bwd",
     "square_mul_fwd",
