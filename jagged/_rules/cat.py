@@ -24,6 +24,8 @@ def cat(func: Any, tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tenso
     x = tensors[list(map(type, tensors)).index(JaggedTensor)]
     assert isinstance(x, JaggedTensor)
     dim = positive_dim(dim, x.dim(), "cat")
+    if dim == x._layout.axes[1] and _differ_only_in_lengths(tensors, x):
+        return _cat_ragged(list(tensors), x)
     try:
         tensors = _alike(tensors, x, dim)
     except CrossedAxes:
@@ -31,6 +33,17 @@ def cat(func: Any, tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tenso
     if dim == x._layout.axes[1]:
         return _cat_ragged(tensors, x)
     return _cat_batch(tensors, x) if dim == x._layout.axes[0] else _cat_features(func, tensors, x, dim)
+
+
+def _differ_only_in_lengths(tensors: Sequence[torch.Tensor], x: JaggedTensor) -> bool:
+    """The usual case, which is quicker to see in the values and layouts than in the wrappers."""
+    form = _form(x)
+    return all(type(tensor) is JaggedTensor and (tensor is x or _form(tensor) == form) for tensor in tensors)
+
+
+def _form(x: JaggedTensor) -> tuple[Any, ...]:
+    values, layout = x._values, x._layout
+    return values.dtype, values.device, layout.axes, layout.rows, values.shape[1:]
 
 
 def _alike(tensors: Sequence[torch.Tensor], x: JaggedTensor, dim: int) -> list[torch.Tensor]:
