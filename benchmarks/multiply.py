@@ -14,7 +14,7 @@ _SQUARE_CAP = 1024
 def cases(b: Batch) -> Iterator[Case]:
     size, nested, padded = b.values.nbytes, b.nested(b.values), b.pad(b.values)
     c, table = b.random(b.rows, 1), b.random(b.columns)
-    used_table = table[: b.x.max_len].nbytes
+    used_c, used_table = c[: b.filled_rows].nbytes, table[: b.x.max_len].nbytes
 
     def nested_times(operand: torch.Tensor) -> Peer:
         return Peer(lambda: nested * operand, lambda result: result.values())
@@ -24,8 +24,8 @@ def cases(b: Batch) -> Iterator[Case]:
         torch.mul,
         (b.x, c),
         lambda values, c: values * c[:, 0].index_select(0, b.row),
-        2 * size,
-        3 * size,
+        2 * size + used_c,
+        3 * size + used_c + c.nbytes,
         peers={"nested": nested_times(c), "padded": Peer(lambda: padded * c, b.unpad)},
     )
     yield Case(

@@ -17,6 +17,7 @@ def _widened(values: torch.Tensor) -> torch.Tensor:
 
 def cases(b: Batch) -> Iterator[Case]:
     size, nested, zeros = b.values.nbytes, b.nested(b.values), b.pad(b.values)
+    results, used_results = b.rows * b.token_bytes, b.filled_rows * b.token_bytes
     lows = zeros.masked_fill(~b.mask[:, :, None], -math.inf)
 
     def sums(values: torch.Tensor) -> torch.Tensor:
@@ -47,8 +48,8 @@ def cases(b: Batch) -> Iterator[Case]:
             lambda x: run(x, 1),
             (b.x,),
             reference,
-            size,
-            backward_bytes,
+            size + results,
+            backward_bytes + used_results,
             _REDUCTION_BARS,
             peers,
             exact=False,

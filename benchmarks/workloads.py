@@ -49,6 +49,8 @@ class Batch:
         drawn = [workload.length(generator, row) for row in range(self.rows)]
         self.host_lengths = [min(max(length, workload.shortest), self.columns) for length in drawn]
         self.total = sum(self.host_lengths)
+        self.filled_rows = self.rows - self.host_lengths.count(0)
+        self.token_bytes = workload.features * workload.dtype.itemsize
         self.x = self.jagged()
         self.values, self.offsets = self.x.values(), self.x.offsets()
         self.lengths = self.offsets.diff()
