@@ -23,6 +23,7 @@ from benchmarks import (
     rows,
     sampling,
     serving,
+    startup,
     table,
     transformer,
 )
@@ -41,7 +42,7 @@ CONTESTS = {
     "huggingface": huggingface.contests,
 }
 TABLES = {"serving": serving.contests, "sampling": sampling.contests}
-PARTS = [*WORKLOADS, *CONTESTS, *TABLES, "host"]
+PARTS = [*WORKLOADS, *CONTESTS, *TABLES, "host", "startup"]
 
 
 def values_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -160,6 +161,9 @@ def main(arguments: list[str] | None = None) -> None:
         if part == "host":
             print(f"\n{'host time':26}{''.join(map(cell, ('ours', 'plain', 'nested', 'bar')))}")
             lines, measured = host_line, host.measure(options.device)
+        elif part == "startup":
+            print(f"\n{startup.heading()}")
+            lines, measured = startup.line, startup.measure(options.device, options.shrink)
         elif part in CONTESTS:
             print(f"\n{part}")
             contests = CONTESTS[part](options.device, options.shrink)

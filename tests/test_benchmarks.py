@@ -9,7 +9,7 @@ import torch
 
 import jagged
 from benchmarks import __main__ as runner
-from benchmarks import attention, contest, padding, products, sampling, serving, table
+from benchmarks import attention, contest, padding, products, sampling, serving, startup, table
 from benchmarks.case import Case, Peer
 from benchmarks.timing import Time
 from benchmarks.workloads import WORKLOADS, Batch
@@ -23,6 +23,13 @@ def test_a_shrunken_run(tmp_path, capsys):
     }
     assert not any(time == "wrong" for record in records for time in record["peers"].values())
     assert "floor" in capsys.readouterr().out
+
+
+def test_startup_reports_first_calls_and_a_stream(monkeypatch):
+    monkeypatch.setattr(startup, "stream", lambda count: [[3, 2]] * count)
+    lines = [startup.line(record).split() for record in startup.records("cpu", 8)]
+    assert lines[0][0] == "from_dense" and lines[-1][:4] == ["batches", "7", "to", "8"]
+    assert {line[-1] for line in lines} == {"0"}  # the twins compile nothing
 
 
 @pytest.mark.parametrize("family", [attention, products])
