@@ -199,3 +199,9 @@ def test_the_gradient_of_expand_keeps_axes_of_size_1_in_place(spelling, ragged_a
     shape = 2, *x.shape
     getattr(x, spelling)(torch.ones(shape) if spelling == "expand_as" else shape).sum().backward()
     assert x.grad._layout.axes == x._layout.axes and x.grad.item() == 2
+
+
+def test_longer_rows_that_had_to_be_copied_take_edits():
+    x = jagged.from_lengths(torch.ones(2, 3).t(), [2, 1]).requires_grad_()
+    x.flatten(1).mul_(2).sum().backward()
+    assert x.tolist() == [[[1, 1], [1, 1]], [[1, 1]]] and x.grad.tolist() == [[[2, 2], [2, 2]], [[2, 2]]]

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from jagged import _torch
 from jagged._arguments import one_list, positive_dim
-from jagged._bridge import borrow, direct_view, is_recorded, unwrap, viewable_values
+from jagged._bridge import borrow, direct_view, is_recorded, unwrap, viewable_values, wrap
 from jagged._calls import pass_through
 from jagged._folded import fold
 from jagged._layout import STANDARD_AXES, Layout, contiguous_strides, resolve_sizes
@@ -94,7 +95,8 @@ def _lengthened(x: JaggedTensor, shape: Sequence[int], copy: bool) -> JaggedTens
         if len(shape) == len(merged) and all(size in (-1, own) for size, own in zip(shape, merged, strict=True)):
             values, total = unwrap(x), x._values.size(0) * times
             rows = derived_layout(x, functools.partial(torch.mul, other=times), total, merged[1])
-            return pieces_of(x, [(values.reshape if copy else values.view)(total, *kept)], rows)[0]
+            longer = (values.reshape if copy else values.view)(total, *kept)
+            return pieces_of(x, [longer], rows)[0] if _torch.share_storage(longer, values) else wrap(longer, rows)
     return None
 
 
