@@ -32,7 +32,7 @@ _FAR_BEHIND = 4  # times the fastest contender: a peer that slow is timed only t
 
 Run = Callable[[], Any]
 # torch.nested refuses some calls, and the gradient of its softmax is wrong.
-_unless_wrong = functools.partial(contextlib.suppress, AssertionError, RuntimeError, ValueError)
+_unless_wrong = functools.partial(contextlib.suppress, AssertionError, AttributeError, RuntimeError, ValueError)
 
 
 def fitted(workload: Workload, elements: int) -> Workload:
