@@ -1,5 +1,6 @@
 """The ways that the twins take on a CPU for large batches, forced on small ones."""
 
+import functools
 import math
 
 import pytest
@@ -9,9 +10,9 @@ from hypothesis import strategies as st
 
 import jagged
 from jagged import JaggedTensor, functional
-from jagged_kernels.twins import attention, buckets, groups, square, to_dense
+from jagged_kernels.twins import attention, buckets, groups, square, to_dense, tokens
 from tests import test_attention
-from tests.cases import each
+from tests.cases import Case, each
 from tests.cases._check import check
 from tests.oracle import DEVICE, assert_same_bits, kernels_under
 from tests.test_row_kernels import EVERY, assert_rows_match
@@ -29,6 +30,9 @@ TOTAL = sum(LENGTHS)
 def _in_small_groups(monkeypatch):
     monkeypatch.setattr(groups, "_GROUP_ELEMENTS", 64)
     monkeypatch.setattr(groups, "width_of", lambda values: 1)
+    monkeypatch.setattr(groups, "_FEWEST_TOKENS", 1)
+    monkeypatch.setattr(tokens, "_MANY_TOKENS", 1)
+    monkeypatch.setattr(tokens, "_MANY_ELEMENTS", 1)
     monkeypatch.setattr(to_dense, "_WIDE_TOKEN", 8)
     with jagged.backend("torch"), kernels_under({}):
         yield
@@ -46,6 +50,9 @@ def _both_widths(request, monkeypatch):
         *each("x.sum(1); x.softmax(1); x.log_softmax(1); x.cumsum(1); ids.sum(1); ids.cumsum(1); x.norm(dim=1)"),
         *each("x.mean(1); x.amax(1); x.min(1); ids.amin(1); x.var(1, False); x.logsumexp(1)", min_len=1),
         *each("x * c; x + c; c / x; x * d; x - d; x / d; x * table; table - x; x * c[..., :1]; x.detach() * d"),
+        *each("torch.cat([x, c, x[:, 2:]], 1); x[:, 1:-1]; F.pad(xt, (2, 1)); F.pad(xt, (2, -1))", min_len=1),
+        Case("x[[3, 0, 5, 1]]", "[x[i] for i in (3, 0, 5, 1)]"),
+        Case("x[[1, 1, 4]]", "[x[i] for i in (1, 1, 4)]"),
     ],
     ids=str,
 )
@@ -89,6 +96,8 @@ def test_copies_take_words_of_any_alignment(side, dtype, width, skipped):
     values = torch.randint(99, (12 * width + skipped,)).to(dtype)[skipped:].view(12, width)
     expected = torch.nn.utils.rnn.pad_sequence(list(values.split(lengths)), True, 7, side)
     assert_same_bits(jagged.from_lengths(values, lengths).to_dense(7, padding_side=side), expected)
+    for dense in (expected, expected.transpose(0, 1).contiguous().transpose(0, 1)):
+        assert_same_bits(jagged.from_dense(dense, lengths, padding_side=side).values(), values)
 
 
 @pytest.mark.parametrize("large", [1, 1000], ids=["by square", "by line"])
@@ -99,6 +108,9 @@ def test_squares(large, monkeypatch):
     offsets = torch.tensor([0, *lengths]).square().cumsum(0)
     found = functional.jagged_dense_elementwise_mul_jagged_out(x, y, sides, offsets, 5)
     assert_same_bits(found, by_row(x, y, lengths, 5).half())
+    leaves = x.double().requires_grad_(), y.double().requires_grad_()
+    run = functools.partial(functional.jagged_dense_elementwise_mul_jagged_out, max_seq_len=5)
+    assert torch.autograd.gradcheck(lambda x, y: run(x, y, sides, offsets), leaves, fast_mode=True)
 
 
 @given(garbage_of(5).map(torch.Tensor.tolist), st.sampled_from([1, 4]))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from jagged_kernels.twins.tokens import known_valid, put, run_tokens, take
+from jagged_kernels.twins.tokens import put, run_tokens, suit_runs, take
 
 
 def _destinations(offsets: Sequence[torch.Tensor], inverses: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -12,7 +12,7 @@ def _destinations(offsets: Sequence[torch.Tensor], inverses: Sequence[torch.Tens
     last = sum(inverse.size(0) for inverse in inverses) - 1
     row_cursor = torch.stack(list(offsets)).sum(0)
     for part_offsets, inverse in zip(offsets, inverses, strict=True):
-        if known_valid(part_offsets, inverse.size(0)):
+        if suit_runs(part_offsets, inverse.size(0)):
             yield run_tokens(row_cursor[:-1], part_offsets, inverse.size(0)).clamp_(0, last)
         else:
             moved = (row_cursor - part_offsets).index_select(0, inverse)

@@ -4,22 +4,26 @@ import itertools
 
 import torch
 
-from jagged_kernels.twins.groups import room_for, small_for
+from jagged_kernels.twins.groups import repays_planning, room_for, small_for
 from jagged_kernels.twins.monoids import accumulator_for
-from jagged_kernels.twins.tokens import as_words, known_valid, widest, width_of
+from jagged_kernels.twins.tokens import as_words, width_of
 
+# Measured on one x86 core.
 _CLASSES_PER_DOUBLING = 3
+_SHORT_ROW = 8  # a tree over such rows has few steps
+_PLAN_COST = 4  # as a multiple of a plan of groups
 
 
-def repays_sorting(values: torch.Tensor, offsets: torch.Tensor) -> bool:
-    return values.numel() > 0 and values.size(0) >= small_for(values) and known_valid(offsets, values.size(0))
+def repays_sorting(values: torch.Tensor, offsets: torch.Tensor, max_len: int) -> bool:
+    return max_len > _SHORT_ROW and repays_planning(values, offsets, _PLAN_COST)
 
 
 def _scan_one_row(values: torch.Tensor, out: torch.Tensor, reverse: bool, wide: torch.dtype) -> None:
     """A piece at a time, since torch walks down one feature after another."""
-    room, carry = room_for(values), None
+    room, carry = room_for(values) // 2 + 1, None
+    double = torch.promote_types(wide, torch.float64) if wide.is_floating_point or wide.is_complex else wide
     for piece, target in list(zip(values.split(room), out.split(room), strict=True))[:: -1 if reverse else 1]:
-        sums = widest((piece.flip(0) if reverse else piece).to(wide)).cumsum(0)
+        sums = (piece.flip(0) if reverse else piece).to(wide).to(double, copy=True).cumsum_(0)
         if carry is not None:
             sums += carry
         carry = sums[-1]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from jagged_kernels.twins.groups import pieces
-from jagged_kernels.twins.tokens import as_bits, known_all, locate_tokens, per_token, take
+from jagged_kernels.twins.tokens import as_bits, locate_tokens, per_token, take
 
 OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "add": torch.add,
@@ -36,7 +36,7 @@ class Entries:
         else:
             row = index // dense.size(1)
             out = as_bits(dense)[row, index.sub(row, alpha=dense.size(1))].contiguous().view(dense.dtype)
-        if self.missing is not None and not known_all(~self.missing[tokens]):
+        if self.missing is not None:
             as_bits(out).masked_fill_(per_token(self.missing[tokens], out), 0)
         return out
 

@@ -16,6 +16,7 @@ from jagged_kernels.twins.tokens import add_at, known_valid, per_token, take, to
 # Measured on one x86 core with 1.25 MiB of L2.
 _GROUP_ELEMENTS = 2**17  # for each thread
 _SMALL_SHARE = 4
+_FEWEST_GROUPS, _FEWEST_TOKENS = 4, 2**16  # a batch with fewer of both does not repay a plan
 _NARROW = 16  # torch's scatters treat a token as a vector from this width
 
 
@@ -27,8 +28,15 @@ def room_for(values: torch.Tensor) -> int:
 
 
 def small_for(values: torch.Tensor) -> int:
-    """Fewer tokens than this do not repay calls of their own as a row, or a plan as a batch."""
+    """Fewer tokens than this do not repay calls of their own as a row."""
     return max(room_for(values) // _SMALL_SHARE, 1)
+
+
+def repays_planning(values: torch.Tensor, offsets: torch.Tensor, times: int = 1) -> bool:
+    """Whether the rows are known to be valid, and are enough for a plan that costs `times` as much as the groups'."""
+    total = values.size(0)
+    is_large = total >= min(times * _FEWEST_GROUPS * room_for(values), _FEWEST_TOKENS)
+    return is_large and values.numel() > 0 and known_valid(offsets, total)
 
 
 def pieces(values: torch.Tensor, first: int = 0, stop: int | None = None) -> list[slice]:
@@ -47,7 +55,8 @@ class Group:
     @functools.cached_property
     def _row(self) -> torch.Tensor:
         """A token that has no row gets one past the last."""
-        return self._inverse[self.tokens] - self.rows.start
+        row = self._inverse[self.tokens].long()
+        return row.sub_(self.rows.start) if self.rows.start else row
 
     def pieces(self, values: torch.Tensor) -> list[slice]:
         """Parts of the batch's tokens whose sums add up to this group's."""
@@ -60,7 +69,7 @@ class Group:
 
     def extreme(self, terms: torch.Tensor, smallest: bool) -> torch.Tensor:
         out = terms.new_full((self._count + 1, *terms.shape[1:]), extreme_value(terms.dtype, smallest))
-        index, how = per_token(self._row.long(), terms).expand(terms.shape), "amin" if smallest else "amax"
+        index, how = per_token(self._row, terms).expand(terms.shape), "amin" if smallest else "amax"
         if terms.dtype is torch.bool:  # which CUDA's scatter lacks
             out.view(torch.uint8).scatter_reduce_(0, index, terms.view(torch.uint8), how)
         else:
@@ -113,12 +122,11 @@ def groups_of(values: torch.Tensor, offsets: torch.Tensor, memo: Any, in_cache: 
 
     Work of a single step gains nothing by staying `in_cache`, and then takes the largest groups.
     """
-    rows, total, room = offsets.size(0) - 1, values.size(0), room_for(values)
-    inverse, least = token_inverse(offsets, total, memo), small_for(values)
-    if total < least or not (values.numel() and known_valid(offsets, total)):
+    rows, total = offsets.size(0) - 1, values.size(0)
+    inverse, is_narrow = token_inverse(offsets, total, memo), width_of(values) < _NARROW
+    if not ((in_cache or is_narrow) and repays_planning(values, offsets)):
         return [Group(slice(0, rows), slice(0, total), inverse)]
-    if not in_cache:
-        room, least = total, max(least, total // _SMALL_SHARE)
+    room, least = (room_for(values), small_for(values)) if in_cache else (total, total // _SMALL_SHARE + 1)
     long = (offsets.diff() >= least).nonzero().view(-1)
     edges = sorted({0, rows, *torch.cat([inverse[room::room], long, long + 1]).tolist()})
     groups: list[Group] = []
@@ -127,5 +135,5 @@ def groups_of(values: torch.Tensor, offsets: torch.Tensor, memo: Any, in_cache: 
         if last - first == 1 and stop > start:
             groups.append(_OneRow(*place))
         else:
-            groups.append(_NarrowRows(*place, offsets) if width_of(values) < _NARROW else Group(*place))
+            groups.append(_NarrowRows(*place, offsets) if is_narrow else Group(*place))
     return groups

@@ -17,10 +17,11 @@ def _reduce(
 ) -> list[torch.Tensor]:
     """In the place of a position, the token's number in the batch."""
     if op in ("sum", "mean"):
-        if term is None:
-            return [group.sum(values if values.is_floating_point() and wide.is_floating_point else values.to(wide))]
-        terms = values.to(wide)
-        return [group.sum((terms if center is None else terms - group.repeat(center[group.rows])).square())]
+        is_widened_later = term is None and values.is_floating_point() and wide.is_floating_point
+        terms = values if is_widened_later else values.to(wide)
+        if term is not None:
+            terms = (terms if center is None else terms - group.repeat(center[group.rows])).square()
+        return [group.sum(terms).to(wide)]
     if op == "logsumexp":
         terms = values.to(wide)
         top = group.extreme(terms.real if terms.is_complex() else terms, False).nan_to_num_(0, 0, 0)
@@ -56,8 +57,6 @@ def reduce_fwd(
     groups = groups_of(values, offsets, memo, in_cache=op not in ("max", "min"))
     found = [_reduce(group, values[group.tokens], center, op, term, wide) for group in groups]
     results = [parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*found, strict=True)]
-    if op in ("sum", "mean"):
-        results[0] = results[0].to(wide, copy=True)
     if op == "mean":
         results[0].div_(per_token(offsets.diff(), values))
     elif op.startswith("arg"):

@@ -2,7 +2,7 @@
 
 import torch
 
-from jagged_kernels.twins.tokens import as_bits, index_dtype, known_all, known_valid, per_token, run_tokens, take
+from jagged_kernels.twins.tokens import as_bits, index_dtype, known_all, per_token, run_tokens, suit_runs, take
 
 
 def copy_runs_fwd(
@@ -15,7 +15,7 @@ def copy_runs_fwd(
     total, rows = inverse.size(0), offsets.size(0) - 1
     if not (source.numel() and rows):
         return source.new_zeros((total, *source.shape[1:]))
-    if known_valid(offsets, total):
+    if suit_runs(offsets, total):
         lengths = offsets.diff().long()
         inside = (starts >= 0) & (starts <= source.size(0) - lengths)
         if limits is not None:

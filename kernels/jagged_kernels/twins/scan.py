@@ -66,7 +66,7 @@ def scan_fwd(
     max_len: int,
     memo: Any,
 ) -> list[torch.Tensor]:
-    if op == "sum" and repays_sorting(values, offsets):
+    if op == "sum" and repays_sorting(values, offsets, max_len):
         return [cumsum_by_length(values, offsets, reverse, dtype)]
     _, position, remaining = token_positions(offsets, values.size(0), memo)
     is_extreme = op in ("argmax", *MINIMA)

@@ -3,7 +3,7 @@
 import torch
 
 from jagged_kernels.twins.inverse import inverse_offsets_fwd
-from jagged_kernels.twins.tokens import index_dtype, known_all, known_valid, run_tokens, sum_at, take
+from jagged_kernels.twins.tokens import index_dtype, known_all, run_tokens, suit_runs, sum_at, take
 
 _LARGE_SQUARE = 2**12  # the elements that repay a call of their own
 
@@ -18,7 +18,7 @@ def _entries_by_line(count: int, lengths: torch.Tensor, side: int) -> torch.Tens
 
 
 def _known_to_fit(count: int, lengths: torch.Tensor, offsets: torch.Tensor, side: int) -> bool:
-    return known_valid(offsets, count) and known_all(
+    return suit_runs(offsets, count) and known_all(
         (lengths >= 0) & (lengths <= min(side, count)) & (lengths.long().square() == offsets.diff())
     )
 

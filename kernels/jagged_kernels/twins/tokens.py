@@ -8,6 +8,9 @@ import torch
 from jagged_kernels.twins.inverse import inverse_offsets_fwd
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Measured on one x86 core: where a shorter way begins to repay the calls that prepare it.
+_MANY_TOKENS = 2**13
+_MANY_ELEMENTS = 2**16
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -27,7 +30,7 @@ def width_of(values: torch.Tensor) -> int:
 
 def as_words(*tensors: torch.Tensor) -> list[torch.Tensor]:
     """Tensors `[any, *F]` in the largest elements that suit them all, since a CPU indexes an element at a time."""
-    if not all(x.is_cpu and x.numel() and x.is_contiguous() for x in tensors):
+    if tensors[0].numel() < _MANY_ELEMENTS or not all(x.is_cpu and x.numel() and x.is_contiguous() for x in tensors):
         return [as_bits(x) for x in tensors]
     starts = [start for x in tensors for start in (x.data_ptr(), x.storage_offset() * x.itemsize)]
     word = _WORDS.get(math.gcd(16, width_of(tensors[0]) * tensors[0].itemsize, *starts), torch.complex128)
@@ -36,10 +39,12 @@ def as_words(*tensors: torch.Tensor) -> list[torch.Tensor]:
 
 def take(source: torch.Tensor, index: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
     """`source[index]`, contiguous. A CPU reads a vector nearly three times as fast as a column."""
-    out = source.new_empty(index.size(0), *source.shape[1:]) if out is None else out
-    bits, target = (as_bits(x).flatten() if width_of(x) == 1 else as_bits(x) for x in (source, out))
-    torch.index_select(bits, 0, index, out=target)
-    return out
+    bits = as_bits(source)
+    if bits.dim() > 1 and width_of(bits) == 1:
+        out = source.new_empty(index.size(0), *source.shape[1:]) if out is None else out
+        torch.index_select(bits.flatten(), 0, index, out=as_bits(out).flatten())
+        return out
+    return torch.index_select(bits, 0, index, out=None if out is None else as_bits(out)).view(source.dtype)
 
 
 def put(target: torch.Tensor, index: torch.Tensor, tokens: torch.Tensor) -> None:
@@ -55,9 +60,14 @@ def known_all(flags: torch.Tensor) -> bool:
 
 def known_valid(offsets: torch.Tensor, total: int) -> bool:
     """Whether `offsets` rise from 0 to a `total` that is not 0, where finding out costs no device read."""
-    return (
-        offsets.is_cpu and int(offsets[-1]) == total > 0 == int(offsets[0]) and known_all(offsets[1:] >= offsets[:-1])
-    )
+    if not (offsets.is_cpu and total):
+        return False
+    return int(offsets[0]) == 0 and int(offsets[-1]) == total and known_all(offsets[1:] >= offsets[:-1])
+
+
+def suit_runs(offsets: torch.Tensor, total: int) -> bool:
+    """Whether `run_tokens` may be used, and is faster than the inverse offsets."""
+    return total >= _MANY_TOKENS and known_valid(offsets, total)
 
 
 def index_dtype(count: int) -> torch.dtype:
@@ -81,7 +91,7 @@ def locate_tokens(
     The entries are in range either way, provided that B and S are not 0.
     """
     rows = offsets.size(0) - 1
-    if placement != "row" and known_valid(offsets, total) and known_all((lengths := offsets.diff()) <= columns):
+    if placement != "row" and suit_runs(offsets, total) and known_all((lengths := offsets.diff()) <= columns):
         starts = torch.arange(rows, device=offsets.device) * (0 if placement == "column" else columns)
         starts = starts + columns - lengths if placement == "left" else starts
         return run_tokens(starts, offsets, total, index_dtype(rows * columns)), None
@@ -91,14 +101,14 @@ def locate_tokens(
         if lowest >= 0 and highest < rows:
             return inverse, None
     row = inverse.clamp(0, rows - 1).long()
-    missing = row != inverse
-    if placement == "row":
-        return row, missing
-    origins = offsets[1:].long() - columns if placement == "left" else offsets.long()
-    wanted = torch.arange(total, device=inverse.device).sub_(origins.index_select(0, row))
-    column = wanted.clamp(0, columns - 1)
-    missing.logical_or_(column != wanted)
-    return column if placement == "column" else column.add_(row, alpha=columns), missing
+    entry, exists = row, row == inverse
+    if placement != "row":
+        origins = offsets[1:].long() - columns if placement == "left" else offsets.long()
+        wanted = torch.arange(total, device=inverse.device).sub_(origins.index_select(0, row))
+        column = wanted.clamp(0, columns - 1)
+        exists.logical_and_(column == wanted)
+        entry = column if placement == "column" else column.add_(row, alpha=columns)
+    return entry, None if known_all(exists) else exists.logical_not_()
 
 
 def token_inverse(offsets: torch.Tensor, total: int, memo: Any) -> torch.Tensor:
