@@ -45,7 +45,7 @@ def _traits_of_rows(p, x, rows):
         return Trait.BORROWED if isinstance(rows, int) else Trait.NONE
     size = x.shape[x.axes[0]]
     is_whole = all(range(count)[rows] == range(count) for count in (size, size or 1))
-    is_linked = x.real.requires_grad and not (p.mode or x.memory.is_leaf)
+    is_linked = x.real.requires_grad and not (p.mode or x.memory.is_leaf or x.traits & Trait.UNRECORDED)
     return Trait.NONE if is_whole or rows.step or is_linked else Trait.BORROWED
 
 
