@@ -38,7 +38,7 @@ def _in_small_groups(monkeypatch):
         yield
 
 
-@pytest.fixture(params=[0, 2], ids=["scattered", "narrow"])
+@pytest.fixture(params=[0, 2], ids=["wide", "narrow"])
 def _both_widths(request, monkeypatch):
     monkeypatch.setattr(groups, "_NARROW", request.param)
 
@@ -80,12 +80,13 @@ def test_an_empty_row_gives_the_identity():
 
 
 @pytest.mark.usefixtures("_both_widths")
-@pytest.mark.parametrize("length", [3, 200])
-def test_sums_keep_what_float32_would_lose(length):
-    row = torch.tensor([2.0**30, *[1] * (length - 2), -(2.0**30)])
-    x, c = jagged.from_rows([row] * 30), torch.ones(30, 1, requires_grad=True)
+@pytest.mark.parametrize("rows", [1, 5], ids=["a row alone", "rows together"])
+def test_the_sum_of_a_long_row_does_not_drift(rows, monkeypatch):
+    """One running sum in float32 would be off by 1e-4."""
+    monkeypatch.setattr(groups, "_GROUP_ELEMENTS", 2**17)
+    x, c = jagged.from_rows([torch.full((10_000,), 0.1)] * rows), torch.ones(rows, 1, requires_grad=True)
     (x * c).values().sum().backward()
-    assert x.sum(1).tolist() == c.grad[:, 0].tolist() == [length - 2] * 30
+    assert [*x.sum(1).tolist(), *c.grad[:, 0].tolist()] == pytest.approx([1000] * 2 * rows, rel=1e-6)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

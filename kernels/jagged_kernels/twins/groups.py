@@ -10,14 +10,19 @@ from typing import Any
 
 import torch
 
-from jagged_kernels.twins.monoids import extreme_value
+from jagged_kernels.twins.monoids import accumulator_for, extreme_value
 from jagged_kernels.twins.tokens import add_at, known_valid, per_token, take, token_inverse, widest, width_of
 
 # Measured on one x86 core with 1.25 MiB of L2.
 _GROUP_ELEMENTS = 2**17  # for each thread
 _SMALL_SHARE = 4
 _FEWEST_GROUPS, _FEWEST_TOKENS = 4, 2**16  # a batch with fewer of both does not repay a plan
+_SPAN = 32  # tokens that add up in float32, before their sum goes on in float64
 _NARROW = 16  # torch's scatters treat a token as a vector from this width
+
+
+def is_narrow(values: torch.Tensor) -> bool:
+    return width_of(values) < _NARROW
 
 
 def room_for(values: torch.Tensor) -> int:
@@ -100,6 +105,24 @@ class _NarrowRows(Group):
         return torch.segment_reduce(terms, how, offsets=self._offsets, unsafe=True, initial=identity)
 
 
+class _WideRows(Group):
+    """Valid rows of many floats each. Widening them all to float64 would take as long as torch's whole dense sum."""
+
+    def __init__(self, rows: slice, tokens: slice, inverse: torch.Tensor, offsets: torch.Tensor) -> None:
+        super().__init__(rows, tokens, inverse)
+        self._starts = offsets[rows] - tokens.start
+
+    def sum(self, terms: torch.Tensor) -> torch.Tensor:
+        if not (terms.is_floating_point() and terms.itemsize <= 4 and terms.numel()):
+            return super().sum(terms)
+        tokens = torch.arange(terms.size(0), device="cpu")
+        starts = torch.cat([self._starts.clamp(max=terms.size(0) - 1), tokens[::_SPAN]]).sort().values
+        table = terms.detach().reshape(terms.size(0), -1).float().contiguous()
+        spans = torch.embedding_bag(table, tokens, starts)[0].double()
+        sums = add_at(spans.new_zeros(self._count, spans.size(1)), self._row[starts], spans)
+        return sums.view(-1, *terms.shape[1:])
+
+
 class _OneRow(Group):
     """A long row, which dense operators take where it lies."""
 
@@ -107,7 +130,8 @@ class _OneRow(Group):
         return pieces(values, self.tokens.start, self.tokens.stop)
 
     def sum(self, terms: torch.Tensor) -> torch.Tensor:
-        sums = (widest(piece).sum(0, keepdim=True) for piece in terms.split(room_for(terms)))
+        wide = accumulator_for(terms.dtype, terms.dtype)  # torch sums in a cascade, which keeps the error small
+        sums = (widest(piece.sum(0, keepdim=True, dtype=wide)) for piece in terms.split(room_for(terms)))
         return functools.reduce(torch.Tensor.add_, sums)
 
     def extreme(self, terms: torch.Tensor, smallest: bool) -> torch.Tensor:
@@ -123,8 +147,8 @@ def groups_of(values: torch.Tensor, offsets: torch.Tensor, memo: Any, in_cache: 
     Work of a single step gains nothing by staying `in_cache`, and then takes the largest groups.
     """
     rows, total = offsets.size(0) - 1, values.size(0)
-    inverse, is_narrow = token_inverse(offsets, total, memo), width_of(values) < _NARROW
-    if not ((in_cache or is_narrow) and repays_planning(values, offsets)):
+    inverse, kind = token_inverse(offsets, total, memo), _NarrowRows if is_narrow(values) else _WideRows
+    if not repays_planning(values, offsets):
         return [Group(slice(0, rows), slice(0, total), inverse)]
     room, least = (room_for(values), small_for(values)) if in_cache else (total, total // _SMALL_SHARE + 1)
     long = (offsets.diff() >= least).nonzero().view(-1)
@@ -135,5 +159,5 @@ def groups_of(values: torch.Tensor, offsets: torch.Tensor, memo: Any, in_cache: 
         if last - first == 1 and stop > start:
             groups.append(_OneRow(*place))
         else:
-            groups.append(_NarrowRows(*place, offsets) if is_narrow else Group(*place))
+            groups.append(kind(*place, offsets))
     return groups

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from jagged_kernels.twins.groups import Group, groups_of
+from jagged_kernels.twins.groups import Group, groups_of, is_narrow
 from jagged_kernels.twins.monoids import MINIMA, accumulator_for, result_dtypes
 from jagged_kernels.twins.scan import scan_fwd
 from jagged_kernels.twins.tokens import per_token
@@ -17,7 +17,7 @@ def _reduce(
 ) -> list[torch.Tensor]:
     """In the place of a position, the token's number in the batch."""
     if op in ("sum", "mean"):
-        is_widened_later = term is None and values.is_floating_point() and wide.is_floating_point
+        is_widened_later = term is None and values.is_floating_point() and wide is torch.float32
         terms = values if is_widened_later else values.to(wide)
         if term is not None:
             terms = (terms if center is None else terms - group.repeat(center[group.rows])).square()
@@ -54,7 +54,8 @@ def reduce_fwd(
         (running,) = scan_fwd(values, None, offsets, op, False, wide, max_len, memo)
         last = torch.where(offsets.diff() > 0, offsets[1:] - 1, total).clamp_(0, total)
         return [torch.cat([running, running.new_ones(1, *running.shape[1:])]).index_select(0, last).to(dtype)]
-    groups = groups_of(values, offsets, memo, in_cache=op not in ("max", "min"))
+    sums_as_is = op in ("sum", "mean") and term is None and values.dtype is torch.float32 and not is_narrow(values)
+    groups = groups_of(values, offsets, memo, in_cache=not (sums_as_is or op in ("max", "min")))
     found = [_reduce(group, values[group.tokens], center, op, term, wide) for group in groups]
     results = [parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*found, strict=True)]
     if op == "mean":
