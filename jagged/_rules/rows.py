@@ -8,7 +8,7 @@ import torch
 from jagged import _compiler, _lost_edits, _offsets, _torch
 from jagged._arguments import require_memory_for
 from jagged._backend import launchers_for
-from jagged._bridge import is_recorded, root_values, unwrap, wrap
+from jagged._bridge import is_recorded, root_values, unwrap, wrap, wrap_result
 from jagged._layout import Layout
 from jagged._ops.runs import Runs, copy_runs
 from jagged._routing import Builtin, implements
@@ -111,7 +111,7 @@ def pick_rows(op: str, x: JaggedTensor, index: torch.Tensor, wrap_negatives: boo
     values = unwrap(x)
     layout, runs, takers = plan_picks(op, x, index, wrap_negatives, values.requires_grad)
     require_memory_for(runs.total, values)
-    return wrap(copy_runs(values, runs, None if takers is None else runs_back(x, runs, takers)), layout)
+    return wrap_result(copy_runs(values, runs, None if takers is None else runs_back(x, runs, takers)), layout)
 
 
 def reorder_rows(x: JaggedTensor, order: Callable[[torch.Tensor], torch.Tensor], times: int = 1) -> JaggedTensor:

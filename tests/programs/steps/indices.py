@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.oracle import DEVICE
 from tests.programs.model import ALL, Rows
 from tests.programs.steps._common import require, step
 from tests.programs.steps.operands import source_for
@@ -116,7 +117,7 @@ def assign(p):
     def model():
         x.model.map(lambda row: row.mul_(1))  # an edit of no rows is an edit too
         target, edit = x.model.index(entries), getattr(torch.Tensor, method)
-        other = torch.tensor(value) if isinstance(value, float) else value.model
+        other = torch.tensor(value, device=DEVICE) if isinstance(value, float) else value.model
         return target.map(edit, other) if isinstance(target, Rows) else edit(target, other)
 
     through = Trait.NONE if operator == "=" else _traits_of_rows(p, x, entries[x.axes[0]])
