@@ -87,6 +87,20 @@ def test_gradient_of_a_table(launches, width, lengths, settings, kernels):
     torch.testing.assert_close(found, torch.autograd.grad(expected, [values, table], grad), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("columns", "prefetches"), [(2**24, True), (2**24 + 1, False), (2**27, False)])
+def test_no_prefetch_for_a_table_whose_steps_would_overflow(backend, monkeypatch, columns, prefetches):
+    """At 2**27 columns the step would wrap around to 0, and the kernel would never end."""
+    from jagged_kernels import dense_grad, launch, table_sum
+
+    found = []
+    monkeypatch.setattr(table_sum, "can_start_early", lambda device: True)
+    monkeypatch.setattr(launch.Kernel, "launch", lambda self, *arguments: found.append((self, arguments[3])))
+    grad, offsets = torch.empty(2 * columns, 1, dtype=torch.bfloat16, device="meta"), torch.empty(101, device="meta")
+    dense_grad.combine_bwd(grad, None, None, offsets.long(), "add", "column", columns, columns, False, None)
+    kernel, constants = found[0]
+    assert dict(zip(kernel.function.arg_names[::-1], constants[::-1], strict=False))["PREFETCH"] == prefetches
+
+
 @pytest.mark.parametrize("offsets", [[0, 0, 3, 700, 701, 800], [5, -3, 2**40, 9, 400, 20]], ids=["valid", "bad"])
 def test_long_rows_take_turns_at_a_table(launches, offsets):
     values, table = torch.ones(800, 4, device=DEVICE), torch.arange(1.0, 801, device=DEVICE)[:, None].repeat(1, 4)

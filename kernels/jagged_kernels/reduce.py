@@ -150,15 +150,16 @@ def launch_reduce(
     extent: int,
     token_packets: int = 0,
 ) -> tuple[tuple[torch.Tensor, ...] | None, torch.Tensor | None, bool]:
-    """`operands` are the kernel's first five. Returns the trees' nodes, the row of each cut, and LEADS."""
+    """`operands` are the kernel's first five. Returns the trees' nodes, the row of each cut or mark, and LEADS."""
     nodes = arrivals = piece_rows = None
     if plan.cut_programs:
         (nodes, arrivals), piece_rows = allocate_tree(plan, fold, offsets, memo), plan.piece_rows(offsets, memo)
     leads = outs is None and nodes is not None and can_start_early(offsets.device)
-    if programs := plan.programs if outs else plan.pieces and plan.cut_programs:
+    tree_programs = plan.cut_programs if plan.pieces else 0
+    if programs := plan.programs if outs else tree_programs:
         pointers = *operands, outs, nodes, arrivals, piece_rows, offsets
         numbers = plan.shape, (*strides, token_packets or plan.shape[2])
-        constants = fold, plan.tile, outs and plan.short, leads
+        constants = fold, plan.tile, plan.short if outs else None, leads
         _reduce_kernel.launch(programs, pointers, numbers, constants, plan.tile.warps, extent)
     return nodes, piece_rows, leads
 

@@ -30,11 +30,12 @@ from jagged_kernels.tuning import ceil_div
 
 
 class SpanPlan(NamedTuple):
-    shape: tuple[int, ...]  # tokens, rows, packets in a token, tokens in a piece, pieces, cuts in a whole row; and
+    # Tokens, rows, packets in a token, tokens in a piece, pieces, cuts in a whole row, and `cut_programs`.
+    shape: tuple[int, ...]
     cut_programs: int  # how many programs reach the spans with cuts or marks
     programs: int
     tile: SpanTile
-    short: SpanTile | None
+    short: SpanTile | None  # the tile for short rows, if there are marks
     feature_tiles: int
 
     @property

@@ -21,6 +21,7 @@ from jagged_kernels.tuning import ceil_div
 _SCAN = tl.constexpr(32)  # rows whose bounds a warp holds
 _BLOCK, _WARPS = 64, 2
 _ENOUGH_PROGRAMS = 1000
+_LARGEST_PREFETCHING_TABLE = 1 << 24  # `_prefetch` steps by up to 32 times this many elements, in 32 bits
 
 
 @triton.jit
@@ -178,8 +179,9 @@ def table_sum_bwd(job: Backward, dense_grad: torch.Tensor, reached: int) -> bool
     if plan.groups > 1:
         sums = grad.new_empty(plan.groups * plan.size, dtype=torch.promote_types(grad.dtype, torch.float32))
     is_flat = job.strides[0] == grad.size(1) and (job.inputs[1] is None or job.strides[1] == grad.size(1))
-    # Short rows of narrow tokens fill few of the loads that a thread has in flight. A GPU that leads has PTX.
-    prefetch = leads and is_flat and grad.size(1) * grad.itemsize < PACKET_BYTES
+    # Short rows of narrow tokens fill few of the loads that a thread has in flight.
+    wants_prefetch = is_flat and grad.size(1) * grad.itemsize < PACKET_BYTES and plan.size <= _LARGEST_PREFETCHING_TABLE
+    prefetch = wants_prefetch and leads  # it is written in PTX, and only NVIDIA's GPUs lead
     extent = job.extent | sums.numel()
     _table_sum_bwd_kernel.launch(
         plan.programs,
