@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import jagged
 from jagged import JaggedTensor, testing
 from tests.oracle import DEVICE, randn, random_rows
+from tests.programs.prelude import Squared
 
 LENGTHS = [2, 0, 3]
 
@@ -101,20 +102,10 @@ def test_autocast_follows_the_dense_model():
 
 
 def test_a_custom_function_saves_and_returns_jagged_tensors():
-    class Square(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x * x
-
-        @staticmethod
-        def backward(ctx, grad):
-            return 2 * grad * ctx.saved_tensors[0]
-
     x = leaf(4)
-    testing.assert_close(torch.autograd.grad(Square.apply(x).sum(), x)[0], 2 * x)
+    testing.assert_close(torch.autograd.grad(Squared.apply(x).sum(), x)[0], 2 * x)
     hidden = x * 1
-    loss = Square.apply(hidden).sum()
+    loss = Squared.apply(hidden).sum()
     hidden.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()

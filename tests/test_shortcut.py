@@ -14,6 +14,7 @@ from tests.cases import TABLE
 from tests.cases._check import check
 from tests.cases._operands import Operands
 from tests.oracle import randn
+from tests.programs.prelude import Squared
 
 RESULTS = {
     "result": lambda x: x.sin(),
@@ -231,19 +232,9 @@ def test_a_new_history_closes_the_shortcut():
 
 @results
 def test_a_shortcut_that_the_backward_pass_takes(make):
-    class Square(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x * x
-
-        @staticmethod
-        def backward(ctx, grad):
-            return 2 * grad * ctx.saved_tensors[0]
-
     def program(x):
         h = make(x)
-        (grad,) = torch.autograd.grad(Square.apply(h).sum(), h, create_graph=True)
+        (grad,) = torch.autograd.grad(Squared.apply(h).sum(), h, create_graph=True)
         grad.square().sum().backward()
         return [grad]
 
