@@ -84,7 +84,7 @@ def view_without_dispatch(wrapper: torch.Tensor, method: Callable[..., torch.Ten
         torch._C._set_view_replay_enabled(replays)
 
 
-def ban_edits(view: torch.Tensor) -> torch.Tensor:
+def ban_edits(view: torch.Tensor) -> Any:
     """As if a Function had made this view. Autograd knows no views of an inference tensor."""
     if view._base is not None:
         _autograd._set_creation_meta(view, _autograd.CreationMeta.IN_CUSTOM_FUNCTION)
@@ -120,7 +120,16 @@ def sharing_versions(cls: type[torch.Tensor], tensor: torch.Tensor) -> Any:
 
 def with_versions_of(tensor: torch.Tensor, wrapper: torch.Tensor) -> Any:
     """A twin of `wrapper` that shares the version counter of `tensor`."""
-    twin = sharing_versions(type(wrapper), tensor)
+    return _filled(sharing_versions(type(wrapper), tensor), wrapper)
+
+
+def as_view_of(base: torch.Tensor, wrapper: torch.Tensor) -> Any:
+    """A twin of `wrapper` that autograd takes for a view of `base`. It cannot be replayed, so ban its edits."""
+    with no_torch_function():
+        return _filled(view_without_dispatch(base), wrapper)
+
+
+def _filled(twin: torch.Tensor, wrapper: torch.Tensor) -> Any:
     with no_torch_function():
         twin.data = wrapper
     twin.__dict__.update(wrapper.__dict__)
