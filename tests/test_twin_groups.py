@@ -72,6 +72,15 @@ def test_ties_infinities_and_nans_stay_in_their_rows(name, dtype):
     assert_rows_match(lambda t: EVERY[name](t if t is x else t.float()).to(dtype), x)
 
 
+@pytest.mark.parametrize(("dtype", "other"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
+@pytest.mark.parametrize("name", ["amax", "amin", "argmax"])
+def test_extremes_under_autocast_to_the_other_half_precision(name, dtype, other):
+    x = jagged.from_lengths(torch.randn(TOTAL, 2).to(dtype), LENGTHS)
+    with torch.autocast("cpu", other):
+        found = EVERY[name](x)
+    assert_same_bits(found, EVERY[name](x))
+
+
 @pytest.mark.usefixtures("_both_widths")
 def test_an_empty_row_gives_the_identity():
     x, is_empty = jagged.from_lengths(torch.ones(TOTAL), LENGTHS), torch.tensor(LENGTHS) == 0

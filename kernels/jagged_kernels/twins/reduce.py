@@ -36,6 +36,11 @@ def _reduce(
     return [extreme, group.extreme(torch.where(is_extreme | values.isnan(), token, _NO_TOKEN), True)]
 
 
+def _joined(parts: tuple[torch.Tensor, ...], rows: int) -> torch.Tensor:
+    """With `out`, since a CPU's autocast refuses to join tensors of the other half precision."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, out=parts[0].new_empty(rows, *parts[0].shape[1:]))
+
+
 def reduce_fwd(
     values: torch.Tensor,
     center: torch.Tensor | None,
@@ -57,7 +62,7 @@ def reduce_fwd(
     sums_as_is = op in ("sum", "mean") and term is None and values.dtype is torch.float32 and not is_narrow(values)
     groups = groups_of(values, offsets, memo, in_cache=not (sums_as_is or op in ("max", "min")))
     found = [_reduce(group, values[group.tokens], center, op, term, wide) for group in groups]
-    results = [parts[0] if len(parts) == 1 else torch.cat(parts) for parts in zip(*found, strict=True)]
+    results = [_joined(parts, rows) for parts in zip(*found, strict=True)]
     if op == "mean":
         results[0].div_(per_token(offsets.diff(), values))
     elif op.startswith("arg"):
