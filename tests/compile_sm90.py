@@ -83,10 +83,12 @@ if __name__ == "__main__":
         sm90_sampling.exercise(torch.float32, is_jagged=False)
         workload = "odd"
         exercise(torch.float16, 3)
+        exercise_uneven(torch.float16, 3)
         exercise_matrices(torch.float16, 3, 50)
         workload = "narrow, 64-bit"
         with tuning.forced(narrow_index_limit=0):
             exercise(torch.float32, 1)
+            exercise_uneven(torch.float32, 64)
             exercise_matrices(torch.float64, 8, 50)
             sm90_layers.exercise(torch.float32, 1)
             sm90_cache.exercise(torch.float32, 1)

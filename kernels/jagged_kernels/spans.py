@@ -164,7 +164,8 @@ def short_spans(offsets_ptr: tl.tensor, shape: tl.tuple, TILE: tl.constexpr, SHO
 
 @triton.jit
 def has_work(spans: Spans) -> tl.tensor:
-    return tl.max(spans.count) > 0
+    """The first program never idles, so a launch that starts early waits for the one before it, and ends after it."""
+    return (tl.max(spans.count) > 0) | (tl.program_id(0) == 0)
 
 
 @triton.jit
