@@ -12,7 +12,6 @@ import torch
 from jagged import _lost_edits, _offsets, _torch
 from jagged._bridge import (
     any_recorded,
-    build,
     cross,
     gradient_values,
     is_recorded,
@@ -63,10 +62,7 @@ class Origin:
 
     def detached(self) -> "Origin":
         """The link for a detached alias, which must not keep the base's history alive."""
-        with _offsets.counting_edits(not self.base.is_inference()):
-            base = build(self.base._values, self.base._layout)
-        base._origin = self.base._origin and self.base._origin.detached()
-        twin = Origin(base, self.values, self.tokens, attached=False)
+        twin = Origin(self.base.detach(), self.values, self.tokens, attached=False)  # type: ignore[arg-type]
         twin.agreed = self.agreed
         return twin
 

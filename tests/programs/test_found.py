@@ -6,6 +6,7 @@ import torch
 import jagged
 from jagged.testing import assert_close
 from tests.oracle import tensor
+from tests.programs.prelude import Squared
 
 
 def rows(requires_grad=False):
@@ -84,3 +85,14 @@ def test_a_row_of_a_slice_of_a_slice_is_edited_in_inference_mode():
         base = rows()
         base[:, 1:][:, 1:][0] *= 10
         assert_close(base, [[1, 2, 30], [4, 5]])
+
+
+@pytest.mark.parametrize("slices", [1, 2])
+def test_a_function_that_saved_a_base_notices_an_edit_of_a_detached_slice(slices):
+    base = rows().requires_grad_() * 1
+    loss, part = Squared.apply(base).sum(), base
+    for _ in range(slices):
+        part = part[:, 1:]
+    part.detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
