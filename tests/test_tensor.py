@@ -207,12 +207,15 @@ def test_longer_rows_that_had_to_be_copied_take_edits():
     assert x.tolist() == [[[1, 1], [1, 1]], [[1, 1]]] and x.grad.tolist() == [[[2, 2], [2, 2]], [[2, 2]]]
 
 
+PIECES = [".flatten(1, 2)", ".view(2, -1, 2)", ".diagonal(0, 2, 3)", ".unfold(2, 1, 1)", "[1:]", ".split(1)[1]"]
+
+
 @pytest.mark.parametrize("of_a_slice", [False, True])
-@pytest.mark.parametrize("view", ["flatten(1, 2)", "view(2, -1, 2)", "diagonal(0, 2, 3)", "unfold(2, 1, 1)"])
+@pytest.mark.parametrize("view", [*PIECES, ".unbind(2)[0]", ".tensor_split(2, 3)[1]", ".chunk(2, 3)[1]"])
 def test_a_view_that_cannot_follow_its_base_into_a_history_says_so(view, of_a_slice):
     x, weight = jagged.from_lengths(torch.ones(5, 2, 2), [2, 3]), torch.ones((), requires_grad=True)
     x = x[:, 1:] if of_a_slice else x
-    y = eval(f"x.{view}")
+    y = eval(f"x{view}")
     y.mul_(2)
     x.mul_(3)
     assert x.amax() == y.amin() == 6

@@ -17,7 +17,7 @@ from jagged._layout import STANDARD_AXES, Layout, contiguous_strides, resolve_si
 from jagged._pairs_routing import implements_on_pairs, unsupported_on_pairs
 from jagged._routing import name_of, unsupported
 from jagged._rules.structure import derived_layout
-from jagged._rules.views import feature_dim, front_rule, piece_of, view_of, view_rule
+from jagged._rules.views import feature_dim, front_rule, pieces_of, view_of, view_rule
 from jagged._tensor import JaggedTensor
 
 
@@ -96,7 +96,7 @@ def _lengthened(x: JaggedTensor, shape: Sequence[int], copy: bool) -> JaggedTens
             values, total = unwrap(x), x._values.size(0) * times
             rows = derived_layout(x, functools.partial(torch.mul, other=times), total, merged[1])
             longer = (values.reshape if copy else values.view)(total, *kept)
-            return piece_of(x, longer, rows) if _torch.share_storage(longer, values) else wrap(longer, rows)
+            return pieces_of(x, [longer], rows)[0] if _torch.share_storage(longer, values) else wrap(longer, rows)
     return None
 
 

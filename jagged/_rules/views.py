@@ -244,17 +244,11 @@ def pieces_of(x: JaggedTensor, values: Sequence[torch.Tensor], layout: Layout) -
     pieces = [view_of(x, piece, layout) for piece in values]
     if not torch.is_grad_enabled():
         return pieces
-    # As views made without gradients they refuse an edit that needs them, which `x` would not learn of.
+    # An edit that needs gradients must be refused, since autograd cannot follow it between `x` and a piece.
+    if type(x._values) is torch.Tensor and not (x.is_inference() or torch.compiler.is_dynamo_compiling()):
+        return [_torch.ban_edits(_torch.as_view_of(x, piece)) for piece in pieces]
     with torch.no_grad():
         return [torch.ops.aten.alias.default(piece) for piece in pieces]
-
-
-def piece_of(x: JaggedTensor, values: torch.Tensor, layout: Layout) -> JaggedTensor:
-    """A single view that torch cannot replay. If an edit gives `x` its first history, the view's next use raises."""
-    is_plain = type(values) is torch.Tensor and not torch.compiler.is_dynamo_compiling()
-    if x.requires_grad or x.is_inference() or not (is_plain and torch.is_grad_enabled()):
-        return pieces_of(x, [values], layout)[0]
-    return _torch.ban_edits(_torch.as_view_of(x, view_of(x, values, layout)))
 
 
 def split_features(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
@@ -282,10 +276,10 @@ def unbind(func: Any, x: JaggedTensor, dim: int = 0) -> tuple[torch.Tensor, ...]
 
 
 def unfold_features(func: Any, x: JaggedTensor, dimension: int, size: int, step: int) -> JaggedTensor:
-    return piece_of(x, unwrap(x).unfold(feature_dim(func, x, dimension)[1], size, step), x._layout)
+    return pieces_of(x, [unwrap(x).unfold(feature_dim(func, x, dimension)[1], size, step)], x._layout)[0]
 
 
 @implements("diagonal")
 def diagonal(func: Any, x: JaggedTensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> JaggedTensor:
     dims, values_dims = zip(*(feature_dim(func, x, dim) for dim in (dim1, dim2)), strict=True)
-    return piece_of(x, unwrap(x).diagonal(offset, *values_dims), x._layout.removing(dims))
+    return pieces_of(x, [unwrap(x).diagonal(offset, *values_dims)], x._layout.removing(dims))[0]

@@ -74,6 +74,8 @@ def run(plan, inference_from=None, compiled_from=None):
     take("start", start)
     for seed in dict.fromkeys(plan.steps):
         take(seed)
+        if p.is_undefined:
+            return p
     if compiled_from is not None and not run_again_compiled(
         p, [*starts, len(p.lines)][min(compiled_from, len(starts))]
     ):

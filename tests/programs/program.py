@@ -10,6 +10,7 @@ import torch
 
 from jagged import JaggedTensor
 from jagged._bridge import root_values
+from jagged._torch import view_base
 from tests.programs import prelude
 from tests.programs.model import Rows, agrees, carriers, gradient, owning, plain
 from tests.programs.refusals import Call, reason_for
@@ -39,7 +40,7 @@ class Program:
         self.variables = {}  # also those that have left the pool
         self.names, self.numbers = dict(PRELUDE), itertools.count()
         self.tally = collections.Counter()
-        self.has_hooks = self.has_second_order = False
+        self.has_hooks = self.has_second_order = self.is_undefined = False
         self.begin("")
 
     def begin(self, seed, mode=""):
@@ -159,7 +160,8 @@ class Program:
         if self.mode:
             is_detached = (traits | source.traits) & Trait.BORROWED and not getattr(self.result, "requires_grad", False)
         else:
-            is_detached = traits & Trait.BORROWED and not model.requires_grad
+            is_piece = view_base(self.result) is view_base(source.real)
+            is_detached = traits & Trait.BORROWED and not (model.requires_grad or is_piece)
         return model.detach() if is_detached else model
 
     def _share(self, x, source, traits):
@@ -193,8 +195,13 @@ class Program:
     def edit(self, target, source, model=None, through=Trait.NONE):
         if not self._is_defined(target, through):
             raise Skipped
-        self._run(source, model or (lambda: self.on_rows(source)), target, through)
         memory = target.memory
+        try:
+            self._run(source, model or (lambda: self.on_rows(source)), target, through)
+        except Skipped:
+            # `s[i] *= v` is an edit and then an assignment. Only the second may have been refused.
+            self.is_undefined = bool(target.traits & Trait.LINKED and re.search(r"\] \S= ", source))
+            raise
         memory.edits += 1
         memory.is_spoiled |= memory.is_saved
         memory.has_history |= target.real.requires_grad
@@ -205,8 +212,10 @@ class Program:
         """Whether torch and the docs say what an edit must do."""
         memory, traits = target.memory, target.traits | through
         drops_hooks = target.is_view and memory.has_hooked_view  # on a dense view; the library may keep them
-        is_dense_refusal = Trait.LINKED | Trait.UNRECORDED in traits and not (memory.has_history or self.mode)
-        goes_unnoticed = memory.is_saved_whole and traits & Trait.BORROWED
+        base = getattr(getattr(target.real, "_origin", None), "base", None)
+        has_history = memory.has_history and (base is None or base.requires_grad)  # a detached alias shares memory
+        is_dense_refusal = Trait.LINKED | Trait.UNRECORDED in traits and not (has_history or self.mode)
+        goes_unnoticed = memory.is_saved_whole and (traits & Trait.BORROWED or not target.is_jagged)
         return not (drops_hooks or is_dense_refusal or goes_unnoticed)
 
     @staticmethod
