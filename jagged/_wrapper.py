@@ -118,6 +118,7 @@ class Wrapper(torch.Tensor):
 
 
 _compiler.expect_varying(Wrapper, lambda wrapper: wrapper._varying_sizes())
+_compiler.run_eagerly(vars(Wrapper)["_offsets"].fget)  # torch 2.11 reads it to start a graph, with Dynamo watching
 
 
 @functools.cache

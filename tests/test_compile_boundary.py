@@ -1,5 +1,6 @@
 """What enters and leaves a compiled graph: sizes, gradients, and the key of its cache."""
 
+import collections
 import gc
 import operator
 import pickle
@@ -234,7 +235,10 @@ def test_a_second_derivative_is_refused_as_for_dense_tensors():
         grad.sum().backward()
 
 
-def test_export_takes_values_and_offsets_only():
+def test_export_takes_values_and_offsets_only(monkeypatch):
+    # A failed export leaves its hook behind in torch 2.11.
+    monkeypatch.setattr(torch.nn.modules.module, "_global_buffer_registration_hooks", collections.OrderedDict())
+
     class Pool(torch.nn.Module):
         def forward(self, x, offsets=None):
             return (x if offsets is None else JaggedTensor(x, offsets, 8)).softmax(1).square().sum(1)
