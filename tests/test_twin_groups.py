@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jagged
 from jagged import JaggedTensor, functional
-from jagged_kernels.twins import attention, buckets, groups, square, to_dense, tokens
+from jagged_kernels.twins import attention, buckets, groups, spread, square, to_dense, tokens
 from tests import test_attention
 from tests.cases import Case, each
 from tests.cases._check import check
@@ -38,12 +38,15 @@ def _in_small_groups(monkeypatch):
         yield
 
 
-@pytest.fixture(params=[0, 2], ids=["wide", "narrow"])
-def _both_widths(request, monkeypatch):
-    monkeypatch.setattr(groups, "_NARROW", request.param)
+@pytest.fixture(params=["narrow", "wide", "large"])
+def _each_kind(request, monkeypatch):
+    monkeypatch.setattr(groups, "_NARROW", 2 if request.param == "narrow" else 0)
+    if request.param == "large":
+        monkeypatch.setattr(groups, "_LARGE_ROW", 1)
+        monkeypatch.setattr(groups, "_VECTOR_BYTES", 1)
 
 
-@pytest.mark.usefixtures("_both_widths")
+@pytest.mark.usefixtures("_each_kind")
 @pytest.mark.parametrize(
     "case",
     [
@@ -60,7 +63,7 @@ def test_values_and_gradients(case):
     check(case, LENGTHS)
 
 
-@pytest.mark.usefixtures("_both_widths")
+@pytest.mark.usefixtures("_each_kind")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", ["sum", "amax", "amin", "argmax", "logsumexp", "softmax", "log_softmax", "cumsum"])
 def test_ties_infinities_and_nans_stay_in_their_rows(name, dtype):
@@ -73,22 +76,22 @@ def test_ties_infinities_and_nans_stay_in_their_rows(name, dtype):
 
 
 @pytest.mark.parametrize(("dtype", "other"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
-@pytest.mark.parametrize("name", ["amax", "amin", "argmax"])
-def test_extremes_under_autocast_to_the_other_half_precision(name, dtype, other):
+@pytest.mark.parametrize("name", ["amax", "amin", "argmax", "sum"])
+def test_reductions_under_autocast_to_the_other_half_precision(name, dtype, other):
     x = jagged.from_lengths(torch.randn(TOTAL, 2).to(dtype), LENGTHS)
     with torch.autocast("cpu", other):
         found = EVERY[name](x)
     assert_same_bits(found, EVERY[name](x))
 
 
-@pytest.mark.usefixtures("_both_widths")
+@pytest.mark.usefixtures("_each_kind")
 def test_an_empty_row_gives_the_identity():
     x, is_empty = jagged.from_lengths(torch.ones(TOTAL), LENGTHS), torch.tensor(LENGTHS) == 0
     for name, identity in {"sum": 0, "amax": -math.inf, "amin": math.inf, "argmax": -1}.items():
         assert EVERY[name](x)[is_empty].unique().tolist() == [identity]
 
 
-@pytest.mark.usefixtures("_both_widths")
+@pytest.mark.usefixtures("_each_kind")
 @pytest.mark.parametrize("rows", [1, 5], ids=["a row alone", "rows together"])
 def test_the_sum_of_a_long_row_does_not_drift(rows, monkeypatch):
     """One running sum in float32 would be off by 1e-4."""
@@ -96,6 +99,42 @@ def test_the_sum_of_a_long_row_does_not_drift(rows, monkeypatch):
     x, c = jagged.from_rows([torch.full((10_000,), 0.1)] * rows), torch.ones(rows, 1, requires_grad=True)
     (x * c).values().sum().backward()
     assert [*x.sum(1).tolist(), *c.grad[:, 0].tolist()] == pytest.approx([1000] * 2 * rows, rel=1e-6)
+
+
+@pytest.mark.usefixtures("_each_kind")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("longest", [2000, 5000])
+def test_half_precision_is_rounded_once_and_to_even(dtype, longest, monkeypatch):
+    """These sums are exact in float32, and many lie halfway between two results."""
+    monkeypatch.setattr(groups, "_GROUP_ELEMENTS", 2**15)
+    lengths = [3, longest, 0, *[2, 3, 40] * 20]
+    x = jagged.from_lengths(torch.randint(256, (sum(lengths), 8)).to(dtype) / 32, lengths)
+    c, table = (torch.ones(*shape, 8, dtype=dtype, requires_grad=True) for shape in ((len(x), 1), (longest,)))
+    grads = [torch.autograd.grad((x * dense).values().sum(), dense)[0] for dense in (c, table)]
+    exact = x.to_dense().double()
+    for found, axis in ((x.sum(1), 1), (grads[0][:, 0], 1), (grads[1], 0)):
+        assert_same_bits(found, exact.sum(axis).to(dtype))
+
+
+def test_the_gradient_of_a_table_for_many_rows_does_not_drift():
+    x, table = jagged.from_lengths(torch.full((10_000,), 0.1), [1] * 10_000), torch.ones(1, requires_grad=True)
+    (x * table).values().sum().backward()
+    assert table.grad.item() == pytest.approx(1000, rel=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("operator", [torch.softmax, torch.log_softmax])
+def test_large_rows_take_the_dense_kernel(operator, dtype, monkeypatch):
+    monkeypatch.setattr(groups, "_GROUP_ELEMENTS", 2**17)
+    monkeypatch.setattr(groups, "width_of", tokens.width_of)
+    monkeypatch.setattr(spread, "_spread", None)
+    lengths = [40, 0, 70, 1, 90]
+    values, grad = (torch.randn(sum(lengths), 20, 5).to(dtype).mT for _ in range(2))
+    values.requires_grad_()
+    found = operator(jagged.from_lengths(values, lengths), 1).values()
+    expected = torch.cat([operator(row, 0) for row in values.split(lengths)])
+    assert_same_bits(found, expected)
+    assert_same_bits(*(torch.autograd.grad(result, values, grad)[0] for result in (found, expected)))
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

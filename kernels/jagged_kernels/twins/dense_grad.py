@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from jagged_kernels.twins.from_dense import Entries
-from jagged_kernels.twins.groups import groups_of, pieces
+from jagged_kernels.twins.groups import groups_of, pieces, span_for
+from jagged_kernels.twins.monoids import HALVES
 from jagged_kernels.twins.to_dense import blank
 from jagged_kernels.twins.tokens import add_at, put, token_inverse, widest
 
@@ -37,7 +38,7 @@ def combine_bwd(
     rows, features = offsets.size(0) - 1, grad.shape[1:]
     entries = Entries(offsets, token_inverse(offsets, grad.size(0), memo), columns, placement)
     values_grad = grad.new_empty(grad.shape) if values_need_grad else None
-    wide = torch.float32 if grad.dtype in (torch.float16, torch.bfloat16) else grad.dtype
+    wide = torch.float32 if grad.dtype in HALVES else grad.dtype
 
     def met_grad(part: slice) -> torch.Tensor:
         """Also writes these tokens of `values_grad`."""
@@ -61,13 +62,14 @@ def combine_bwd(
     index = entries.index if entries.missing is None else entries.index.masked_fill(entries.missing, count)
     if placement == "row":
         out = grad.new_zeros(count, *features, dtype=wide)
-        for group in groups_of(grad, offsets, memo):
+        for group in groups_of(grad, offsets, grad.dtype, memo):
             if parts := group.pieces(grad):
                 out[group.rows] = functools.reduce(torch.Tensor.add_, (group.sum(met_grad(part)) for part in parts))
     elif placement == "column":
-        sums = widest(grad.new_zeros(count + 1, *features))
+        sums = grad.new_zeros(count + 1, *features, dtype=wide)
+        sums = sums if rows <= span_for(grad.dtype) else widest(sums)
         for part in pieces(grad):
-            add_at(sums, index[part], widest(met_grad(part)))
+            add_at(sums, index[part], met_grad(part).to(sums.dtype))
         out = sums.to(wide)
     else:
         out = blank(grad, offsets, columns, placement, 0, entries.missing is None)

@@ -10,19 +10,34 @@ from typing import Any
 
 import torch
 
-from jagged_kernels.twins.monoids import accumulator_for, extreme_value
+from jagged_kernels.twins.monoids import HALVES, accumulator_for, extreme_value
 from jagged_kernels.twins.tokens import add_at, known_valid, per_token, take, token_inverse, widest, width_of
 
 # Measured on one x86 core with 1.25 MiB of L2.
 _GROUP_ELEMENTS = 2**17  # for each thread
 _SMALL_SHARE = 4
 _FEWEST_GROUPS, _FEWEST_TOKENS = 4, 2**16  # a batch with fewer of both does not repay a plan
-_SPAN = 32  # tokens that add up in float32, before their sum goes on in float64
+_SPAN, _HALF_SPAN = 32, 2048
 _NARROW = 16  # torch's scatters treat a token as a vector from this width
+_VECTOR_BYTES = 64  # its softmax takes a token of fewer a feature at a time
+_LARGE_ROW = 2**11  # elements
+_LONGEST_FUSED = 2**12
 
 
 def is_narrow(values: torch.Tensor) -> bool:
     return width_of(values) < _NARROW
+
+
+def span_for(dtype: torch.dtype) -> int:
+    """How many tokens may add up one after another in float32, before the error would show in a result of `dtype`."""
+    return _HALF_SPAN if dtype in HALVES else _SPAN
+
+
+def bag_sums(terms: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
+    """The sums from each start to the next, kept in float32. Not for bfloat16, whose ties it rounds away from zero."""
+    table = terms.detach().reshape(terms.size(0), -1).contiguous()
+    sums = torch.embedding_bag(table, torch.arange(terms.size(0), device="cpu"), starts.long())[0]
+    return sums.view(-1, *terms.shape[1:])
 
 
 def room_for(values: torch.Tensor) -> int:
@@ -67,8 +82,12 @@ class Group:
         """Parts of the batch's tokens whose sums add up to this group's."""
         return [self.tokens] if self.tokens.stop > self.tokens.start else []
 
+    def lengths_if_large(self, values: torch.Tensor) -> list[int] | None:
+        """The rows' lengths, if one of torch's fused kernels for each row beats several steps over them all."""
+        return None
+
     def sum(self, terms: torch.Tensor) -> torch.Tensor:
-        """In the `widest` dtype."""
+        """In float32 or wider."""
         terms = widest(terms)
         return add_at(terms.new_zeros(self._count + 1, *terms.shape[1:]), self._row, terms)[:-1]
 
@@ -108,19 +127,23 @@ class _NarrowRows(Group):
 class _WideRows(Group):
     """Valid rows of many floats each. Widening them all to float64 would take as long as torch's whole dense sum."""
 
-    def __init__(self, rows: slice, tokens: slice, inverse: torch.Tensor, offsets: torch.Tensor) -> None:
+    def __init__(self, rows: slice, tokens: slice, inverse: torch.Tensor, offsets: torch.Tensor, span: int) -> None:
         super().__init__(rows, tokens, inverse)
-        self._starts = offsets[rows] - tokens.start
+        self._offsets, self._span = offsets[rows.start : rows.stop + 1] - tokens.start, span
+
+    def lengths_if_large(self, values: torch.Tensor) -> list[int] | None:
+        elements = (self.tokens.stop - self.tokens.start) * width_of(values)
+        return _if_fused(self._offsets.diff().tolist(), values) if elements >= self._count * _LARGE_ROW else None
 
     def sum(self, terms: torch.Tensor) -> torch.Tensor:
         if not (terms.is_floating_point() and terms.itemsize <= 4 and terms.numel()):
             return super().sum(terms)
-        tokens = torch.arange(terms.size(0), device="cpu")
-        starts = torch.cat([self._starts.clamp(max=terms.size(0) - 1), tokens[::_SPAN]]).sort().values
-        table = terms.detach().reshape(terms.size(0), -1).float().contiguous()
-        spans = torch.embedding_bag(table, tokens, starts)[0].double()
-        sums = add_at(spans.new_zeros(self._count, spans.size(1)), self._row[starts], spans)
-        return sums.view(-1, *terms.shape[1:])
+        if self._offsets.diff().max() <= self._span:
+            return bag_sums(terms.float(), self._offsets[:-1])
+        cuts = torch.arange(0, terms.size(0), self._span, device="cpu")
+        starts = torch.cat([self._offsets[:-1].clamp(max=terms.size(0) - 1), cuts]).sort().values
+        spans = bag_sums(terms.float(), starts).double()
+        return add_at(spans.new_zeros(self._count, *terms.shape[1:]), self._row[starts], spans)
 
 
 class _OneRow(Group):
@@ -128,6 +151,10 @@ class _OneRow(Group):
 
     def pieces(self, values: torch.Tensor) -> list[slice]:
         return pieces(values, self.tokens.start, self.tokens.stop)
+
+    def lengths_if_large(self, values: torch.Tensor) -> list[int] | None:
+        """Those kernels walk down a few features at a time, which on a long row only pays if it saves widening it."""
+        return _if_fused([self.tokens.stop - self.tokens.start], values) if values.dtype in HALVES else None
 
     def sum(self, terms: torch.Tensor) -> torch.Tensor:
         wide = accumulator_for(terms.dtype, terms.dtype)  # torch sums in a cascade, which keeps the error small
@@ -141,13 +168,21 @@ class _OneRow(Group):
         return per_row
 
 
-def groups_of(values: torch.Tensor, offsets: torch.Tensor, memo: Any, in_cache: bool = True) -> list[Group]:
+def _if_fused(lengths: list[int], values: torch.Tensor) -> list[int] | None:
+    """The kernels keep one running sum for each feature, so a very long row would drift."""
+    return lengths if width_of(values) * values.itemsize >= _VECTOR_BYTES and max(lengths) <= _LONGEST_FUSED else None
+
+
+def groups_of(
+    values: torch.Tensor, offsets: torch.Tensor, dtype: torch.dtype, memo: Any, in_cache: bool = True
+) -> list[Group]:
     """In order. Each of the rows, which are at least one, and each token is in one group.
 
-    Work of a single step gains nothing by staying `in_cache`, and then takes the largest groups.
+    Sums are precise enough for a result of `dtype`. Work of a single step gains nothing by staying `in_cache`, and then
+    takes the largest groups.
     """
     rows, total = offsets.size(0) - 1, values.size(0)
-    inverse, kind = token_inverse(offsets, total, memo), _NarrowRows if is_narrow(values) else _WideRows
+    inverse = token_inverse(offsets, total, memo)
     if not repays_planning(values, offsets):
         return [Group(slice(0, rows), slice(0, total), inverse)]
     room, least = (room_for(values), small_for(values)) if in_cache else (total, total // _SMALL_SHARE + 1)
@@ -158,6 +193,8 @@ def groups_of(values: torch.Tensor, offsets: torch.Tensor, memo: Any, in_cache: 
         place = slice(first, last), slice(start, stop), inverse
         if last - first == 1 and stop > start:
             groups.append(_OneRow(*place))
+        elif is_narrow(values):
+            groups.append(_NarrowRows(*place, offsets))
         else:
-            groups.append(kind(*place, offsets))
+            groups.append(_WideRows(*place, offsets, span_for(dtype)))
     return groups

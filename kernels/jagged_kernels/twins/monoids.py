@@ -14,6 +14,7 @@ import math
 import torch
 
 MINIMA = ("min", "argmin", "min_ties")
+HALVES = (torch.float16, torch.bfloat16)
 
 
 def accumulator_for(source: torch.dtype, result: torch.dtype) -> torch.dtype:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from jagged_kernels.twins.groups import Group, groups_of, is_narrow
+from jagged_kernels.twins.groups import Group, bag_sums, groups_of, is_narrow, repays_planning, span_for
 from jagged_kernels.twins.monoids import MINIMA, accumulator_for, result_dtypes
 from jagged_kernels.twins.scan import scan_fwd
 from jagged_kernels.twins.tokens import per_token
@@ -59,8 +59,11 @@ def reduce_fwd(
         (running,) = scan_fwd(values, None, offsets, op, False, wide, max_len, memo)
         last = torch.where(offsets.diff() > 0, offsets[1:] - 1, total).clamp_(0, total)
         return [torch.cat([running, running.new_ones(1, *running.shape[1:])]).index_select(0, last).to(dtype)]
+    is_half_sum = op == "sum" and term is None and dtype is values.dtype is torch.float16
+    if is_half_sum and repays_planning(values, offsets) and offsets.diff().max() <= span_for(dtype):
+        return [bag_sums(values, offsets[:-1]).detach()]
     sums_as_is = op in ("sum", "mean") and term is None and values.dtype is torch.float32 and not is_narrow(values)
-    groups = groups_of(values, offsets, memo, in_cache=not (sums_as_is or op in ("max", "min")))
+    groups = groups_of(values, offsets, dtype, memo, in_cache=not (sums_as_is or op in ("max", "min")))
     found = [_reduce(group, values[group.tokens], center, op, term, wide) for group in groups]
     results = [_joined(parts, rows) for parts in zip(*found, strict=True)]
     if op == "mean":

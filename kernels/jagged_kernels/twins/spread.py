@@ -19,6 +19,15 @@ MAPS: dict[str, Callable[..., torch.Tensor]] = {
     "deviation_bwd": lambda x, y, a, b: (x - a) * b,  # the center, and twice the gradient
 }
 
+_aten = torch.ops.aten
+# The first four, as torch's kernels for one dense row.
+_FUSED: dict[str, Callable[..., torch.Tensor]] = {
+    "softmax": lambda x, out: torch.softmax(x, 0, out=out),
+    "log_softmax": lambda x, out: torch.log_softmax(x, 0, out=out),
+    "softmax_bwd": lambda x, y, out: _aten._softmax_backward_data.out(x, y, 0, x.dtype, grad_input=out),
+    "log_softmax_bwd": lambda x, y, out: _aten._log_softmax_backward_data.out(x, y, 0, x.dtype, out=out),
+}
+
 
 def _spread(
     group: Group, x: torch.Tensor, y: torch.Tensor | None, statistics: list[torch.Tensor], op: str, out: torch.Tensor
@@ -55,7 +64,13 @@ def spread_fwd(
     memo: Any,
 ) -> torch.Tensor:
     out, wide = x.new_empty(x.shape, dtype=dtype), accumulator_for(x.dtype, dtype)
-    for group in groups_of(x, offsets, memo) if offsets.size(0) > 1 else ():
+    operands = [x, out] if y is None else [x, y, out]
+    may_fuse = op in _FUSED and all(operand.dtype is dtype for operand in operands)
+    for group in groups_of(x, offsets, dtype, memo) if offsets.size(0) > 1 else ():
         part = group.tokens
-        _spread(group, x[part].to(wide), None if y is None else y[part].to(wide), statistics, op, out[part])
+        if may_fuse and (lengths := group.lengths_if_large(x)):
+            for row in zip(*(operand[part].split_with_sizes(lengths) for operand in operands), strict=True):
+                _FUSED[op](*row)
+        else:
+            _spread(group, x[part].to(wide), None if y is None else y[part].to(wide), statistics, op, out[part])
     return out

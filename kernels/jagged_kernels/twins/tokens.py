@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from jagged_kernels.twins.inverse import inverse_offsets_fwd
+from jagged_kernels.twins.monoids import HALVES
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Measured on one x86 core: where a shorter way begins to repay the calls that prepare it.
@@ -130,7 +131,7 @@ def token_positions(offsets: torch.Tensor, total: int, memo: Any) -> tuple[torch
 def widest(terms: torch.Tensor) -> torch.Tensor:
     """Terms add one after another, so rounding errors grow with the count: hence double precision where it exists."""
     if terms.is_mps or not (terms.is_floating_point() or terms.is_complex()):
-        return terms.float() if terms.dtype in (torch.float16, torch.bfloat16) else terms
+        return terms.float() if terms.dtype in HALVES else terms
     if terms.dtype is torch.float16:  # twice as fast on a CPU in two steps
         terms = terms.float()
     return terms.to(torch.promote_types(terms.dtype, torch.float64))
