@@ -1,4 +1,4 @@
-"""Build every kernel for sm_90 without a GPU, and print for each launch its name, constants and widest accesses.
+"""Build every kernel for sm_90 without a GPU, and print for each launch its name and some facts about its code.
 
 Run by test_sm90.py, in a process that has no TRITON_INTERPRET.
 """
@@ -17,11 +17,20 @@ from jagged_kernels.serving import groups
 from tests.serving import sm90_cache, sm90_layers, sm90_sampling
 
 
+def has_idle_loop(ptx):
+    """Whether a loop has global accesses, and each is under a predicate that is always false."""
+    cleared = set(re.findall(r"mov\.pred\s+(%p\d+), 0;", ptx))
+    never = {name for name in cleared if len(re.findall(rf"^\s*[\w.]+\s+{name},", ptx, re.MULTILINE)) == 1}
+    loops = re.findall(r"^(?=(\$L__BB\w+):(.*)\sbra\S*\s+\1;)", ptx, re.MULTILINE | re.DOTALL) if never else []
+    guards = [set(re.findall(r"(?:@(%p\d+) )?(?:ld|st)\.global", body)) for _, body in loops]
+    return any(found and found <= never for found in guards)
+
+
 def compile_instead(self, programs, pointers, numbers, constants, warps, extent):
     signature = self.signature(pointers, numbers, launch.is_wide(extent))
     ptx = self.compile(launch.Variant(signature, 16, constants, warps), GPUTarget("cuda", 90, 32)).asm["ptx"]
     stores = sorted(set(re.findall(r"st\.global\.(\S+)", ptx)))
-    found = {"stores": stores, "asynchronous": "wgmma" in ptx and "cp.async" in ptx}
+    found = {"stores": stores, "asynchronous": "wgmma" in ptx and "cp.async" in ptx, "idle": has_idle_loop(ptx)}
     print(json.dumps({"kernel": self.function.__name__, "workload": workload, **found}))
 
 
@@ -50,6 +59,13 @@ def exercise_uneven(dtype, width):
         results = [x * table, y * table, x.requires_grad_().mean(1)]
     x.detach().cumsum(1).softmax(1)
     for result in results:
+        result.backward(torch.ones_like(result))
+
+
+def exercise_short(dtype, width):
+    """Small tiles, whose loops are short enough for LLVM to copy."""
+    x = jagged.from_lengths(torch.ones(10, width, dtype=dtype), [3, 0, 5, 2]).requires_grad_()
+    for result in (x.mean(1), x.amax(1), x.var(1)):
         result.backward(torch.ones_like(result))
 
 
@@ -85,6 +101,8 @@ if __name__ == "__main__":
         exercise(torch.float16, 3)
         exercise_uneven(torch.float16, 3)
         exercise_matrices(torch.float16, 3, 50)
+        workload = "short"
+        exercise_short(torch.float64, 6)
         workload = "narrow, 64-bit"
         with tuning.forced(narrow_index_limit=0):
             exercise(torch.float32, 1)

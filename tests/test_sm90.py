@@ -24,6 +24,7 @@ def test_every_kernel_compiles_and_wide_copies_are_vectorised():
     assert {launch["kernel"] for launch in launches} == set(re.findall(r"def (_\w+_kernel)\(", source))
     copies = "dense|cat|padded|spread|scan|attention|_product_|rmsnorm_.wd|gated|rope|append|merge|truncate"
     for launch in launches:
+        assert not launch["idle"], f"ptxas can miscompile the branch to a loop that does nothing: {launch}"
         if launch["workload"] == "wide" and re.search(copies, launch["kernel"]):
             assert "v4.b32" in launch["stores"] or "large" in launch["kernel"], launch
         if launch["workload"] == "wide" and re.search("attention|product", launch["kernel"]):

@@ -54,6 +54,18 @@ def test_mostly_empty_rows(launches, name, width, settings, has_marks):
     assert_near(found, *gradients(expected, weights, [leaf]), size=20)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [3, 6, 24])
+@pytest.mark.parametrize("lengths", [[4, 0, 8, 2, 1], [64, 0, 32]], ids=["short", "long"])
+def test_threads_past_the_last_feature_store_no_gradient(backend, dtype, width, lengths):
+    """They would overwrite the first features of the next token."""
+    leaf = torch.zeros(sum(lengths), width, dtype=dtype, device=DEVICE, requires_grad=True)
+    x, grad = jagged.from_lengths(leaf, lengths), torch.randint(1, 99, (len(lengths), width)).to(leaf)
+    expected = (grad / x.lengths()[:, None]).repeat_interleave(x.lengths(), 0)
+    for result in (x.mean(1), x.amax(1)):  # every value ties
+        assert torch.equal(*torch.autograd.grad(result, leaf, grad), expected)
+
+
 def test_every_empty_row_among_many_gets_the_identity(launches):
     x = jagged.from_lengths(torch.ones(sum(SPARSE), 40, device=DEVICE), SPARSE)
     c = torch.ones(len(x), 1, 40, device=DEVICE, requires_grad=True)

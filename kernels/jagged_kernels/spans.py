@@ -179,7 +179,9 @@ def tile_tokens(
 ) -> tl.tuple:
     """The tokens that follow the first `done` of each span, how far each is into the walk of its row, and a mask."""
     step, first = tl.arange(0, TILE.tokens)[None, :, None], spans.begin + done
-    real = step < tl.where(active & spans.owned, spans.end - first, 0)
+    # `done` stays out of the choice. LLVM would copy the caller's loop for the idle threads, and ptxas 12.8 to 13.1,
+    # in dropping that copy, can send them into the other one, where they store.
+    real = step < tl.where(active & spans.owned, spans.end - spans.begin, 0) - done
     position = first - spans.start + step
     return spans.stop - 1 - position if REVERSE else first + step, position, real
 
