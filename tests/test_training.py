@@ -214,7 +214,8 @@ def test_no_operator_leaves_a_tensor_to_the_collector():
         return any(reference() is not None for reference in watched) or set(_offsets._known) - known
 
     # A first call may import a module, which leaves cycles through the caller's frames.
-    with no_collector(), jagged.backend("torch"):
+    # Autograd's thread for a device may still hold its last task when the caller goes on.
+    with no_collector(), jagged.backend("torch"), torch.autograd.set_multithreading_enabled(False):
         assert [str(case) for case in TABLE if survivors(case) and survivors(case)] == []
 
 
