@@ -60,9 +60,9 @@ def _join_siblings(
 ) -> tl.tuple:
     running = start_accumulating(width, FOLD, TILE)
     for done in range(0, tl.max(count), TILE.tokens):
-        sibling = done + tl.arange(0, TILE.tokens)[None, :, None]
-        real = (sibling < count) & spans.owned
-        loaded = _load_nodes(nodes, _slot_of(eldest + sibling, reach, spans), width, spans, real, TILE)
+        step = tl.arange(0, TILE.tokens)[None, :, None]
+        real = step < tl.where(spans.owned, count, 0) - done  # in this form for the reason given in `tile_tokens`
+        loaded = _load_nodes(nodes, _slot_of(eldest + done + step, reach, spans), width, spans, real, TILE)
         running = accumulate(running, loaded, real, FOLD, TILE)
     return reduce_tokens(running, FOLD)
 
