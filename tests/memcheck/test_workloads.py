@@ -46,4 +46,4 @@ def test_a_launch_on_the_default_stream_is_seen(backend, monkeypatch):
 def test_an_index_from_the_default_stream_is_seen(backend, monkeypatch):
     monkeypatch.setattr("jagged._torch.stream_of", lambda tensor: 0)
     with pytest.raises(AssertionError, match="belong to another stream"):
-        checks.check_side_stream(WORKLOADS["large_products"], FORMS["tiny tiles"])
+        checks.check_side_stream(WORKLOADS["products"], FORMS["tiny tiles"])
