@@ -81,22 +81,29 @@ def counting_edits(wanted: bool = True) -> AbstractContextManager[Any]:
     return torch.inference_mode(False) if wanted and torch.is_inference_mode_enabled() else contextlib.nullcontext()
 
 
+def kept(offsets: torch.Tensor, key: Hashable) -> torch.Tensor | None:
+    """What `cached` would return without building it."""
+    if id(offsets) not in _known:
+        return None
+    stream = _torch.stream_of(offsets)
+    entry = known(offsets, stream != 0).built.get((key, stream))  # the default stream cannot be captured
+    return entry[0] if entry is not None and _torch.version_of(entry[0]) == entry[1] else None
+
+
 def cached(offsets: torch.Tensor, key: Hashable, build: Callable[[], torch.Tensor]) -> torch.Tensor:
     """An index that depends only on `offsets` and `key`, built at most once for each stream."""
     if id(offsets) not in _known:
         return build()
-    stream = _torch.stream_of(offsets)
-    knowledge = known(offsets, stream != 0)  # the default stream cannot be captured
-    key = key, stream
-    entry = knowledge.built.get(key)
-    if entry is None or _torch.version_of(entry[0]) != entry[1]:
+    index = kept(offsets, key)
+    if index is None:
+        stream = _torch.stream_of(offsets)
+        built = known(offsets, stream != 0).built
         with counting_edits():
             index = build()
         # Real offsets may be met while a tracer is running, or while the compiler rehearses a CUDA graph.
-        if _torch.is_traced(index) or (stream and _compiler.is_warming_up(offsets)):
-            return index
-        entry = knowledge.built[key] = index, _torch.version_of(index)
-    return entry[0]
+        if not (_torch.is_traced(index) or (stream and _compiler.is_warming_up(offsets))):
+            built[key, stream] = index, _torch.version_of(index)
+    return index
 
 
 def is_readable(offsets: torch.Tensor) -> bool:

@@ -20,6 +20,10 @@ def inverse_offsets(offsets: torch.Tensor, count: int, step: int = 1) -> torch.T
     return _offsets.cached(offsets, ("inverse", count, step), lambda: _inverse_offsets(offsets, count, step))
 
 
+def inverse_if_built(offsets: torch.Tensor, count: int) -> torch.Tensor | None:
+    return _offsets.kept(offsets, ("inverse", count, 1))
+
+
 def longest_first(offsets: torch.Tensor) -> torch.Tensor:
     """The rows in order of falling length."""
     return _offsets.cached(offsets, "longest first", lambda: offsets.diff().argsort(descending=True, stable=True))

@@ -6,7 +6,7 @@ import torch
 
 from jagged._backend import launchers_for
 from jagged._function import Function
-from jagged._ops.indices import inverse_offsets
+from jagged._ops.indices import inverse_if_built, inverse_offsets
 from jagged._ops.library import needs_history, on_saved_backend, registered, save, wide_dtype
 
 
@@ -32,7 +32,7 @@ class Runs(NamedTuple):
 def _copy_runs(
     source: torch.Tensor, total: int, offsets: torch.Tensor, starts: torch.Tensor, limits: torch.Tensor | None
 ) -> torch.Tensor:
-    return launchers_for(source).copy_runs_fwd(source, starts, limits, offsets, inverse_offsets(offsets, total))
+    return launchers_for(source).copy_runs_fwd(source, starts, limits, offsets, total, inverse_if_built(offsets, total))
 
 
 class _CopyRuns(Function):

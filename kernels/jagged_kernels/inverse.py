@@ -35,9 +35,13 @@ def token_rows(
     """The row of each of a tile's tokens; undefined for those at or past `total`.
 
     Beside a token of a few bytes, its 4-byte entry of the inverse would be a large part of the traffic. With
-    SEARCH only the two ends of the tile are read, and the rows between them are found in the offsets.
+    SEARCH only the two ends of the tile are read, and the rows between them are found in the offsets. Without an
+    inverse, so are the ends.
     """
-    if SEARCH:
+    if inverse_ptr is None:
+        low, high = bracket_rows(offsets_ptr, first_token, last_token, rows, 32)
+        return find_rows(offsets_ptr, token, low, high)
+    elif SEARCH:
         last_row = rows.to(tl.int32)
         low = tl.load(inverse_ptr + first_token).to(tl.int32)
         high = tl.load(inverse_ptr + tl.minimum(last_token, total - 1)).to(tl.int32)

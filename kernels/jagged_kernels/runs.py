@@ -69,17 +69,19 @@ def copy_runs_fwd(
     starts: torch.Tensor,
     limits: torch.Tensor | None,
     offsets: torch.Tensor,
-    inverse: torch.Tensor,
+    total: int,
+    inverse: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Values `[T, *F]` on `offsets [B + 1]` whose token p of row i is `source[starts[i] + p]`. Bit-exact.
+    """Values `[total, *F]` on `offsets [B + 1]` whose token p of row i is `source[starts[i] + p]`. Bit-exact.
 
     A token is 0 if that lies outside the source or, given `limits [B + 1]`, outside `limits[i] : limits[i + 1]`.
+    An `inverse` makes the kernel a little faster, but not by as much as it costs to build one.
     """
-    out = source.new_empty(inverse.numel(), *source.shape[1:])
+    out = source.new_empty(total, *source.shape[1:])
     if out.numel():
         words, rows, settings = as_words(source), offsets.numel() - 1, tuning.active
         target = as_words(out)
-        programs, numbers, constants = _plan(out.shape[0], rows, words.shape, words.stride(), words.itemsize, settings)
+        programs, numbers, constants = _plan(total, rows, words.shape, words.stride(), words.itemsize, settings)
         pointers = words, starts, limits, offsets, inverse, target
         extent = target.numel() | rows | extent_of(words)
         _copy_runs_fwd_kernel.launch(programs, pointers, numbers, constants, settings.tile_warps, extent)

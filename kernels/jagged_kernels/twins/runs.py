@@ -2,6 +2,7 @@
 
 import torch
 
+from jagged_kernels.twins.inverse import inverse_offsets_fwd
 from jagged_kernels.twins.tokens import as_bits, index_dtype, known_all, per_token, run_tokens, suit_runs, take
 
 
@@ -10,9 +11,10 @@ def copy_runs_fwd(
     starts: torch.Tensor,
     limits: torch.Tensor | None,
     offsets: torch.Tensor,
-    inverse: torch.Tensor,
+    total: int,
+    inverse: torch.Tensor | None,
 ) -> torch.Tensor:
-    total, rows = inverse.size(0), offsets.size(0) - 1
+    rows = offsets.size(0) - 1
     if not (source.numel() and rows):
         return source.new_zeros((total, *source.shape[1:]))
     if suit_runs(offsets, total):
@@ -22,6 +24,7 @@ def copy_runs_fwd(
             inside &= (limits[:-1] <= starts) & (starts + lengths <= limits[1:])
         if known_all(inside | (lengths == 0)):
             return take(source, run_tokens(starts, offsets, total, index_dtype(source.size(0))))
+    inverse = inverse_offsets_fwd(offsets, total) if inverse is None else inverse
     row = inverse.clamp(0, rows - 1)
     wanted = torch.arange(total, device=source.device).add_((starts - offsets[:-1]).index_select(0, row))
     origin = wanted.clamp(0, source.size(0) - 1)
