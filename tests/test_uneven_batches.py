@@ -99,6 +99,38 @@ def test_gradient_of_a_table(launches, width, lengths, settings, kernels):
     torch.testing.assert_close(found, torch.autograd.grad(expected, [values, table], grad), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("width", [1, 3, 8])
+@pytest.mark.parametrize(("lengths", "height"), [([2, 1500, 0, 700], 1), ([9, 7, 8] * 15, 16)], ids=["long", "deep"])
+def test_gradient_of_a_table_with_few_or_many_rows_at_a_position(launches, monkeypatch, width, lengths, height):
+    monkeypatch.setattr("jagged_kernels.table_sum._ENOUGH_PROGRAMS", 1)
+    values, grad = torch.randint(1, 9, (2, sum(lengths), width), device=DEVICE).float()
+    table = torch.randint(1, 9, (max(lengths) + 3, width), device=DEVICE).float().requires_grad_()
+    x = jagged.from_lengths(values.requires_grad_(), lengths)
+    with kernels_under({}):
+        found = torch.autograd.grad((x * table).values(), [values, table], grad)
+    assert launches["_table_sum_bwd_kernel"]["BLOCK_ROWS"] == min(height, 16 if width == 8 else 8)
+    expected = torch.cat([row * table[: len(row)] for row in split(values, x)])
+    torch.testing.assert_close(found, torch.autograd.grad(expected, [values, table], grad), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("has_inverse", [False, True])
+def test_a_copy_of_runs_uses_an_inverse_but_builds_none(launches, monkeypatch, has_inverse):
+    from jagged_kernels.runs import _copy_runs_fwd_kernel as kernel
+
+    lengths, order = [*SPARSE] * 30, torch.randperm(30 * len(SPARSE), device=DEVICE)
+    leaf = randn(sum(lengths), 2, requires_grad=True)
+    x, given, launch = jagged.from_lengths(leaf, lengths), [], kernel.launch
+    if has_inverse:
+        x.inverse_offsets()
+    launches.clear()
+    monkeypatch.setattr(kernel, "launch", lambda *arguments: (given.append(arguments[1][4]), launch(*arguments)))
+    picked = x[order].values()
+    assert torch.equal(picked, torch.cat([*map(leaf.split(lengths).__getitem__, order.tolist())]))
+    assert torch.equal(*torch.autograd.grad(picked, leaf, picked), leaf)
+    assert "_inverse_offsets_fwd_kernel" not in launches
+    assert [inverse is not None for inverse in given] == [False, has_inverse]
+
+
 @pytest.mark.parametrize(("columns", "prefetches"), [(2**24, True), (2**24 + 1, False), (2**27, False)])
 def test_no_prefetch_for_a_table_whose_steps_would_overflow(backend, monkeypatch, columns, prefetches):
     """At 2**27 columns the step would wrap around to 0, and the kernel would never end."""

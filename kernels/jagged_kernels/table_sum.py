@@ -19,7 +19,7 @@ from jagged_kernels.to_dense import row_bounds
 from jagged_kernels.tuning import ceil_div
 
 _SCAN = tl.constexpr(32)  # rows whose bounds a warp holds
-_BLOCK, _WARPS = 64, 2
+_BLOCK, _LONG_BLOCK, _WARPS = 64, 512, 2
 _ENOUGH_PROGRAMS = 1000
 _LARGEST_PREFETCHING_TABLE = 1 << 24  # `_prefetch` steps by up to 32 times this many elements, in 32 bits
 
@@ -137,6 +137,13 @@ class Plan(NamedTuple):
     constants: tuple[Any, ...]
 
 
+def _tile(depth: int, packets: int, packet_bytes: int) -> tuple[int, int]:
+    """The rows and packets that a program takes at one step, if `depth` rows reach each of `packets` on average."""
+    if depth < 4 and packets >= _LONG_BLOCK * _ENOUGH_PROGRAMS:
+        return 1, _LONG_BLOCK
+    return 4 if depth < 8 else 8 if depth < 32 or packet_bytes < 8 else 16, _BLOCK
+
+
 @functools.lru_cache(maxsize=256)
 def _plan(
     total: int,
@@ -157,14 +164,14 @@ def _plan(
     longest = max(4 * settings.table_rows, total * width // (_BLOCK * _ENOUGH_PROGRAMS))
     if min(group_rows, rows) > longest or rows * reached > settings.table_padding * total:
         return None
-    groups = ceil_div(rows, group_rows)
+    groups, (height, block) = ceil_div(rows, group_rows), _tile(total // reached, reached * width, vector * itemsize)
     columns = reached if groups > 1 else columns
     return Plan(
         groups,
         columns * features,
-        groups * ceil_div(columns * width, _BLOCK),
+        groups * ceil_div(columns * width, block),
         (total, rows, group_rows, reached, columns, width),
-        (vector, width == 1, 8 if total >= 8 * reached else 4, _BLOCK),
+        (vector, width == 1, height, block),
     )
 
 
