@@ -205,11 +205,15 @@ def load_tile(
     DTYPE: tl.constexpr,
     TILE: tl.constexpr,
     FRESH: tl.constexpr = False,
+    LAST: tl.constexpr = False,
 ) -> tl.tensor:
-    """This program's packets of the entries `at` of a matrix, as `load_packets` gives them."""
+    """This program's packets of the entries `at` of a matrix, as `load_packets` gives them.
+
+    A LAST read gives up its place in the cache.
+    """
     offset, mask = tl.broadcast(at * stride + spans.packet * TILE.vector, mask)
     offsets, masks = _thread_order(offset, TILE), _thread_order(mask, TILE)
-    data = load_packets(ptr, offsets, masks, DTYPE, TILE.vector, FRESH, TILE.once)
+    data = load_packets(ptr, offsets, masks, DTYPE, TILE.vector, FRESH, TILE.once or LAST)
     if ptr is not None and offset.shape[1] > 1 and TILE.depth > 1:
         data = data.permute(1, 0, 2, 3).reshape(TILE.rows, TILE.tokens, TILE.packets, TILE.lanes)
     return data

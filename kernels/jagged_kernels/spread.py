@@ -88,10 +88,10 @@ def _spread_spans(
         b = load_tile(statistics[1], spans.row, width * TILE.vector, spans, active & spans.owned, FOLD.compute, TILE)
 
     steps = (longest(spans, active) + TILE.tokens - 1) // TILE.tokens
-    for step in tl.range(0, steps, num_stages=TILE.stages):
+    for step in tl.range(0, steps, num_stages=1 if TILE.twice else TILE.stages):  # a pipeline ignores LAST
         token, _, real = tile_tokens(spans, active, (steps - 1 - step) * TILE.tokens, False, TILE)
-        x = load_tile(x_ptr, token, strides[0], spans, real, FOLD.compute, TILE)
-        y = load_tile(y_ptr, token, strides[1], spans, real, FOLD.compute, TILE)
+        x = load_tile(x_ptr, token, strides[0], spans, real, FOLD.compute, TILE, LAST=TILE.twice)
+        y = load_tile(y_ptr, token, strides[1], spans, real, FOLD.compute, TILE, LAST=TILE.twice)
         store_tiles((out_ptr,), token, width, spans, real, (_apply(x, y, a, b, MAP),), TILE)
 
 
