@@ -42,6 +42,10 @@ class Knowledge:
             self.host, self.pending = self.pending(), None
         return self.host
 
+    def index_if_built(self, key: Hashable, stream: int) -> torch.Tensor | None:
+        entry = self.built.get((key, stream))
+        return entry[0] if entry is not None and _torch.version_of(entry[0]) == entry[1] else None
+
 
 _known: dict[int, tuple[weakref.ref[torch.Tensor], Knowledge]] = {}
 
@@ -86,23 +90,22 @@ def kept(offsets: torch.Tensor, key: Hashable) -> torch.Tensor | None:
     if id(offsets) not in _known:
         return None
     stream = _torch.stream_of(offsets)
-    entry = known(offsets, stream != 0).built.get((key, stream))  # the default stream cannot be captured
-    return entry[0] if entry is not None and _torch.version_of(entry[0]) == entry[1] else None
+    return known(offsets, stream != 0).index_if_built(key, stream)
 
 
 def cached(offsets: torch.Tensor, key: Hashable, build: Callable[[], torch.Tensor]) -> torch.Tensor:
     """An index that depends only on `offsets` and `key`, built at most once for each stream."""
     if id(offsets) not in _known:
         return build()
-    index = kept(offsets, key)
+    stream = _torch.stream_of(offsets)
+    knowledge = known(offsets, stream != 0)  # the default stream cannot be captured
+    index = knowledge.index_if_built(key, stream)
     if index is None:
-        stream = _torch.stream_of(offsets)
-        built = known(offsets, stream != 0).built
         with counting_edits():
             index = build()
         # Real offsets may be met while a tracer is running, or while the compiler rehearses a CUDA graph.
         if not (_torch.is_traced(index) or (stream and _compiler.is_warming_up(offsets))):
-            built[key, stream] = index, _torch.version_of(index)
+            knowledge.built[key, stream] = index, _torch.version_of(index)
     return index
 
 
