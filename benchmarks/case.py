@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+BACKWARD = ", backward"  # follows the operator's name
+
 
 @dataclasses.dataclass(frozen=True)
 class Peer:
@@ -27,6 +29,13 @@ class Case:
     peers: dict[str, Peer] = dataclasses.field(default_factory=dict)
     exact: bool = True  # False where the order of a sum affects the rounding
     allowance: float = 0  # microseconds on top of the forward bar, for a call that must read its result's size
+
+    def prepare_backward(self) -> tuple[Callable[[], tuple[torch.Tensor, ...]], torch.Tensor]:
+        """A backward pass that can be repeated, and the gradient that it starts from."""
+        inputs = [tensor.detach().requires_grad_() for tensor in self.inputs]
+        output = self.run(*inputs)
+        grad = torch.randn_like(output)
+        return lambda: torch.autograd.grad(output, inputs, grad, retain_graph=True), grad
 
 
 def assert_rounded(found: torch.Tensor, expected: torch.Tensor) -> None:

@@ -18,9 +18,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import cat, indexing, multiply, padding, rows
-from benchmarks.__main__ import values_of
+from benchmarks import multiply
 from benchmarks.case import Case, Peer, assert_rounded
+from benchmarks.operators import cases, values_of
 from benchmarks.table import cell
 from benchmarks.timing import host_time
 from benchmarks.workloads import WORKLOADS, Batch, Workload
@@ -138,8 +138,7 @@ def _backward_times(case: Case, peers: dict[str, Peer]) -> dict[str, float]:
 
 
 def _cases(name: str, b: Batch) -> Iterator[Case]:
-    for family in (padding, multiply, cat, indexing, rows):
-        yield from (case for case in family.cases(b) if case.bars)
+    yield from (case for case in cases(b) if case.bars)
     if name in ("history", "skewed") and b.workload != WORKLOADS[name]:
         yield multiply._square(b)
 

@@ -6,10 +6,11 @@ import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from benchmarks.case import BACKWARD
+
 Record = dict[str, Any]
 Cells = dict[str, dict[str, Record]]  # by operator, then by workload
 
-_BACKWARD = ", backward"
 _COLUMNS = 5  # of a forward table, whose cells are wide
 _CHARTED = {
     "history": "1,024 short rows, 256 features",
@@ -22,8 +23,8 @@ _CHARTED = {
 def cells_of(records: Sequence[Record], backward: bool) -> Cells:
     cells: Cells = {}
     for record in records:
-        if "operator" in record and record["bar"] and record["operator"].endswith(_BACKWARD) == backward:
-            cells.setdefault(record["operator"].removesuffix(_BACKWARD), {})[record["workload"]] = record
+        if "operator" in record and record["bar"] and record["operator"].endswith(BACKWARD) == backward:
+            cells.setdefault(record["operator"].removesuffix(BACKWARD), {})[record["workload"]] = record
     return cells
 
 

@@ -64,10 +64,13 @@ def in_one_thread(timer: Callable[[Callable[[], object], str], Time], run: Calla
         return timer(run, device)
 
 
-def floor_time(byte_count: int, device: str, timer: Callable[..., Time]) -> float:
+def plain_copy(byte_count: int, device: str) -> Callable[[], torch.Tensor]:
     """A copy that reads and writes `byte_count` bytes in all."""
-    source = torch.randint(256, (byte_count // 2,), dtype=torch.uint8, device=device)
-    return timer(source.clone, device).median
+    return torch.randint(256, (byte_count // 2,), dtype=torch.uint8, device=device).clone
+
+
+def floor_time(byte_count: int, device: str, timer: Callable[..., Time]) -> float:
+    return timer(plain_copy(byte_count, device), device).median
 
 
 def host_time(run: Callable[[], object], calls: int) -> float:

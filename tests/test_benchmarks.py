@@ -9,8 +9,8 @@ import torch
 
 import jagged
 from benchmarks import __main__ as runner
-from benchmarks import attention, contest, padding, products, sampling, serving, startup, table
-from benchmarks.case import Case, Peer
+from benchmarks import attention, contest, once, operators, padding, products, sampling, serving, startup, table
+from benchmarks.case import Case, Peer, assert_rounded
 from benchmarks.timing import Time
 from benchmarks.workloads import WORKLOADS, Batch
 
@@ -23,6 +23,15 @@ def test_a_shrunken_run(tmp_path, capsys):
     }
     assert not any(time == "wrong" for record in records for time in record["peers"].values())
     assert "floor" in capsys.readouterr().out
+
+
+def test_a_profiler_gets_the_cells_that_it_names():
+    runs = dict(once.runs(["history: x.sum(1), backward"], "cpu", shrink=32))
+    assert list(runs) == ["history: x.sum(1), backward", "history: x.sum(1), backward, floor"]
+    (gradient,), copied = (run() for run in runs.values())
+    assert 2 * copied.nbytes == gradient.values().nbytes + gradient[:, 0].nbytes
+    with pytest.raises(SystemExit, match="no such cell: history: product"):
+        list(once.runs(["history: product"], "cpu", shrink=32))
 
 
 def test_startup_reports_first_calls_and_a_stream(monkeypatch):
@@ -45,26 +54,26 @@ def test_a_shrunken_contest(family, monkeypatch):
 def test_a_wrong_answer_is_not_timed():
     case = next(padding.cases(Batch(WORKLOADS["history"], "cpu", shrink=32)))
     with pytest.raises(AssertionError):
-        runner.measure_forward(dataclasses.replace(case, run=lambda dense: case.run(dense) * 0), "cpu")
+        operators.measure_forward(dataclasses.replace(case, run=lambda dense: case.run(dense) * 0), "cpu")
 
 
 def test_an_exact_case_is_judged_entry_by_entry():
     x, right, wrong = torch.ones(2), torch.tensor([1e7, 1.0]), torch.tensor([1e7, 2.0])
     case = Case("scale", lambda x: x * right, (x,), lambda x: x * right, 16, 16, peers={"padded": Peer(lambda: wrong)})
-    assert runner.measure_forward(case, "cpu")["peers"]["padded"] == "wrong"
+    assert operators.measure_forward(case, "cpu")["peers"]["padded"] == "wrong"
     torch.manual_seed(0)
     with pytest.raises(AssertionError):
-        runner.measure_backward(dataclasses.replace(case, run=lambda x: x * wrong), "cpu")
+        operators.measure_backward(dataclasses.replace(case, run=lambda x: x * wrong), "cpu")
 
 
 @pytest.mark.parametrize("wrong", [slice(1), slice(1, None)], ids=["one large value", "many small ones"])
 def test_a_rounded_answer_is_judged_at_every_scale(wrong):
     expected = torch.full((100_000,), 1e-3, dtype=torch.bfloat16).index_fill(0, torch.tensor(0), 1)
     found = expected.clone()
-    runner.assert_rounded(found, expected)
+    assert_rounded(found, expected)
     found[wrong] = 0
     with pytest.raises(AssertionError):
-        runner.assert_rounded(found, expected)
+        assert_rounded(found, expected)
 
 
 def answer(case, name="ours"):
