@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.case import BACKWARD, Case
 from benchmarks.operators import cases
-from benchmarks.timing import plain_copy
+from benchmarks.timing import flush_cache, plain_copy
 from benchmarks.workloads import WORKLOADS, Batch
 
 Run = Callable[[], object]
@@ -44,6 +44,7 @@ def main() -> None:
     with torch.autograd.set_multithreading_enabled(False):  # a range belongs to its thread
         for name, run in runs(parser.parse_args().cells, "cuda"):
             run()  # compiles, and builds the indices
+            flush_cache("cuda")
             with torch.cuda.profiler.profile(), torch.cuda.nvtx.range(name):
                 run()
 

@@ -22,6 +22,11 @@ def _summarize(samples: list[float]) -> Time:
     return Time(statistics.median(samples), fifths[0], fifths[-1])
 
 
+def flush_cache(device: str) -> None:
+    """As `do_bench` does, which leaves the cache full of modified lines."""
+    torch.zeros(_CACHE_BYTES // 4, dtype=torch.int32, device=device)
+
+
 def call_time(run: Callable[[], object], device: str) -> Time:
     """One call with a cold cache, allocation included; host time counts once the device has to wait for it."""
     if device == "cpu":
@@ -35,11 +40,10 @@ def device_time(run: Callable[[], object], device: str) -> Time:
     """As `call_time`, but the host is given a head start, since starting autograd's engine outlasts small kernels."""
     if device == "cpu":
         return call_time(run, device)
-    cache = torch.empty(_CACHE_BYTES // 4, dtype=torch.int32, device=device)
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(15)]
     for start, stop in events:
         torch.cuda._sleep(_HEAD_START_CYCLES)
-        cache.zero_()
+        flush_cache(device)
         start.record()
         run()
         stop.record()
