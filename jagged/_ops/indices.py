@@ -5,6 +5,7 @@ import torch
 from jagged import _offsets, _torch
 from jagged._backend import launchers_for
 from jagged._ops.library import registered
+from jagged_kernels.operands import inverse_key
 
 
 @registered(
@@ -17,11 +18,11 @@ def _inverse_offsets(offsets: torch.Tensor, count: int, step: int) -> torch.Tens
 
 def inverse_offsets(offsets: torch.Tensor, count: int, step: int = 1) -> torch.Tensor:
     """The row of tokens `0, step, 2 * step, ...`, as int32 `[count]`. Tokens past the last row get B."""
-    return _offsets.cached(offsets, ("inverse", count, step), lambda: _inverse_offsets(offsets, count, step))
+    return _offsets.cached(offsets, inverse_key(count, step), lambda: _inverse_offsets(offsets, count, step))
 
 
 def inverse_if_built(offsets: torch.Tensor, count: int) -> torch.Tensor | None:
-    return _offsets.kept(offsets, ("inverse", count, 1))
+    return _offsets.kept(offsets, inverse_key(count))
 
 
 def longest_first(offsets: torch.Tensor) -> torch.Tensor:

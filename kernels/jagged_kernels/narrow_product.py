@@ -8,7 +8,7 @@ from jagged_kernels import tuning
 from jagged_kernels.arithmetic import compute_type
 from jagged_kernels.inverse import inverse_offsets_fwd, token_rows
 from jagged_kernels.launch import extent_of, kernel
-from jagged_kernels.operands import Ragged
+from jagged_kernels.operands import Ragged, inverse_key
 from jagged_kernels.to_dense import row_bounds
 
 LARGEST_MATRIX = 32  # elements
@@ -71,7 +71,7 @@ def narrow_product(
     x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor, m: Ragged, index: torch.Tensor | None
 ) -> None:
     """Fill the contiguous `out [T, N]` with `x [T, K]` times `weights [W, K, N]`."""
-    inverse = m.memo(("inverse", m.total, 1), lambda: inverse_offsets_fwd(m.offsets, m.total))
+    inverse = m.memo(inverse_key(m.total), lambda: inverse_offsets_fwd(m.offsets, m.total))
     block = tuning.active.narrow_product_tokens
     _narrow_product_fwd_kernel.launch(
         tuning.ceil_div(m.total, block),

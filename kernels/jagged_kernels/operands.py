@@ -13,6 +13,11 @@ Geometry = tuple[torch.Size, tuple[int, ...]]  # a tensor's shape and strides, a
 LONGEST_DISTRIBUTION = 1 << 26  # a program holds one figure for each group of a row, and the whole of one group
 
 
+def inverse_key(count: int, step: int = 1) -> Hashable:
+    """The memo's key for the rows of `count` tokens that lie `step` apart, so that all operators share them."""
+    return "inverse", count, step
+
+
 class Ragged(NamedTuple):
     """An axis whose size differs from row to row."""
 

@@ -22,7 +22,7 @@ import triton.language as tl
 from jagged_kernels import tuning
 from jagged_kernels.inverse import inverse_offsets_fwd
 from jagged_kernels.monoids import Fold
-from jagged_kernels.operands import Memo
+from jagged_kernels.operands import Memo, inverse_key
 from jagged_kernels.packets import in_range, load_packets, packet_vector, store_packets
 from jagged_kernels.span_tiles import SpanTile, choose_spans
 from jagged_kernels.to_dense import row_bounds
@@ -47,7 +47,7 @@ class SpanPlan(NamedTuple):
         """The row that holds each mark, or else each cut."""
         mark = self.tile.mark
         piece, pieces = (mark, ceil_div(self.shape[0], mark)) if mark else self.shape[3:5]
-        return memo(("inverse", pieces, piece), lambda: inverse_offsets_fwd(offsets, pieces, piece)) if pieces else None
+        return memo(inverse_key(pieces, piece), lambda: inverse_offsets_fwd(offsets, pieces, piece)) if pieces else None
 
 
 def plan_spans(kind: str, fold: Fold, rows: int, max_len: int, matrix: torch.Tensor, *strides: int) -> SpanPlan:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from jagged_kernels.operands import inverse_key
 from jagged_kernels.twins.inverse import inverse_offsets_fwd
 from jagged_kernels.twins.monoids import HALVES
 
@@ -114,7 +115,7 @@ def locate_tokens(
 
 def token_inverse(offsets: torch.Tensor, total: int, memo: Any) -> torch.Tensor:
     """The row of each token as int32, or B if it has none."""
-    return memo(("inverse", total, 1), lambda: inverse_offsets_fwd(offsets, total))
+    return memo(inverse_key(total), lambda: inverse_offsets_fwd(offsets, total))
 
 
 def token_rows(offsets: torch.Tensor, total: int, memo: Any) -> torch.Tensor:
