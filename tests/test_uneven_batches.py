@@ -1,5 +1,7 @@
 """The kernels that divide their work differently for some batches: mostly empty rows, many rows, or very long ones."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -114,21 +116,22 @@ def test_gradient_of_a_table_with_few_or_many_rows_at_a_position(launches, monke
 
 
 @pytest.mark.parametrize("has_inverse", [False, True])
-def test_a_copy_of_runs_uses_an_inverse_but_builds_none(launches, monkeypatch, has_inverse):
+def test_a_copy_of_runs_uses_an_inverse_but_builds_none(launches, has_inverse):
     from jagged_kernels.runs import _copy_runs_fwd_kernel as kernel
 
     lengths, order = [*SPARSE] * 30, torch.randperm(30 * len(SPARSE), device=DEVICE)
     leaf = randn(sum(lengths), 2, requires_grad=True)
-    x, given, launch = jagged.from_lengths(leaf, lengths), [], kernel.launch
+    x = jagged.from_lengths(leaf, lengths)
     if has_inverse:
         x.inverse_offsets()
     launches.clear()
-    monkeypatch.setattr(kernel, "launch", lambda *arguments: (given.append(arguments[1][4]), launch(*arguments)))
-    picked = x[order].values()
+    # monkeypatch would leave the bound method on the instance, where it hides later patches of the class.
+    with mock.patch.object(kernel, "launch", wraps=kernel.launch) as launch:
+        picked = x[order].values()
+        assert torch.equal(*torch.autograd.grad(picked, leaf, picked), leaf)
     assert torch.equal(picked, torch.cat([*map(leaf.split(lengths).__getitem__, order.tolist())]))
-    assert torch.equal(*torch.autograd.grad(picked, leaf, picked), leaf)
     assert "_inverse_offsets_fwd_kernel" not in launches
-    assert [inverse is not None for inverse in given] == [False, has_inverse]
+    assert [call.args[1][4] is not None for call in launch.call_args_list] == [False, has_inverse]
 
 
 @pytest.mark.parametrize(("columns", "prefetches"), [(2**24, True), (2**24 + 1, False), (2**27, False)])
