@@ -86,7 +86,7 @@ def test_every_empty_row_among_many_gets_the_identity(launches):
         ([2, 0, 1] * 30, {"table_rows": 1}, {"_table_sum_bwd_kernel", "_add_tables_kernel"}),
         ([2, 0, 70, 1, 9] * 2, {**TINY_TILES, "table_padding": 0}, {"_reduce_kernel"}),
     ],
-    ids=["one group", "a few groups", "many groups", "sorted"],
+    ids=["one group", "two groups", "many groups", "sorted"],
 )
 def test_gradient_of_a_table(launches, width, lengths, settings, kernels):
     values, grad = (torch.randint(1, 9, (sum(lengths), 2 * width), device=DEVICE).float()[:, :width] for _ in range(2))

@@ -159,16 +159,12 @@ def _plan(
         vector = 1
     width, scratch = features // vector, max(8 * total, settings.table_scratch)
     most_groups = max(scratch // (reached * features * max(itemsize, 4)), 1)
-    height, block = _tile(total // reached, reached * width, vector * itemsize)
-    # Groups of twice the least size halve the sums. They are taken if one holds all rows, or enough programs remain.
-    doubled_groups = ceil_div(rows, 2 * settings.table_rows)
-    doubles = doubled_groups == 1 or doubled_groups * ceil_div(reached * width, block) >= _ENOUGH_PROGRAMS
-    group_rows = max(ceil_div(rows, most_groups * settings.table_rows), 1 + doubles) * settings.table_rows
+    group_rows = max(ceil_div(rows, most_groups * settings.table_rows), 2) * settings.table_rows
     # A program must not outlast the others, and it looks at every row of its group, whether or not that reaches it.
     longest = max(4 * settings.table_rows, total * width // (_BLOCK * _ENOUGH_PROGRAMS))
     if min(group_rows, rows) > longest or rows * reached > settings.table_padding * total:
         return None
-    groups = ceil_div(rows, group_rows)
+    groups, (height, block) = ceil_div(rows, group_rows), _tile(total // reached, reached * width, vector * itemsize)
     columns = reached if groups > 1 else columns
     return Plan(
         groups,
