@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import gc
-import io
 import math
 
 import pytest
@@ -165,8 +164,6 @@ def test_copies():
     assert s.to("meta").softmax(-1).shape == s.shape and s.contiguous().is_contiguous()
     assert s.new_zeros(2).tolist() == [0, 0] and scores(*[random_rows([1], 6)] * 2)[:, 0].isfinite().item()
     assert not s.clone().detach_().requires_grad
-    with pytest.raises(NotImplementedError, match="saving or pickling is not supported"):
-        torch.save(s, io.BytesIO())
 
 
 def test_edits_show_through_views():

@@ -12,7 +12,8 @@ from jagged._pairs import PairLayout, PairTensor, build_pairs, implements_on_pai
 from jagged._pairs_layout import Axis
 from jagged._routing import Builtin
 from jagged._rules import copies as one_axis
-from jagged._serialization import copy_leaf
+from jagged._serialization import reduce
+from jagged._serialization.copies import copy_leaf
 
 dispatch_rule = functools.partial(implements_on_pairs, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
 front_rule = functools.partial(implements_on_pairs, dispatch=False)
@@ -59,9 +60,4 @@ def deepcopy(func: Any, x: PairTensor, memo: dict[int, Any]) -> torch.Tensor:
     return copy_leaf(x, memo, lambda x: _copied(x._layout, lambda offsets: copying.deepcopy(offsets, memo)))
 
 
-@front_rule("__reduce_ex__")
-def reduce(func: Any, x: PairTensor, protocol: int) -> Any:
-    raise NotImplementedError(
-        "saving or pickling is not supported on a JaggedTensor with two ragged axes; "
-        "save list(x.unbind()), x.to_dense(), or the tensors that it was computed from"
-    )
+front_rule("__reduce_ex__")(reduce)
