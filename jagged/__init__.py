@@ -8,6 +8,7 @@ from jagged._backend import backend
 from jagged._collate import collate
 from jagged._constructors import from_dense, from_lengths, from_row_ids, from_rows
 from jagged._conversions import from_arrow, from_nested, from_packed
+from jagged._map_rows import map_rows
 from jagged._per_row import keep_where, slice_rows, split_rows
 from jagged._sampler import TokenBudgetSampler
 from jagged._segment_matmul import segment_matmul
@@ -28,6 +29,7 @@ __all__ = [
     "from_rows",
     "functional",
     "keep_where",
+    "map_rows",
     "segment_matmul",
     "serving",
     "slice_rows",

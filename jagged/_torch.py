@@ -13,9 +13,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.attention.bias import CausalBias
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-__all__ = ["OpOverload", "OpOverloadPacket", "tree_leaves", "tree_map_only"]
+__all__ = ["OpOverload", "OpOverloadPacket", "tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
 
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 
