@@ -1,5 +1,6 @@
 """The private PyTorch APIs in use, but for those in `_compiler.py`. `tests/test_torch.py` pins their behaviour."""
 
+import functools
 import inspect
 import math
 import operator
@@ -32,6 +33,14 @@ attend_with_causal_bias = CausalBias._dispatch
 native_attention = torch._native_multi_head_attention
 share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 set_grad_mode = torch._C._set_grad_enabled
+
+
+@functools.cache
+def autocast_covers(name: str, device_type: str) -> bool:
+    """Whether autocast has a policy of its own for this ATen operator. If not, it acts only on the operator's parts."""
+    key = f"Autocast{torch._C._dispatch_key_for_device(device_type)}"
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+    return any(op.partition(".")[0] == f"aten::{name}" for op in registered)
 
 
 def storage_id(tensor: torch.Tensor) -> int | None:

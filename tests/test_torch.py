@@ -83,6 +83,12 @@ def test_what_attention_relies_on():
     assert _torch.safe_softmax(torch.full((2,), -torch.inf), 0).tolist() == [0, 0]
 
 
+def test_the_dispatcher_knows_what_autocast_covers():
+    names = "matmul", "sum", "replication_pad1d", "mean"
+    assert [_torch.autocast_covers(name, "cpu") for name in names] == [True, False, True, False]
+    assert [_torch.autocast_covers(name, "cuda") for name in names] == [True, True, False, False]
+
+
 class Opaque(torch.Tensor):
     """A wrapper that notes each operator that reaches it."""
 

@@ -12,9 +12,9 @@ from jagged._bridge import build, wrap
 from jagged._ops import padding
 from jagged._ops.library import wide_dtype
 from jagged._rules.attention_shapes import Shapes, Tokens, padded_shape, token_values
+from jagged._rules.dtypes import autocast_off
 from jagged._tensor import JaggedTensor
 from jagged_kernels.operands import Weighting
-from jagged_kernels.twins.attention import without_autocast
 
 
 def attend_unfused(
@@ -23,7 +23,7 @@ def attend_unfused(
     """The result in the operands' dtype, and the weights in float32 or wider."""
     sides, dtype = (shapes.queries, shapes.keys, shapes.keys), operands[0].dtype
     on_rows = [_on_rows(func, x, side, shapes) for x, side in zip(operands, sides, strict=True)]
-    with _torch.torch_function_on(), without_autocast(operands[0].device):
+    with _torch.torch_function_on(), autocast_off(operands[0].device):
         query, key, value = (_with_all_heads(x.to(wide_dtype(dtype)), shapes) for x in on_rows)
         scores = (query * weighting.scale) @ key.mT
         if weighting.causal is not None:

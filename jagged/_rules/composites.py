@@ -14,6 +14,7 @@ from jagged import _torch
 from jagged._routing import Rule, implements, name_of, unsupported
 from jagged._rules.axes import DimArgument, implements_along, one_operand, several_operands
 from jagged._rules.broadcasting import CrossedAxes, as_pairs, common_layout
+from jagged._rules.dtypes import autocast, widened
 from jagged._rules.reductions import reduce
 from jagged._rules.structure import ALL, require_lengths
 
@@ -27,12 +28,15 @@ def _normalize(input: torch.Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1
 
 
 def _cosine_similarity(x1: torch.Tensor, x2: torch.Tensor, dim: int = 1, eps: float = 1e-8) -> torch.Tensor:
+    x1, x2 = (widened("cosine_similarity", x) for x in (x1, x2))
     first, second = (_normalize(x.to(torch.result_type(x1, x2)), 2, dim, eps) for x in torch.broadcast_tensors(x1, x2))
     return (first * second).sum(dim)
 
 
 def _vecdot(x: torch.Tensor, y: torch.Tensor, *, dim: int = -1) -> torch.Tensor:
-    return (x.conj() * y).sum(dim)
+    x, y = autocast(x, y)
+    products = x.conj() * y
+    return products.sum(dim, dtype=products.dtype)
 
 
 def _gumbel_softmax(logits: torch.Tensor, tau: float = 1, hard: bool = False, eps: float = 0, dim: int = -1) -> Any:

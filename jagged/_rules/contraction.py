@@ -92,9 +92,8 @@ def _in_common_dtype(axes: Axes, terms: list[Term], labels: str, output: str) ->
     if len(set(summed)) < len(summed):
         found = in_one_dtype(axes.name, values)
     else:
-        found = values if values[0].is_cpu else autocast(*values)  # on a CPU, autocast acts on einsum's parts
-        dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in found])
-        found = [tensor.to(dtype if is_inexact(dtype) or not summed else torch.int64) for tensor in found]
+        dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in values])
+        found = [tensor.to(dtype if is_inexact(dtype) or not summed else torch.int64) for tensor in values]
     return [Term(tensor, term.structure, term.features) for tensor, term in zip(found, terms, strict=True)]
 
 

@@ -5,8 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from jagged import _torch
 from jagged._arguments import one_list, require_tensor
 from jagged._rules.contraction import contract, implements_product
+from jagged._rules.dtypes import autocast, autocast_off, is_autocast
 from jagged._rules.terms import unnamed
 
 _SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -48,4 +50,9 @@ def _labels(equation: str, ranks: tuple[int, ...]) -> tuple[Sequence[str], str]:
 def einsum(func: Any, equation: str, *given: Any, path: Any = None) -> Any:
     """`contract` picks its own order, since a `path` was costed by the padded sizes."""
     operands = [require_tensor(operand, "einsum: each operand", 0) for operand in one_list(*given)]
-    return contract(func, operands, *_labels(equation, tuple(operand.dim() for operand in operands)))
+    labels = _labels(equation, tuple(operand.dim() for operand in operands))
+    if not (_torch.any_autocast() and is_autocast("einsum", device := operands[0].device)):
+        return contract(func, operands, *labels)
+    lowered = autocast(*operands)
+    with autocast_off(device):  # or a sum would be in float32
+        return contract(func, lowered, *labels)

@@ -15,8 +15,9 @@ from jagged import _offsets, _torch
 from jagged._bridge import unwrap, wrap
 from jagged._layout import STANDARD_AXES, Layout
 from jagged._ops.library import wide_dtype
-from jagged._routing import Rule, implements, unsupported
+from jagged._routing import Rule, implements, name_of, unsupported
 from jagged._rules.broadcasting import CrossedAxes, align_per_value, as_pairs, common_layout
+from jagged._rules.dtypes import widened, widened_dtype
 from jagged._signatures import Call
 from jagged._tensor import JaggedTensor
 
@@ -98,6 +99,9 @@ def _composed(loss: Callable[[Call], torch.Tensor]) -> Rule:
 
     @functools.wraps(loss)
     def rule(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if _torch.any_autocast():
+            op = name_of(func)
+            args, kwargs = tuple(widened(op, x) for x in args), {key: widened(op, x) for key, x in kwargs.items()}
         with _torch.torch_function_on():
             return loss(Call(func, args, kwargs))
 
@@ -144,7 +148,7 @@ def _class_loss_along_rows(call: Call) -> torch.Tensor:
     if smoothing:
         uniform = terms.sum(1) / _class_counts(scores).clamp(min=1)
         losses = (1 - smoothing) * losses + smoothing * (uniform if counted is None else uniform.where(counted, 0))
-    return _rounded(_reduce(call, losses, weights), call["input"].dtype)
+    return _rounded(_reduce(call, losses, weights), widened_dtype("nll_loss", call["input"].dtype, scores.device))
 
 
 def _row_scores(call: Call) -> Any:
@@ -169,10 +173,8 @@ def _row_scores(call: Call) -> Any:
 
 
 def _rounded(loss: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Back in the input's dtype if that is floating point, except under autocast, where torch's losses give float32."""
-    kind = loss.device.type
-    in_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return loss.to(dtype) if dtype.is_floating_point and not in_autocast else loss
+    """Back in the input's dtype, if that is floating point."""
+    return loss.to(dtype) if dtype.is_floating_point else loss
 
 
 def _weighted(call: Call, terms: Any) -> Any:
@@ -248,7 +250,8 @@ def multi_margin_loss(call: Call) -> torch.Tensor:
 def multilabel_soft_margin_loss(call: Call) -> torch.Tensor:
     scores, target = torch.broadcast_tensors(call["input"], call["target"])
     terms = -(target * F.logsigmoid(scores) + (1 - target) * F.logsigmoid(-scores))
-    return _reduce(call, _within_rows(call, terms if call["weight"] is None else terms * call["weight"]).mean(-1))
+    terms = widened("sum", terms if call["weight"] is None else terms * call["weight"])  # torch's mean is a sum
+    return _reduce(call, _within_rows(call, terms).mean(-1))
 
 
 def _within_rows(call: Call, x: Any) -> Any:

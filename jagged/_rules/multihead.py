@@ -17,7 +17,7 @@ from jagged._routing import front_rules, implements, unsupported
 from jagged._rules.attention import HEADS_FIRST
 from jagged._rules.attention_shapes import NAMES, Tokens, require_operands, shapes_of, token_values
 from jagged._rules.attention_weights import attend_unfused
-from jagged._rules.dtypes import autocast
+from jagged._rules.dtypes import autocast, widened_dtype
 from jagged._tensor import JaggedTensor
 from jagged_kernels.operands import Weighting
 
@@ -86,7 +86,8 @@ def multi_head_attention(
         else:
             mixed = F.scaled_dot_product_attention(q, k, v, masks[0] if masks else None, dropout, is_causal)
         if need_weights:
-            attention = (attention.mean(1) if average_attn_weights else attention).to(mixed.dtype)
+            dtype = widened_dtype("softmax", mixed.dtype, mixed.device)
+            attention = (attention.mean(1) if average_attn_weights else attention).to(dtype)
             attention = _rolled(attention, -extra) if extra and masks else attention
     return _project_out(mixed, out_proj_weight, out_proj_bias), attention if need_weights else None
 

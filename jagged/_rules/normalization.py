@@ -14,6 +14,7 @@ from jagged._layout import STANDARD_AXES
 from jagged._ops.library import wide_dtype
 from jagged._routing import implements, name_of, unsupported
 from jagged._rules.broadcasting import require_only_first
+from jagged._rules.dtypes import widened_dtype
 from jagged._rules.features import last_axes, trailing_features
 from jagged._signatures import Call
 from jagged._tensor import JaggedTensor
@@ -97,7 +98,7 @@ def _group_norm(call: Call, groups: int | None) -> tuple[JaggedTensor, torch.Ten
     if bias is not None:
         result = result + bias.view(channels, *[1] * len(rest))
     mean, variance, counts = (statistic.flatten(1) for statistic in statistics)
-    return _like(result.to(x.dtype), x), mean, variance, counts
+    return _like(result.to(widened_dtype(call.name, x.dtype, x.device)), x), mean, variance, counts
 
 
 @implements("group_norm")
@@ -150,7 +151,7 @@ def layer_norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     result = _standardize(x, [*range(first, x.dim())], eps, centre=call.name == "layer_norm")[0]
     with _torch.torch_function_on():
         result = result if weight is None else result * weight
-        return (result if bias is None else result + bias).to(x.dtype)
+        return (result if bias is None else result + bias).to(widened_dtype(call.name, x.dtype, x.device))
 
 
 @implements(

@@ -14,11 +14,11 @@ from jagged._ops.library import ragged
 from jagged._ops.product import Matrix, multiply
 from jagged._routing import name_of, unsupported
 from jagged._rules.contraction import contract, implements_product, in_one_dtype
+from jagged._rules.dtypes import autocast_off, is_autocast, promoted
 from jagged._rules.features import last_axes, trailing_features
 from jagged._rules.terms import unnamed
 from jagged._tensor import JaggedTensor
 from jagged._wrapper import Wrapper
-from jagged_kernels.twins.attention import without_autocast
 
 _LEAST_FLOAT16_FACTOR = 1 / 16  # under a smaller one, ordinary values become subnormal and lose their digits
 
@@ -104,7 +104,8 @@ def mm(func: Any, input: torch.Tensor, mat2: torch.Tensor, out_dtype: torch.dtyp
 
 @implements_product("mv", dispatch=False)
 def mv(func: Any, input: torch.Tensor, vec: torch.Tensor) -> Any:
-    return _of_fixed_ranks(func, (input, vec), ("mk", "k"), "m")
+    with autocast_off(input.device, not is_autocast("mv", input.device)):
+        return _of_fixed_ranks(func, (input, vec), ("mk", "k"), "m")
 
 
 @implements_product("baddbmm")
@@ -122,7 +123,7 @@ def baddbmm(
         input, batch1, batch2 = in_one_dtype("baddbmm", (input, batch1, batch2))
         if batch1.dtype is torch.float16 and out_dtype is None and isinstance(alpha, float) and 0 < abs(alpha) < 1:
             if abs(alpha) < _LEAST_FLOAT16_FACTOR:
-                with without_autocast(batch1.device):
+                with autocast_off(batch1.device):
                     return torch.baddbmm(input.float(), batch1.float(), batch2.float(), beta=beta, alpha=alpha).half()
             # Torch scales before it rounds, so alpha keeps attention scores finite. A power of 2 scales exactly.
             power = 2.0 ** math.floor(math.log2(abs(alpha)))
@@ -188,7 +189,10 @@ def _over_axes(func: Any, a: torch.Tensor, b: torch.Tensor, a_dims: Sequence[int
         right[b_dim] = left[a_dim]
     summed = "".join(left[dim] for dim in a_dims)
     output = "".join(label for label in (*left, *right) if label not in summed)
-    return contract(func, (a, b), (left, "".join(right)), output, summed if op == "inner" else "", contiguous=True)
+    operands = promoted("tensordot", a, b)  # torch's `inner` calls that too
+    exact = summed if op == "inner" else ""
+    with autocast_off(a.device, is_autocast("tensordot", a.device)):
+        return contract(func, operands, (left, "".join(right)), output, exact, contiguous=True)
 
 
 @implements_product("inner", dispatch=False)

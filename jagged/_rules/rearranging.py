@@ -15,6 +15,7 @@ from jagged._routing import Builtin, implements, name_of, unsupported
 from jagged._rules.axes import DimArgument, one_operand
 from jagged._rules.broadcasting import require_only_first
 from jagged._rules.cat import cat
+from jagged._rules.dtypes import widened
 from jagged._rules.pointwise import pointwise
 from jagged._rules.rows import pick_rows, reorder_rows
 from jagged._rules.slicing import cut, slice_axis
@@ -172,6 +173,7 @@ _MODES: dict[str, tuple[Source, Callable[[int], int]]] = {
     "replicate": (lambda position, length: position.clamp(max=length - 1).clamp(min=0), lambda size: 1),
     "circular": (_modulo, lambda size: size),
 }
+_EDGE_OPERATORS = {"reflect": "reflection_pad", "replicate": "replication_pad"}
 
 
 @implements("pad", dispatch=False)
@@ -185,6 +187,8 @@ def pad_(func: Any, x: JaggedTensor, pad: Sequence[int], mode: str = "constant",
     (batch, ragged), features = (pairs[axis] for axis in x._layout.axes), x._layout.features(pairs)
     if any(batch):
         raise unsupported(func, "along the batch axis")
+    if mode in _EDGE_OPERATORS:
+        x = widened(f"{_EDGE_OPERATORS[mode]}{len(pad) // 2}d", x)
     if not any(ragged) or any(map(any, features)):
         x = _on_features(x, functools.partial(_pad_features, features, mode, value))
     return _pad_rows(x, *ragged, mode, value) if any(ragged) else x
@@ -226,7 +230,7 @@ def constant_pad(func: Any, x: JaggedTensor, pad: Sequence[int], value: Any = 0)
     return pad_(func, x, pad, "constant", value)
 
 
-@implements(*(f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)), dispatch=False)
+@implements(*(f"{name}{rank}d" for name in _EDGE_OPERATORS.values() for rank in (1, 2, 3)), dispatch=False)
 def edge_pad(func: Any, x: JaggedTensor, padding: Sequence[int]) -> JaggedTensor:
     return pad_(func, x, padding, "reflect" if name_of(func).startswith("reflection") else "replicate")
 

@@ -93,8 +93,7 @@ def encoder_layer(
     x = src
     with _torch.torch_function_on():
         for block, weight, bias in ((attend, norm_weight_1, norm_bias_1), (feed_forward, norm_weight_2, norm_bias_2)):
-            if norm_first:
-                x = x + block(F.layer_norm(x, (embed_dim,), weight, bias, eps))
-            else:
-                x = F.layer_norm(x + block(x), (embed_dim,), weight, bias, eps)
+            out = block(F.layer_norm(x, (embed_dim,), weight, bias, eps) if norm_first else x)
+            x = (x + out).to(out.dtype)  # torch adds in place, which shows under autocast
+            x = x if norm_first else F.layer_norm(x, (embed_dim,), weight, bias, eps)
     return x
