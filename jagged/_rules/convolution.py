@@ -8,7 +8,7 @@ import torch
 from jagged._bridge import unwrap, wrap
 from jagged._ops.convolution import Options, convolve
 from jagged._routing import implements, name_of, unsupported
-from jagged._rules.dtypes import autocast
+from jagged._rules.dtypes import autocast, autocast_off, is_autocast
 from jagged._rules.line import Line, Window, one_integer, resized
 from jagged._signatures import Call
 from jagged._tensor import JaggedTensor
@@ -97,9 +97,10 @@ def convolution(func: Any, *args: Any, **kwargs: Any) -> JaggedTensor:
     if call["weight"].dim() != 3:
         raise unsupported(func, "with more than one spatial axis")
     operands = [call[name] for name in ("input", "weight", "bias", "stride", "padding")]
-    if call["transposed"]:
-        return conv_transpose1d(func, *operands, call["output_padding"], call["groups"], call["dilation"])
-    return conv1d(func, *operands, call["dilation"], call["groups"])
+    with autocast_off(device := call["weight"].device, not is_autocast("convolution", device)):
+        if call["transposed"]:
+            return conv_transpose1d(func, *operands, call["output_padding"], call["groups"], call["dilation"])
+        return conv1d(func, *operands, call["dilation"], call["groups"])
 
 
 @implements("conv_tbc", dispatch=False)

@@ -11,6 +11,7 @@ from jagged._bridge import unwrap, wrap
 from jagged._routing import implements, name_of, unsupported
 from jagged._rules.axes import DimArgument, one_operand, require_features
 from jagged._rules.broadcasting import align, common_layout, per_value, require_only_first
+from jagged._rules.dtypes import promoted
 from jagged._rules.index_entries import INDEX_DTYPES, as_entry
 from jagged._rules.indexing import getitem, setitem
 from jagged._rules.rows import pick_rows
@@ -39,8 +40,9 @@ def index_put_(func: Any, x: torch.Tensor, indices: Sequence[Any], values: Any, 
 
 
 @implements("index_put", dispatch=False)
-def index_put(func: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return index_put_(func, x.clone(), *args, **kwargs)
+def index_put(func: Any, x: torch.Tensor, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
+    x, values = promoted("index_put", x, values)
+    return index_put_(func, x.clone(), indices, values, accumulate)
 
 
 @implements("select", dispatch=False)

@@ -10,6 +10,7 @@ from jagged._edits import mutate
 from jagged._ops.combine import combine, fused_dtype
 from jagged._routing import POINTWISE, POINTWISE_IN_PLACE, Builtin, front_rules, implements, name_of, unsupported
 from jagged._rules.broadcasting import CrossedAxes, align, align_call, as_pairs, common_layout, place_dense, wrap_all
+from jagged._rules.dtypes import autocast
 from jagged._tensor import JaggedTensor
 
 _SOUND = Builtin.SOUND_WITHIN_ROWS
@@ -133,6 +134,7 @@ def where(func: Any, *args: Any, **kwargs: Any) -> Any:
 @implements("prelu", dispatch=False)
 def prelu(func: Any, x: torch.Tensor, weight: torch.Tensor) -> Any:
     """The weight runs along axis 1, unlike an operand that broadcasts."""
+    x, weight = autocast(x, weight)
     return pointwise(torch.ops.aten._prelu_kernel.default, x, weight.to(x.dtype).view(-1, *[1] * (x.dim() - 2)))
 
 
