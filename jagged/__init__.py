@@ -6,7 +6,7 @@ from types import ModuleType
 from jagged import _graph_aliases, _pair_rules, _rules, _serialization, functional, serving  # noqa: F401  (hooks, rules)
 from jagged._backend import backend
 from jagged._collate import collate
-from jagged._constructors import from_dense, from_lengths, from_row_ids, from_rows
+from jagged._constructors import from_dense, from_lengths, from_position_ids, from_row_ids, from_rows
 from jagged._conversions import from_arrow, from_nested, from_packed
 from jagged._map_rows import map_rows
 from jagged._per_row import keep_where, slice_rows, split_rows
@@ -25,6 +25,7 @@ __all__ = [
     "from_lengths",
     "from_nested",
     "from_packed",
+    "from_position_ids",
     "from_row_ids",
     "from_rows",
     "functional",

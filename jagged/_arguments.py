@@ -2,12 +2,15 @@
 
 import math
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from jagged import _torch
+
+MAX_DEPTH = 16  # of nested lists, or of the mappings and tuples of a sample
 
 _FEW_VALUES = 1 << 22  # their indices are soon built, and the result's own allocation then fails
 
@@ -54,14 +57,58 @@ def require_memory_for(count: int, like: torch.Tensor, first_feature: int = 1) -
         require_memory((count, *like.shape[first_feature:]), like)
 
 
+def is_numpy(item: Any) -> bool:
+    numpy = sys.modules.get("numpy")  # if nobody imported it, this is no array
+    return numpy is not None and isinstance(item, (numpy.ndarray, numpy.generic))
+
+
+def is_missing(item: Any) -> bool:
+    """None, or what pandas puts in its place."""
+    is_nan = isinstance(item, float) and math.isnan(item)
+    return item is None or is_nan or item is getattr(sys.modules.get("pandas"), "NA", None)
+
+
+def as_host_array(column: Any) -> Any:
+    """Anything with `__array__`, by position: as a NumPy array if it holds only numbers, and otherwise as a list."""
+    if hasattr(getattr(column, "type", None), "value_field"):  # Arrow's lists, whose nulls must stay visible
+        return [row.values for row in column]
+    array = column.__array__()
+    if array.dtype.kind not in "biufc":
+        return list(array)
+    # The array hides missing values: pandas and Arrow turn them into NaN among floats, and a mask is dropped.
+    numpy = sys.modules["numpy"]
+    if type(column) is not numpy.ndarray and (numpy.ma.is_masked(column) or numpy.isnan(array).any()):
+        items = column.to_pylist() if hasattr(column, "to_pylist") else getattr(column, "tolist", array.tolist)()
+        if any(is_missing(item) and not isinstance(item, float) for item in items):
+            return items
+    return array
+
+
 def integer_vector(given: torch.Tensor | Sequence[int], name: str) -> torch.Tensor:
     """`given` as a 1-D int64 tensor, on the CPU unless it is elsewhere already."""
-    tensor = given if isinstance(given, torch.Tensor) else torch.tensor(given, device="cpu")
+    tensor = given if isinstance(given, torch.Tensor) else _host_tensor(given, name)
     if tensor.dim() != 1:
         raise ValueError(f"{name} must be 1-D, not of shape {list(tensor.shape)}")
     if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool):
-        raise ValueError(f"{name} must be integers, not {tensor.dtype}; convert with .long()")
+        advice = "convert with .long()" if tensor is given else "convert each with int()"
+        raise ValueError(f"{name} must be integers, not {tensor.dtype}; {advice}")
     return tensor.long()
+
+
+def _host_tensor(given: Any, name: str) -> torch.Tensor:
+    if torch.compiler.is_dynamo_compiling():
+        return torch.tensor(given, device="cpu")
+    if hasattr(given, "__array__"):
+        given = as_host_array(given)
+    if is_numpy(given):
+        return torch.as_tensor(given.astype(given.dtype.newbyteorder("="), order="C"), device="cpu")
+    if isinstance(given, Sequence) and not set(map(type, given)) <= {int}:
+        for index, item in enumerate(given):
+            if is_missing(item):
+                raise ValueError(f"{name} must be integers, but entry {index} is missing: it is {item}")
+            if not (hasattr(item, "__index__") or hasattr(item, "__float__")):
+                raise ValueError(f"{name} must be 1-D integers, but entry {index} is a {type(item).__name__}")
+    return torch.tensor(given, device="cpu")
 
 
 def require_side(padding_side: str) -> str:

@@ -2,6 +2,8 @@
 
 import array
 import contextlib
+import io
+import pickle
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,12 +12,12 @@ import torch
 from torch.utils.data import default_collate, get_worker_info
 
 from jagged import _torch
-from jagged._constructors import from_lengths, join_rows
+from jagged._arguments import MAX_DEPTH, is_missing, is_numpy
+from jagged._constructors import from_lengths
+from jagged._rows import TOO_DEEP, as_sequence, is_number, join_rows
 from jagged._tensor import JaggedTensor
 
 Path = tuple[str, ...]  # the keys and positions that lead from a sample to one of its fields
-
-_NUMBER_KINDS = "biufc"  # NumPy's codes for bool, signed, unsigned, float and complex
 
 
 def collate(
@@ -25,8 +27,8 @@ def collate(
 ) -> Any:
     """Join samples field by field, as a DataLoader's `collate_fn`. Mappings and tuples keep their structure.
 
-    A field of sequences `[L_i, *F]`, which are lists, tensors or arrays, becomes a jagged `[B, j, *F]` or a dense
-    `[B, L, *F]`. Numbers become `[B]`, and anything else, such as strings, a list of the samples' values.
+    A field of sequences `[L_i, *F]`, which are lists, tensors, arrays or Series, becomes a jagged `[B, j, *F]` or a
+    dense `[B, L, *F]`. Numbers become `[B]`, and anything else, such as strings, a list of the samples' values.
 
     By default a field is jagged if its lengths differ, so its type can change from batch to batch. `ragged` settles
     that: `True` makes all sequences jagged, and a list makes exactly those that it names, by key, by position, or by a
@@ -38,11 +40,21 @@ def collate(
     >>> collate([([1, 2], [0.5]), ([3, 4], [1.5])], ragged=[0])[0].offsets()
     tensor([0, 2, 4])
     """
+    if hasattr(samples, "columns"):  # iterating would give the names
+        raise TypeError(
+            'collate: expected a list of samples, not a table; pass to_dict("records") of a DataFrame, or to_pylist() '
+            "of an Arrow table"
+        )
     if isinstance(samples, (Mapping, str)) or not isinstance(samples, Iterable):
         raise TypeError(f"collate: expected a list of samples, not {type(samples).__name__}; wrap a lone one in a list")
     samples = list(samples)
     if not samples:
         raise ValueError("collate: expected at least one sample, as an empty list does not tell what the fields are")
+    if hasattr(samples[0], "iloc") and samples[0].index.inferred_type == "string":
+        raise ValueError(
+            "collate: a sample is a Series with named entries, which could be fields or one sequence; return its "
+            "to_dict() or its to_numpy()"
+        )
     collation = _Collation(ragged)
     batch = collation.join(samples, ())
     collation.require_every_name_used()
@@ -58,15 +70,24 @@ class _Collation:
         self.unused = set(self.dtypes)
         self.sequences: list[str] = []
         self.rows: dict[tuple[torch.device, tuple[int, ...]], JaggedTensor] = {}
+        self.trial = None if get_worker_info() is None else _TrialPickler(io.BytesIO())
 
     def join(self, items: Sequence[Any], path: Path) -> Any:
+        if len(path) > MAX_DEPTH:
+            raise ValueError(f"collate: {_describe(path[:1])} {TOO_DEEP}")
+        field = self._join_by_kind(items, path)
+        if self.trial is not None:
+            self.trial.require_sendable(field, path)
+        return field
+
+    def _join_by_kind(self, items: Sequence[Any], path: Path) -> Any:
         kind = _common_kind(items, path)
         if kind == "mapping":
             return self._join_mappings(items, path)
         if kind == "tuple":
             return self._join_tuples(items, path)
         if kind == "sequence" and not _holds_objects(items):
-            return self._join_sequences(items, path)
+            return self._join_sequences([as_sequence(item) for item in items], path)
         return _join_numbers(items, path) if kind == "number" else list(items)
 
     def _join_mappings(self, items: Sequence[Mapping[Any, Any]], path: Path) -> Mapping[Any, Any]:
@@ -99,7 +120,8 @@ class _Collation:
         try:
             values = _end_to_end(rows, self.dtypes[names[0]] if names else None)
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-            advice = ". A list is one sequence, so give several fields as a tuple" if isinstance(rows[0], list) else ""
+            is_record = not path and isinstance(rows[0], list) and len(set(map(_kind, rows[0]))) > 1
+            advice = ". A list is one sequence, so give several fields as a tuple" if is_record else ""
             raise ValueError(f"collate: cannot join {_describe(path)} as rows: {error}{advice}") from error
         if uneven is None and not is_ragged:
             return values.unflatten(0, (len(rows), lengths[0]))
@@ -117,6 +139,29 @@ class _Collation:
             raise ValueError(
                 f"collate: `ragged` names {sorted(self.unused)}, but no sequence of numbers is there; {advice}"
             )
+
+
+class _TrialPickler(pickle.Pickler):
+    """A worker's queue pickles in a thread that only prints its errors, so the DataLoader would wait for ever.
+
+    One pickler serves a whole batch: it remembers the fields, and passes over them when it meets their container.
+    """
+
+    def require_sendable(self, field: Any, path: Path) -> None:
+        try:
+            self.dump(field)
+        except Exception as error:
+            raise ValueError(
+                f"collate: a worker cannot send {_describe(path)} to the main process: {error}. Convert it in the "
+                "dataset, or use num_workers=0"
+            ) from error
+
+    def reducer_override(self, item: Any) -> Any:
+        if not isinstance(item, torch.Tensor):
+            return NotImplemented
+        if item.requires_grad:
+            raise ValueError("it requires gradients, which cannot cross processes; detach() it")
+        return int, ()  # the data goes through shared memory
 
 
 def _named_fields(ragged: Any) -> dict[str, torch.dtype | None]:
@@ -142,42 +187,50 @@ def _mismatch(path: Path, need: str, first: object, index: int, other: object, a
     )
 
 
-def _is_numpy(item: Any) -> bool:
-    numpy = sys.modules.get("numpy")  # if nobody imported it, this is no array
-    return numpy is not None and isinstance(item, (numpy.ndarray, numpy.generic))
-
-
 def _kind(item: Any) -> str:
     if isinstance(item, (list, range)):
         return "sequence"
-    if isinstance(item, torch.Tensor):
-        return "sequence" if item.dim() else "number"
-    if _is_numpy(item):
-        return "sequence" if item.ndim else "number" if item.dtype.kind in _NUMBER_KINDS else "object"
+    if isinstance(item, torch.Tensor) or is_numpy(item):
+        return "sequence" if item.ndim else "number" if is_number(item) else "object"
     if isinstance(item, (int, float, complex)):
         return "number"
-    return "tuple" if isinstance(item, tuple) else "mapping" if isinstance(item, Mapping) else "object"
+    if isinstance(item, (tuple, Mapping)):
+        return "tuple" if isinstance(item, tuple) else "mapping"
+    return "sequence" if hasattr(item, "__array__") and hasattr(item, "__len__") else "object"
 
 
 def _common_kind(items: Sequence[Any], path: Path) -> str:
-    kind = _kind(items[0])
+    kinds = list(map(_kind, items))
+    if len(set(kinds)) == 1:
+        return kinds[0]
     for index, item in enumerate(items):
-        if _kind(item) != kind:
-            other = f"a {type(item).__name__}, which is no {kind}" if item is not None else "None"
-            advice = "; convert it, or drop that sample"
-            raise _mismatch(path, "one kind of value", f"a {type(items[0]).__name__}", index, other, advice)
-    return kind
+        if is_missing(item):
+            advice = "put [] there for an empty row" if "sequence" in kinds else "fill it in"
+            raise ValueError(
+                f"collate: {_describe(path)} must have one kind of value throughout, but sample {index} has {item}; "
+                f"{advice}, or drop that sample"
+            )
+    index = next(index for index, kind in enumerate(kinds) if kind != kinds[0])
+    first, other = (f"a {type(item).__name__}" for item in (items[0], items[index]))
+    raise _mismatch(path, "one kind of value", first, index, other, "; convert it, or drop that sample")
 
 
 def _holds_objects(rows: Sequence[Any]) -> bool:
     """Whether the first innermost item is no number, as in a list of words or of chat messages."""
-    row = next((row for row in rows if len(row)), rows[0])
-    if _is_numpy(row):
-        return row.dtype.kind not in _NUMBER_KINDS
-    if isinstance(row, torch.Tensor) or not row:
-        return False
-    kind = _kind(row[0])
-    return _holds_objects([row[0]]) if kind in ("sequence", "tuple") else kind != "number"
+    pending, seen = list(reversed(rows)), {}
+    while pending:
+        item = pending.pop()
+        if is_numpy(item) and item.dtype.kind not in "biufcO":  # strings or dates, even if there are none
+            return True
+        if (inner := as_sequence(item)) is None:
+            return _kind(item) != "number"
+        if not isinstance(inner, (list, tuple)):
+            if len(inner):
+                return False
+        elif id(item) not in seen:  # a list may contain itself, which joining the rows reports
+            seen[id(item)] = item
+            pending += reversed(inner)
+    return False
 
 
 def _mapping_like(model: Mapping[Any, Any], fields: dict[Any, Any]) -> Mapping[Any, Any]:
@@ -206,7 +259,7 @@ def _end_to_end(rows: Sequence[Any], dtype: torch.dtype | None) -> torch.Tensor:
     values = _python_integers(telling, dtype) if isinstance(telling[0], list) else _alike_arrays(telling, dtype)
     if values is not None:
         return values
-    return join_rows([row if len(row) or not filled else [] for row in rows], dtype).to(dtype=dtype)
+    return join_rows([row if len(row) or not filled else [] for row in rows], dtype)[0]
 
 
 def _python_integers(rows: Sequence[Any], dtype: torch.dtype | None) -> torch.Tensor | None:
@@ -226,7 +279,7 @@ def _alike_arrays(rows: Sequence[Any], dtype: torch.dtype | None) -> torch.Tenso
     """Plain CPU tensors, or NumPy arrays, of one dtype and one shape of features."""
     first = rows[0]
     are_tensors = all(type(row) is torch.Tensor and row.is_cpu and not row.requires_grad for row in rows)
-    if not (are_tensors or all(map(_is_numpy, rows))) or len({(row.dtype, row.shape[1:]) for row in rows}) > 1:
+    if not (are_tensors or all(map(is_numpy, rows))) or len({(row.dtype, row.shape[1:]) for row in rows}) > 1:
         return None
     own = first.dtype if are_tensors else torch.from_numpy(first[:0].astype(first.dtype.newbyteorder("="))).dtype
     if dtype not in (None, own):

@@ -1,14 +1,15 @@
-"""Build a JaggedTensor from rows, from lengths, from row ids, or from a padded tensor."""
+"""Build a JaggedTensor from rows, from lengths, from row or position ids, or from a padded tensor."""
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from jagged import _layout, _offsets, _torch
 from jagged._arguments import (
+    as_host_array,
     integer_vector,
     require_memory_for,
     require_same_device,
@@ -21,6 +22,7 @@ from jagged._layout import STANDARD_AXES
 from jagged._ops import padding
 from jagged._pairs import PairTensor
 from jagged._pairs_layout import needs_one_axis
+from jagged._rows import join_rows
 from jagged._tensor import JaggedTensor, require_values
 
 Lengths = torch.Tensor | Sequence[int]
@@ -33,9 +35,9 @@ def from_rows(
     device: torch.device | str | int | None = None,
     requires_grad: bool = False,
 ) -> JaggedTensor:
-    """Copy rows `[L_i, *F]`, which may be tensors, arrays or lists, into a `[B, j, *F]` tensor.
+    """Copy rows `[L_i, *F]`, which may be tensors, arrays, Series or lists, into a `[B, j, *F]` tensor.
 
-    The dtype is the rows' promotion, in which an empty list takes no part. Gradients flow back to tensors.
+    The dtype is the rows' promotion, in which an empty row takes no part. Gradients flow back to tensors.
 
     >>> from_rows([[1, 2], [], [3]]).offsets()
     tensor([0, 2, 2, 3])
@@ -48,7 +50,9 @@ def from_rows(
 
 @torch.compiler.disable
 def _from_any_rows(rows: Iterable[Any], dtype: torch.dtype | None, device: Any, requires_grad: bool) -> JaggedTensor:
-    x = _from_rows(list(rows), dtype, device)
+    if isinstance(rows, Mapping) or hasattr(rows, "columns"):  # iterating would give the names
+        raise TypeError(f"from_rows: expected rows, not a {type(rows).__name__}; pass one column, as in rows[name]")
+    x = _from_rows(as_host_array(rows) if hasattr(rows, "to_pylist") else list(rows), dtype, device)
     if requires_grad:
         x.requires_grad_()
     return x
@@ -56,46 +60,9 @@ def _from_any_rows(rows: Iterable[Any], dtype: torch.dtype | None, device: Any, 
 
 @torch.compiler.allow_in_graph
 def _from_rows(rows: Any, dtype: torch.dtype | None, device: Any) -> JaggedTensor:
-    try:
-        lengths = [row.shape[0] if getattr(row, "shape", ()) else len(row) for row in rows]
-    except TypeError:
-        raise ValueError("every row needs at least one axis, its ragged one; wrap a lone number in a list") from None
-    values = join_rows(rows, dtype).to(device=device, dtype=dtype)
+    values, lengths = join_rows(rows, dtype)
+    values = values.to(device=device)
     return wrap(values, _layout_of(lengths, values, values.size(0), None)[0])
-
-
-def join_rows(rows: list[Any], dtype: torch.dtype | None) -> torch.Tensor:
-    """The rows end to end, in new memory."""
-    if all(isinstance(row, (list, tuple, range)) and not (row and isinstance(row[0], torch.Tensor)) for row in rows):
-        try:
-            return torch.tensor([item for row in rows for item in row], dtype=dtype)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"rows may differ only in their first axis, and must hold numbers: {error}") from error
-
-    tensors = {index: _as_row(row, dtype) for index, row in enumerate(rows) if hasattr(row, "shape") or len(row)}
-    # An empty row of shape [0] says nothing about the features.
-    model_index = next((index for index, row in tensors.items() if row.shape != (0,)), next(iter(tensors)))
-    model = tensors[model_index]
-    for index, row in tensors.items():
-        if isinstance(row, JaggedTensor):
-            raise ValueError(f"row {index} is a JaggedTensor, and rows of rows are not supported; use torch.cat")
-        if row.shape[1:] != model.shape[1:] and row.shape != (0,):
-            raise ValueError(
-                f"rows may differ only in their first axis, but row {model_index} has shape {list(model.shape)} "
-                f"and row {index} has {list(row.shape)}"
-            )
-    parts = [row if isinstance(rows[index], torch.Tensor) else row.to(model.device) for index, row in tensors.items()]
-    require_same_device("from_rows", parts)
-    return torch.cat(parts)
-
-
-def _as_row(row: Any, dtype: torch.dtype | None) -> torch.Tensor:
-    if isinstance(row, torch.Tensor):
-        return row.to(dtype=dtype)
-    if isinstance(row, (list, tuple)) and isinstance(row[0], torch.Tensor):
-        return torch.stack(list(row)).to(dtype=dtype)
-    # Torch takes neither read-only arrays nor ones with negative strides.
-    return torch.as_tensor(row.copy() if hasattr(row, "__array_interface__") else row, dtype=dtype)
 
 
 def _layout_of(
@@ -170,6 +137,64 @@ def from_row_ids(values: torch.Tensor, row_ids: torch.Tensor | Sequence[int], ro
     layout = _layout.from_host(host, total, values.device, None, "row ids")
     grouped = values.index_select(0, order.to(values.device))
     return wrap(grouped, layout) if type(grouped) is torch.Tensor else borrow(grouped, layout)  # it may be folded
+
+
+@torch.compiler.disable
+def from_position_ids(values: torch.Tensor, position_ids: torch.Tensor | Sequence[int]) -> JaggedTensor:
+    """Cut packed `values [total, *F]` into rows, one starting wherever `position_ids [total]` do not go up by one.
+
+    That is transformers' rule for packed sequences. Both may also be batches, `[B, S, *F]` and `[B, S]` or `[1, S]`,
+    dense or jagged, whose rows are cut in turn. The result shares history with `values`, and memory if that flattens.
+
+    >>> from_position_ids(torch.tensor([5, 6, 7, 8, 9]), [0, 1, 0, 0, 1]).tolist()
+    [[5, 6], [7], [8, 9]]
+    """
+    if not (isinstance(values, JaggedTensor) or getattr(position_ids, "ndim", 1) == 2):
+        positions = JaggedTensor._plain(integer_vector(position_ids, "position_ids"))
+        if positions.size(0) != require_values(values).size(0):
+            raise ValueError(
+                f"from_position_ids: values of shape {list(values.shape)} need {values.size(0)} position ids, but "
+                f"there are {positions.size(0)}"
+            )
+        return from_starts(values, breaks_in(positions))
+    values = _as_batch(values, "values")
+    if isinstance(position_ids, JaggedTensor):
+        batch = _as_batch(position_ids, "position_ids")
+        values._layout.require_same_rows(batch._layout, "from_position_ids")
+    else:  # as everywhere, a dense operand gives each row its first entries
+        dense = torch.as_tensor(position_ids, device=values.device)
+        if dense.dim() != 2 or dense.size(0) not in (1, values.size(0)):
+            raise ValueError(
+                f"from_position_ids: values have {values.size(0)} rows, so dense position_ids must be "
+                f"[{values.size(0)}, S] or [1, S], not {list(dense.shape)}"
+            )
+        batch = from_dense(dense.expand(values.size(0), -1), like=values)
+    positions = integer_vector(batch.values(), "position_ids")
+    return from_starts(values.values(), breaks_in(positions) | (batch.positions().values() == 0))
+
+
+def breaks_in(positions: torch.Tensor) -> torch.Tensor:
+    """True at the first entry, and at each that is not one more than the one before."""
+    return positions.diff(prepend=positions[:1]) != 1
+
+
+def _as_batch(x: Any, name: str) -> JaggedTensor:
+    if not isinstance(x, JaggedTensor):
+        return from_equal_rows(require_tensor(x, name, 2))
+    if isinstance(x, PairTensor) or x._layout.axes != STANDARD_AXES:
+        raise ValueError(f"from_position_ids: {name} must be like [B, j, *F], with the batch and ragged axes first")
+    return x
+
+
+def from_equal_rows(dense: torch.Tensor) -> JaggedTensor:
+    """`dense [B, S, *F]`, which has no padding, as B rows of length S."""
+    return from_lengths(dense.flatten(0, 1), [dense.size(1)] * dense.size(0))
+
+
+def from_starts(values: torch.Tensor, is_start: torch.Tensor) -> JaggedTensor:
+    """Cut `values [total, *F]` before each true entry of `is_start [total]`, which is read. The first must be true."""
+    starts = is_start.cpu().nonzero().squeeze(1)
+    return from_lengths(values, starts.diff(append=starts.new_tensor([values.size(0)])))
 
 
 def from_dense(

@@ -2,11 +2,14 @@
 
 import collections
 import functools
+import io
 import multiprocessing.reduction
 import pickle
+import threading
 import types
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -22,6 +25,7 @@ FORMS = {
     "list": torch.Tensor.tolist,
     "tensor": lambda row: row,
     "array": torch.Tensor.numpy,
+    "object array": lambda row: pd.Series(list(row.numpy()), dtype=object).to_numpy(),
     "reversed array": lambda row: row.flip(0).numpy()[::-1],
     "big-endian array": lambda row: row.numpy().astype(row.numpy().dtype.newbyteorder(">")),
     "read-only array": lambda row: np.broadcast_to(row.numpy(), row.shape),
@@ -178,6 +182,11 @@ def test_a_named_dtype(form):
         ([{"a": 1}, {"a": 1, "b": 2}], None, ValueError, r"same keys.*sample 1 has \['a', 'b'\]"),
         ([(1, 2), (3,)], None, ValueError, "same number of fields.*as a list"),
         ([{"a": [1]}, {"a": None}], None, ValueError, "field 'a' .* sample 1 has None"),
+        ([{"a": None}, {"a": [1]}], None, ValueError, r"field 'a' .* sample 0 has None; put \[\] there"),
+        ([{"a": [1]}, {"a": pd.NA}], None, ValueError, "field 'a' .* sample 1 has <NA>"),
+        ([[[], [1, 2]], [[3]]], None, ValueError, "row 0 has inner lists of 0 and of 2 items"),
+        ([jagged.from_rows([[1]])], None, ValueError, "rows of rows are not supported"),
+        ([{"a": [{"b": 1}]}], ["a"], ValueError, r"names \['a'\], but no sequence of numbers"),
         ([[1], 2], None, ValueError, "one kind of value"),
         ([{"a": [1, None]}], None, ValueError, "cannot join field 'a'"),
         ([[2**70]], None, ValueError, "cannot join the samples"),
@@ -190,6 +199,107 @@ def test_a_named_dtype(form):
 def test_errors(samples, ragged, error, message):
     with pytest.raises(error, match=message):
         collate(samples, ragged=ragged)
+
+
+def test_records_of_a_parquet_file():
+    columns = {
+        "ids": [[2**24 + 1, 2], [], [3]],
+        "frames": [[[0.1, 2.0], [3.0, 4.0]], [], [[5.0, 6.0]]],
+        "cubes": [[], [[[1], [2]]], [[[3], [4]], [[5], [6]]]],
+        "label": [0, 1, 0],
+        "words": [[], ["a"], ["b", "c"]],
+        "phrases": [[[]], [[], ["a"]], []],
+    }
+    pd.DataFrame(columns).to_parquet(file := io.BytesIO())
+    batch = collate(pd.read_parquet(file).to_dict("records"), ragged=True)
+    assert type(batch.pop("phrases")) is list and [list(row) for row in batch.pop("words")] == columns["words"]
+    assert {name: field.tolist() for name, field in batch.items()} == {name: columns[name] for name in batch}
+    assert [field.dtype for field in batch.values()] == [torch.int64, torch.float64, torch.int64, torch.int64]
+
+
+def test_series_are_sequences_and_frames_are_not_guessed_at():
+    frame = pd.DataFrame({"user": [2, 1, 2], "item": [7, 8, 9]})
+    assert collate([{"items": items} for _, items in frame.groupby("user")["item"]])["items"].tolist() == [[8], [7, 9]]
+    with pytest.raises(TypeError, match=r'not a table; pass to_dict\("records"\)'):
+        collate(frame)
+    records = [frame.iloc[0], frame.iloc[1]]
+    with pytest.raises(ValueError, match=r"fields or one sequence; return its to_dict\(\) or its to_numpy\(\)"):
+        collate(records)
+    assert collate([record.to_dict() for record in records])["item"].tolist() == [7, 8]
+    assert collate([record.to_numpy() for record in records]).tolist() == [[2, 7], [1, 8]]
+
+
+def test_a_sample_that_contains_itself():
+    record, row = {}, []
+    record.update(a=record, b=record), row.extend([row, row])
+    for sample in (record, row, {"a": row}):
+        with pytest.raises(ValueError, match="nested more than 16 levels deep, or contains itself"):
+            collate([sample, sample])
+
+
+@pytest.mark.parametrize(
+    ("bad", "good", "expected"),
+    [
+        (([{"a": [1]}, {"a": [2, 3]}], "a"), ([{"a": [1]}, {"a": [2, 3]}], ["a"]), {"a": [[1], [2, 3]]}),
+        (([{"a": [1]}, {"a": [2, 3]}], False), ([{"a": [1]}, {"a": [2, 3]}], True), {"a": [[1], [2, 3]]}),
+        (([{"a": [1]}, {"a": None}], None), ([{"a": [1]}, {"a": []}], None), {"a": [[1], []]}),
+        (({"a": [1]}, None), ([{"a": [1]}], None), {"a": [[1]]}),
+        (([(1, 2), (3,)], None), ([[1, 2], [3]], None), [[1, 2], [3]]),
+        (([[torch.ones(2), 1]], None), ([(torch.ones(2), 1)], None), ([[1, 1]], [1])),
+    ],
+)
+def test_advice_can_be_followed(bad, good, expected):
+    with pytest.raises((TypeError, ValueError), match="collate: "):
+        collate(bad[0], ragged=bad[1])
+    assert torch.utils._pytree.tree_map(lambda x: x.tolist(), collate(good[0], ragged=good[1])) == expected
+
+
+def test_a_field_that_a_worker_cannot_send_is_named():
+    causes = {
+        "cannot pickle '_thread.lock'": threading.Lock(),
+        "cannot pickle 'mappingproxy'": types.MappingProxyType({"b": 1}),
+        r"requires gradients.*detach\(\)": (history := torch.ones(2, requires_grad=True) * 2),
+    }
+    samples = [{"text": "fine", "a": field} for field in (*causes.values(), history.detach())]
+    batches = iter(DataLoader(samples, collate_fn=collate, num_workers=1, timeout=20))  # a hang would be a RuntimeError
+    for cause in causes:
+        with pytest.raises(ValueError, match=f"a worker cannot send field 'a' .*{cause}"):
+            next(batches)
+    assert [batch["a"].tolist() for batch in batches] == [[[2, 2]]]
+
+
+def derived(samples):
+    x = jagged.from_rows(samples, requires_grad=True)
+    return [x, x * 2, x[:, 1:], x[1:], x.view(-1), x.view(-1) * 2]
+
+
+def test_a_worker_sends_results_slices_and_flattened_values():
+    rows = [[1.0, 2.0], [3.0]]
+    (batch,) = DataLoader(rows, 2, collate_fn=derived, num_workers=1, timeout=20)
+    assert [x.tolist() for x in batch] == [x.tolist() for x in derived(rows)]
+
+
+def with_broken_offsets():
+    x = jagged.from_rows([[1], [2]])
+    x.offsets()[1] = 9
+    return x
+
+
+@pytest.mark.xfail(reason="the sender raises, in the queue's thread", raises=(NotImplementedError, ValueError))
+@pytest.mark.parametrize(
+    "make",
+    [lambda: (x := jagged.from_rows([[[1.0]], [[2.0], [3.0]]])) @ x.mT, with_broken_offsets],
+    ids=["two ragged axes", "broken offsets"],
+)
+def test_a_tensor_arrives_or_raises_where_it_is_received(make):
+    x = make()
+    message = multiprocessing.reduction.ForkingPickler.dumps(x)  # an error here would leave a DataLoader waiting
+    try:
+        received = pickle.loads(message)
+    except (NotImplementedError, ValueError) as error:
+        assert "two ragged axes" in str(error) or "offsets" in str(error)
+    else:
+        assert received.tolist() == x.tolist()
 
 
 LENGTHS = [3, 0, 2, 2, 5, 1]

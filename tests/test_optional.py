@@ -23,5 +23,5 @@ def test_a_library_that_lacks_a_dependency_reports_that(tmp_path, monkeypatch):
 
 
 def test_importing_the_package_brings_in_no_extra():
-    script = "import sys, jagged; print(sorted({'hypothesis', 'pyarrow', 'transformers'} & set(sys.modules)))"
+    script = "import sys, jagged; print(sorted({'hypothesis', 'pandas', 'pyarrow', 'transformers'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "[]\n"
