@@ -166,7 +166,7 @@ class JaggedTensor(Wrapper):
         return _offsets.as_int32(self._offsets, self._values.size(0), "cu_seqlens"), self.max_len
 
     def to_arrow(self) -> Any:
-        """`[B, j, *F]` as an Arrow array of lists. Like `numpy()`, it shares contiguous CPU values.
+        """`[B, j, *F]` copied into an Arrow array of lists.
 
         >>> jagged.from_rows([[5, 6], [], [7]]).to_arrow().to_pylist()
         [[5, 6], [], [7]]

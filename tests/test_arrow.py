@@ -1,7 +1,9 @@
 """`jagged.from_arrow` and `to_arrow`. Arrow's own `to_pylist` is the judge."""
 
+import functools
 import gc
 import itertools
+import re
 import sys
 
 import numpy as np
@@ -15,7 +17,7 @@ from jagged import JaggedTensor, from_arrow, testing
 from tests.oracle import DEVICE, assert_same_bits, random_rows
 
 pa = pytest.importorskip("pyarrow")
-parquet = pytest.importorskip("pyarrow.parquet")
+compute, parquet = pytest.importorskip("pyarrow.compute"), pytest.importorskip("pyarrow.parquet")
 
 LISTS = [pa.list_, pa.large_list, pa.list_view, pa.large_list_view]
 DTYPES = [torch.bool, torch.float16, torch.float32, torch.float64]
@@ -59,7 +61,7 @@ def test_any_chunks_of_any_slice(outer, inner, lengths, cuts):
     rows = [[[row, p] if inner else row * 100 + p for p in range(length)] for row, length in enumerate(lengths)]
     whole, cuts = pa.array(rows, outer(inner or pa.int16())), sorted(min(cut, len(rows)) for cut in cuts)
     column = pa.chunked_array([whole[start:stop] for start, stop in itertools.pairwise(cuts)], whole.type)
-    x = from_arrow(column)
+    x = from_arrow(column, features=2 if inner else ())
     assert x.tolist() == column.to_pylist() and x.dtype is torch.int16
 
 
@@ -125,11 +127,16 @@ def test_values_are_shared_and_kept_alive(outer):
     array = pa.array(ROWS, outer(pa.int32()))
     x = from_arrow(pa.chunked_array([array[:0], array[2:]]))
     assert x.values().data_ptr() == address(array) + 8
-    back = x.to_arrow()
-    assert address(back) == x.values().data_ptr()
-    del array, x
+    del array
     gc.collect()
-    assert pa.array([[0] * 6], outer(pa.int32())) and back.to_pylist() == ROWS[2:]
+    assert pa.array([[0] * 6], outer(pa.int32())) and x.tolist() == ROWS[2:]
+
+
+def test_the_array_does_not_follow_edited_or_moved_values():
+    x = jagged.from_rows(ROWS)
+    array = x.to_arrow()
+    x.zero_().share_memory_()
+    assert array.to_pylist() == ROWS
 
 
 def test_a_memory_mapped_file_is_copied(tmp_path):
@@ -223,7 +230,9 @@ def test_only_nulls_inside_the_slice_are_refused(rows, kind):
         (pa.array([1]), ValueError, "lists, not of int64"),
         (pa.array([[(1, 2)]], pa.map_(pa.int8(), pa.int8())), ValueError, "lists, not of map"),
         (pa.array([["a"]]), ValueError, "floats or bools, not string"),
-        (pa.array([[], []]), ValueError, "floats or bools, not null; convert"),
+        (pa.array([[], [None]]), ValueError, "row 1 is or has one"),
+        (pa.array([[{"a": 1}]]), ValueError, "floats or bools, not struct"),
+        (pa.array([functools.reduce(lambda inner, _: [inner], range(20), 1)]), ValueError, "more than 16 levels"),
         (pa.array([[], [[1]], [[2], [3, 4]]]), ValueError, "row 1 has an inner list of 1 and row 2 one of 2"),
     ],
 )
@@ -235,7 +244,11 @@ def test_what_from_arrow_refuses(array, error, message):
 @pytest.mark.parametrize(("dtype", "way_out"), [(torch.bfloat16, "x.float"), (torch.complex64, "view_as_real")])
 def test_dtypes_that_arrow_lacks(dtype, way_out):
     with pytest.raises(ValueError, match=f"no type for {dtype}; .*{way_out}"):
-        jagged.from_rows(ROWS, dtype=dtype).to_arrow()
+        (x := jagged.from_rows(ROWS, dtype=dtype)).to_arrow()
+    if x.is_complex():
+        assert torch.view_as_real(x).to_arrow().to_pylist() == [[[item, 0] for item in row] for row in ROWS]
+    else:
+        assert x.float().to_arrow().to_pylist() == ROWS
 
 
 def test_the_array_does_not_follow_edited_offsets():
@@ -251,3 +264,98 @@ def test_without_pyarrow(monkeypatch):
         from_arrow(None)
     with pytest.raises(ModuleNotFoundError, match="to_arrow needs pyarrow"):
         jagged.from_rows(ROWS).to_arrow()
+
+
+@pytest.mark.parametrize("outer", LISTS)
+@pytest.mark.parametrize("inner", [pa.list_, pa.large_list_view])
+def test_a_slice_without_inner_lists_takes_their_size_from_the_rest(outer, inner):
+    array = pa.array([[[[1, 2]] * 3, None], [], []], outer(inner(inner(pa.int8()))))
+    for column in (array[1:], pa.chunked_array([array[1:2], array[2:]])):
+        x = from_arrow(column)
+        assert (x.shape, x.dtype) == ((2, 0, 3, 2), torch.int8)
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        pa.array([[], []], pa.list_(pa.list_(pa.int8()))),
+        pa.array([[[1], [2, 3]], [], []])[1:],
+        pa.chunked_array([], pa.list_(pa.list_(pa.int8()))),
+    ],
+    ids=["none", "uneven", "no chunks"],
+)
+def test_features_are_required_where_the_data_does_not_tell(array):
+    with pytest.raises(ValueError, match=r"no inner list .* pass features="):
+        from_arrow(array)
+    assert from_arrow(array, features=5).shape == from_arrow(array, features=[5]).shape == (len(array), 0, 5)
+
+
+@pytest.mark.parametrize("features", [3, (), (2, 1)])
+@pytest.mark.parametrize("outer", [pa.list_, functools.partial(pa.list_, list_size=1)], ids=["list", "fixed"])
+def test_features_are_checked(outer, features):
+    array = pa.array([[[1, 2]]], outer(pa.list_(pa.int8())))
+    assert from_arrow(array, features=2).tolist() == [[[1, 2]]]
+    with pytest.raises(ValueError, match=r"features is \[.*\], but the array's are \[2\]"):
+        from_arrow(array, features=features)
+
+
+def test_lists_that_are_all_empty():
+    x = from_arrow(pa.array([[], []]))
+    assert x.tolist() == [[], []] and torch.cat([x, jagged.from_rows([[2**24 + 1]])]).values().tolist() == [2**24 + 1]
+    assert from_arrow(pa.array([[], []]), features=(3, 2)).shape == (2, 0, 3, 2)
+    assert from_arrow(pa.array([[[], []], []])).shape == (2, 2, 0)
+
+
+def encoded(rows):
+    lists = pa.array(rows)
+    return pa.ListArray.from_arrays(lists.offsets, lists.values.dictionary_encode(null_encoding="encode"))
+
+
+def test_dictionaries_give_their_values():
+    column = pa.chunked_array([encoded([[7, 9], [7]]), encoded([[5], [], [9, 7]])[1:]])
+    assert from_arrow(column).tolist() == [[7, 9], [7], [], [9, 7]]
+    assert from_arrow(pa.DictionaryArray.from_arrays([3, 0, 3], pa.array(ROWS))).tolist() == [ROWS[3], ROWS[0], ROWS[3]]
+    with pytest.raises(ValueError, match="row 1 is or has one"):
+        from_arrow(encoded([[7], [None]]))
+
+
+def replaced(rows, replace):
+    return jagged.from_rows([[replace(item) for item in row or []] for row in rows])
+
+
+@pytest.mark.parametrize("form", [pa.array, lambda rows: pa.chunked_array([rows])], ids=["array", "chunked"])
+@pytest.mark.parametrize(
+    ("rows", "advice", "follow", "expected"),
+    [
+        ([[1], None], "array.drop_null()", lambda array: from_arrow(array.drop_null()), [[1]]),
+        (
+            [[1, None], None],
+            "each None in array.to_pylist()",
+            lambda array: replaced(array.to_pylist(), lambda item: item or 0),
+            [[1, 0], []],
+        ),
+        (
+            [[[1], [2, 3]], [[]]],
+            "pyarrow.compute.list_flatten(array)",
+            lambda array: from_arrow(compute.list_flatten(array)),
+            [[1], [2, 3], []],
+        ),
+        ([["a", "b"], []], "each item of array.to_pylist()", lambda a: replaced(a.to_pylist(), ord), [[97, 98], []]),
+        (
+            [4, 5, 6],
+            "jagged.from_lengths(torch.tensor(array.to_pylist()), lengths)",
+            lambda array: jagged.from_lengths(torch.tensor(array.to_pylist()), [2, 1]),
+            [[4, 5], [6]],
+        ),
+        (
+            [{"a": [1]}],
+            "pyarrow.compute.struct_field(array, name)",
+            lambda array: from_arrow(compute.struct_field(array, "a")),
+            [[1]],
+        ),
+    ],
+)
+def test_advice_can_be_followed(form, rows, advice, follow, expected):
+    with pytest.raises(ValueError, match=re.escape(advice)):
+        from_arrow(form(rows))
+    assert follow(form(rows)).tolist() == expected

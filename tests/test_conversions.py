@@ -1,6 +1,7 @@
 """Nested tensors, PackedSequence and cu_seqlens, and what every conversion refuses."""
 
 import gc
+import re
 import weakref
 
 import pytest
@@ -248,3 +249,37 @@ def test_moved_axes_and_bad_offsets_are_refused(method):
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("make", "call", "advice", "expected"),
+    [
+        (
+            lambda: torch.nested.nested_tensor([tensor(1), tensor(2)]),
+            "from_nested(nested)",
+            "torch.stack(nested.unbind())",
+            [1, 2],
+        ),
+        (
+            lambda: torch.nested.nested_tensor([tensor([[1, 2]]), tensor([[3], [4], [5]])]),
+            "from_nested(nested)",
+            "jagged.from_rows(row.flatten() for row in nested.unbind())",
+            [[1, 2], [3, 4, 5]],
+        ),
+        (
+            lambda: torch.nested.nested_tensor([tensor([[1, 2]]), tensor([[3], [4]])]),
+            "from_nested(nested)",
+            "nested.to_padded_tensor(0)",
+            [[[1, 2], [0, 0]], [[3, 0], [4, 0]]],
+        ),
+        (lambda: jagged.from_rows([[1], [], [2, 3]]), "x.to_packed()", "x[x.lengths() > 0]", [[1], [2, 3]]),
+        (lambda: jagged.from_rows([[1], [], [2, 3]]).t(), "x.to_packed()", "x[:, x.lengths() > 0]", [[1], [2, 3]]),
+        (lambda: jagged.from_rows([[1], [2, 3]]).t(), "x.to_nested()", "movedim((1, 0), (0, 1))", [[1], [2, 3]]),
+    ],
+)
+def test_advice_can_be_followed(make, call, advice, expected):
+    names = {"x": (given := make()), "nested": given, "movedim": given.movedim, **globals()}
+    with pytest.raises(ValueError, match=re.escape(advice)):
+        eval(call, names)
+    result = eval(advice, names)
+    assert (from_packed(result.to_packed()) if "packed" in call else result).tolist() == expected

@@ -61,13 +61,15 @@ def _from_jagged(nested: Any) -> JaggedTensor:
 
 def _from_strided(nested: torch.Tensor) -> JaggedTensor:
     if nested.dim() < 2:
-        raise ValueError("from_nested: expected rows with at least one axis, but this has none; use torch.stack")
+        raise ValueError(
+            "from_nested: expected rows with at least one axis, but this has none; use torch.stack(nested.unbind())"
+        )
     rows = nested.unbind()
     varying = [dim for dim, sizes in enumerate(zip(*(row.shape for row in rows), strict=True)) if len(set(sizes)) > 1]
     if len(varying) > 1:
         raise ValueError(
             f"from_nested: rows may differ along one axis, but these differ along axes {[dim + 1 for dim in varying]}; "
-            "flatten those, or pad with torch.nested.to_padded_tensor"
+            "use jagged.from_rows(row.flatten() for row in nested.unbind()), or nested.to_padded_tensor(0)"
         )
     dim = varying[0] if varying else 0
     if dim == 0 and nested.is_contiguous():

@@ -46,11 +46,13 @@ def to_packed(x: JaggedTensor) -> PackedSequence:
         raise misplaced_axes("to_packed", x, "[B, j, *F] or [j, B, *F]")
     host = checked_offsets("to_packed", x)
     lengths, rows = host.diff().sort(descending=True, stable=True)
-    if not len(rows) or lengths[-1] == 0:
-        found = f"row {int(host.diff().argmin())} is empty" if len(rows) else "there are no rows"
+    if not host[-1]:
+        raise ValueError("to_packed: a PackedSequence needs a value, but there are no rows that have one")
+    if lengths[-1] == 0:
+        filled = "x[x.lengths() > 0]" if x._layout.axes[0] == 0 else "x[:, x.lengths() > 0]"
         raise ValueError(
-            f"to_packed: a PackedSequence needs a value in every row, but {found}; pass the JaggedTensor itself to "
-            "the recurrent layer, or pack x[x.lengths() > 0]"
+            f"to_packed: a PackedSequence needs a value in every row, but row {int(host.diff().argmin())} is empty; "
+            f"pass the JaggedTensor itself to the recurrent layer, or pack {filled}"
         )
     places, batch_sizes = packing(host[rows], lengths, x.device)
     orders = upload(torch.stack([rows, rows.argsort()]), x.device)
