@@ -1,39 +1,28 @@
-"""A batch sampler that fills each batch up to a number of tokens.
+"""A batch sampler that fills each batch up to a number of tokens. All ranks plan the whole epoch, and alike."""
 
-Every batch is a run of one shuffled order, which all ranks compute alike. Packing by size would fill batches further,
-but would tie a sample's companions, and its place in the epoch, to its length.
-"""
-
-import array
-import bisect
+import functools
 import hashlib
 import operator
 import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
 from jagged._arguments import integer_vector, require_size
+from jagged._batch_packing import Batches, Limits, cut_in_order, fit_to_steps, pack_at_random, reshuffle, steps_of
 
-
-class _Plan(NamedTuple):
-    """One rank's epoch: batch i is `order[starts[i] : stops[i]]`."""
-
-    epoch: int
-    order: torch.Tensor
-    starts: Sequence[int]
-    stops: Sequence[int]
+# Packing an epoch is tried up to this often, and again only while that keeps within this many samples in all.
+_ATTEMPTS, _SAMPLES_FOR_RETRIES = 16, 2_000_000
 
 
 class TokenBudgetSampler(Sampler[list[int]]):
     """Lists of indices whose `lengths` add up to at most `max_tokens`, for a DataLoader's `batch_sampler`.
 
-    The batches depend only on the arguments and on `set_epoch`. Every rank gets the same number of them, and together
-    they hold each sample once. `drop_last` leaves out a last step in which not every rank would have a full batch.
-    `rank` and `world_size` default to those of torch.distributed.
+    Each pass is the next epoch, with other batches, until `set_epoch` is called: from then on that alone chooses. Every
+    rank gets the same number of batches in every epoch, and together they hold each sample once. `drop_last` leaves out
+    a last step in which not every rank would have a full batch. `rank` and `world_size` default to torch.distributed's.
 
     >>> list(TokenBudgetSampler([3, 4, 2, 0, 8, 1], max_tokens=8, shuffle=False))
     [[0, 1], [2, 3], [4], [5]]
@@ -51,100 +40,68 @@ class TokenBudgetSampler(Sampler[list[int]]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        self._max_tokens = _require_positive(max_tokens, "max_tokens")
-        if not isinstance(lengths, torch.Tensor) and hasattr(lengths, "__array__"):  # a column of Arrow or pandas
-            lengths = lengths.__array__()
+        max_tokens = _require_positive(max_tokens, "max_tokens")
         self._lengths = integer_vector(lengths, "lengths").to("cpu", copy=True)
-        _require_within_budget(self._lengths, self._max_tokens)
-        self._max_rows = len(self._lengths) + 1 if max_rows is None else _require_positive(max_rows, "max_rows")
+        _require_within_budget(self._lengths, max_tokens)
+        max_rows = len(self._lengths) + 1 if max_rows is None else _require_positive(max_rows, "max_rows")
+        self._limits = Limits(max_tokens, max_rows)
         self._shuffle, self._seed, self._drop_last = shuffle, operator.index(seed), drop_last
         self._rank, self._world_size = _place_in_world(rank, world_size)
-        self._epoch = 0
-        self._latest: _Plan | None = None
+        self._epoch, self._epoch_is_set = 0, False
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order of the next pass. Without this call, every pass repeats the first."""
-        self._epoch = require_size(epoch, "epoch")
+        """Give every pass this epoch's batches, until the next call."""
+        self._epoch, self._epoch_is_set = require_size(epoch, "epoch"), True
+
+    @property
+    def sampler(self) -> "TokenBudgetSampler":
+        """Itself. Lightning and Accelerate call `batch_sampler.sampler.set_epoch`, which a resumed run depends on."""
+        return self
 
     def __len__(self) -> int:
-        """This rank's number of batches in the current epoch. With shuffling it varies a little between epochs."""
-        return len(self._plan().starts)
+        """The first epoch's number of steps. Trainers ask only once, so every other epoch is fitted to it."""
+        steps, ranks = self._steps(self._first_epoch), self._world_size
+        if steps * ranks > len(self._lengths):
+            raise ValueError(
+                f"TokenBudgetSampler: {ranks} ranks need {steps * ranks} batches between them, but there are only "
+                f"{len(self._lengths)} samples; pass drop_last=True, or raise the limits"
+            )
+        return steps
 
     def __iter__(self) -> Iterator[list[int]]:
-        _, order, starts, stops = self._plan()
-        return (order[start:stop].tolist() for start, stop in zip(starts, stops, strict=True))
+        # As a generator this runs at the first batch. A DataLoader with workers calls `iter` twice, and drops one.
+        epoch = self._epoch
+        if not self._epoch_is_set:
+            self._epoch += 1
+        batches = self._batches(epoch)
+        cuts = fit_to_steps(batches, self._lengths, self._limits, len(self), self._world_size, self._drop_last)
+        for batch in range(self._rank, len(cuts) - 1, self._world_size):
+            yield batches.order[cuts[batch] : cuts[batch + 1]].tolist()
 
-    def _plan(self) -> _Plan:
-        if self._latest is None or self._latest.epoch != self._epoch:
-            order = self._order()
-            runs = _Runs(self._lengths[order], self._max_tokens, self._max_rows)
-            cuts = runs.cut_into_steps(self._world_size, self._drop_last)
-            starts, stops = (places[self._rank :: self._world_size] for places in (cuts[:-1], cuts[1:]))
-            self._latest = _Plan(self._epoch, order, starts, stops)
-        return self._latest
-
-    def _order(self) -> torch.Tensor:
+    @functools.cached_property
+    def _first_epoch(self) -> Batches:
         if not self._shuffle:
-            return torch.arange(len(self._lengths), device="cpu")
+            return cut_in_order(self._lengths, self._limits)
+        return pack_at_random(self._lengths, self._limits, self._generator(0))
+
+    def _batches(self, epoch: int) -> Batches:
+        """No more of them than the first epoch's steps have room for."""
+        if epoch == 0 or not self._shuffle or not len(self._lengths):
+            return self._first_epoch
+        generator = self._generator(epoch)
+        for _ in range(min(_ATTEMPTS, 1 + _SAMPLES_FOR_RETRIES // len(self._lengths))):
+            batches = pack_at_random(self._lengths, self._limits, generator)
+            if self._steps(batches) <= len(self):
+                return batches
+        return reshuffle(self._first_epoch, self._lengths, generator)
+
+    def _steps(self, batches: Batches) -> int:
+        return steps_of(batches, self._lengths, self._limits, self._world_size, self._drop_last)
+
+    def _generator(self, epoch: int) -> torch.Generator:
         # Under `seed + epoch`, runs with neighbouring seeds would see the same orders, one epoch apart.
-        digest = hashlib.sha256(f"{self._seed} {self._epoch}".encode()).digest()
-        generator = torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
-        return torch.randperm(len(self._lengths), generator=generator, device="cpu")
-
-
-class _Runs:
-    """Cuts samples, in their given order, into runs within the limits. Run i is `cuts[i] : cuts[i + 1]`."""
-
-    def __init__(self, lengths: torch.Tensor, max_tokens: int, max_rows: int) -> None:
-        self.count, self.max_tokens, self.max_rows = len(lengths), max_tokens, max_rows
-        # The tokens before each sample. `bisect` searches an array far sooner than a call into torch returns.
-        self.before = array.array("q", [0]) * (self.count + 1)
-        torch.cumsum(lengths, 0, out=torch.frombuffer(self.before, dtype=torch.int64)[1:])
-
-    def latest_stop(self, start: int) -> int:
-        last = min(start + self.max_rows, self.count)
-        return bisect.bisect_right(self.before, self.before[start] + self.max_tokens, start, last + 1) - 1
-
-    def earliest_start(self, stop: int) -> int:
-        return bisect.bisect_left(self.before, self.before[stop] - self.max_tokens, max(stop - self.max_rows, 0), stop)
-
-    def reaches_a_limit(self, start: int, stop: int) -> bool:
-        return stop - start == self.max_rows or self.before[stop] - self.before[start] == self.max_tokens
-
-    def cut_into_steps(self, ranks: int, drop_last: bool) -> Sequence[int]:
-        """Runs whose number is a multiple of `ranks`. Each is as long as it can be, until the end."""
-        cuts = array.array("q", [0])
-        while cuts[-1] < self.count:
-            cuts.append(self.latest_stop(cuts[-1]))
-        runs = len(cuts) - 1
-        if not runs:
-            return cuts
-        if drop_last:
-            full = runs if self.reaches_a_limit(cuts[-2], cuts[-1]) else runs - 1
-            return cuts[: full - full % ranks + 1]
-        wanted = runs + -runs % ranks
-        if wanted > self.count:
-            raise ValueError(
-                f"TokenBudgetSampler: {ranks} ranks need {wanted} batches between them, but there are only "
-                f"{self.count} samples; pass drop_last=True, or raise the limits"
-            )
-        kept = wanted - ranks
-        while self.count - cuts[kept] < wanted - kept:  # too few samples remain for the last step, so it borrows
-            kept -= ranks
-        return cuts[: kept + 1] + array.array("q", self.share_evenly(cuts[kept], wanted - kept))
-
-    def share_evenly(self, start: int, runs: int) -> Iterator[int]:
-        """The stops of exactly `runs` runs, of similar totals, that hold all samples from `start` on."""
-        earliest = [self.count]  # entry k: the earliest start from which k runs reach the end
-        for _ in range(runs - 1):
-            earliest.append(self.earliest_start(earliest[-1]))
-        for later in reversed(range(runs)):
-            least, most = max(start + 1, earliest[later]), min(self.latest_stop(start), self.count - later)
-            target = self.before[start] + (self.before[-1] - self.before[start]) / (later + 1)
-            start = bisect.bisect_left(self.before, target, least, most)
-            if start > least and target - self.before[start - 1] < self.before[start] - target:
-                start -= 1
-            yield start
+        digest = hashlib.sha256(f"{self._seed} {epoch}".encode()).digest()
+        return torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
 
 
 def _require_positive(value: int, name: str) -> int:

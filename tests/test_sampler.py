@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
-from jagged import TokenBudgetSampler
+from jagged import TokenBudgetSampler, _sampler
 
 
 @st.composite
@@ -29,48 +30,109 @@ def greedy(order, lengths, budget, max_rows):
     return batches
 
 
-def all_batches(lengths, budget, ranks, **options):
+def all_batches(lengths, budget, ranks, epoch=0, **options):
     """Step after step, and within a step by rank."""
     samplers = [TokenBudgetSampler(lengths, budget, rank=rank, world_size=ranks, **options) for rank in range(ranks)]
-    assert [len(sampler) for sampler in samplers] == [len(list(sampler)) for sampler in samplers]
-    return [batch for step in zip(*samplers, strict=True) for batch in step]
+    steps = len(samplers[0])
+    for sampler in samplers:
+        sampler.set_epoch(epoch)
+    batches = [batch for step in zip(*samplers, strict=True) for batch in step]
+    assert len(batches) == steps * ranks == len(samplers[-1]) * ranks
+    return batches
 
 
-def order_of(lengths, shuffle):
-    return [index for batch in TokenBudgetSampler([0] * len(lengths), 1, shuffle=shuffle) for index in batch]
-
-
-@settings(max_examples=400)
-@given(problems(), st.booleans())
-@example(([], 1, None, 2), True)
-@example(([0] * 7, 1, None, 3), True)
-@example(([1, 1, 1, 1, 4, 4, 4, 4], 4, None, 2), False)  # the last step must borrow from the first
-@example(([4, 4, 4], 4, None, 2), False)
-def test_ranks_share_every_sample_once_within_the_limits(problem, shuffle):
-    lengths, budget, max_rows, ranks = problem
-    order = order_of(lengths, shuffle)
-    assert sorted(order) == list(range(len(lengths)))
-    fewest = len(greedy(order, lengths, budget, max_rows))
-    needed = -(-fewest // ranks) * ranks
-    if needed > len(lengths):
-        with pytest.raises(ValueError, match=f"need {needed} batches.*drop_last=True"):
-            all_batches(lengths, budget, ranks, max_rows=max_rows, shuffle=shuffle)
-        return
-    batches = all_batches(lengths, budget, ranks, max_rows=max_rows, shuffle=shuffle)
-    assert len(batches) == needed and list(itertools.chain(*batches)) == order
+def assert_within(batches, lengths, budget, max_rows):
     assert all(0 < len(batch) <= (max_rows or len(lengths)) for batch in batches)
     assert all(sum(lengths[index] for index in batch) <= budget for batch in batches)
 
 
+def log_normal(count):
+    return torch.empty(count).log_normal_(6.194, 0.95).long().clamp(1, 4096)  # the median is 490
+
+
 @settings(max_examples=200)
-@given(problems(), st.booleans())
-def test_drop_last_keeps_the_whole_steps_of_full_batches(problem, shuffle):
+@given(problems())
+@example(([], 1, None, 2))
+@example(([0] * 7, 1, None, 3))
+@example(([1, 1, 1, 1, 4, 4, 4, 4], 4, None, 2))  # the last step must borrow from the first
+@example(([4, 4, 4], 4, None, 2))
+def test_without_shuffling_ranks_share_the_samples_in_order(problem):
     lengths, budget, max_rows, ranks = problem
-    full = greedy(order_of(lengths, shuffle), lengths, budget, max_rows)
+    order = list(range(len(lengths)))
+    needed = -(-len(greedy(order, lengths, budget, max_rows)) // ranks) * ranks
+    if needed > len(lengths):
+        with pytest.raises(ValueError, match=f"need {needed} batches.*drop_last=True"):
+            all_batches(lengths, budget, ranks, max_rows=max_rows, shuffle=False)
+    else:
+        batches = all_batches(lengths, budget, ranks, max_rows=max_rows, shuffle=False)
+        assert len(batches) == needed and list(itertools.chain(*batches)) == order
+        assert_within(batches, lengths, budget, max_rows)
+
+    full = greedy(order, lengths, budget, max_rows)
     if full and len(full[-1]) != max_rows and sum(lengths[index] for index in full[-1]) != budget:
         full.pop()
-    batches = all_batches(lengths, budget, ranks, max_rows=max_rows, shuffle=shuffle, drop_last=True)
+    batches = all_batches(lengths, budget, ranks, max_rows=max_rows, shuffle=False, drop_last=True)
     assert batches == full[: len(full) // ranks * ranks]
+
+
+@settings(max_examples=200)
+@given(problems(), st.integers(0, 3), st.booleans())
+@example(([], 1, None, 2), 1, False)
+@example(([0] * 7, 1, None, 3), 1, False)
+def test_every_shuffled_epoch_has_the_same_steps_and_each_sample_once(problem, epoch, drop_last):
+    lengths, budget, max_rows, ranks = problem
+    alone = len(TokenBudgetSampler(lengths, budget, max_rows=max_rows))
+    drop_last = drop_last or -(-alone // ranks) * ranks > len(lengths)  # as the error advises
+    batches = all_batches(lengths, budget, ranks, epoch, max_rows=max_rows, drop_last=drop_last)
+    seen = sorted(itertools.chain(*batches))
+    assert_within(batches, lengths, budget, max_rows)
+    if drop_last:
+        assert len(set(seen)) == len(seen) and sum(lengths) - sum(lengths[index] for index in seen) <= ranks * budget
+    else:
+        assert seen == list(range(len(lengths)))
+
+
+@pytest.mark.parametrize("attempts", [1, 0], ids=["packed afresh", "reshuffled"])
+def test_batches_are_full_and_random(attempts, monkeypatch):
+    monkeypatch.setattr(_sampler, "_ATTEMPTS", 16 * attempts)
+    lengths = log_normal(20_000)
+    epochs = [all_batches(lengths, 4096, 2, epoch) for epoch in range(3)]
+    for batches in epochs:
+        assert sorted(itertools.chain(*batches)) == list(range(len(lengths)))
+        totals = torch.tensor([lengths[batch].sum() for batch in batches])
+        assert totals.max() <= 4096 and totals.double().mean() > 0.995 * 4096
+        quarters = lengths[list(itertools.chain(*batches))].double().view(4, -1).mean(1)
+        assert quarters.max() < 1.12 * quarters.min()  # a sample's place in the epoch does not follow its length
+    pairs = [{pair for batch in batches for pair in itertools.combinations(sorted(batch), 2)} for batches in epochs]
+    assert all(len(one & other) < 0.03 * len(one) for one, other in itertools.combinations(pairs, 2))
+
+
+def test_each_pass_is_the_next_epoch_until_one_is_set():
+    lengths = log_normal(100)
+    sampler, expected = TokenBudgetSampler(lengths, 4096), [all_batches(lengths, 4096, 1, epoch) for epoch in range(4)]
+    assert len({str(batches) for batches in expected}) == 4
+    len(sampler), iter(sampler)  # neither begins a pass
+    assert list(sampler) == expected[0]
+    assert next(iter(sampler)) == expected[1][0]  # a pass that is cut short counts
+    assert list(pickle.loads(pickle.dumps(sampler))) == list(sampler) == expected[2]
+    sampler.set_epoch(1)
+    assert list(sampler) == list(sampler) == expected[1]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+def test_a_data_loader_advances_one_epoch_for_each_pass(options):
+    lengths = log_normal(30)
+    loader = DataLoader(range(30), batch_sampler=TokenBudgetSampler(lengths, 4096), collate_fn=list, **options)
+    assert [list(loader) for _ in range(2)] == [all_batches(lengths, 4096, 1, epoch) for epoch in range(2)]
+
+
+def test_a_resumed_trainer_reaches_the_epoch_through_the_loader():
+    """In the order of Lightning's calls."""
+    lengths = log_normal(30)
+    loader = DataLoader(range(30), batch_sampler=TokenBudgetSampler(lengths, 4096), collate_fn=list)
+    batches = iter(loader)
+    loader.batch_sampler.sampler.set_epoch(5)
+    assert list(batches) == all_batches(lengths, 4096, 1, 5)
 
 
 @given(st.integers(2, 8), st.integers(0, 2**16))
@@ -99,7 +161,7 @@ def test_the_order_depends_on_seed_and_epoch_alone():
 
 
 def test_the_order_is_the_same_in_every_process():
-    assert list(TokenBudgetSampler([3, 4, 2, 0, 8, 1], 8, seed=7)) == [[5], [4, 3], [0, 2], [1]]
+    assert list(TokenBudgetSampler([3, 4, 2, 0, 8, 1], 8, seed=7)) == [[5, 1, 0], [4, 3], [2]]
 
 
 def test_a_pass_is_not_disturbed_by_set_epoch_or_by_an_edit_of_the_lengths():
@@ -107,8 +169,9 @@ def test_a_pass_is_not_disturbed_by_set_epoch_or_by_an_edit_of_the_lengths():
     sampler, expected = TokenBudgetSampler(lengths, 100), list(TokenBudgetSampler(lengths, 100))
     lengths.zero_()
     batches = iter(sampler)
+    first = next(batches)
     sampler.set_epoch(1)
-    assert list(sampler) != expected and list(batches) == expected
+    assert list(sampler) != expected and [first, *batches] == expected
 
 
 @pytest.mark.parametrize("form", [tuple, np.array, lambda lengths: np.array(lengths, np.uint8), torch.IntTensor])
