@@ -241,6 +241,12 @@ def op_name(op: OpOverload | OpOverloadPacket) -> tuple[str, str]:
     return namespace, name
 
 
+def global_module_hooks() -> list[Callable[..., Any]]:
+    """What `register_module_forward_hook` and its kin have put on every module."""
+    kinds = "forward_pre", "forward", "backward_pre", "backward"
+    return [hook for kind in kinds for hook in getattr(torch.nn.modules.module, f"_global_{kind}_hooks").values()]
+
+
 def empty_shared(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """An uninitialised tensor, not of size 0, in shared memory. `share_memory_()` would copy its contents there."""
     storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)

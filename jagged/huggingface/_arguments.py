@@ -1,14 +1,15 @@
 """Check the arguments of a call, and turn them into those that give each row what it would get alone."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from jagged import _offsets, _torch
-from jagged._constructors import from_dense
+from jagged._constructors import from_dense, from_equal_rows
 from jagged._layout import STANDARD_AXES
 from jagged._tensor import JaggedTensor
 from jagged.huggingface._architectures import Architecture, Positions, Task, longest_with_fixed_rope
+from jagged.huggingface._examples import BOUNDARY_KEYWORDS, find_examples
 
 _IGNORE_INDEX = -100
 
@@ -29,15 +30,22 @@ _ONLY_OFF = {
 }
 
 
+class Call(NamedTuple):
+    """`rows` and `examples` hold each token's position. They differ where several examples are packed into a row."""
+
+    rows: JaggedTensor
+    examples: JaggedTensor
+    arguments: dict[str, Any]  # for the model
+
+
 def served_keywords(parameters: list[str], task: Task) -> frozenset[str]:
     """Those of a model whose `forward` has these parameters."""
-    return _COMMON | _NAMED.intersection(parameters) | ({"shift_labels"} if task is Task.NEXT_TOKEN else set())
+    for_task = {"shift_labels"} if task is Task.NEXT_TOKEN else set()
+    return _COMMON | BOUNDARY_KEYWORDS | _NAMED.intersection(parameters) | for_task
 
 
-def prepare(
-    given: dict[str, Any], keywords: frozenset[str], architecture: Architecture, config: Any
-) -> tuple[JaggedTensor, dict[str, Any]]:
-    """The positions `[B, j]`, which stand for the rows, and the keyword arguments for the model."""
+def prepare(given: dict[str, Any], keywords: frozenset[str], architecture: Architecture, model: Any) -> Call:
+    config = model.config
     arguments = _served(given, keywords, config)
     tokens, task = _tokens(arguments), architecture.task
     rows = tokens.positions()
@@ -51,21 +59,33 @@ def prepare(
         elif (name in _FOR_EACH_ROW or name == "labels") and isinstance(value, JaggedTensor):
             raise ValueError(f"unpadded: {architecture.name} takes {name} for each row, so it must not be jagged")
     if "attention_mask" in arguments:
-        _require_no_padding(arguments.pop("attention_mask"))
+        _require_no_padding(arguments["attention_mask"])
+    examples = find_examples(rows, arguments, model)
+    arguments = {name: x for name, x in arguments.items() if name != "attention_mask" and name not in BOUNDARY_KEYWORDS}
     if not isinstance(arguments.get("logits_to_keep", 0), int):
         raise ValueError("unpadded: logits_to_keep must be an integer; to pick others, index the jagged logits")
     if task in (Task.EACH_ROW, Task.SPAN) or "next_sentence_label" in arguments:
         _require_tokens(rows, architecture.name)
+        if examples is not rows:
+            raise ValueError(
+                f"unpadded: {architecture.name} predicts for each row, but a row holds several packed examples; give "
+                "each its own row, as jagged.from_position_ids(input_ids, position_ids) does"
+            )
 
-    arguments["position_ids"] = _position_ids(arguments, rows, architecture, config)
+    positions = _position_ids(arguments, examples, architecture, config)
+    arguments["position_ids"] = positions if examples is rows else rows.with_values(positions.values())
     if task is Task.EACH_ROW:  # without one, a head that averages would divide by the bound
         arguments["attention_mask"] = torch.ones_like(rows)
     if task is Task.NEXT_TOKEN and "labels" in arguments and "shift_labels" not in arguments:
-        arguments["shift_labels"] = _next_labels(arguments["labels"], rows)
+        # No token predicts the first of an example. The model's own shift slices, which would read the offsets.
+        labels = arguments["labels"].values().masked_fill(examples.values() == 0, _IGNORE_INDEX)
+        arguments["shift_labels"] = rows.with_values(labels.roll(-1))
+        if examples is not rows:  # for a loss function that does its own shifting
+            arguments["labels"] = rows.with_values(labels)
     for name in ("start_positions", "end_positions"):
         if name in arguments:
             arguments[name] = _ignored_past_the_end(arguments[name], rows)
-    return rows, arguments
+    return Call(rows, examples, arguments)
 
 
 def _served(given: dict[str, Any], keywords: frozenset[str], config: Any) -> dict[str, Any]:
@@ -86,9 +106,11 @@ def _served(given: dict[str, Any], keywords: frozenset[str], config: Any) -> dic
 def _tokens(arguments: dict[str, Any]) -> JaggedTensor:
     if ("input_ids" in arguments) == ("inputs_embeds" in arguments):
         raise ValueError("unpadded: pass exactly one of input_ids and inputs_embeds")
-    if "input_ids" in arguments:
-        return _require_rows("input_ids", arguments["input_ids"], 2)
-    return _require_rows("inputs_embeds", arguments["inputs_embeds"], 3)
+    name, rank = ("input_ids", 2) if "input_ids" in arguments else ("inputs_embeds", 3)
+    x, is_marked = arguments[name], "position_ids" in arguments or "cu_seq_lens_q" in arguments
+    if is_marked and isinstance(x, torch.Tensor) and not isinstance(x, JaggedTensor) and x.dim() == rank:
+        arguments[name] = from_equal_rows(x)  # as transformers' DataCollatorWithFlattening gives it
+    return _require_rows(name, arguments[name], rank)
 
 
 def _require_rows(name: str, x: Any, rank: int) -> JaggedTensor:
@@ -127,15 +149,20 @@ def _host_lengths(rows: JaggedTensor) -> torch.Tensor:
     return _offsets.host_copy(rows.offsets()).diff()
 
 
-def _require_no_padding(mask: JaggedTensor) -> None:
-    message = (
-        "unpadded: attention_mask hides some tokens, but every token of a jagged row counts; "
-        "drop them with jagged.keep_where(x, attention_mask.bool()), and leave the mask out"
-    )
-    if not _can_read(mask):
-        _torch.assert_on_device(mask.values().all(), message)
-    elif not mask.values().all():
+def _require_all(holds: Any, message: str) -> None:
+    if not _can_read(holds):
+        _torch.assert_on_device(holds.values().all(), message)
+    elif not holds.values().all():
         raise ValueError(message)
+
+
+def _require_no_padding(mask: JaggedTensor) -> None:
+    _require_all(
+        mask,
+        "unpadded: attention_mask hides some tokens, but every token of a jagged row counts; drop them from each input "
+        "with jagged.keep_where(x, attention_mask.bool()), or from a dense one with jagged.from_dense(x, "
+        "mask=attention_mask), and leave the mask out",
+    )
 
 
 def _require_tokens(rows: JaggedTensor, name: str) -> None:
@@ -163,9 +190,10 @@ def _position_ids(arguments: dict[str, Any], rows: JaggedTensor, architecture: A
     if architecture.positions is Positions.ROTARY:
         if (limit := longest_with_fixed_rope(architecture.name, config)) is not None:
             reason = "beyond that this model's RoPE would follow the longest row of the batch"
-            if given is not None:
-                raise NotImplementedError(f"unpadded: position_ids could pass {limit}, and {reason}; leave them out")
-            _require_at_most(rows, limit, reason)
+            if given is None:
+                _require_at_most(rows, limit, reason)
+            else:
+                _require_all(given < limit, f"unpadded: position_ids must be below {limit}, as {reason}")
         return rows if given is None else given
     if given is not None:
         return given
@@ -176,13 +204,8 @@ def _position_ids(arguments: dict[str, Any], rows: JaggedTensor, architecture: A
         return rows
     if "input_ids" not in arguments:
         return rows + first
-    counts = arguments["input_ids"] != config.pad_token_id
+    counts = rows.with_values(arguments["input_ids"].values() != config.pad_token_id)
     return counts.cumsum(1) * counts + config.pad_token_id
-
-
-def _next_labels(labels: JaggedTensor, rows: JaggedTensor) -> JaggedTensor:
-    """What each token predicts. The model's own shift would do, but it slices, which reads the offsets."""
-    return rows.with_values(labels.values().masked_fill(rows.values() == 0, _IGNORE_INDEX).roll(-1))
 
 
 def _ignored_past_the_end(positions: torch.Tensor, rows: JaggedTensor) -> torch.Tensor:

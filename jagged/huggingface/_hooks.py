@@ -33,6 +33,15 @@ def with_rows_for_hooks(module: nn.Module, runner: nn.Module, rows: JaggedTensor
     return stand_in(runner, forward=runner.forward, _compiled_call_impl=None, **tables)
 
 
+def require_no_global_hooks() -> None:
+    """Torch calls these itself, around every module, so no stand-in can show them the rows."""
+    if hook := next(filter(_needs_rows, _torch.global_module_hooks()), None):
+        raise refusal(
+            f"the global hook {getattr(hook, '__name__', hook)}",
+            "it would take all rows for one sequence. Register it on each of `model.modules()` that it is meant for",
+        )
+
+
 def _needs_rows(hook: Any) -> bool:
     while isinstance(hook, functools.partial):
         hook = hook.func

@@ -9,6 +9,7 @@ from torch import nn
 from jagged._tensor import JaggedTensor
 from jagged.huggingface._architectures import Task, architecture_of
 from jagged.huggingface._arguments import prepare, served_keywords
+from jagged.huggingface._hooks import require_no_global_hooks
 from jagged.huggingface._packed import PackedBase
 from jagged.huggingface._stand_ins import module_stand_in, stand_in
 
@@ -18,6 +19,8 @@ _WEIGHTING = ("loss_type", "accepts_loss_kwargs")
 
 def unpadded(model: nn.Module) -> nn.Module:
     """A module that runs a transformers `model` on jagged `input_ids [B, j]`, as if on each row alone.
+
+    Examples that are packed into a row, and marked by restarting `position_ids`, are kept apart too.
 
     It takes the model's keywords and returns the model's output class, with jagged hidden states and logits. The model
     is its attribute `model`, and is neither copied nor changed. One that cannot be served raises NotImplementedError.
@@ -70,8 +73,9 @@ class Unpadded(nn.Module):
         """The model's stand-in for one call, and its arguments."""
         model, architecture = self.model, architecture_of(self.model)
         config, task = model.config, architecture.task
-        rows, arguments = prepare(given, self._keywords, architecture, config)
-        base = PackedBase(model.base_model, rows, arguments)
+        require_no_global_hooks()
+        rows, examples, arguments = prepare(given, self._keywords, architecture, model)
+        base = PackedBase(model.base_model, rows, examples, arguments)
         if task is Task.NOTHING:
             return base, arguments
         # The head's own code runs on JaggedTensors, where pooling and losses keep to each row.

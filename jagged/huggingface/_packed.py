@@ -28,14 +28,14 @@ _SHARED = ("transformers.activations", "transformers.pytorch_utils")
 
 
 class PackedBase(nn.Module):
-    """Takes the place of a base model for one call, which has these rows and arguments."""
+    """Takes the place of a base model for one call, which has these rows. Inside it, each example is a row."""
 
-    def __init__(self, base: Any, rows: JaggedTensor, arguments: dict[str, Any]) -> None:
+    def __init__(self, base: Any, rows: JaggedTensor, examples: JaggedTensor, arguments: dict[str, Any]) -> None:
         super().__init__()
         if any(arguments.get(name, getattr(base.config, name, False)) for name in _RECORDINGS):
             maybe_install_capturing_hooks(base)  # or each stand-in would add them again
         # Models cannot reshape nothing, and DDP waits for every gradient. So a batch without tokens runs on a dummy.
-        packed_rows = rows if rows._values.size(0) else from_lengths(rows._values.new_zeros(1), [1])
+        packed_rows = examples if rows._values.size(0) else from_lengths(rows._values.new_zeros(1), [1])
         family = type(base).forward.__module__
         children = _adapted_children(base, packed_rows, family)
         if (pooler := getattr(base, "pooler", None)) is not None:

@@ -90,3 +90,19 @@ def test_a_hook_must_return_the_same_rows():
     model.norm.register_forward_hook(lambda _, args, output: output.flip(0))
     with pytest.raises(ValueError, match="a hook on LlamaRMSNorm: row 0 has length 5 on the left and 7"):
         unpadded(model)(random_ids())
+
+
+def test_a_global_hook_is_refused_unless_it_is_torchs_own():
+    model, ids, seen = tiny("LlamaModel"), random_ids([3, 2]), []
+
+    def note_lengths(module, args, output):
+        seen.append(output.lengths().tolist())
+
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        wrapper = unpadded(model)
+        with pytest.raises(NotImplementedError, match=r"global hook <lambda>: .* Register it on each"):
+            wrapper(ids)
+    model.norm.register_forward_hook(note_lengths)
+    with torch.utils.module_tracker.ModuleTracker(), torch.no_grad():
+        wrapper(ids)
+    assert seen == [[3, 2]]

@@ -163,8 +163,9 @@ def test_rope_that_follows_the_length_is_served_until_it_changes(name, settings,
     assert_as_alone(model, input_ids=ids)
     with pytest.raises(ValueError, match=f"may have {limit} tokens, as .* RoPE .* row 1 has {limit + 1}"):
         unpadded(model)(random_ids([3, limit + 1]))
-    with pytest.raises(NotImplementedError, match=f"position_ids could pass {limit}"):
-        unpadded(model)(ids, position_ids=ids.positions())
+    assert_as_alone(model, input_ids=ids, position_ids=ids.positions())
+    with pytest.raises(ValueError, match=f"position_ids must be below {limit}"):
+        unpadded(model)(ids, position_ids=ids.positions() + 1)
 
 
 def test_an_unknown_rope_is_refused():
