@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from jagged import _routing, _torch
+from jagged import _advice, _routing, _torch
 from jagged._routing import Builtin
 from jagged._wrapper import Wrapper
 
@@ -46,16 +46,17 @@ def tensors_in(items: Sequence[Any]) -> list[torch.Tensor]:
 
 
 def pass_through(
-    func: Any, args: Sequence[Any], kwargs: dict[str, Any], refusal: Callable[[Any], Exception] = _routing.unsupported
+    func: Any, args: Sequence[Any], kwargs: dict[str, Any], refusal: Callable[..., Exception] = _routing.unsupported
 ) -> Any:
     """Leave a call to dispatch. If a piece of it is unsupported, the error names what the user called."""
     try:
         return func(*args, **kwargs)
     except NotImplementedError as error:
-        name = _routing.name_of(func)
-        if str(error).startswith(f"{name} ") or "JaggedTensor" not in str(error):
+        advice = _advice.advice_of(error)
+        if advice is None or str(error).startswith(f"{_routing.name_of(func)} "):
             raise
-        raise refusal(func) from error
+        # Other advice for a piece, such as a reshape, says nothing about the whole.
+        raise refusal(func, "along the batch axis" if advice is _advice.ACROSS_ROWS else "") from error
 
 
 def run_rule(rule: _routing.Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -68,11 +69,13 @@ def run_rule(rule: _routing.Rule, func: Any, args: Sequence[Any], kwargs: dict[s
     if out is None:
         return rule(func, *args, **kwargs)
     if not any(isinstance(operand, Wrapper) for operand in tensors_in((*args, *kwargs.values()))):
-        raise _routing.unsupported(func, "as the `out` of dense operands")
+        raise _routing.unsupported(func, "as the `out` of dense operands", _advice.NO_OUT)
     result = rule(getattr(func, "overloadpacket", func), *args, **kwargs)
     results, outs = tensors_in([result]), tensors_in([out])
     if [isinstance(part, Wrapper) for part in results] != [isinstance(part, Wrapper) for part in outs]:
-        raise _routing.unsupported(func, "unless `out` has a tensor for each result, jagged exactly when that is")
+        raise _routing.unsupported(
+            func, "unless `out` has a tensor for each result, jagged exactly when that is", _advice.NO_OUT
+        )
     written = [_write(func, *pair) for pair in zip(results, outs, strict=True)]
     return written[0] if isinstance(result, torch.Tensor) else type(result)(written)
 

@@ -234,7 +234,7 @@ def _from_like(dense: torch.Tensor, like: JaggedTensor, side: str) -> JaggedTens
     if not isinstance(like, JaggedTensor):
         raise TypeError(f"like must be a JaggedTensor, not {type(like).__name__}")
     if isinstance(like, PairTensor):
-        raise needs_one_axis("from_dense", "as `like`; dense.expand_as(like) takes the real pairs")
+        raise needs_one_axis("from_dense", "as `like`", "dense.expand_as(like) takes the real pairs.")
     require_same_device("from_dense", (dense, like._values))
     # As in `with_values`: `like.to_dense()` comes back with its axes where they were.
     layout = like._layout if dense.dim() == like._values.dim() + 1 else like._layout.moved(*STANDARD_AXES)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 
-from jagged import _layout, _offsets, _torch
+from jagged import _advice, _layout, _offsets, _torch
 from jagged._arguments import require_same_device
 from jagged._layout import STANDARD_AXES, Layout
 
@@ -15,11 +15,8 @@ T = TypeVar("T")
 PAIR_AXES = (0, 1, 2)
 
 
-def needs_one_axis(what: str, case: str = "") -> NotImplementedError:
-    return NotImplementedError(
-        f"{what} is not supported on a JaggedTensor with two ragged axes{case and ' '}{case}. Apply it to x.values() "
-        "and rewrap with x.with_values(), to each matrix of x.unbind(), or to the padded x.to_dense()."
-    )
+def needs_one_axis(what: str, case: str = "", advice: str | None = None) -> NotImplementedError:
+    return _advice.refusal(what, case, advice, on_pairs=True)
 
 
 class Axis(NamedTuple):

@@ -16,14 +16,14 @@ from jagged._routing import Builtin, DispatchRule, Rule, name_of
 
 front_rules: dict[str, Rule] = {}
 dispatch_rules: dict[str, DispatchRule] = {}
-front_rule_for = _routing.RulesByFunction(front_rules)
+front_rule_for = _routing.FrontRules(front_rules)
 dispatch_rule_for = _routing.RulesByFunction(dispatch_rules)
 # Registers the rule for calls in which any operand has two ragged axes.
 implements_on_pairs = functools.partial(_routing.register_in, front_rules, dispatch_rules)
 
 
-def unsupported_on_pairs(func: Any, case: str = "") -> NotImplementedError:
-    return needs_one_axis(name_of(func), case)
+def unsupported_on_pairs(func: Any, case: str = "", advice: str | None = None) -> NotImplementedError:
+    return needs_one_axis(name_of(func), case, advice)
 
 
 def _pair_layout_of(tensor: torch.Tensor) -> PairLayout | None:

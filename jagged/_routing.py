@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jagged import _torch
+from jagged import _advice, _torch
+from jagged._integers import with_plain_integers
 
 Rule = Callable[..., Any]
 
@@ -113,12 +114,18 @@ class RulesByFunction(dict[Any, Any]):
         return self[func]
 
 
-front_rule_for = RulesByFunction(front_rules)
+class FrontRules(RulesByFunction):
+    """Dispatch gets its integers from torch's parser, but `__torch_function__` gets whatever the caller wrote."""
+
+    def __missing__(self, func: Any) -> Any:
+        if (rule := super().__missing__(func)) is not None:
+            self[func] = with_plain_integers(rule, func, name_of(func))
+        return self[func]
+
+
+front_rule_for = FrontRules(front_rules)
 dispatch_rule_for = RulesByFunction(dispatch_rules)
 
 
-def unsupported(func: Any, case: str = "") -> NotImplementedError:
-    return NotImplementedError(
-        f"{name_of(func)} is not supported on a JaggedTensor{case and ' '}{case}. Apply it to x.values() and rewrap "
-        "with x.with_values(), to each row of x.unbind(), or to the padded x.to_dense()."
-    )
+def unsupported(func: Any, case: str = "", advice: str | None = None) -> NotImplementedError:
+    return _advice.refusal(name_of(func), case, advice)

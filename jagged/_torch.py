@@ -213,6 +213,14 @@ def parameter_defaults(op: OpOverload) -> dict[str, Any]:
     return {arg.name: arg.default_value for arg in op._schema.arguments}
 
 
+def overload_parameters(name: str) -> list[list[tuple[str, str, bool]]]:
+    """For each overload of an ATen operator: each parameter's name, its type, and whether it may be positional."""
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}") if name.isidentifier() else []
+    # The others are TorchScript's, for lists and numbers.
+    schemas = [s for s in schemas if torch._C._dispatch_has_kernel(f"{s.name}.{s.overload_name}".rstrip("."))]
+    return [[(arg.name, str(arg.real_type), not arg.kwarg_only) for arg in s.arguments] for s in schemas]
+
+
 def l1_loss_weight() -> torch.Tensor | None:
     """The `weight` of the running `F.l1_loss`, which leaves it out of its call to `__torch_function__`.
 

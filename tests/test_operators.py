@@ -128,7 +128,9 @@ def test_dropout_draws_once_for_each_value():
     ids=str,
 )
 def test_what_is_not_supported_says_so(case):
-    with pytest.raises(NotImplementedError, match=r"JaggedTensor.*(to_dense|autograd\.grad)"):
+    with pytest.raises(
+        NotImplementedError, match=r"JaggedTensor.*(to_dense|map_rows|x\.values|`out`|`dim`|autograd\.grad)"
+    ):
         case.evaluate(case.expression, Operands(case, [3, 1, 2]).as_jagged())
 
 

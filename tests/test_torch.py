@@ -76,6 +76,12 @@ def test_operator_schemas():
     assert _torch.tensor_parameters(torch.ops.aten.clamp.Tensor) == [(0, "self"), (1, "min"), (2, "max")]
 
 
+def test_overloads_tell_integers_from_dtypes():
+    assert [("self", "Tensor", True), ("size", "List[int]", True)] in _torch.overload_parameters("view")
+    assert [("self", "Tensor", True), ("dtype", "ScalarType", True)] in _torch.overload_parameters("view")
+    assert all(parameters[0][1] == "Tensor" for parameters in _torch.overload_parameters("add"))
+
+
 def test_what_attention_relies_on():
     with torch.autocast("cpu"):
         assert _torch.any_autocast()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jagged import _routing, _torch
+from jagged import _advice, _routing, _torch
 from jagged._arguments import one_list
 from jagged._bridge import any_recorded, unwrap, wrap
 from jagged._layout import Layout
@@ -66,7 +66,9 @@ def _seen_along(func: Any, layout: PairLayout, dims: Sequence[int], reduces: boo
     batch, *ragged = layout.axes
     named = [dim for dim in ragged if dim in dims]
     if batch in dims and not (reduces and len(named) == 2):
-        raise unsupported_on_pairs(func, "along the batch axis" + reduces * ", unless along both of them too")
+        raise unsupported_on_pairs(
+            func, "along the batch axis" + reduces * ", unless along both of them too", _advice.PADDED
+        )
     return _Seen(layout.running_along(named[0]), True) if len(named) == 1 else _Seen(layout, False)
 
 
@@ -129,7 +131,7 @@ def flip(func: Any, x: PairTensor, *listed: Any, **named: Any) -> Any:
 
 @implements_on_pairs("max", "min")
 def extreme(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-    if "other" in kwargs or (args and isinstance(args[0], torch.Tensor)):
+    if reductions.compares_two(func, args, kwargs):
         return pointwise(func, x, *args, **kwargs)
     return along(_FIRST, True, func, x, *args, **kwargs)
 

@@ -14,13 +14,16 @@ from jagged._pair_rules.broadcasting import common_pairs, for_each_pair, require
 from jagged._pair_rules.pointwise import pointwise
 from jagged._pairs import PairTensor, implements_on_pairs, unsupported_on_pairs, wrap_pairs
 from jagged._routing import name_of
+from jagged._rules.features import last_axes_advice
 
 
 def last_axes(count: int, func: Any, x: PairTensor, /, *args: Any, **kwargs: Any) -> Any:
     """An operator that reads the last `count` axes, and may replace them."""
     require_only_first(func, x, args, kwargs)
     if max(x._layout.axes) >= x.dim() - count:
-        raise unsupported_on_pairs(func, "when the last axes, on which it acts, include the batch or a ragged axis")
+        raise unsupported_on_pairs(
+            func, "when the last axes, on which it acts, include the batch or a ragged axis", last_axes_advice(x, count)
+        )
     return wrap_all(func(unwrap(x), *args, **kwargs), x._layout)
 
 
@@ -66,8 +69,10 @@ def triangle(func: Any, x: PairTensor, diagonal: int = 0) -> Any:
 def cat(func: Any, tensors: Sequence[torch.Tensor], dim: int = 0) -> PairTensor:
     layout, rank = common_pairs(func, tensors)
     dim = positive_dim(dim, rank, name_of(func))
+    if dim == layout.axes[0]:
+        raise unsupported_on_pairs(func, "along the batch axis", "Join the tensors that they were computed from.")
     if dim in layout.axes:
-        raise unsupported_on_pairs(func, "along the batch or a ragged axis")
+        raise unsupported_on_pairs(func, "along one of them")
     if any(tensor.dim() != rank for tensor in tensors):
         raise ValueError(f"{name_of(func)}: the tensors need one rank, not {[list(x.shape) for x in tensors]}")
     parts = [for_each_pair(func, tensor, layout, rank) for tensor in tensors]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from jagged import _torch
+from jagged import _advice, _torch
 from jagged._bridge import wrap
 from jagged._pair_rules.broadcasting import align_call, common_pairs, for_each_pair, names_ruled_by, place_one_axis
 from jagged._pairs import PairTensor, implements_on_pairs, unsupported_on_pairs, wrap_pairs
@@ -30,7 +30,9 @@ def kl_div(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         return elementwise(func, *args, **kwargs)
     layout, rank = common_pairs(func, args[:2])
     if rank - args[0].dim() in layout.axes[1:]:
-        raise unsupported_on_pairs(func, "with reduction='batchmean' when axis 0, by whose size it divides, is ragged")
+        raise unsupported_on_pairs(
+            func, "with reduction='batchmean' when axis 0, by whose size it divides, is ragged", _advice.OTHER_REDUCTION
+        )
     return elementwise(func, *args, **{**kwargs, "reduction": "sum"}) / args[0].size(0)
 
 

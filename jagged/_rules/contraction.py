@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from jagged import _torch
+from jagged import _advice, _torch
 from jagged._arguments import require_same_device
 from jagged._ops.library import wide_dtype
 from jagged._ops.product import Matrix, multiply
@@ -68,7 +68,7 @@ def contract(
     if not term.structure or axes.batch in output:
         return axes.tensor(term, output, contiguous)
     if len(term.ragged) == 2:
-        raise unsupported(func, "when it sums over the batch and keeps two ragged axes")
+        raise unsupported(func, "when it sums over the batch and keeps two ragged axes", _advice.PADDED)
     by_row = axes.tensor(term, axes.batch + output, False)
     with _torch.torch_function_on():
         return by_row.sum(0, dtype=by_row.dtype)

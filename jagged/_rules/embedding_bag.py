@@ -17,7 +17,11 @@ from jagged._tensor import JaggedTensor
 def embedding_bag(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     """The result is dense, `[B, D]`. An empty row gives zeros in every mode, as torch's empty bags do."""
     if func is not torch.nn.functional.embedding_bag:
-        raise unsupported(func, "except as F.embedding_bag, since this spelling takes offsets of its own")
+        raise unsupported(
+            func,
+            "except as F.embedding_bag, since this spelling takes offsets of its own",
+            "Call F.embedding_bag(ids, weight).",
+        )
     call = Call(func, args, kwargs)
     ids, weights = call["input"], call["per_sample_weights"]
     if not isinstance(ids, JaggedTensor) or ids.dim() != 2 or ids._layout.axes != STANDARD_AXES:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from jagged import _advice
 from jagged._arguments import positive_dim
 from jagged._bridge import unwrap, wrap, wrap_result
 from jagged._routing import implements, unsupported
@@ -31,11 +32,19 @@ def trailing_features(x: JaggedTensor) -> int:
     return x._values.dim() - max(x._layout.axes)
 
 
+def last_axes_advice(x: JaggedTensor, count: int) -> str:
+    return _advice.MOVE_BATCH if x._layout.axes[0] >= x.dim() - count else _advice.EACH_ROW
+
+
 def last_axes(count: int, func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     """An operator that reads the last `count` axes, and may replace them."""
     require_only_first(func, x, args, kwargs)
     if count > trailing_features(x):
-        raise unsupported(func, "when the last axes, on which it acts, include the batch or the ragged axis")
+        raise unsupported(
+            func,
+            "when the last axes, on which it acts, include the batch or the ragged axis",
+            last_axes_advice(x, count),
+        )
     return wrap_all(func(unwrap(x), *args, **kwargs), x._layout)
 
 
@@ -55,7 +64,7 @@ def diag_embed(func: Any, x: JaggedTensor, offset: int = 0, dim1: int = -2, dim2
 def vander(func: Any, x: JaggedTensor, *, N: int | None = None) -> Any:
     """`N` is by default the size of the last axis, which along the ragged one differs by row."""
     if N is None and not trailing_features(x):
-        raise unsupported(func, "without N when the last axis is the batch or the ragged axis")
+        raise unsupported(func, "without N when the last axis is the batch or the ragged axis", "Give N.")
     return wrap(func(unwrap(x), N=N), x._layout)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from jagged import _offsets, _torch
+from jagged import _advice, _offsets, _torch
 from jagged._bridge import unwrap, wrap
 from jagged._layout import STANDARD_AXES, Layout
 from jagged._ops.library import wide_dtype
@@ -58,7 +58,11 @@ def kl_div(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     x = args[0]
     _, layout, rank = common_layout(func, args[:2])
     if layout.axes[1] == rank - x.dim():
-        raise unsupported(func, "with reduction='batchmean' when axis 0, by whose size it divides, is the ragged one")
+        raise unsupported(
+            func,
+            "with reduction='batchmean' when axis 0, by whose size it divides, is the ragged one",
+            _advice.OTHER_REDUCTION,
+        )
     return elementwise(func, *args, **{**kwargs, "reduction": "sum"}) / x.size(0)
 
 
@@ -257,7 +261,7 @@ def multilabel_soft_margin_loss(call: Call) -> torch.Tensor:
 def _within_rows(call: Call, x: Any) -> Any:
     """`x`, whose last axis is about to be reduced."""
     if x._layout.axes[0] == x.dim() - 1:
-        raise unsupported(call.func, "when the last axis, along which it reads, is the batch axis")
+        raise unsupported(call.func, "when the last axis, along which it reads, is the batch axis", _advice.MOVE_BATCH)
     return x
 
 

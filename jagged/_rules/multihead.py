@@ -57,7 +57,9 @@ def multi_head_attention(
     inputs: Sequence[torch.Tensor] = query, key, value
     _require_inputs(func, inputs, embed_dim_to_check, num_heads)
     if static_k is not None or static_v is not None:
-        raise unsupported(func, "with static_k or static_v")
+        raise unsupported(
+            func, "with static_k or static_v", "Project the query, and call F.scaled_dot_product_attention."
+        )
     if (bias_k is None) != (bias_v is None):
         raise ValueError(f"{OP}: pass both bias_k and bias_v, or neither")
     if is_causal and attn_mask is None:

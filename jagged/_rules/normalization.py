@@ -15,7 +15,7 @@ from jagged._ops.library import wide_dtype
 from jagged._routing import implements, name_of, unsupported
 from jagged._rules.broadcasting import require_only_first
 from jagged._rules.dtypes import widened_dtype
-from jagged._rules.features import last_axes, trailing_features
+from jagged._rules.features import last_axes, last_axes_advice, trailing_features
 from jagged._signatures import Call
 from jagged._tensor import JaggedTensor
 
@@ -80,7 +80,7 @@ def _group_norm(call: Call, groups: int | None) -> tuple[JaggedTensor, torch.Ten
     x, weight, bias = call["input"], call["weight"], call["bias"]
     values = _channels_second(call.func, x)
     if x._layout.axes[0] != 0:
-        raise unsupported(call.func, "unless its batch axis comes first")
+        raise unsupported(call.func, "unless its batch axis comes first", "Move it there, as with x.movedim().")
     total, channels, *rest = values.shape
     groups = channels if groups is None else groups
     if groups < 1 or channels % groups:
@@ -137,7 +137,11 @@ def layer_norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     require_only_first(func, x, args, kwargs)
     call, first = Call(func, (x, *args), kwargs), x.dim() - len(shape)
     if call.name not in ("layer_norm", "rms_norm") or x._layout.axes[0] >= first:
-        raise unsupported(func, "when the last axes, on which it acts, include the batch or the ragged axis")
+        raise unsupported(
+            func,
+            "when the last axes, on which it acts, include the batch or the ragged axis",
+            last_axes_advice(x, len(shape)),
+        )
     weight, bias, eps = call["weight"], call["bias"], call["eps"]
     for sizes in (shape, *(operand.shape for operand in (weight, bias) if operand is not None)):
         if tuple(sizes) != x.shape[first:]:

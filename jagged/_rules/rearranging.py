@@ -186,7 +186,7 @@ def pad_(func: Any, x: JaggedTensor, pad: Sequence[int], mode: str = "constant",
     pairs = [*[(0, 0)] * (x.dim() - len(pad) // 2), *zip(pad[-2::-2], pad[::-2], strict=True)]
     (batch, ragged), features = (pairs[axis] for axis in x._layout.axes), x._layout.features(pairs)
     if any(batch):
-        raise unsupported(func, "along the batch axis")
+        raise unsupported(func, "along the batch axis", "Add rows with torch.cat, or drop them with a slice.")
     if mode in _EDGE_OPERATORS:
         x = widened(f"{_EDGE_OPERATORS[mode]}{len(pad) // 2}d", x)
     if not any(ragged) or any(map(any, features)):

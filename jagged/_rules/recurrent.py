@@ -74,7 +74,7 @@ def in_place_order(parts: Sequence[torch.Tensor], places: torch.Tensor, dim: int
 def recurrent(func: Any, x: JaggedTensor, hx: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
     """The output is jagged, and the final states are dense."""
     if isinstance(args[0] if args else None, torch.Tensor) or "batch_sizes" in kwargs:
-        raise unsupported(func, "inside a PackedSequence")
+        raise unsupported(func, "inside a PackedSequence", "Pass the JaggedTensor itself, or x.to_packed().")
     network, batch_first = _network(func, *args, **kwargs)
     host, states = _host_offsets(func, x, batch_first), list(hx) if isinstance(hx, (list, tuple)) else [hx]
     _require_fit(func, network, x, states)

@@ -2,11 +2,12 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from jagged import _torch
+from jagged import _advice, _torch
 from jagged._bridge import unwrap
 from jagged._layout import STANDARD_AXES, Layout
 from jagged._ops import padding
@@ -34,7 +35,11 @@ def reduce(dim: DimArgument, func: Any, x: JaggedTensor, /, *args: Any, **kwargs
         dims = None
     if dims is None:
         if name in ("argmax", "argmin") and layout.axes != STANDARD_AXES:
-            raise unsupported(func, "without `dim` after a transpose, since it counts along the values")
+            raise unsupported(
+                func,
+                "without `dim` after a transpose, since it counts along the values",
+                "Give `dim`, or undo the transpose.",
+            )
         result = func(*operands, **kwargs)
     elif batch in dims and ragged in dims:
         result = dim.call(func, operands, kwargs, [layout.values_dim(axis) for axis in dims if axis != batch])
@@ -86,9 +91,15 @@ implements("kthvalue", derivative=_SOUND)(functools.partial(reduce, DimArgument(
 implements("linalg_vector_norm", derivative=_SOUND)(functools.partial(reduce, _SECOND))
 
 
+def compares_two(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether `max` or `min` has a second operand. Beside `keepdim`, torch takes a 0-d tensor for the axis."""
+    names_axis = len(args) > 1 or "keepdim" in kwargs or func in (torch.ops.aten.max.dim, torch.ops.aten.min.dim)
+    return "other" in kwargs or (bool(args) and isinstance(args[0], torch.Tensor) and not names_axis)
+
+
 @implements("max", "min", derivative=_SOUND)
 def extreme(func: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    if "other" in kwargs or (args and isinstance(args[0], torch.Tensor)):
+    if compares_two(func, args, kwargs):
         return pointwise(func, x, *args, **kwargs)
     return reduce(_FIRST, func, x, *args, **kwargs)  # type: ignore[arg-type]
 
@@ -104,7 +115,8 @@ def norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
             return _extreme_sum(
                 x, order, dims, *args[2:], **{k: v for k, v in kwargs.items() if k not in ("ord", "dim")}
             )
-        raise unsupported(func, f"as a matrix norm {axis_name(x._layout, dims)}")
+        advice = _advice.PADDED if dims is None or x._layout.axes[0] in dims else _advice.EACH_ROW
+        raise unsupported(func, f"as a matrix norm {axis_name(x._layout, dims)}", advice)
     return reduce(_SECOND, func, x, *args, **kwargs)
 
 

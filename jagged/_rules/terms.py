@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jagged import _pairs_values
+from jagged import _advice, _pairs_values
 from jagged._bridge import unwrap, wrap
 from jagged._layout import Layout, larger
 from jagged._ops import padding
@@ -105,7 +105,9 @@ class Axes:
 
     def _note_rows(self, batch: str, label: str, layout: Layout, total: int) -> None:
         if self.batch not in ("", batch):
-            raise unsupported(self.func, f"when the operands' batch axes do not line up, as in {self.shapes()}")
+            raise unsupported(
+                self.func, f"when the operands' batch axes do not line up, as in {self.shapes()}", _advice.PADDED
+            )
         self.batch = batch
         if (rows := self.sizes.setdefault(batch, layout.rows)) != layout.rows:
             raise ValueError(f"{self.name}: the left has {rows} rows and the right {layout.rows}; both need the same")
@@ -127,6 +129,7 @@ class Axes:
                 self.func,
                 f"when a feature axis of one operand meets the {'ragged' if is_ragged else 'batch'} axis of another, "
                 f"as in {self.shapes()}",
+                _advice.EACH_ROW if is_ragged else _advice.PADDED,
             )
         if known == 1 and not (is_exact or is_ragged or label == self.batch):
             self.sizes[label] = size
@@ -197,7 +200,11 @@ class Axes:
         return Term(values, structure, features)
 
     def too_ragged(self) -> NotImplementedError:
-        return unsupported(self.func, f"when a product needs three ragged axes, as that of {self.shapes()} does")
+        return unsupported(
+            self.func,
+            f"when a product needs three ragged axes, as that of {self.shapes()} does",
+            "Zeros add nothing to a product, so pass x.to_dense(); or multiply each row of x.unbind().",
+        )
 
     def spread(self, term: Term, structure: str) -> Term:
         """`term` with an entry for each value of `structure`, which includes its own labels."""
