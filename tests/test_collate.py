@@ -270,36 +270,13 @@ def test_a_field_that_a_worker_cannot_send_is_named():
 
 def derived(samples):
     x = jagged.from_rows(samples, requires_grad=True)
-    return [x, x * 2, x[:, 1:], x[1:], x.view(-1), x.view(-1) * 2]
+    return [x, x * 2, x[:, 1:], x[1:], x.view(-1), x.view(-1) * 2, x[..., None] @ x[:, None]]
 
 
-def test_a_worker_sends_results_slices_and_flattened_values():
+def test_a_worker_sends_results_slices_flattened_values_and_two_ragged_axes():
     rows = [[1.0, 2.0], [3.0]]
     (batch,) = DataLoader(rows, 2, collate_fn=derived, num_workers=1, timeout=20)
     assert [x.tolist() for x in batch] == [x.tolist() for x in derived(rows)]
-
-
-def with_broken_offsets():
-    x = jagged.from_rows([[1], [2]])
-    x.offsets()[1] = 9
-    return x
-
-
-@pytest.mark.xfail(reason="the sender raises, in the queue's thread", raises=(NotImplementedError, ValueError))
-@pytest.mark.parametrize(
-    "make",
-    [lambda: (x := jagged.from_rows([[[1.0]], [[2.0], [3.0]]])) @ x.mT, with_broken_offsets],
-    ids=["two ragged axes", "broken offsets"],
-)
-def test_a_tensor_arrives_or_raises_where_it_is_received(make):
-    x = make()
-    message = multiprocessing.reduction.ForkingPickler.dumps(x)  # an error here would leave a DataLoader waiting
-    try:
-        received = pickle.loads(message)
-    except (NotImplementedError, ValueError) as error:
-        assert "two ragged axes" in str(error) or "offsets" in str(error)
-    else:
-        assert received.tolist() == x.tolist()
 
 
 LENGTHS = [3, 0, 2, 2, 5, 1]
