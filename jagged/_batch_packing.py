@@ -30,7 +30,7 @@ class Batches(NamedTuple):
 def cut_in_order(lengths: torch.Tensor, limits: Limits) -> Batches:
     """Each batch ends when the next sample would not fit."""
     runs, cuts = _Runs(lengths, limits), array.array("q", [0])
-    while cuts[-1] < len(lengths):
+    while cuts[-1] < runs.count:
         cuts.append(runs.latest_stop(cuts[-1]))
     return Batches(torch.arange(len(lengths), device="cpu"), _as_tensor(cuts))
 

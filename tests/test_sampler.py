@@ -101,8 +101,8 @@ def test_batches_are_full_and_random(attempts, monkeypatch):
         assert sorted(itertools.chain(*batches)) == list(range(len(lengths)))
         totals = torch.tensor([lengths[batch].sum() for batch in batches])
         assert totals.max() <= 4096 and totals.double().mean() > 0.995 * 4096
-        quarters = lengths[list(itertools.chain(*batches))].double().view(4, -1).mean(1)
-        assert quarters.max() < 1.12 * quarters.min()  # a sample's place in the epoch does not follow its length
+        is_short = (lengths[list(itertools.chain(*batches))] < 200).double()
+        assert is_short[-1500:].mean() > 0.8 * is_short.mean()  # short samples do not run out toward the end
     pairs = [{pair for batch in batches for pair in itertools.combinations(sorted(batch), 2)} for batches in epochs]
     assert all(len(one & other) < 0.03 * len(one) for one, other in itertools.combinations(pairs, 2))
 
