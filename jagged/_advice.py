@@ -58,6 +58,15 @@ def refusal(name: str, case: str = "", advice: str | None = None, *, on_pairs: b
     return error
 
 
+def func_transform_refusal() -> NotImplementedError:
+    """A transform wraps tensors in its own, which neither a wrapper subclass nor a kernel can see through."""
+    return NotImplementedError(
+        "a JaggedTensor, or a kernel of jagged, cannot be used inside a torch.func transform such as grad, vmap, jvp "
+        "or functionalize; use torch.autograd.grad, or apply the transformed function to dense rows, as in "
+        "jagged.map_rows(torch.func.vmap(torch.func.grad(f)), x)"
+    )
+
+
 def advice_of(error: Exception) -> str | None:
     """None unless `refusal` made it."""
     return vars(error).get("advice")

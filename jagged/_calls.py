@@ -10,14 +10,14 @@ from jagged._routing import Builtin
 from jagged._wrapper import Wrapper
 
 _FIRST_OPERANDS = ("condition", "input", "self", "tensors", "A", "x")
-NO_FUNCTIONAL_GRAD = "torch.func cannot differentiate through a JaggedTensor; use torch.autograd.grad"
+_SELECT = torch.ops.aten.select.int
 UNSOUND_GRADIENTS = "with gradients inside another operator, or while __torch_function__ is off"
 
 
 def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: bool) -> Any:
     """Run an ATen operator below autograd. `recording` says whether autograd is on above."""
     if _torch.in_functional_grad():  # it hides the subclass from the front, and differentiates as if padded
-        raise NotImplementedError(NO_FUNCTIONAL_GRAD)
+        raise _advice.func_transform_refusal()
     entry = _routing.dispatch_rule_for[func]
     if entry is None:
         # Inference mode skips the autograd layer, where composite operators normally come apart.
@@ -26,6 +26,9 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: 
             raise _routing.unsupported(func)
         return result
     result = run_rule(entry.rule, func, args, kwargs) if kwargs else entry.rule(func, *args)
+    # For an operator with no batching rule vmap takes the rows one by one, which autograd then fails to make views.
+    if func is _SELECT and type(result) is torch.Tensor and _torch.in_vmap():
+        raise _advice.func_transform_refusal()
     if recording and entry.derivative is not Builtin.ABSENT and not _is_plain_view(func, entry, args, result):
         tracked = [operand for operand in tensors_in((*args, *kwargs.values())) if operand.requires_grad]
         if tracked:
@@ -50,13 +53,16 @@ def pass_through(
 ) -> Any:
     """Leave a call to dispatch. If a piece of it is unsupported, the error names what the user called."""
     try:
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
     except NotImplementedError as error:
         advice = _advice.advice_of(error)
         if advice is None or str(error).startswith(f"{_routing.name_of(func)} "):
             raise
         # Other advice for a piece, such as a reshape, says nothing about the whole.
         raise refusal(func, "along the batch axis" if advice is _advice.ACROSS_ROWS else "") from error
+    if _torch.in_func_transform() and isinstance(result, Wrapper):  # which dispatch could not tell
+        raise _advice.func_transform_refusal()
+    return result
 
 
 def run_rule(rule: _routing.Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

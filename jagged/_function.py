@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jagged import _compiler
+from jagged import _advice, _compiler, _torch
 
 
 class Function(torch.autograd.Function):
@@ -20,6 +20,12 @@ class Function(torch.autograd.Function):
         for name, adapt in (("forward", _declining_zeros), ("backward", _unless_absent)):
             if name in vars(cls):
                 setattr(cls, name, staticmethod(adapt(getattr(cls, name))))
+
+    @classmethod
+    def apply(cls, *arguments: Any) -> Any:
+        if _torch.in_func_transform():  # torch's own error would ask the user for a `setup_context`
+            raise _advice.func_transform_refusal()
+        return super().apply(*arguments)
 
 
 def _declining_zeros(forward: Callable[..., Any]) -> Callable[..., Any]:

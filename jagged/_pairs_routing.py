@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from jagged import _calls, _routing, _torch
+from jagged import _advice, _calls, _routing, _torch
 from jagged._pairs_layout import PairLayout, needs_one_axis
 from jagged._routing import Builtin, DispatchRule, Rule, name_of
 
@@ -53,7 +53,7 @@ def front(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: bool) -> Any:
     """Run an ATen operator below autograd. `recording` says whether autograd is on above."""
     if _torch.in_functional_grad():
-        raise NotImplementedError(_calls.NO_FUNCTIONAL_GRAD)
+        raise _advice.func_transform_refusal()
     entry = dispatch_rule_for[func]
     if entry is None:
         may_decompose = _routing.dispatch_rule_for[func] is None

@@ -9,12 +9,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._functorch import eager_transforms, vmap
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.attention.bias import CausalBias
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from jagged._advice import func_transform_refusal
 
 __all__ = ["OpOverload", "OpOverloadPacket", "tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
 
@@ -32,6 +35,7 @@ safe_softmax = torch.ops.aten._safe_softmax  # gives 0 where every score is -inf
 attend_with_causal_bias = CausalBias._dispatch
 native_attention = torch._native_multi_head_attention
 share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+in_func_transform = torch._C._are_functorch_transforms_active  # always false below dispatch
 set_grad_mode = torch._C._set_grad_enabled
 
 
@@ -84,6 +88,8 @@ def refuses_edits(tensor: torch.Tensor) -> bool:
 
 def view_without_dispatch(wrapper: torch.Tensor, method: Callable[..., torch.Tensor] | None = None, *args: Any) -> Any:
     """A view of a wrapper, with its class but none of its attributes, made in C++ from its sizes and strides alone."""
+    if in_func_transform():
+        raise func_transform_refusal()
     replays = torch._C._is_view_replay_enabled()
     torch._C._set_view_replay_enabled(True)  # or an edit would make torch repeat the last step with `as_strided`
     try:
@@ -146,8 +152,17 @@ def _filled(twin: torch.Tensor, wrapper: torch.Tensor) -> Any:
 
 
 def in_functional_grad() -> bool:
-    """Whether `torch.func.grad` or its kin is running. Below dispatch, their only trace is this message."""
-    return "torch.func" in (torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() or "")
+    """Whether `torch.func.grad`, `jvp` or their kin are running, by the only traces that they leave below dispatch."""
+    message = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message()
+    return eager_transforms.JVP_NESTING > 0 or "torch.func" in (message or "")
+
+
+def in_vmap() -> bool:
+    """Below dispatch only Python's stack shows it, so this is slow."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not vmap._flat_vmap.__code__:
+        frame = frame.f_back
+    return frame is not None
 
 
 def in_forward_ad() -> bool:
@@ -166,7 +181,14 @@ def is_accumulating() -> bool:
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python preamble, which serves only `torch.func` and costs microseconds."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+    def run(*arguments: Any) -> Any:
+        if in_func_transform():  # or torch fails an internal assert
+            raise func_transform_refusal()
+        return apply(*arguments)
+
+    return run
 
 
 def below_autograd(function: Callable[..., Any], *args: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 import jagged_kernels
-from jagged import _compiler, _graph_inputs, _torch
+from jagged import _advice, _compiler, _graph_inputs, _torch
 from jagged._layout import Layout
 
 W = TypeVar("W", bound="Wrapper")
@@ -30,6 +30,8 @@ class Wrapper(torch.Tensor):
     def _around(
         cls: type[W], values: torch.Tensor, layout: Layout, shape: Sequence[int], strides: Sequence[int] | None
     ) -> W:
+        if _torch.in_func_transform():
+            raise _advice.func_transform_refusal()
         try:
             wrapper = _torch.make_wrapper(cls, shape, strides, None, None, values.dtype, torch.strided, values.device)
         except (RuntimeError, TypeError) as error:

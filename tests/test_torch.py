@@ -50,6 +50,18 @@ def test_states_of_autograd():
     assert seen == [(1, 0, 0, 0), (1, 1, 0, 0), (0, 0, 1, 0), (0, 0, 0, 1)]
 
 
+def test_func_transforms_are_seen():
+    seen = []
+
+    def note(x):
+        seen.append((_torch.in_func_transform(), _torch.in_functional_grad(), _torch.in_vmap()))
+        return x * 2
+
+    x = torch.ones(1)
+    note(x), torch.vmap(note)(x), torch.func.jvp(note, (x,), (x,)), torch.func.functionalize(note)(x)
+    assert seen == [(0, 0, 0), (1, 0, 1), (1, 1, 0), (1, 0, 0)]
+
+
 def test_tracers_and_modes_are_seen():
     assert not _torch.active_dispatch_modes() and not _torch.is_traced(torch.nn.Parameter(torch.ones(1)))
     with FlopCounterMode(display=False):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jagged import _backend, _compiler, _offsets, _torch
+from jagged import _advice, _backend, _compiler, _offsets, _torch
 from jagged_kernels.operands import Ragged
 
 _library = torch.library.Library("jagged", "DEF")
@@ -50,6 +50,8 @@ def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[...,
 
         @functools.wraps(run)
         def call(*arguments: Any) -> Any:
+            if _torch.in_func_transform():
+                raise _advice.func_transform_refusal()
             for place in operands:
                 if _is_unusual(arguments[place]):
                     return op(*arguments)
