@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from jagged import _graph_inputs, _torch
+from jagged import _advice, _graph_inputs, _torch
 from jagged._bridge import any_recorded, cross, gradient_values
 from jagged._function import Function
 from jagged._tensor import JaggedTensor
@@ -13,6 +13,8 @@ from jagged._tensor import JaggedTensor
 
 def mutate(x: JaggedTensor, edit: Callable[[torch.Tensor], object], operands: Sequence[Any] = ()) -> JaggedTensor:
     """Run `edit` in place on the values, and move `x`'s history and version along as torch would."""
+    if _torch.in_func_transform():
+        raise _advice.func_transform_refusal()
     return mutate_values(x, edit, operands) if x._origin is None else x._origin.edit(x, edit, operands)
 
 

@@ -69,8 +69,10 @@ def _integer_parameters(func: Any, name: str) -> dict[int | str, bool]:
         positional = [kind for _, kind, is_positional in parameters if is_positional]
         if len(positional) == 2 and positional[1].startswith("List["):  # a method also takes its sizes one by one
             positional += positional[1:] * _MOST_AXES
-        for key, kind in (*enumerate(positional), *((key, kind) for key, kind, _ in parameters)):
-            types.setdefault(key, []).append(kind)
+        for place, kind in enumerate(positional):
+            types.setdefault(place, []).append(kind)
+        for keyword, kind, _ in parameters:
+            types.setdefault(keyword, []).append(kind)
     if inspect.isfunction(func) and not inspect.getfullargspec(func).varargs:  # its parameters may differ from ATen's
         by_schema, types = types, {}
         for place, (key, parameter) in enumerate(inspect.signature(func).parameters.items()):

@@ -50,7 +50,7 @@ def map_rows(
     function = _BoundFunction(fn, args, kwargs, per_row)
     groups = RowGroups("map_rows", [x for x in function.operands if isinstance(x, JaggedTensor)])
     with _copies_counting_edits():
-        batches = list(zip(*map(groups.split, function.operands), strict=True))
+        batches: list[Batch] = list(zip(*map(groups.split, function.operands), strict=True))
     results = [_run_group(function, batch, groups.first_row(group)) for group, batch in enumerate(batches)]
     if batches:
         _require_one_form(results, groups)

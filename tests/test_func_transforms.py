@@ -63,7 +63,7 @@ def test_as_the_argument_of_vmap_or_functionalize_it_is_right_or_refused():
     torch.testing.assert_close(func.vmap(torch.mean)(x), torch.stack([row.mean() for row in x.unbind()]))
     torch.testing.assert_close(func.functionalize(torch.mean)(x), x.values().mean())
     with pytest.raises(NotImplementedError, match=REFUSAL):
-        func.vmap(lambda row: row.cummax(0))(x)
+        func.vmap(lambda row: row.quantile(0.5, 0))(x)
 
 
 def test_the_advice_gives_the_gradient_of_each_row():
