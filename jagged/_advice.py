@@ -1,5 +1,7 @@
 """What a refusal advises. Each route must give the right result for the calls that name it: `tests/test_advice.py`."""
 
+REFUSED = "is not supported on a JaggedTensor"
+
 EACH_ROW = (
     "If it treats the entries of a batch independently, call it in jagged.map_rows(fn, x), which gives what fn gives "
     "on each row alone."
@@ -51,11 +53,8 @@ _BY_ROW_NUMBER = {
 
 def refusal(name: str, case: str = "", advice: str | None = None, *, on_pairs: bool = False) -> NotImplementedError:
     """The error for an unsupported call. Without `advice`, that follows from the operator and the axes it names."""
-    subject = "a JaggedTensor with two ragged axes" if on_pairs else "a JaggedTensor"
-    advice = advice or _advice_for(name, case, on_pairs)
-    error = NotImplementedError(f"{name} is not supported on {subject}{case and ' '}{case}. {advice}")
-    vars(error)["advice"] = advice
-    return error
+    what = " ".join(filter(None, [name, REFUSED, "with two ragged axes" * on_pairs, case]))
+    return NotImplementedError(f"{what}. {advice or _advice_for(name, case, on_pairs)}")
 
 
 def func_transform_refusal() -> NotImplementedError:
@@ -65,11 +64,6 @@ def func_transform_refusal() -> NotImplementedError:
         "or functionalize; use torch.autograd.grad, or apply the transformed function to dense rows, as in "
         "jagged.map_rows(torch.func.vmap(torch.func.grad(f)), x)"
     )
-
-
-def advice_of(error: Exception) -> str | None:
-    """None unless `refusal` made it."""
-    return vars(error).get("advice")
 
 
 def _advice_for(name: str, case: str, on_pairs: bool) -> str:

@@ -55,11 +55,11 @@ def pass_through(
     try:
         result = func(*args, **kwargs)
     except NotImplementedError as error:
-        advice = _advice.advice_of(error)
-        if advice is None or str(error).startswith(f"{_routing.name_of(func)} "):
+        message = str(error)
+        if _advice.REFUSED not in message or message.startswith(f"{_routing.name_of(func)} "):
             raise
         # Other advice for a piece, such as a reshape, says nothing about the whole.
-        raise refusal(func, "along the batch axis" if advice is _advice.ACROSS_ROWS else "") from error
+        raise refusal(func, "along the batch axis" if message.endswith(_advice.ACROSS_ROWS) else "") from error
     if _torch.in_func_transform() and isinstance(result, Wrapper):  # which dispatch could not tell
         raise _advice.func_transform_refusal()
     return result

@@ -24,7 +24,7 @@ EXCUSED = {
 
 # These give no tensor, only raise, or are autograd's own calls.
 IN_TEST_PAIRS = """
-    tolist equal allclose detach_ __deepcopy__ __reduce_ex__ new_empty new_zeros new_ones new_full
+    tolist equal allclose detach_ __deepcopy__ new_empty new_zeros new_ones new_full
     _local_scalar_dense _is_any_true _is_all_true
 """
 

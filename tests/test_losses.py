@@ -112,7 +112,7 @@ def test_a_long_row_of_half_precision_scores():
         ("F.triplet_margin_loss(x, x, x, margin=0)", ValueError, "margin must be positive"),
         ("F.triplet_margin_loss(x, x, x, reduction='max')", ValueError, "reduction must be"),
         ("F.kl_div(*[x.transpose(0, 1)] * 2, reduction='batchmean')", NotImplementedError, "^kl_div .*batchmean"),
-        ("F.multilabel_margin_loss(x[..., 0], ids)", NotImplementedError, "^multilabel_margin_loss .*to_dense"),
+        ("F.multilabel_margin_loss(x[..., 0], ids)", NotImplementedError, "^multilabel_margin_loss .*map_rows"),
         ("F.ctc_loss(x.transpose(0, 1), tensor([[1]] * 4), LENGTHS, [1] * 4)", NotImplementedError, "^ctc_loss"),
     ],
 )
