@@ -7,7 +7,7 @@ import torch
 
 from jagged_kernels.operands import inverse_key
 from jagged_kernels.twins.inverse import inverse_offsets_fwd
-from jagged_kernels.twins.monoids import HALVES
+from jagged_kernels.twins.precision import widest_float
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Measured on one x86 core: where a shorter way begins to repay the calls that prepare it.
@@ -131,11 +131,11 @@ def token_positions(offsets: torch.Tensor, total: int, memo: Any) -> tuple[torch
 
 def widest(terms: torch.Tensor) -> torch.Tensor:
     """Terms add one after another, so rounding errors grow with the count: hence double precision where it exists."""
-    if terms.is_mps or not (terms.is_floating_point() or terms.is_complex()):
-        return terms.float() if terms.dtype in HALVES else terms
+    if not (terms.is_floating_point() or terms.is_complex()):
+        return terms
     if terms.dtype is torch.float16:  # twice as fast on a CPU in two steps
         terms = terms.float()
-    return terms.to(torch.promote_types(terms.dtype, torch.float64))
+    return terms.to(torch.promote_types(terms.dtype, widest_float(terms.device)))
 
 
 def add_at(sums: torch.Tensor, index: torch.Tensor, terms: torch.Tensor) -> torch.Tensor:

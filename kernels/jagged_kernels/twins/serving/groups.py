@@ -37,7 +37,7 @@ def batches(scores: torch.Tensor, axis: Ragged | None) -> Iterator[Batch]:
         return
     offsets = host_offsets(axis)
     lengths = offsets.diff()
-    classes = lengths.double().frexp().exponent
+    classes = lengths.float().frexp().exponent
     for size in classes[lengths > 0].unique():
         rows = (classes == size).nonzero()[:, 0]
         column = torch.arange(int(lengths[rows].max()), device=scores.device)
