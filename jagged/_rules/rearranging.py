@@ -31,6 +31,7 @@ from jagged._rules.structure import (
     require_readable,
 )
 from jagged._tensor import JaggedTensor
+from jagged_kernels.twins.precision import widest_float
 from jagged_kernels.twins.tokens import per_token
 
 # From the positions of a result, and the length that the axis had, to the positions that they read.
@@ -152,7 +153,7 @@ def repeat_interleave(func: Any, x: JaggedTensor, repeats: Any, dim: int, *, out
         raise ValueError(f"{op}: {x._layout.rows} rows need one count or one each, not {list(repeats.shape)}")
     if (repeats < 0).any():
         raise ValueError(f"{op}: repeats must not be negative, but one is {int(repeats.min())}")
-    counts = repeats.double()  # torch's own sum would wrap, and it would then write past its result
+    counts = repeats.to(widest_float(repeats.device))  # torch's own sum would wrap, and it would write past its result
     if along_batch:
         lengths = lengths_to_measure(op, x) if counts.is_cpu else offsets.diff().to(counts.device)
         require_memory_for(int((counts * lengths).sum()), x._values)

@@ -13,6 +13,7 @@ from jagged._ops.library import wide_dtype
 from jagged._ops.reduce import locate_extreme, locate_rank, reduce, sum_of_squares
 from jagged._ops.rows import Rows
 from jagged._rules.dtypes import convert, require_real
+from jagged_kernels.twins.precision import widest_float
 
 
 class Reduction(NamedTuple):
@@ -172,6 +173,10 @@ def _quantile(call: Reduction, q: Any, keepdim: bool = False, *, interpolation: 
         _torch.assert_on_device((q >= 0) & (q <= 1), f"{call.name}: q must lie in [0, 1]")
     elif not 0 <= q <= 1:
         raise ValueError(f"{call.name}: q must lie in [0, 1], but it is {float(q)}")
+    if widest_float(call.values.device) is not torch.float64 and call.rows.max_len > 1 << 24:
+        raise NotImplementedError(
+            f"{call.name}: ranks past 2^24 need float64, which {call.values.device} lacks; call it on x.cpu()"
+        )
     values, dtype = convert("quantile", call.values, None, None)
     call = call._replace(values=values.to(dtype))
     last, is_nan = _last_rank(call)
