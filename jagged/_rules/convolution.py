@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 
+from jagged._arguments import require_memory_for
 from jagged._bridge import unwrap, wrap
 from jagged._ops.convolution import Options, convolve
+from jagged._ops.taps import Taps, tap_product
 from jagged._routing import implements, name_of, unsupported
 from jagged._rules.dtypes import autocast, autocast_off, is_autocast
-from jagged._rules.line import Line, Window, one_integer, resized
+from jagged._rules.line import Line, Window, is_mostly_gaps, one_integer, resized, taps_between
 from jagged._signatures import Call
 from jagged._tensor import JaggedTensor
 
@@ -34,6 +36,27 @@ def _span(func: Any, weight: torch.Tensor, dilation: Option) -> tuple[int, int]:
     return dilation * (weight.size(2) - 1) + 1, dilation
 
 
+def _by_taps(
+    func: Any, x: JaggedTensor, weight: torch.Tensor, bias: Any, groups: int, taps: Taps, transposed: bool
+) -> torch.Tensor:
+    """The values of the result, with the checks that torch's dense operator makes on the line."""
+    values, weight, bias = autocast(unwrap(x), weight, bias)
+    channels = weight.size(1) * groups if transposed else weight.size(0)
+    if groups < 1 or weight.size(0) % groups:
+        raise ValueError(f"{name_of(func)}: {groups} groups do not divide the weight {list(weight.shape)}")
+    if bias is not None and bias.shape != (channels,):
+        raise ValueError(f"{name_of(func)}: the bias must be [{channels}], but it is {list(bias.shape)}")
+    for name, operand in (("weight", weight), ("bias", bias)):
+        if operand is not None and (operand.dtype, operand.device) != (values.dtype, values.device):
+            raise ValueError(
+                f"{name_of(func)}: the input is {values.dtype} on {values.device}, "
+                f"but the {name} is {operand.dtype} on {operand.device}"
+            )
+    windows, source = (values, None) if transposed else (None, values)
+    result = tap_product(windows, source, weight, groups, taps)
+    return result if bias is None else result + bias
+
+
 @implements("conv1d")
 def conv1d(
     func: Any,
@@ -54,7 +77,10 @@ def conv1d(
     else:
         width = 0 if padding == "valid" else one_integer(func, "padding", padding, 0)
         window = Window(span, stride, width, width)
-    line, (layout, total) = window.line(x), window.result(func, x)
+    layout, total = window.result(func, x)
+    if taps := window.taps(x, layout, total, dilation):
+        return wrap(_by_taps(func, x, weight, bias, groups, taps, transposed=False), layout)
+    line = window.line(x)
     laid, weight, bias = autocast(line.lay(unwrap(x), window.before, span), weight, bias)
     outputs = convolve(laid, weight, bias, Options(stride, dilation, groups))
     return wrap(line.pick(outputs, layout, total), layout)
@@ -85,7 +111,15 @@ def conv_transpose1d(
         layout, total = x._layout, x._values.size(0)
     else:
         layout, total = resized(func, x, lengths, x.max_len * step + growth)
-    line = Line(x, gap=(span + extra - 1) // step)
+    gap = (span + extra - 1) // step
+    # The last value of a row fills a whole stride of the line, which is a gap too if the kernel is shorter.
+    if is_mostly_gaps(x, total, gap, max(span, step), step):
+        if extra >= max(step, dilation):
+            raise ValueError(f"{name_of(func)}: output_padding must be below the stride or dilation, but it is {extra}")
+        require_memory_for(total, x._values)
+        taps = taps_between((layout, total), (x._layout, x._values.size(0)), weight.size(2), step, dilation, cut)
+        return wrap(_by_taps(func, x, weight, bias, groups, taps, transposed=True), layout)
+    line = Line(x, gap)
     laid, weight, bias = autocast(line.lay(unwrap(x), 0, 1), weight, bias)
     outputs = convolve(laid, weight, bias, Options(step, dilation, groups, True, extra))
     return wrap(line.pick(outputs, layout, total, step, cut), layout)

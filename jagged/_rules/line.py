@@ -3,20 +3,29 @@
 Each gap holds the padding of the rows beside it, and each row starts on a multiple of the stride. So the dense
 operator, called once on the line, computes every window of every row. It also computes a few windows that reach
 across a gap, which are left out of the result. The line is longer than the values by a constant for each row.
+Where that would make most of it gaps, the operator goes by `_ops/taps.py` instead.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from jagged import _torch
 from jagged._arguments import require_memory_for
 from jagged._layout import Layout, larger
 from jagged._ops.runs import Runs, copy_runs
+from jagged._ops.taps import Taps
 from jagged._routing import name_of
 from jagged._rules.structure import derived_layout, lengths_to_measure, measured_layout
 from jagged._tensor import JaggedTensor
+
+_SMALL_GAP = 8  # so usual layers put no guard on a compiled graph
+_LARGE_GAP = 128  # decides alone where a graph cannot know the total
+_SMALL_LINE = 1 << 20  # elements, which one dense call handles sooner than a few calls for each tap
+_MOST_GROWTH = 3  # how much longer than the values or the result the line may be
 
 
 def one_integer(func: Any, name: str, given: Any, least: int) -> int:
@@ -36,6 +45,26 @@ def resized(
         return measured_layout(x, lengths, larger(bound, 0))
     total = int(lengths.sum())
     return derived_layout(x, change, total, larger(bound, 0)), total
+
+
+def is_mostly_gaps(x: JaggedTensor, results: int, gap: int, span: int, scale: int = 1) -> bool:
+    """Whether the line of `x`, with `scale` places for each, would be far longer than both the values and `results`."""
+    if max(gap * scale, span - 1) <= _SMALL_GAP:
+        return False
+    total, channels = x._values.size(0), math.prod(x._values.shape[1:])
+    places = (total + x._layout.rows * gap) * scale + span
+    decide = guard_or_true if gap * scale > _LARGE_GAP else guard_or_false
+    is_long = decide((places > _MOST_GROWTH * total) & (places * channels > _SMALL_LINE))
+    return is_long and decide(places > _MOST_GROWTH * results)
+
+
+def taps_between(
+    values: tuple[Layout, int], windows: tuple[Layout, int], size: int, stride: int, dilation: int, before: int
+) -> Taps:
+    """Each side is a layout with its total."""
+    (layout, total), (window_layout, window_total) = values, windows
+    bounds = layout.max_len, window_layout.max_len
+    return Taps(layout.offsets, window_layout.offsets, total, window_total, *bounds, size, stride, dilation, before)
 
 
 class Line:
@@ -81,9 +110,19 @@ class Window(NamedTuple):
     ceil_mode: bool = False  # also count a last window that overhangs, unless it starts in the padding
     skips_empty_rows: bool = False  # even if their padding would hold a window
 
+    def _gap(self) -> int:
+        return self.before + self.after + (self.stride - 1 if self.ceil_mode else 0)
+
     def line(self, x: JaggedTensor) -> Line:
-        overhang = self.stride - 1 if self.ceil_mode else 0
-        return Line(x, self.before + self.after + overhang, self.stride)
+        return Line(x, self._gap(), self.stride)
+
+    def taps(self, x: JaggedTensor, layout: Layout, total: int, dilation: int) -> Taps | None:
+        """The way to a result of this layout and total, unless the line suits it."""
+        if not is_mostly_gaps(x, total, self._gap() + self.stride - 1, self.span):
+            return None
+        require_memory_for(total, x._values)
+        size = (self.span - 1) // dilation + 1
+        return taps_between((x._layout, x._values.size(0)), (layout, total), size, self.stride, dilation, self.before)
 
     def number(self, length: Any) -> Any:
         """How many windows a row has, for a length or a tensor of them. Below 1 if it is too short."""

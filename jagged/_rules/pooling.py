@@ -14,6 +14,7 @@ from jagged._bridge import unwrap, wrap
 from jagged._layout import Layout, larger
 from jagged._ops.convolution import as_image, from_image
 from jagged._ops.library import wide_dtype
+from jagged._ops.taps import Taps, lowest_value, tap_argmax, tap_product
 from jagged._routing import Rule, implements, name_of, unsupported
 from jagged._rules.line import Window, one_integer
 from jagged._rules.structure import for_each_token, positions_in
@@ -76,13 +77,18 @@ def avg_pool1d(call: Call, x: JaggedTensor) -> JaggedTensor:
 
 def _average(call: Call, x: JaggedTensor, with_padding: bool) -> JaggedTensor:
     window, size, _ = _window(call)
-    line, (layout, total), values = window.line(x), window.result(call.func, x), _channels(x)
-    uniform = not window.ceil_mode and (with_padding or not window.before)
+    (layout, total), values = window.result(call.func, x), _channels(x)
+    taps = window.taps(x, layout, total, 1)
+    uniform = not (taps or window.ceil_mode) and (with_padding or not window.before)
     if not uniform and values.is_floating_point():  # sums may overflow half precision where means would not
         values = values.to(wide_dtype(values.dtype))
-    image = as_image(line.lay(values, window.before, size))
-    pooled = from_image(F.avg_pool2d(image, (1, size), (1, window.stride), divisor_override=None if uniform else 1))
-    pooled = line.pick(pooled, layout, total)
+    if taps:
+        pooled = tap_product(None, values, values.new_ones(()).expand(values.size(1), 1, size), values.size(1), taps)
+    else:
+        line = window.line(x)
+        image = as_image(line.lay(values, window.before, size))
+        pooled = F.avg_pool2d(image, (1, size), (1, window.stride), divisor_override=None if uniform else 1)
+        pooled = line.pick(from_image(pooled), layout, total)
     if not uniform:
         first, margin = _first_taps(window, layout, total), window.before if with_padding else 0
         ends = for_each_token(F.pad(x.lengths(), (0, 1)), layout.offsets, total) + margin
@@ -99,8 +105,10 @@ def max_pool1d(call: Call, x: JaggedTensor) -> Any:
 
 def _maximum(call: Call, x: JaggedTensor, with_indices: bool = False) -> tuple[JaggedTensor, JaggedTensor | None]:
     window, size, dilation = _window(call)
-    line, (layout, total) = window.line(x), window.result(call.func, x)
-    lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+    layout, total = window.result(call.func, x)
+    if taps := window.taps(x, layout, total, dilation):
+        return _maximum_by_taps(x, layout, taps, with_indices)
+    line, lowest = window.line(x), lowest_value(x.dtype)
     laid = line.lay(_channels(x), window.before, window.span)
     if window.before or window.ceil_mode:  # otherwise no window that counts sees a gap
         real = line.lay(laid.new_ones((line.total, 1), dtype=torch.bool), window.before, window.span)
@@ -117,6 +125,21 @@ def _maximum(call: Call, x: JaggedTensor, with_indices: bool = False) -> tuple[J
     winners = first_real.where(maxima == lowest, line.pick(from_image(found[1]), layout, total))
     indices = _like(winners - origins[:, None], x, layout) if with_indices else None
     return _like(laid.gather(0, winners) if laid.requires_grad else maxima, x, layout), indices
+
+
+def _maximum_by_taps(
+    x: JaggedTensor, layout: Layout, taps: Taps, with_indices: bool
+) -> tuple[JaggedTensor, JaggedTensor | None]:
+    values = _channels(x)
+    winners = tap_argmax(values.detach(), *taps)
+    padded = torch.cat([values, values.new_full((1, values.size(1)), lowest_value(x.dtype))])
+    maxima = _like(padded.gather(0, winners), x, layout)
+    if not with_indices:
+        return maxima, None
+    # A dilated window can step over its whole row. Torch then gives its first tap that is not before the row.
+    first, start, _ = (part[:, None] for part in taps.windows())
+    indices = (winners - start).where(winners < taps.total, first.where(first >= 0, first % taps.dilation))
+    return maxima, _like(indices, x, layout)
 
 
 @pools("lp_pool1d")

@@ -1,0 +1,156 @@
+"""Sliding windows one tap of the kernel at a time, for calls whose padding, dilation or stride dwarfs the rows.
+
+Each step gathers one value for every window. No padding is ever stored, so memory follows the values and the windows,
+and time the windows times the taps. Nothing reads the device, and every sum has a fixed order.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from jagged._function import Function
+from jagged._ops.indices import inverse_offsets
+from jagged._ops.library import on_saved_backend, registered, save, wide_dtype
+from jagged_kernels.twins.attention import without_autocast
+
+_TAPS = (
+    "Tensor offsets, Tensor window_offsets, SymInt total, SymInt window_total, SymInt max_len, SymInt max_windows, "
+    "SymInt size, int stride, int dilation, int before"
+)
+
+
+class Taps(NamedTuple):
+    """Tap t of a row's window w is at position `w * stride + t * dilation - before` of that row, for t below `size`."""
+
+    offsets: torch.Tensor
+    window_offsets: torch.Tensor
+    total: int
+    window_total: int
+    max_len: int
+    max_windows: int
+    size: int
+    stride: int
+    dilation: int
+    before: int
+
+    def windows(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """For each window: the position of its tap 0, and its row's first token and length."""
+        row = inverse_offsets(self.window_offsets, self.window_total)
+        # One more row, of no positive length, takes the windows that unchecked offsets leave over.
+        bounds = F.pad(self.offsets.long().clamp(0, self.total), (0, 1))
+        number = torch.arange(self.window_total, device=row.device) - self.window_offsets.index_select(0, row)
+        return number * self.stride - self.before, bounds.index_select(0, row), bounds.diff().index_select(0, row)
+
+    def tokens(self) -> Iterator[tuple[int, torch.Tensor]]:
+        """Each tap that can reach a value, with its token for every window, which is `total` in the padding."""
+        first, start, length = self.windows()
+        low = -(((self.max_windows - 1) * self.stride - self.before) // self.dilation)
+        high = (self.max_len - 1 + self.before) // self.dilation + 1
+        for tap in range(max(low, 0), min(high, self.size)):
+            position = first + tap * self.dilation
+            yield tap, (start + position).masked_fill_((position < 0) | (position >= length), self.total)
+
+
+def _accumulator(dtype: torch.dtype) -> torch.dtype:
+    return wide_dtype(dtype) if dtype.is_floating_point else dtype
+
+
+def _convolve(values: torch.Tensor, weight: torch.Tensor, groups: int, taps: Taps) -> torch.Tensor:
+    values, weight = F.pad(values, (0, 0, 0, 1)).unflatten(1, (groups, -1)), weight.unflatten(0, (groups, -1))
+    sums = values.new_zeros((taps.window_total, *weight.shape[:2]), dtype=_accumulator(values.dtype))
+    for tap, tokens in taps.tokens():
+        sums += torch.einsum("ngi,goi->ngo", values.index_select(0, tokens), weight[..., tap])
+    return sums.flatten(1).to(values.dtype)
+
+
+def _transpose(windows: torch.Tensor, weight: torch.Tensor, groups: int, taps: Taps) -> torch.Tensor:
+    """Within one tap no two windows meet at a value, so the order in which a GPU adds cannot matter."""
+    windows, weight = windows.unflatten(1, (groups, -1)), weight.unflatten(0, (groups, -1))
+    sums = windows.new_zeros((taps.total + 1, groups * weight.size(2)), dtype=_accumulator(windows.dtype))
+    for tap, tokens in taps.tokens():
+        sums.index_add_(0, tokens, torch.einsum("ngo,goi->ngi", windows, weight[..., tap]).flatten(1).to(sums.dtype))
+    return sums[:-1].to(windows.dtype, copy=True)
+
+
+def _correlate(windows: torch.Tensor, values: torch.Tensor, groups: int, taps: Taps) -> torch.Tensor:
+    windows, values = windows.unflatten(1, (groups, -1)), F.pad(values, (0, 0, 0, 1)).unflatten(1, (groups, -1))
+    weight = values.new_zeros((groups, windows.size(2), values.size(2), taps.size))
+    for tap, tokens in taps.tokens():
+        weight[..., tap] = torch.einsum("ngo,ngi->goi", windows, values.index_select(0, tokens))
+    return weight.flatten(0, 1)
+
+
+def _fake_product(windows: Any, values: Any, weight: Any, groups: int, *geometry: Any) -> torch.Tensor:
+    taps = Taps(*geometry)
+    if windows is None:
+        return values.new_empty((taps.window_total, weight.size(0)))
+    if values is None:
+        return windows.new_empty((taps.total, groups * weight.size(1)))
+    return values.new_empty((windows.size(1), values.size(1) // groups, taps.size))
+
+
+@registered(
+    f"tap_product(Tensor? windows, Tensor? values, Tensor? weight, int groups, {_TAPS}) -> Tensor", _fake_product
+)
+def _tap_product(windows: Any, values: Any, weight: Any, groups: int, *geometry: Any) -> torch.Tensor:
+    taps = Taps(*geometry)
+    with without_autocast(taps.offsets.device):
+        if windows is None:
+            return _convolve(values, weight, groups, taps)
+        if values is None:
+            return _transpose(windows, weight, groups, taps)
+        return _correlate(windows, values, groups, taps)
+
+
+class _TapProduct(Function):
+    @staticmethod
+    def forward(ctx: Any, windows: Any, values: Any, weight: Any, groups: int, taps: Taps) -> torch.Tensor:
+        save(ctx, windows, values, weight, *taps[:2])
+        ctx.groups, ctx.numbers = groups, taps[2:]
+        return _tap_product(windows, values, weight, groups, *taps)
+
+    @staticmethod
+    @on_saved_backend
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        *given, offsets, window_offsets = ctx.saved_tensors
+        operands, taps = [grad if x is None else x.conj() for x in given], Taps(offsets, window_offsets, *ctx.numbers)
+        grads = [
+            _TapProduct.apply(*operands[:place], None, *operands[place + 1 :], ctx.groups, taps) if wanted else None
+            for place, wanted in enumerate(ctx.needs_input_grad[:3])
+        ]
+        return *grads, None, None
+
+
+def tap_product(
+    windows: torch.Tensor | None, values: torch.Tensor | None, weight: torch.Tensor | None, groups: int, taps: Taps
+) -> torch.Tensor:
+    """Whichever is None of `windows [window_total, O]`, `values [total, I]` and `weight [O, I / groups, size]`.
+
+    That is a convolution, its transpose, or its weight's gradient. Each one's gradients are the other two.
+    """
+    return _TapProduct.apply(windows, values, weight, groups, taps)
+
+
+def lowest_value(dtype: torch.dtype) -> float:
+    return -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
+
+
+@registered(
+    f"tap_argmax(Tensor values, {_TAPS}) -> Tensor",
+    lambda values, *geometry: values.new_empty((Taps(*geometry).window_total, values.size(1)), dtype=torch.int64),
+)
+def tap_argmax(values: torch.Tensor, *geometry: Any) -> torch.Tensor:
+    """The token of each window's maximum, or `total` if it has none. As in torch, the first wins, or the last NaN."""
+    taps, lowest = Taps(*geometry), lowest_value(values.dtype)
+    values = torch.cat([values, values.new_full((1, values.size(1)), lowest)])
+    maxima = values.new_full((taps.window_total, values.size(1)), lowest)
+    winners = torch.full_like(maxima, taps.total, dtype=torch.int64)
+    for _, tokens in taps.tokens():
+        found = values.index_select(0, tokens)
+        wins = (found > maxima) | found.isnan() | (winners == taps.total)
+        torch.where(wins, found, maxima, out=maxima)
+        torch.where(wins, tokens[:, None], winners, out=winners)
+    return winners
