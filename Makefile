@@ -11,7 +11,7 @@ PINS := $(foreach pin,$(TORCH) $(TRITON),'$(pin)')
 # The stamps are named after the pins, so that other pins install again.
 STAMP := $(VENV)/.installed-$(firstword $(shell echo $(PINS) | cksum))
 
-.PHONY: demo dev test memcheck lint bench
+.PHONY: demo dev test memcheck cross-compile lint bench
 # Two installs into one environment must not overlap.
 .NOTPARALLEL:
 
@@ -26,6 +26,10 @@ test: $(STAMP)-dev
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit.
 memcheck: $(STAMP)-dev
 	$(BIN)/python -m tests.memcheck $(ARGS)
+
+# Needs no GPU. Choose cards and samples with, say, ARGS="sm_89 gfx942:float32,wide".
+cross-compile: $(STAMP)-dev
+	$(BIN)/python -m tests.cross_compile $(ARGS)
 
 lint: $(STAMP)-dev
 	$(BIN)/python -m ruff check .

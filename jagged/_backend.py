@@ -30,8 +30,9 @@ requested = contextvars.ContextVar("jagged_backend", default=_FROM_ENVIRONMENT)
 def backend(name: str | None) -> Iterator[None]:
     """Run this thread's operators, and later their backward passes, on "triton" or on "torch".
 
-    None restores the automatic choice: Triton on CUDA, and PyTorch elsewhere. The variable
-    `JAGGED_BACKEND`, read at import, sets the choice for the whole process.
+    None restores the automatic choice: Triton on CUDA, and PyTorch elsewhere. Where a kernel cannot run on its GPU,
+    that choice warns and uses PyTorch, while "triton" raises. The variable `JAGGED_BACKEND`, read at import, sets the
+    choice for the whole process.
 
     >>> with jagged.backend("torch"):
     ...     jagged.from_rows([[1, 2], [3]]).to_dense().tolist()
@@ -45,21 +46,45 @@ def backend(name: str | None) -> Iterator[None]:
 
 
 @functools.cache
-def _triton_launchers() -> ModuleType | None:
-    return importlib.import_module("jagged_kernels.launchers") if importlib.util.find_spec("triton") else None
+def _triton_module(name: str) -> ModuleType | None:
+    return importlib.import_module(f"jagged_kernels.{name}") if importlib.util.find_spec("triton") else None
+
+
+def _why_unusable(index: int) -> str | None:
+    return importlib.import_module("jagged_kernels.devices").why_unusable(index)
+
+
+@functools.cache
+def _automatic(index: int) -> ModuleType:
+    """The launchers for the GPU with this index, if the user has chosen none."""
+    fallback = _triton_module("fallback")
+    if fallback is None:
+        return twins
+    if reason := _why_unusable(index):
+        fallback.report(reason)
+        return twins
+    return fallback
+
+
+@functools.cache
+def _require_usable(index: int) -> None:
+    if reason := _why_unusable(index):
+        raise RuntimeError(f"the 'triton' backend cannot run on cuda:{index}: {reason}. Choose the 'torch' backend")
 
 
 def launchers_for(tensor: torch.Tensor) -> ModuleType:
-    """The launchers that serve `tensor`: `jagged_kernels.launchers` or its twin."""
+    """The launchers that serve `tensor`: `launchers`, `fallback` or `twins` of `jagged_kernels`."""
     name = requested.get()
     if name is None:
-        return (tensor.is_cuda and _triton_launchers()) or twins
+        return _automatic(tensor.get_device()) if tensor.is_cuda else twins
     if name == "torch":
         return twins
-    launchers = _triton_launchers()
+    launchers = _triton_module("launchers")
     if launchers is None:
         raise RuntimeError("the 'triton' backend needs Triton: install it, or choose the 'torch' backend")
-    if not (tensor.is_cuda or (tensor.is_cpu and launchers.INTERPRETED)):
+    if tensor.is_cuda:
+        _require_usable(tensor.get_device())
+    elif not (tensor.is_cpu and launchers.INTERPRETED):
         raise RuntimeError(
             f"the 'triton' backend cannot run on {tensor.device}: move the tensor to a GPU, choose the 'torch' "
             "backend, or set TRITON_INTERPRET=1 before Python starts"

@@ -247,7 +247,7 @@ def test_new_sizes_and_input_counts_compile_nothing(monkeypatch):
 
     for size in (1, 2, 8, 10, 14):
         batch(size)
-    monkeypatch.setattr(Kernel, "compile", lambda self, variant: pytest.fail(f"compiled {variant}"))
+    monkeypatch.setattr(Kernel, "compile", lambda self, variant, device: pytest.fail(f"compiled {variant}"))
     for size in range(1, 40):
         batch(size)
 

@@ -163,7 +163,7 @@ def test_new_batches_soon_compile_nothing(monkeypatch):
         layer(jagged.from_lengths(random(int(lengths.sum()), 32), lengths), random(rows, 32, 32))
 
     batch(64)
-    monkeypatch.setattr(Kernel, "compile", lambda self, variant: pytest.fail(f"compiled {variant}"))
+    monkeypatch.setattr(Kernel, "compile", lambda self, variant, device: pytest.fail(f"compiled {variant}"))
     for rows in range(50, 90):
         batch(rows)
 

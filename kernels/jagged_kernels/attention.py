@@ -22,7 +22,6 @@ from jagged_kernels.attention_tiles import (
 from jagged_kernels.launch import kernel
 from jagged_kernels.matrices import dot
 from jagged_kernels.operands import Attention
-from jagged_kernels.schedule import schedule
 from jagged_kernels.torch_attention import suits_torch, torch_attention_fwd
 
 
@@ -137,8 +136,6 @@ def attention_fwd(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
     if not (out.numel() and call.k.size(0)):
         return out.zero_(), statistics
     shared, plan = plan_attention(call)
-    tile = plan.tiles[0]
-    tiles = schedule(call.queries, tile.lines)
-    pointers = *shared, call.noise, call.keys.offsets, tiles, out, statistics
-    plan.launch(_attention_fwd_kernel, tiles.size(0) * heads, pointers, tile)
+    before = *shared, call.noise, call.keys.offsets
+    plan.launch(_attention_fwd_kernel, plan.tiles[0], call.queries, heads, before, (out, statistics))
     return out, statistics

@@ -1,7 +1,7 @@
 """Flash attention's backward pass. One kernel for the queries and one for the keys need no atomics."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -27,7 +27,6 @@ from jagged_kernels.attention_tiles import (
 from jagged_kernels.launch import kernel
 from jagged_kernels.matrices import dot
 from jagged_kernels.operands import Attention
-from jagged_kernels.schedule import schedule
 
 _SUMS_PER_WARP = 128 * 32
 
@@ -306,12 +305,10 @@ def _fill(
         return
     (shared, plan), notes = plan_attention(call, grad, joined=joined), statistics.new_empty((*statistics.shape[1:], 4))
     _, query_tile, key_tile = plan.tiles
-    tiles = schedule(call.queries, query_tile.lines)
-    pointers: tuple[Any, ...] = *shared, call.keys.offsets, tiles, call.noise, statistics, out.contiguous(), notes, dq
-    plan.launch(_attention_bwd_queries_kernel, tiles.size(0) * dq.size(1), pointers, query_tile)
-    tiles = schedule(call.keys, key_tile.lines)
+    before, after = (*shared, call.keys.offsets), (call.noise, statistics, out.contiguous(), notes, dq)
+    plan.launch(_attention_bwd_queries_kernel, query_tile, call.queries, dq.size(1), before, after)
     # Two sums this large would not fit a thread's registers, and computing the scores twice costs less.
     one_by_one = key_tile.lines * (plan.form.key_width + plan.form.value_width) > _SUMS_PER_WARP * key_tile.warps
     for results in ((dk, None), (None, dv)) if one_by_one else ((dk, dv),):
-        pointers = *shared, call.queries.offsets, notes, *results, tiles
-        plan.launch(_attention_bwd_keys_kernel, tiles.size(0) * dk.size(1), pointers, key_tile)
+        before = *shared, call.queries.offsets, notes, *results
+        plan.launch(_attention_bwd_keys_kernel, key_tile, call.keys, dk.size(1), before, ())

@@ -7,13 +7,15 @@ import torch
 
 from jagged_kernels import tuning
 from jagged_kernels.attention_tiles import Form
-from jagged_kernels.launch import Kernel
+from jagged_kernels.launch import Kernel, TooLarge
 from jagged_kernels.matrices import Arithmetic, alignment, arithmetic_for, extent_of_geometry
 from jagged_kernels.matrix_tiles import attention_tiles, typical_length
-from jagged_kernels.operands import Attention, Geometry, Weighting, dropout_threshold
+from jagged_kernels.operands import Attention, Geometry, Ragged, Weighting, dropout_threshold
+from jagged_kernels.schedule import schedule
 from jagged_kernels.tuning import Tile
 
 _form = functools.cache(Form)
+_shortened: dict[tuple[Kernel, int, Form, Tile], Tile] = {}  # by device, what replaces a tile that is too large
 
 
 class Plan(NamedTuple):
@@ -21,9 +23,26 @@ class Plan(NamedTuple):
     form: Form
     tiles: tuple[Tile, ...]
     extent: int
+    device: int
 
-    def launch(self, kernel: Kernel, programs: int, pointers: tuple[Any, ...], tile: Tile) -> None:
-        kernel.launch(programs, pointers, self.numbers, (self.form, tile), tile.warps, self.extent)
+    def launch(
+        self, kernel: Kernel, tile: Tile, held: Ragged, heads: int, before: tuple[Any, ...], after: tuple[Any, ...]
+    ) -> None:
+        """One program for each head and tile of the `held` side, whose schedule goes between the other pointers.
+
+        What a program holds stays in shared memory however lean its loop is, so a small card gets fewer lines.
+        """
+        key = kernel, self.device, self.form, tile
+        tile = _shortened.get(key, tile)
+        while True:
+            tiles = schedule(held, tile.lines)
+            programs, pointers = tiles.size(0) * heads, (*before, tiles, *after)
+            try:
+                return kernel.launch(programs, pointers, self.numbers, (self.form, tile), tile.warps, self.extent)
+            except TooLarge:
+                if (shorter := tile.shorter()) is None:
+                    raise
+                tile = _shortened[key] = shorter
 
 
 def plan_attention(call: Attention, *grad: torch.Tensor, joined: bool = False) -> tuple[tuple[Any, ...], Plan]:
@@ -44,7 +63,7 @@ def plan_attention(call: Attention, *grad: torch.Tensor, joined: bool = False) -
         targets is not None,
         joined,
         weighting,
-        arithmetic_for(dtype, "tf32x3"),  # as in torch's own fused attention
+        arithmetic_for(q, "tf32x3"),  # as in torch's own fused attention
         q.get_device(),
         tuning.active,
     )
@@ -112,4 +131,4 @@ def _plan(
         (scale, (1 if weighting.silu_scale is None else weighting.silu_scale) / (1 - weighting.dropout)),
         (*strides[:3], bias_strides, *strides[3:]),
     )
-    return Plan(numbers, form, tiles, extent)
+    return Plan(numbers, form, tiles, extent, device)

@@ -7,7 +7,8 @@ from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from jagged_kernels import tuning
-from jagged_kernels.launch import describe_device, kernel
+from jagged_kernels.devices import describe_device
+from jagged_kernels.launch import kernel
 from jagged_kernels.matrices import arithmetic_for, dot
 from jagged_kernels.operands import Ragged
 from jagged_kernels.schedule import first_slots, schedule, scheduled
@@ -84,7 +85,7 @@ def large_product(
             tiles,
         ),
         ((m.offsets.size(0) - 1, tiles.size(0), weights.size(0), x.size(1), parts),),
-        (transposed, arithmetic_for(x.dtype), tile),
+        (transposed, arithmetic_for(x), tile),
         tile.warps,
         None,
     )

@@ -16,10 +16,12 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 import triton
 import triton.language as tl
-from triton.compiler import ASTSource, CompiledKernel
+from triton.compiler import ASTSource, CompilationError, CompiledKernel
+from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from jagged_kernels import tuning
+from jagged_kernels.devices import INTERPRETED, Device, describe_device
 
 Pointer: TypeAlias = torch.Tensor | TensorDescriptor | tuple[torch.Tensor, ...] | None
 Number: TypeAlias = float | tuple["Number", ...]
@@ -38,7 +40,15 @@ TRITON_DTYPES = {
 }
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WIDEST_ACCESS = 16
-INTERPRETED: bool = triton.knobs.runtime.interpret
+_TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
+
+
+class CannotRun(RuntimeError):
+    """A kernel cannot be built or loaded for its device. It has not been launched."""
+
+
+class TooLarge(CannotRun):
+    """It needs more of some resource than the device has."""
 
 
 class Variant(NamedTuple):
@@ -47,7 +57,7 @@ class Variant(NamedTuple):
     signature: tuple[Any, ...]
     alignment: int
     constants: tuple[Any, ...]
-    warps: int
+    warps: int  # of 32 threads, on every device
 
 
 class Kernel:
@@ -67,6 +77,7 @@ class Kernel:
         self.bits, self.loose = bits, loose
         self.compiled: dict[tuple[int, Variant], CompiledKernel] = {}
         self._by_call: dict[tuple[Any, ...], CompiledKernel] = {}
+        self._failures: dict[tuple[int, Variant], tuple[type[CannotRun], str]] = {}
 
     def launch(
         self,
@@ -77,7 +88,7 @@ class Kernel:
         warps: int,
         extent: int | None,
     ) -> None:
-        """Run on the current stream of the last pointer's device.
+        """Run on the current stream of the last pointer's device, or raise `CannotRun`.
 
         `extent` bounds every index: see `extent_of`. It is None for a kernel that must have 32 bits.
         """
@@ -113,9 +124,7 @@ class Kernel:
         compiled = self._by_call.get((alignment, *key))
         if compiled is None:
             variant = Variant(self.signature(pointers, numbers, wide), alignment, constants, warps)
-            if (device, variant) not in self.compiled:
-                self.compiled[device, variant] = self._compile_to_fit(variant, device)
-            compiled = self._by_call[(alignment, *key)] = self.compiled[device, variant]
+            compiled = self._by_call[(alignment, *key)] = self.load(variant, device)
 
         stream = torch._C._cuda_getCurrentRawStream(device)
         if _has_launch_hooks():
@@ -145,8 +154,8 @@ class Kernel:
             _descriptor_type(kind) if type(kind) is TensorDescriptor else kind or "constexpr" for kind in types
         )
 
-    def compile(self, variant: Variant, target: Any = None) -> CompiledKernel:
-        """Build one variant, for the current GPU unless a `GPUTarget` is given."""
+    def compile(self, variant: Variant, device: Device) -> CompiledKernel:
+        """Build one variant. The device need not be present."""
         names = self.function.arg_names
         types = (*variant.signature, *["constexpr"] * len(variant.constants))
         constants = dict(zip(names[len(variant.signature) :], variant.constants, strict=True))
@@ -158,20 +167,41 @@ class Kernel:
                 paths = [(index, slot) for slot in range(len(kind))] if isinstance(kind, tuple) else [(index,)]
                 aligned |= {path: [["tt.divisibility", variant.alignment]] for path in paths}
         source = ASTSource(self.function, dict(zip(names, types, strict=True)), constants, aligned)
-        options: dict[str, Any] = {"num_warps": variant.warps}
+        # Whether to fuse a multiplication and an addition would otherwise follow Triton's version and environment.
+        options: dict[str, Any] = {"num_warps": device.num_warps(variant.warps), "enable_fp_fusion": True}
         if constants.get("EARLY"):
             options["launch_pdl"] = True
         if isinstance(tile := constants.get("TILE"), tuning.Tile):
             options |= {"num_stages": tile.stages, "maxnreg": tile.registers}
-        return triton.compile(source, target=target, options=options)
+        return triton.compile(source, target=device.target, options=options)
 
-    def _compile_to_fit(self, variant: Variant, device: int) -> CompiledKernel:
-        """A last constant that is a `Tile` gives way until the kernel fits the device's shared memory."""
-        compiled, tile = self.compile(variant), variant.constants[-1]
-        while isinstance(tile, tuning.Tile) and compiled.metadata.shared > describe_device(device).shared_memory:
-            if tile := tile.leaner():
-                compiled = self.compile(variant._replace(constants=(*variant.constants[:-1], tile)))
+    def compile_to_fit(self, variant: Variant, device: Device) -> CompiledKernel:
+        """A last constant that is a `Tile` gives way until the kernel fits the device. Raises `OutOfResources`."""
+        while shortage := _shortage(compiled := self.compile(variant, device), device):
+            tile = variant.constants[-1]
+            if not (isinstance(tile, tuning.Tile) and (tile := tile.leaner())):
+                raise shortage
+            variant = variant._replace(constants=(*variant.constants[:-1], tile))
         return compiled
+
+    def load(self, variant: Variant, index: int) -> CompiledKernel:
+        """The variant, ready to run on the current device, which has this index. A failure is not tried again."""
+        key = index, variant
+        if key in self._failures:
+            kind, message = self._failures[key]
+            raise kind(message)
+        if key not in self.compiled:
+            device = describe_device(index)
+            try:
+                self.compiled[key] = _loaded(self.compile_to_fit(variant, device))
+            except CompilationError:  # a fault in the kernel's source
+                raise
+            except Exception as error:  # from LLVM, ptxas, the C compiler or the driver, with no common type
+                kind = TooLarge if isinstance(error, OutOfResources) else CannotRun
+                message = f"{self.function.__name__} cannot run on {device.name}: {error}"
+                self._failures[key] = kind, message
+                raise kind(message) from error
+        return self.compiled[key]
 
     def _convert(
         self,
@@ -218,27 +248,20 @@ class Kernel:
             self.function[(programs,)](*self._convert((*pointers, *numbers), wide, pointer, number), *constants)
 
 
-@functools.cache
-def can_start_early(device: torch.device) -> bool:
-    """Whether the device has programmatic dependent launch."""
-    is_nvidia = device.type == "cuda" and not (INTERPRETED or torch.version.hip)
-    return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
+def _shortage(compiled: CompiledKernel, device: Device) -> OutOfResources | None:
+    """Triton checks the same when it loads a kernel, but that needs the device and a call of the C compiler."""
+    for needed, limit, name in (
+        (compiled.metadata.shared, device.shared_memory, "shared memory"),
+        (getattr(compiled.metadata, "tmem_size", None) or 0, _TENSOR_MEMORY_COLUMNS, "tensor memory"),
+    ):
+        if needed > limit:
+            return OutOfResources(needed, limit, name)
+    return None
 
 
-class Device(NamedTuple):
-    shared_memory: int  # bytes for one program
-    processors: int
-    is_hopper: bool  # it has the tensor copy engine, and the shared memory for its largest tiles
-
-
-@functools.cache
-def describe_device(index: int) -> Device:
-    """The CPU, at index -1, stands in for a small H100."""
-    if index < 0:
-        return Device(227 << 10, 2, True)
-    facts = triton.runtime.driver.active.utils.get_device_properties(index)
-    is_hopper = not torch.version.hip and torch.cuda.get_device_capability(index)[0] == 9
-    return Device(facts["max_shared_mem"], facts["multiprocessor_count"], is_hopper)
+def _loaded(compiled: CompiledKernel) -> CompiledKernel:
+    compiled.run  # noqa: B018  (this property builds the launcher and loads the binary)
+    return compiled
 
 
 def is_wide(extent: int | None) -> bool:

@@ -5,9 +5,9 @@ from jagged_kernels.attention_grad import attention_bwd, attention_joined_bwd
 from jagged_kernels.cat import cat_fwd
 from jagged_kernels.cat_rows import cat_rows_bwd, cat_rows_fwd
 from jagged_kernels.dense_grad import combine_bwd
+from jagged_kernels.devices import INTERPRETED
 from jagged_kernels.from_dense import combine_fwd, from_dense_fwd
 from jagged_kernels.inverse import inverse_offsets_fwd
-from jagged_kernels.launch import INTERPRETED
 from jagged_kernels.product import product_fwd
 from jagged_kernels.reduce import reduce_fwd
 from jagged_kernels.runs import copy_runs_fwd, pick_rows_fwd

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from jagged_kernels.arithmetic import compute_type
-from jagged_kernels.launch import INTERPRETED
+from jagged_kernels.devices import INTERPRETED, dot_precision
 from jagged_kernels.operands import Geometry
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
@@ -26,11 +26,15 @@ class Arithmetic:
 _arithmetic = functools.cache(lambda dtype, precision: Arithmetic(dtype.itemsize, compute_type(dtype), precision))
 
 
-def arithmetic_for(dtype: torch.dtype, careful: str = "ieee") -> Arithmetic:
-    """Float32 operands are rounded to TF32 if the user lets torch do so; otherwise `careful` is the precision."""
-    if dtype is not torch.float32:
+def arithmetic_for(operand: torch.Tensor, careful: str = "ieee") -> Arithmetic:
+    """Float32 operands are rounded to TF32 if the user lets torch do so; otherwise `careful` is the precision.
+
+    A device that lacks the one asked for multiplies in full float32.
+    """
+    if (dtype := operand.dtype) is not torch.float32:
         return _arithmetic(dtype, "ieee")
-    return _arithmetic(dtype, "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else careful)
+    wanted = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else careful
+    return _arithmetic(dtype, dot_precision(operand.get_device(), wanted))
 
 
 @triton.jit

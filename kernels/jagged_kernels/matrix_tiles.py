@@ -1,7 +1,7 @@
 """The tiles of attention and of matrix products, chosen by rule from sizes that the host knows. Swept on an H100."""
 
 from jagged_kernels import tuning
-from jagged_kernels.launch import describe_device
+from jagged_kernels.devices import describe_device
 from jagged_kernels.tuning import Tile, power_of_two
 
 _TINY_ROW, _SHORT_ROW, _LONG_ROW = 24, 256, 1024
@@ -41,6 +41,11 @@ def typical_length(rows: int, total: int, longest: int) -> int:
     return max(total // rows, longest * longest // total)
 
 
+def _tile_itemsize(device: int, itemsize: int) -> int:
+    """The size of element to choose tiles for. Without tensor cores, large ones spill and take minutes to compile."""
+    return itemsize if describe_device(device).has_tensor_cores else 8
+
+
 def _for_tiny_rows(others: int) -> Tile:
     """For a side with a handful of tokens in a row, by how many it meets."""
     if others <= _TINY_ROW:
@@ -53,7 +58,7 @@ def attention_tiles(device: int, itemsize: int, width: int, queries: int, keys: 
 
     A kernel is busy if it also has a bias or dropout, for which a head of 128 leaves few registers.
     """
-    is_crowded = is_busy and width == 128
+    itemsize, is_crowded = _tile_itemsize(device, itemsize), is_busy and width == 128
     is_long = min(queries, keys) >= _LONG_ROW and describe_device(device).shared_memory >= _ROOMY and not is_crowded
     forward, of_queries, of_keys = _ATTENTION[itemsize, max(width, 64)][is_long]
     if itemsize == 2 and width <= 128:
@@ -72,9 +77,9 @@ def is_large(lines: int, depth: int, columns: int) -> bool:
     return lines >= tile.lines and columns >= tile.columns and depth >= 8 * tile.step
 
 
-def product_tile(itemsize: int, has_pairs: bool, lines: int, depth: int, columns: int) -> Tile:
+def product_tile(device: int, itemsize: int, has_pairs: bool, lines: int, depth: int, columns: int) -> Tile:
     """For typical sizes of a row's matrices. Pairs are not aligned, so each of their elements needs an address."""
-    registers = None
+    itemsize, registers = _tile_itemsize(device, itemsize), None
     if itemsize > 2 or has_pairs:
         limits = 64, 64 // itemsize, 64
     elif is_large(lines, depth, columns):

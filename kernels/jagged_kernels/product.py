@@ -236,7 +236,7 @@ def _launch(
     m, k, n, a_pairs, b_pairs, out_pairs = product
     geometries = (a.shape, a.stride()), (b.shape, b.stride()), (out.shape, out.stride())
     transposed = bool(a_pairs and a_pairs.transposed), bool(b_pairs and b_pairs.transposed), False
-    plan = _plan(geometries, transposed, sizes, tile, rows, arithmetic_for(a.dtype))
+    plan = _plan(geometries, transposed, sizes, tile, rows, arithmetic_for(a))
     tiles = None if m is None else schedule(m, tile.lines)
     slots = rows * ceil_div(sizes[0][1], tile.lines) if tiles is None else tiles.size(0)
     origins = a_pairs and a_pairs.offsets, b_pairs.offsets if b_pairs else index, out_pairs and out_pairs.offsets
@@ -289,11 +289,13 @@ def _size(axis: Ragged | None, matrix: torch.Tensor, dim: int) -> Size:
 
 
 @functools.lru_cache(maxsize=256)
-def _choose(sizes: tuple[Size, ...], rows: int, itemsize: int, settings: tuning.Tuning) -> tuple[Tile, bool]:
+def _choose(
+    sizes: tuple[Size, ...], rows: int, itemsize: int, device: int, settings: tuning.Tuning
+) -> tuple[Tile, bool]:
     """The tile, and whether the product is large."""
     lines, depth, columns = (typical_length(rows, total, size) if total else size for total, size in sizes)
     has_pairs = sum(total > 0 for total, _ in sizes) > 1
-    tile = settings.product_tile or product_tile(itemsize, has_pairs, lines, depth, columns)
+    tile = settings.product_tile or product_tile(device, itemsize, has_pairs, lines, depth, columns)
     return tile, is_large(lines, depth, columns)
 
 
@@ -308,7 +310,7 @@ def product_fwd(a: torch.Tensor, b: torch.Tensor, product: Product, index: torch
     rows, sizes = ragged.offsets.size(0) - 1, (_size(m, a, 2), _size(k, a, -1), _size(n, b, -1))
     if not (out.numel() and a.numel() and b.numel() and rows):
         return out.zero_()
-    tile, large = _choose(sizes, rows, a.itemsize, tuning.active)
+    tile, large = _choose(sizes, rows, a.itemsize, a.get_device(), tuning.active)
     if m is None:
         return _sum_over_rows(a, b, out, ragged, sizes, tile)
     if k is None and n is None and a.size(1) == 1:

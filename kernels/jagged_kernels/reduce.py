@@ -11,7 +11,8 @@ import triton.language as tl
 from jagged_kernels import tuning
 from jagged_kernels.arithmetic import differentiate
 from jagged_kernels.backward_step import Backward
-from jagged_kernels.launch import can_start_early, kernel
+from jagged_kernels.devices import can_start_early
+from jagged_kernels.launch import kernel
 from jagged_kernels.monoids import Fold, accumulate, finish, lift, plan_fold, reduce_tokens, start_accumulating
 from jagged_kernels.operands import Memo
 from jagged_kernels.packets import as_matrix, reach_of

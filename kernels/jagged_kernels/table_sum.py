@@ -13,7 +13,8 @@ import triton.language as tl
 
 from jagged_kernels import tuning
 from jagged_kernels.backward_step import Backward, backward_step
-from jagged_kernels.launch import can_start_early, kernel
+from jagged_kernels.devices import can_start_early
+from jagged_kernels.launch import kernel
 from jagged_kernels.packets import PACKET_BYTES, load_packets, split_packets, store_packets
 from jagged_kernels.to_dense import row_bounds
 from jagged_kernels.tuning import ceil_div

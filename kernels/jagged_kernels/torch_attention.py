@@ -2,7 +2,7 @@
 
 import torch
 
-from jagged_kernels.launch import describe_device
+from jagged_kernels.devices import describe_device
 from jagged_kernels.operands import Attention, Ragged
 
 _LONG_ROW = 4096

@@ -1,4 +1,7 @@
-"""Launch settings, chosen by rule from sizes that the host knows. Swept on an H100 80GB and an H200."""
+"""Launch settings, chosen by rule from sizes that the host knows. Swept on an H100 80GB and an H200.
+
+Here and in every plan a warp is 32 threads. `Device.num_warps` converts that for a card whose warps have 64.
+"""
 
 import contextlib
 import dataclasses
@@ -22,6 +25,10 @@ class Tile(NamedTuple):
         if self.stages > 2 or (self.stages == 2 and self.step == 16):
             return self._replace(stages=self.stages - 1)
         return self._replace(step=self.step // 2) if self.step > 16 else None
+
+    def shorter(self) -> "Tile | None":
+        """Half the lines, which needs another grid."""
+        return self._replace(lines=self.lines // 2) if self.lines > 16 else None
 
 
 class Owner(NamedTuple):

@@ -16,7 +16,8 @@ import triton
 import triton.language as tl
 
 from jagged_kernels import tuning
-from jagged_kernels.launch import Kernel, can_start_early, kernel
+from jagged_kernels.devices import can_start_early
+from jagged_kernels.launch import Kernel, kernel
 from jagged_kernels.matrices import alignment, extent_of_geometry, multiple
 from jagged_kernels.operands import Geometry, Ragged
 from jagged_kernels.schedule import row_span, schedule, scheduled, slot_count

@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 
 from jagged_kernels import tuning
-from jagged_kernels.launch import describe_device, kernel
+from jagged_kernels.devices import describe_device
+from jagged_kernels.launch import kernel
 from jagged_kernels.matrices import extent_of_geometry, multiple
 from jagged_kernels.operands import Geometry
 from jagged_kernels.packets import common_vector, divide_span

@@ -9,7 +9,8 @@ import triton.language as tl
 
 from jagged_kernels import tuning
 from jagged_kernels.arithmetic import compute_type
-from jagged_kernels.launch import describe_device, extent_of, kernel
+from jagged_kernels.devices import describe_device
+from jagged_kernels.launch import extent_of, kernel
 from jagged_kernels.matrices import multiple
 from jagged_kernels.serving.lines import dense_lines, form_of, load_lines, store_lines
 from jagged_kernels.tuning import ceil_div, power_of_two
