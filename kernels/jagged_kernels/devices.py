@@ -34,7 +34,7 @@ class Device(NamedTuple):
 
     @property
     def has_tensor_cores(self) -> bool:
-        """Or AMD's matrix cores. Triton uses none before Ampere's, and unrolls each product into scalar instructions."""
+        """Or AMD's matrix cores. Before Ampere, Triton unrolls each product into scalar instructions."""
         return not 0 < self.capability < 80
 
     @property
