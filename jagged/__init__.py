@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jagged import _graph_aliases, _pair_rules, _rules, _serialization, functional, serving  # noqa: F401  (hooks, rules)
+from jagged import _custom_functions, _graph_aliases, _pair_rules, _rules, _serialization, functional, serving  # noqa: F401  (hooks, rules)
 from jagged._backend import backend
 from jagged._collate import collate
 from jagged._constructors import from_dense, from_lengths, from_position_ids, from_row_ids, from_rows
@@ -14,7 +14,7 @@ from jagged._sampler import TokenBudgetSampler
 from jagged._segment_matmul import segment_matmul
 from jagged._tensor import JaggedTensor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = [
     "JaggedTensor",
     "TokenBudgetSampler",

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from jagged import _compiler, _graph_inputs, _lost_edits, _shortcut, _torch
+from jagged import _compiler, _copied_views, _graph_inputs, _offsets, _shortcut, _torch
 from jagged._function import Function
 from jagged._layout import STANDARD_AXES, Layout
 from jagged._ops import padding
-from jagged._unreachable import Unreachable
+from jagged._plain_aliases import Source
 from jagged._wrapper import Wrapper
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ def direct_view(values: torch.Tensor, layout: Layout, *call: Any, editable: bool
     """The view that `call` makes: a tensor, a method and its arguments. `values` are that view of `viewable_values`."""
     if not values.requires_grad:
         view = _torch.view_without_dispatch(*call)
-        view._values, view._layout = values, layout
+        view._values, view._layout, view._source = values, layout, call[0]._source
         if not editable:
             _torch.ban_edits(view)
         return view
@@ -108,7 +108,13 @@ def borrow(values: torch.Tensor, layout: Layout) -> JaggedTensor:
     values = values.resolve_conj().resolve_neg()
     if is_recorded(values) or _torch.in_forward_ad():
         return borrow_alias(values.view_as(values) if type(values) is torch.Tensor else values, layout)
-    return build(Wrapper._plain(values).detach(), layout)
+    x = build(Wrapper._plain(values).detach(), layout)
+    if x._values.is_inference():
+        _copied_views.counter_of(x._values).is_exposed = True
+    elif values.is_floating_point() or values.is_complex():
+        with _torch.no_torch_function():
+            x._source = Source(values)
+    return x
 
 
 def borrow_alias(values: torch.Tensor, layout: Layout) -> JaggedTensor:
@@ -118,6 +124,15 @@ def borrow_alias(values: torch.Tensor, layout: Layout) -> JaggedTensor:
         if type(layout) is Layout and values.requires_grad:
             _shortcut.offer(x, values)
     return x
+
+
+def read_only(copy: JaggedTensor, base: torch.Tensor, reason: str) -> JaggedTensor:
+    """Mark a new copy that stands for a view of `base`, and that can neither pass edits on nor take them in."""
+    if copy._values.is_inference():  # an edit through its values must be counted
+        with _offsets.counting_edits():
+            copy._values = copy._values.clone()
+    copy._origin = _copied_views.ReadOnly(reason, base)
+    return copy
 
 
 def unwrap(x: JaggedTensor) -> torch.Tensor:
@@ -133,20 +148,15 @@ def make_current(x: JaggedTensor, forget: bool = True) -> None:
     """Before a reading: take in, or else refuse, an edit that a dense tensor would show through shared memory."""
     if torch.compiler.is_dynamo_compiling():
         return
-    if x._origin is None and not _lost_edits.watched and type(x._values) is torch.Tensor:
+    if x._source is not None:
+        x._source.require_current()
+    if x._origin is None and not _copied_views.watched and type(x._values) is torch.Tensor:
         return
     with _torch.no_torch_function():
         _graph_inputs.refuse_export(x._values)
-        _lost_edits.require_none(root_values(x), forget)
+        _copied_views.require_no_lost_edit(x, forget)
         if x._origin is not None:
             x._origin.refresh()
-
-
-def root_values(x: JaggedTensor) -> torch.Tensor:
-    """The values that `x` stands for a part of, through any linked slices."""
-    while x._origin is not None and not isinstance(x._origin, Unreachable):
-        x = x._origin.base
-    return x._values
 
 
 def gradient_values(grad: torch.Tensor, layout: Layout, shape: torch.Size) -> torch.Tensor:

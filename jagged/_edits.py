@@ -1,34 +1,67 @@
-"""Edit a JaggedTensor in place, so that autograd and its linked copies learn of it."""
+"""Edit a JaggedTensor in place, so that autograd and whatever stands for a view of it learn of the edit."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from jagged import _advice, _graph_inputs, _torch
-from jagged._bridge import any_recorded, cross, gradient_values
+from jagged import _advice, _copied_views, _graph_inputs, _plain_aliases, _torch
+from jagged._bridge import any_recorded, cross, gradient_values, make_current
 from jagged._function import Function
 from jagged._tensor import JaggedTensor
 
+Edit = Callable[[torch.Tensor], object]
 
-def mutate(x: JaggedTensor, edit: Callable[[torch.Tensor], object], operands: Sequence[Any] = ()) -> JaggedTensor:
+
+def mutate(x: JaggedTensor, edit: Edit, operands: Sequence[Any] = ()) -> JaggedTensor:
     """Run `edit` in place on the values, and move `x`'s history and version along as torch would."""
     if _torch.in_func_transform():
         raise _advice.func_transform_refusal()
-    return mutate_values(x, edit, operands) if x._origin is None else x._origin.edit(x, edit, operands)
+    make_current(x)
+    recorded = any_recorded(x, *operands) or (torch.is_grad_enabled() and _misses_history(x))
+    require_editable(x, recorded)
+    refillers = _copied_views.refillers(x, recorded) if _copied_views.watched else ()
+    apply_edit(x, edit, recorded)
+    for refill in refillers:
+        refill()
+    return x
 
 
-def mutate_values(x: JaggedTensor, edit: Callable[[torch.Tensor], object], operands: Sequence[Any]) -> JaggedTensor:
-    """`mutate`, without regard for a base that `x` was copied from."""
-    if not any_recorded(x, *operands):
+@contextlib.contextmanager
+def unseen_edit(targets: Sequence[Any]) -> Iterator[None]:
+    """Around an edit without history that goes past `mutate`, as a kernel's or a compiled graph's does."""
+    refillers = []
+    with _torch.no_torch_function():
+        for x in targets if _copied_views.watched else ():
+            _copied_views.require_no_lost_edit(x)
+            refillers += _copied_views.refillers(x, recorded=False)
+    yield
+    with _torch.no_torch_function():
+        for x in targets:
+            _copied_views.count_edit(x._values)
+        for refill in refillers:
+            refill()
+
+
+def _misses_history(x: JaggedTensor) -> bool:
+    return x._source is not None and x._source.is_tracked()
+
+
+def apply_edit(x: JaggedTensor, edit: Edit, recorded: bool) -> None:
+    """`mutate`, after its checks."""
+    if recorded:
+        values = cross(x)
+        edit(values)
+        rebase(_Rebase, x, values)
+        if x._source is not None:
+            x._source.follow(cross(_torch.view_base(x)))
+    else:
         edit(x._values)
         torch.autograd.graph.increment_version(x)
-        return x
-    require_editable(x)
-    values = cross(x)
-    edit(values)
-    rebase(_Rebase, x, values)
-    return x
+        _copied_views.count_edit(x._values)
+    if x._origin is not None:
+        x._origin.write_back(x, recorded)  # type: ignore[attr-defined]
 
 
 def rebase(function: type[Function], x: JaggedTensor, *sources: torch.Tensor) -> None:
@@ -41,18 +74,28 @@ def rebase(function: type[Function], x: JaggedTensor, *sources: torch.Tensor) ->
 
 def is_editable(x: JaggedTensor) -> bool:
     """Whether autograd could follow an edit."""
-    return not (_torch.refuses_edits(x) or (x.requires_grad and _torch.view_base(x).is_leaf))
+    return not (_is_cut_off(x) or (x.requires_grad and _torch.view_base(x).is_leaf))
 
 
-def require_editable(x: JaggedTensor) -> None:
-    """Refuse an edit that is to be recorded, if autograd could not follow it."""
-    if _torch.refuses_edits(x):
+def _is_cut_off(x: JaggedTensor) -> bool:
+    return _torch.refuses_edits(x) or not (x._source is None or x._source.can_follow())
+
+
+def require_editable(x: JaggedTensor, recorded: bool) -> None:
+    """Refuse an edit that autograd or the base of a slice could not follow, before it has changed anything."""
+    if x._origin is not None:
+        x._origin.require_editable(x, recorded)
+    if not recorded:
+        return
+    if _is_cut_off(x):
         raise RuntimeError(
             "this JaggedTensor is a view of values that autograd cannot follow through an inplace edit; "
             "clone() it first, or use the out-of-place operator"
         )
     if not is_editable(x):
         raise RuntimeError("a leaf JaggedTensor that requires grad, or a view of one, is used in an in-place operation")
+    if not x.requires_grad:
+        _plain_aliases.require_none_handed_out(x)
     _graph_inputs.require_editable(x._values)
 
 

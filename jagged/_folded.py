@@ -1,8 +1,8 @@
 """`x.view(-1, C)`: the real values as a dense tensor that can be viewed as rows again.
 
 A plain tensor would do until a model views it as `[B, T, -1]`, as many do around a matrix product. That would
-fail, or worse succeed when the sizes happen to divide. So results that keep one entry for each value remember
-the rows. In every other respect, shape included, a FoldedTensor is its values, so torch's derivatives are right.
+fail, or worse succeed when the sizes happen to divide. So results remember the rows, and which axis runs over their
+tokens. In every other respect, shape included, a FoldedTensor is its values, so torch's derivatives are right.
 """
 
 import functools
@@ -11,17 +11,20 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from jagged import _compiler, _graph_inputs, _layout, _offsets, _routing, _torch
-from jagged._bridge import any_recorded, borrow
+from jagged import _compiler, _graph_inputs, _layout, _offsets, _plain_aliases, _routing, _token_axis, _torch
+from jagged._arguments import one_list
+from jagged._bridge import any_recorded, borrow, is_recorded
+from jagged._calls import tensors_in
+from jagged._edits import unseen_edit
 from jagged._function import Function
 from jagged._layout import Layout
 from jagged._tensor import JaggedTensor
+from jagged._token_axis import BLANK, IN_ORDER, MIXED, TokenAxis
 from jagged._wrapper import Wrapper
 
-_RESHAPES = frozenset({"view", "reshape", "unflatten"})
-_LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div", "nll_loss_nd")  # how their names end
+_RESHAPES = frozenset({"view", "reshape", "unflatten", "view_as", "reshape_as"})
+_ORDERS = (IN_ORDER, MIXED, BLANK)
 # These reach for memory without passing through dispatch, and refuse a subclass.
 _NEED_MEMORY = frozenset(
     "tolist numpy data_ptr __array__ __dlpack__ __reduce_ex__ __deepcopy__ __repr__ __format__".split()
@@ -29,102 +32,164 @@ _NEED_MEMORY = frozenset(
 
 
 class FoldedTensor(Wrapper):
-    """Values `[total, *F]` that came from the rows of `_layout`."""
+    """A dense tensor whose `_axis` runs over the tokens of the rows of `_layout`."""
+
+    _axis: TokenAxis
 
     @functools.cached_property
     def _blank(self) -> torch.Tensor:
-        return _blank_of(self._layout)
+        return _blank_of(self._layout, self._axis)
 
     def _varying_sizes(self) -> list[tuple[torch.Tensor, Sequence[int]]]:
-        return [(self, [0]), (self._values, [0]), (self._blank, [0])]
+        return [(self, [self._axis.dim]), (self._values, [self._axis.dim]), (self._blank, [0, 1])]
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["_values", "_offsets", "_blank"], self._layout.axes
+        order = MIXED if torch.is_tensor(self._axis.order) else self._axis.order
+        return ["_values", "_offsets", "_blank"], (self._layout.axes, self._axis.dim, _ORDERS.index(order))
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], form: Any, shape: Sequence[int], strides: Sequence[int]
     ) -> "FoldedTensor":
-        offsets, blank = _layout.with_visible_edits(inner["_offsets"]), inner["_blank"]
-        layout = Layout(offsets, offsets.size(0) - 1, blank.size(0), form)
+        offsets, blank, (axes, dim, order) = _layout.with_visible_edits(inner["_offsets"]), inner["_blank"], form
+        layout = Layout(offsets, offsets.size(0) - 1, blank.size(0), axes)
         flat = FoldedTensor._around(inner["_values"], layout, shape, strides)
-        flat._blank = blank
+        flat._blank, flat._axis = blank, TokenAxis(dim, *blank.shape[1:4], _ORDERS[order])  # type: ignore[call-arg]
         return flat._at_graph_edge()
 
+    @property  # type: ignore[misc]
+    def _offsets(self) -> torch.Tensor:
+        return self._layout.offsets
+
+    @_offsets.setter
+    def _offsets(self, offsets: torch.Tensor) -> None:
+        self._layout = self._layout._replace(offsets=offsets)
+
+    def _relate_sizes(self) -> None:
+        for own, inner in zip(self.shape, self._values.shape, strict=True):
+            _compiler.assume_equal(own, inner)
+        dim, total, outer, inner, _ = self._axis
+        _compiler.assume_equal(self.size(dim), outer * total * inner)
+
     def _gradient_form(self) -> Callable[[Any], torch.Tensor]:
-        layout = self._layout
+        layout, axis = self._layout, self._axis
         zeros = functools.partial(torch.zeros, self.shape, dtype=self.dtype, device=self.device)
-        return lambda grad: _around(zeros() if grad is None else Wrapper._plain(grad), layout)
+        return lambda grad: _around(zeros() if grad is None else Wrapper._plain(grad), layout, axis)
 
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = _routing.name_of(func), kwargs or {}
-        if name.endswith(_LOSSES):
-            _require_same_rows(name, (*args, *kwargs.values()))
-            if func is torch.nn.functional.l1_loss:
-                kwargs = {"weight": _torch.l1_loss_weight(), **kwargs}
+        if func is torch.nn.functional.l1_loss:
+            kwargs = {"weight": _torch.l1_loss_weight(), **kwargs}
         if name == "data.__set__" and isinstance(args[0], FoldedTensor):
             raise NotImplementedError("`.data` cannot replace folded values; use copy_(), or assign the tensor itself")
         jagged = [kind for kind in types if issubclass(kind, JaggedTensor)]
         if jagged and func in (torch.autograd.grad, torch.autograd.backward):  # unfolding would hide their `inputs`
             return jagged[0].__torch_function__(func, jagged, args, kwargs)
+        if jagged and name in _RESHAPES and isinstance(args[0], FoldedTensor):
+            with _torch.no_torch_function():
+                other = (*args, *kwargs.values())[1]
+                args[0]._layout.require_same_rows(other._layout, name)
+                _require_rows_in_order(name, args[0], other.shape)
         if jagged or name in _NEED_MEMORY:
             args, kwargs = _torch.tree_map_only(FoldedTensor, _Unfold.apply, (args, kwargs))
             return func(*args, **kwargs)
         if func is torch.Tensor.backward:  # with `__torch_function__` on, which a checkpoint's recomputation needs
             return torch.autograd.backward(_Unfold.apply(args[0]), _plain_gradient(kwargs.pop("gradient")), **kwargs)
         with _torch.no_torch_function():
-            if name in _RESHAPES and (features := _unfolded_features(name, *args, *kwargs.values())) is not None:
-                return borrow(args[0].reshape(args[0].size(0), *features), args[0]._layout)
+            if name in _RESHAPES and args and isinstance(args[0], FoldedTensor):
+                rows = _as_rows(name, args[0], _requested_shape(name, *args, *kwargs.values()))
+                if rows is not None:
+                    return rows
             return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        leaves = _torch.tree_leaves((args, kwargs))
-        source = next(leaf for leaf in leaves if isinstance(leaf, FoldedTensor))
-        total, name = source._values.size(0), _routing.name_of(func)
+        name, kwargs = _routing.name_of(func), kwargs or {}
         if torch.Tag.inplace_view in func.tags and name != "detach_":
             raise NotImplementedError(f"{name} cannot reshape folded values in place; use the out-of-place operator")
-        if _torch.is_traced(source._values) and _torch.edits_operands(func) and isinstance(args[0], FoldedTensor):
-            with _torch.no_torch_function():
-                if any_recorded(*leaves):
-                    _graph_inputs.require_editable(args[0]._values)
-        # Gradients stay plain, but a checkpoint's recomputation must go as the first pass did.
-        remembers = torch.is_grad_enabled() or not _torch.in_backward() or name == "alias"
-
-        def rewrap(out: torch.Tensor) -> torch.Tensor:
-            same = next((leaf for leaf in leaves if isinstance(leaf, Wrapper) and leaf._values is out), None)
-            if same is not None:
-                return same
-            per_value = not isinstance(out, Wrapper) and out.dim() > 0 and statically_known_true(out.size(0) == total)
-            if per_value and remembers:
-                return _around(out, source._layout)
-            # Torch is about to make this a view of the wrapper, so it must not be one of the values already.
-            return out.data if func.is_view and not isinstance(out, Wrapper) else out
-
-        def run() -> Any:
-            plain_args, plain_kwargs = _torch.tree_map_only(FoldedTensor, Wrapper._plain, (args, kwargs or {}))
-            result = func(*plain_args, **plain_kwargs)
-            if kwargs:  # where ATen's operators take their `out` tensors
-                _require_same_shapes(name, kwargs.values())
-            return _torch.tree_map_only(torch.Tensor, rewrap, result)
-
-        # Torch makes a view share its base's version counter, which an inference tensor cannot.
-        with _offsets.counting_edits(func.is_view and not source.is_inference()):
-            return _torch.below_autograd(run)
+        if torch.is_inference_mode_enabled():  # which skips the layer where composite operators normally come apart
+            result = _torch.decompose(func, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        with _torch.no_torch_function():
+            tensors = [(key, x) for key, item in _by_name(func, args, kwargs).items() for x in tensors_in([item])]
+            source = next(x for _, x in tensors if isinstance(x, FoldedTensor))
+            is_edited = _torch.edits_operands(func) and isinstance(args[0], FoldedTensor)
+            if is_edited and _torch.is_traced(source._values) and any_recorded(*(x for _, x in tensors)):
+                _graph_inputs.require_editable(args[0]._values)
+            # Gradients stay plain, but a checkpoint's recomputation must go as the first pass did.
+            remembers = torch.is_grad_enabled() or not _torch.in_backward() or name == "alias"
+            # Torch makes a view share its base's version counter, which an inference tensor cannot.
+            with _offsets.counting_edits(func.is_view and not source.is_inference()):
+                run = functools.partial(_torch.below_autograd, _run, func, args, kwargs, tensors, remembers)
+                if not is_edited:
+                    return run()
+                with unseen_edit([args[0]]):
+                    return run()
 
 
-def _require_same_rows(name: str, operands: Sequence[Any]) -> None:
-    """A loss pairs values by position, which would go unnoticed between other rows of the same total."""
-    folded = [operand for operand in operands if isinstance(operand, FoldedTensor)]
-    with _torch.no_torch_function():
-        for other in folded[1:]:
-            folded[0]._layout.require_same_rows(other._layout, name)
-            _compiler.assume_equal(folded[0]._values.size(0), other._values.size(0))
+def _by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    defaults = _torch.parameter_defaults(op)
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def _run(
+    op: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: Sequence[tuple[str, Any]], remembers: bool
+) -> Any:
+    """Run an ATen operator on the values, and wrap the results that have a token axis."""
+    name, written = _routing.name_of(op), _torch.out_parameters(op)
+    flats = [(key, x) for key, x in tensors if isinstance(x, FoldedTensor)]
+    read = [(key, x) for key, x in flats if key not in written]
+    plain_args, plain_kwargs = _torch.tree_map_only(FoldedTensor, Wrapper._plain, (args, kwargs))
+    arguments, operands = _by_name(op, plain_args, plain_kwargs), [(key, x.shape, x._axis) for key, x in read]
+    if read and not _torch.in_backward():
+        _require_same_tokens(op, arguments, read[0][1], [(key, x) for key, x in tensors if key not in written])
+    result = op(*plain_args, **plain_kwargs)
+    _require_same_shapes(name, (x for key, x in flats if key in written))
+
+    def rewrap(out: torch.Tensor) -> torch.Tensor:
+        if isinstance(out, Wrapper):
+            return out
+        call = _token_axis.Call(name.removesuffix("_"), arguments, out)
+        axis = _token_axis.follow(op, call, operands) if remembers and operands else None
+        for _, x in flats:
+            if x._values is out:
+                if axis is not None and axis.order is not IN_ORDER and axis.order is not BLANK:
+                    x._axis = x._axis._replace(order=MIXED)
+                return x
+        if axis is not None and not any(x is out for _, x in tensors):
+            return _around(out, read[0][1]._layout, axis)
+        # Torch is about to make this a view of the wrapper, so it must not be one of the values already.
+        return out.data if op.is_view else out
+
+    return _torch.tree_map_only(torch.Tensor, rewrap, result)
+
+
+def _require_same_tokens(
+    op: Any, arguments: dict[str, Any], first: FoldedTensor, operands: Sequence[tuple[str, torch.Tensor]]
+) -> None:
+    """Entries meet by position, which is wrong between other rows of the same total, or tokens in another order."""
+    name, layout = _routing.name_of(op), first._layout
+    is_time_first = layout.axes[1] < layout.axes[0] and layout.rows != 1 and layout.max_len != 1
+    for key, other in operands if first._axis.order is IN_ORDER else ():
+        if other is first or not (is_time_first or isinstance(other, FoldedTensor)):
+            continue
+        if (dim := _token_axis.meeting_dim(op, arguments, first.dim(), first._axis.dim, key, other)) is None:
+            continue
+        if not isinstance(other, FoldedTensor):
+            raise ValueError(
+                f"{name}: the values of a JaggedTensor that was flattened time first still lie row after row, but the "
+                f"dense operand {list(other.shape)} may lie position after position; make that jagged before it is "
+                "flattened, with jagged.from_dense(dense, like=x), or take both in row order, with x.values()"
+            )
+        if other._axis.order is IN_ORDER and other._axis.dim == dim:
+            layout.require_same_rows(other._layout, name)
+            _compiler.assume_equal(first._axis.total, other._axis.total)
 
 
 def _require_same_shapes(name: str, outs: Iterable[Any]) -> None:
@@ -140,41 +205,92 @@ def _require_same_shapes(name: str, outs: Iterable[Any]) -> None:
         )
 
 
-def _blank_of(layout: Layout) -> torch.Tensor:
-    """`[max_len, 0]`: a compiled graph can take the bound as symbolic only if it is a tensor's size."""
-    return layout.offsets.new_empty((layout.max_len, 0))
+def _blank_of(layout: Layout, axis: TokenAxis) -> torch.Tensor:
+    """A compiled graph can take these sizes as symbolic only if they are a tensor's."""
+    return layout.offsets.new_empty((layout.max_len, axis.total, axis.outer, axis.inner, 0))
 
 
-def _around(values: torch.Tensor, layout: Layout) -> FoldedTensor:
+def _around(values: torch.Tensor, layout: Layout, axis: TokenAxis) -> FoldedTensor:
     if type(values) is not torch.Tensor:
         flat = FoldedTensor._around(values, layout, values.shape, values.stride())
-        flat._blank = _blank_of(layout)  # now, as a compiler may ask when it is no longer tracing
-        return flat
-    # Unlike a wrapper, this shares the version counter of the values, and so of the JaggedTensor's.
-    flat = _torch.sharing_versions(FoldedTensor, values)
-    flat._values, flat._layout = values, layout
+        flat._blank = _blank_of(layout, axis)  # now, as a compiler may ask when it is no longer tracing
+    else:
+        # Unlike a wrapper, this shares the version counter of the values, and so of the JaggedTensor's.
+        flat = _torch.sharing_versions(FoldedTensor, values)
+        flat._values, flat._layout = values, layout
+    flat._axis = axis
     return flat
 
 
-def _unfolded_features(name: str, flat: FoldedTensor, *arguments: Any) -> list[int] | None:
-    """The feature sizes if this reshape splits the first axis into the batch and ragged axes again."""
-    shape = list(arguments[-1]) if isinstance(arguments[-1], (list, tuple)) else list(arguments)
+def _requested_shape(name: str, flat: FoldedTensor, *arguments: Any) -> list[Any]:
     if name == "unflatten":
-        if arguments[0] not in (0, -flat.dim()):
-            return None
-        shape += flat.shape[1:]
-    layout, width = flat._layout, math.prod(flat.shape[1:])
-    leading = layout.arrange(layout.rows, layout.max_len, ())
-    if len(shape) < 2 or not all(size in (-1, expected) for size, expected in zip(shape, leading, strict=False)):
+        dim = arguments[0] % flat.dim()
+        return [*flat.shape[:dim], *arguments[1], *flat.shape[dim + 1 :]]
+    return list(arguments[0].shape) if name.endswith("_as") else one_list(*arguments)
+
+
+def _as_rows(name: str, flat: FoldedTensor, shape: list[Any]) -> torch.Tensor | None:
+    """The result of a reshape that splits the token axis into rows again; None for one that keeps it whole."""
+    layout, axis = flat._layout, flat._axis
+    if not shape or isinstance(shape[0], torch.dtype):
         return None
+    features = [*[axis.inner] * (axis.inner != 1), *flat.shape[1:]]
+    leading = layout.arrange(layout.rows, layout.max_len, ())
     # With -1 in front, a shape that is no longer than the tensor's is an ordinary reshape of the values.
-    splits = len(shape) > flat.dim() or -1 not in shape[:2]
-    return _layout.resolve_sizes(shape[2:], width) if splits else None
+    may_split = len(shape) > flat.dim() or (len(shape) > 1 and -1 not in shape[:2])
+    splits = may_split and axis.dim == 0 and all(size in (-1, own) for size, own in zip(shape, leading, strict=False))
+    if splits and (found := _layout.resolve_sizes(shape[2:], math.prod(features))) is not None:
+        _require_rows_in_order(name, flat, shape)
+        return borrow(flat.reshape(axis.total, *found), layout)
+
+    sizes = _layout.resolve_sizes(shape, flat.numel())
+    kept = None if sizes is None else _token_axis.reshaped(axis, flat.shape, sizes)
+    keeps_tokens = kept is not None
+    if kept is not None and (len(shape) == 1 or shape[0] == -1 or 1 in leading or kept.dim > 1):
+        return None
+    if len(shape) > 1 and shape[0] == leading[0]:
+        if keeps_tokens and (axis.order is not IN_ORDER or (axis.dim and shape[0] == flat.size(0))):
+            return None
+        if keeps_tokens and not axis.dim:
+            raise ValueError(
+                f"{name}: in {shape}, {shape[0]} could count the rows or the flattened values; for values put -1 in "
+                "front, and for rows view them as [B, T, ...] first"
+            )
+        _require_rows_in_order(name, flat, shape)
+        with _torch.torch_function_on():
+            return borrow(flat.reshape(axis.total, *features), layout).reshape(shape)
+    if sizes is not None and not keeps_tokens and axis.order is IN_ORDER and flat.numel():
+        raise NotImplementedError(
+            f"{name}: {shape} would group the flattened values of a JaggedTensor across its rows; view them as "
+            f"{leading} and their features first, or use x.values() to leave the rows behind"
+        )
+    return None
 
 
-def fold(values: torch.Tensor, layout: Layout) -> torch.Tensor:
-    """`values`, a view of a JaggedTensor's whose first two axes are its structural ones."""
-    return _Fold.apply(values, layout)
+def _require_rows_in_order(name: str, flat: FoldedTensor, shape: Sequence[int]) -> None:
+    axis = flat._axis
+    message = (
+        f"{name}: these flattened values cannot become the rows of a JaggedTensor {list(shape)}, as an operator may "
+        "have moved or mixed them across rows; apply it to the JaggedTensor itself, or with jagged.map_rows, or if "
+        "they are in their first order again, write x.with_values(values)"
+    )
+    if axis.order is MIXED or axis.outer * math.prod(flat.shape[: axis.dim]) != 1:
+        raise NotImplementedError(message)
+    if torch.is_tensor(axis.order):
+        is_restored = (axis.order == torch.arange(axis.total, device=axis.order.device)).all()
+        if not _offsets.is_readable(is_restored):
+            _torch.assert_on_device(is_restored, f"{name}: the flattened values of a JaggedTensor are out of order")
+        elif not is_restored:
+            raise NotImplementedError(message)
+
+
+def fold(x: JaggedTensor, values: torch.Tensor, entries: int = 1) -> torch.Tensor:
+    """`values`, a reshape of `x.values()` that has this many `entries` for each token along its first axis."""
+    axis = TokenAxis(0, x._values.size(0), 1, entries)
+    if is_recorded(x):
+        return _Fold.apply(values, x._layout, axis)
+    flat = _around(values.detach(), x._layout, axis)
+    return _plain_aliases.hand_out(x, flat) if _torch.share_storage(values, x._values) else flat
 
 
 def _plain_gradient(grad: Any) -> Any:
@@ -183,13 +299,13 @@ def _plain_gradient(grad: Any) -> Any:
 
 class _Fold(Function):
     @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, layout: Layout) -> torch.Tensor:
+    def forward(ctx: Any, values: torch.Tensor, layout: Layout, axis: TokenAxis) -> torch.Tensor:
         # torch refuses to edit a view that was made inside a Function, as the JaggedTensor would not learn of it.
-        return torch.ops.aten.alias.default(_around(values.detach(), layout))
+        return torch.ops.aten.alias.default(_around(values.detach(), layout, axis))
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return _plain_gradient(grad), None
+        return _plain_gradient(grad), None, None
 
 
 class _Unfold(Function):

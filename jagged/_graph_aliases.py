@@ -8,6 +8,7 @@ it was traced, without the compiler.
 import collections
 import functools
 import inspect
+import itertools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,11 +16,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from jagged import _compiler, _graph_inputs, _lost_edits, _torch
-from jagged._bridge import root_values
+from jagged import _compiler, _copied_views, _graph_inputs, _torch
 from jagged._compiler import example_of
 from jagged._constructors import from_lengths
-from jagged._origin import Origin
+from jagged._edits import unseen_edit
+from jagged._origin import Link
 from jagged._tensor import JaggedTensor
 from jagged._wrapper import Wrapper
 
@@ -35,17 +36,56 @@ class _Call(NamedTuple):
     kwargs: Any
 
 
+# For each input that a graph edits, by position: whether it edits the input, and each tensor within it.
+_Edits = dict[int, list[bool]]
+_EDITS_AN_ALIAS = (
+    "edits memory that it is given both in a JaggedTensor and in another tensor; "
+    "take the view within the graph, or use the out-of-place operator"
+)
+
+
 def _prepare(module: fx.GraphModule, inputs: Sequence[Any], edited: Collection[fx.Node]) -> _compiler.Finish:
+    edits = _edits_of_inputs(module.graph, edited)
     try:
-        _require_edited_inputs_alone(module.graph, inputs, edited)
+        if _edits_an_alias(inputs, edits):
+            raise _CannotCompile(_EDITS_AN_ALIAS)
         _require_edited_inputs_attached(module.graph)
         epilogue = _move_views_out(module)
     except _CannotCompile as reason:
         warnings.warn(f"a graph runs uncompiled, as it {reason}", stacklevel=1)
         return lambda compile_graph: module
-    if epilogue is None:
-        return lambda compile_graph: compile_graph()
-    return lambda compile_graph: functools.partial(_run_both, compile_graph(), epilogue)
+    memories = [_memory_of(x) if torch.is_tensor(x := example_of(node)) else None for node in _outputs(module.graph)]
+
+    def finish(compile_graph: Callable[[], Any]) -> Any:
+        run = compile_graph()
+        if len(set(memories) - {None}) > 1:
+            run = functools.partial(_run_apart, run, memories)
+        if edits:
+            run = functools.partial(_run_edits, run, edits)
+        return run if epilogue is None else functools.partial(_run_both, run, epilogue)
+
+    return finish
+
+
+def _outputs(graph: fx.Graph) -> Sequence[fx.Node]:
+    return graph.find_nodes(op="output")[0].args[0]  # type: ignore[no-any-return]
+
+
+def _run_apart(compiled: Callable[..., Any], memories: Sequence[int | None], *inputs: Any) -> list[Any]:
+    """The compiler merges equal calls, so outputs that were traced with different `memories` may share one."""
+    outputs, owners = list(compiled(*inputs)), dict[int | None, int]()
+    for place, memory in enumerate(memories):
+        if memory is not None and owners.setdefault(_memory_of(outputs[place]), memory) != memory:
+            with torch.enable_grad():
+                outputs[place] = outputs[place].clone()
+    return outputs
+
+
+def _run_edits(compiled: Callable[..., Any], edits: _Edits, *inputs: Any) -> Any:
+    if _edits_an_alias(inputs, edits):  # torch has no guard on that
+        raise RuntimeError(f"this graph was compiled for independent inputs, but now {_EDITS_AN_ALIAS}")
+    with unseen_edit([inputs[place] for place in edits if isinstance(inputs[place], JaggedTensor)]):
+        return compiled(*inputs)
 
 
 def _run_both(compiled: Callable[..., Any], epilogue: fx.GraphModule, *inputs: Any) -> Any:
@@ -53,28 +93,31 @@ def _run_both(compiled: Callable[..., Any], epilogue: fx.GraphModule, *inputs: A
 
 
 def _memory_of(tensor: torch.Tensor) -> int | None:
-    """A slice that had to be copied counts as part of its base."""
-    return _torch.storage_id(root_values(tensor) if isinstance(tensor, JaggedTensor) else Wrapper._plain(tensor))
+    """A copy that stands for a view counts as part of its base."""
+    origin = getattr(tensor, "_origin", None)
+    base = origin.memory() if origin is not None and origin.memory is not None else None
+    return _torch.storage_id(Wrapper._plain(tensor)) if base is None else _torch.id_of_storage(base)
 
 
-def _require_edited_inputs_alone(graph: fx.Graph, inputs: Sequence[Any], edited: Collection[fx.Node]) -> None:
-    holders, edited_memories = collections.defaultdict(list), set()
-    for node, real in zip(graph.find_nodes(op="placeholder"), inputs, strict=True):
-        if not isinstance(real, torch.Tensor):
-            continue
-        parts = [(real, node in edited)]
-        if isinstance(real, Wrapper):
-            stand_ins = _graph_inputs.inner_tensors(example_of(node))
-            parts += zip(_graph_inputs.inner_tensors(real), map(_graph_inputs.was_edited, stand_ins), strict=True)
-        for memory in {_memory_of(part) for part, _ in parts}:
-            holders[memory].append(real)
-        edited_memories |= {_memory_of(part) for part, was_edited in parts if was_edited}
-    for memory in edited_memories - {None}:
-        if len(holders[memory]) > 1 and any(isinstance(holder, Wrapper) for holder in holders[memory]):
-            raise _CannotCompile(
-                "edits memory that it is given both in a JaggedTensor and in another tensor; "
-                "take the view within the graph, or use the out-of-place operator"
-            )
+def _edits_of_inputs(graph: fx.Graph, edited: Collection[fx.Node]) -> _Edits:
+    edits = {}
+    for place, node in enumerate(graph.find_nodes(op="placeholder")):
+        inner = _graph_inputs.inner_tensors(x) if isinstance(x := example_of(node), Wrapper) else ()
+        if any(flags := [node in edited, *map(_graph_inputs.was_edited, inner)]):
+            edits[place] = flags
+    return edits
+
+
+def _edits_an_alias(inputs: Sequence[Any], edits: _Edits) -> bool:
+    """Whether a graph edits memory that it is given twice, at least once in a wrapper."""
+    holders, edited = collections.defaultdict(list), set[int | None]()
+    for place, x in enumerate(inputs) if edits else ():
+        if isinstance(x, torch.Tensor):
+            memories = list(map(_memory_of, (x, *(_graph_inputs.inner_tensors(x) if isinstance(x, Wrapper) else ()))))
+            edited.update(itertools.compress(memories, edits.get(place, ())))
+            for memory in set(memories):
+                holders[memory].append(isinstance(x, Wrapper))
+    return any(len(holders[memory]) > 1 and any(holders[memory]) for memory in edited - {None})
 
 
 def _require_edited_inputs_attached(graph: fx.Graph) -> None:
@@ -93,7 +136,7 @@ def _shared_at_edges(graph: fx.Graph, outputs: Sequence[fx.Node]) -> Iterator[Co
     So too for dense outputs that share memory and need gradients, which torch refuses beside any wrapper.
     """
     results = [(node, x) for node in graph.nodes for x in _torch.tree_leaves(example_of(node)) if torch.is_tensor(x)]
-    slices = (x for _, x in results if isinstance(x, JaggedTensor) and isinstance(x._origin, Origin))
+    slices = (x for _, x in results if isinstance(x, JaggedTensor) and x._origin is not None)
     base_of = {_torch.storage_id(x._values): _memory_of(x) for x in slices}
     holders: dict[int | None, dict[fx.Node, None]] = collections.defaultdict(dict)
     wrapped = set()
@@ -137,16 +180,18 @@ def _columns(graph: fx.Graph, outputs: Sequence[fx.Node]) -> Iterator[tuple[fx.N
     """Nodes such as `x[:, 0]`, if the caller has `x`, each with a call after which an edit of it is reported."""
     jagged = {node: x for node in graph.nodes if isinstance(x := example_of(node), JaggedTensor)}
     unseen = {_memory_of(x) for node, x in jagged.items() if node.op == "placeholder" or node in outputs}
+    of_slices = {_torch.storage_id(x._values) for x in jagged.values()}  # which are taken again, and so watched
     for base, x in jagged.items():
         if _memory_of(x) in unseen:
             unseen.remove(_memory_of(x))
             for node in graph.nodes:
-                if _lost_edits.is_watched(root_values(x), example_of(node)):
+                column = example_of(node)
+                if _copied_views.entry_of(x, column) is not None and _memory_of(column) not in of_slices:
                     yield node, _Call("call_function", _watched, (node, base), {})
 
 
 def _watched(column: torch.Tensor, base: JaggedTensor) -> torch.Tensor:
-    return _lost_edits.watch(root_values(base), column)
+    return _copied_views.watch(base, column)
 
 
 def _is_edited_index(node: fx.Node) -> bool:
@@ -170,7 +215,7 @@ def _call_of(node: fx.Node) -> _Call:
 
 def _require_repeatable(node: fx.Node, call: _Call) -> None:
     origin = getattr(example_of(node), "_origin", None)
-    if isinstance(origin, Origin) and _torch.version_of(origin.values) > 0:  # which its base may not have had
+    if isinstance(origin, Link) and _torch.version_of(origin.values) > 0:  # which its base may not have had
         raise _CannotCompile("returns a slice that it has edited, and the base of that slice")
     is_torchs = inspect.isbuiltin(call.target) or str(getattr(call.target, "__module__", "")).startswith("torch.")
     if not (call.op == "call_method" or is_torchs or call.target in (_unchanged, _watched)):

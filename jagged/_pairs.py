@@ -20,13 +20,12 @@ from typing import Any, NoReturn, cast
 
 import torch
 
-from jagged import _bridge, _layout, _lost_edits, _pairs_routing, _pairs_values, _torch
+from jagged import _bridge, _copied_views, _layout, _pairs_routing, _pairs_values, _torch
 from jagged._arguments import require_memory, require_memory_for, require_side, require_size
 from jagged._bridge import borrow, unwrap, wrap
 from jagged._pairs_layout import PAIR_AXES, Axis, PairLayout, pair_layout
 from jagged._pairs_routing import implements_on_pairs, unsupported_on_pairs
 from jagged._tensor import JaggedTensor, require_values
-from jagged._unreachable import Unreachable
 
 __all__ = [
     "PairLayout",
@@ -40,9 +39,6 @@ __all__ = [
     "values_in",
     "wrap_pairs",
 ]
-
-# The origin of a copy that stands for a view.
-PART_OF_PAIRS = Unreachable("it is a part of a tensor with two ragged axes")
 
 
 def _one_axis_only(name: str) -> Any:
@@ -82,7 +78,7 @@ class PairTensor(JaggedTensor):
         if layout is self._layout:
             return super().values()
         with _torch.no_torch_function():
-            return _lost_edits.watch(self._values, values_in(self, layout))
+            return _copied_views.watch(self, values_in(self, layout))
 
     def offsets(self) -> torch.Tensor:
         """Where each matrix starts in `values()`, then the number of pairs: int64 `[B + 1]`."""
@@ -162,7 +158,7 @@ class PairTensor(JaggedTensor):
         offsets = _layout.with_visible_edits(inner["_pair_offsets"])
         x = build_pairs(values, PairLayout(offsets, shape[axes[0]], values.size(0), lines, columns, axes), strides)
         if is_copy:
-            x._origin = PART_OF_PAIRS
+            x._origin = _copied_views.OUTSIDE_GRAPH
         return x._at_graph_edge()
 
     def __coerce_tangent_metadata__(self) -> "PairTensor":

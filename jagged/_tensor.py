@@ -1,6 +1,7 @@
 """The JaggedTensor class."""
 
 import functools
+import pickle
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,22 +12,24 @@ from jagged import (
     _bridge,
     _calls,
     _compiler,
+    _copied_views,
     _layout,
     _offsets,
+    _plain_aliases,
     _printing,
     _routing,
     _shortcut,
     _torch,
 )
+from jagged._ambiguity import mark_per_row
 from jagged._arguments import require_memory, require_memory_for, require_side, require_size, require_tensor
 from jagged._bridge import UnwrapView, borrow, build, gradient_in_form, is_recorded, make_current, unwrap
+from jagged._copied_views import OUTSIDE_GRAPH, ReadOnly
 from jagged._layout import STANDARD_AXES, Layout
 from jagged._ops import indices, padding
-from jagged._unreachable import OUTSIDE_GRAPH, Unreachable
 from jagged._wrapper import Wrapper
 
 if TYPE_CHECKING:
-    from jagged._origin import Origin
     from jagged._shortcut import Shortcut
 
 exporters: dict[str, Callable[..., Any]] = {}  # filled by `jagged._conversions`, which builds on this module
@@ -48,7 +51,8 @@ class JaggedTensor(Wrapper):
                   [90]], shape=(3, 2), dtype=torch.int64)
     """
 
-    _origin: "Origin | Unreachable | None" = None  # set on a slice that had to be copied, and on its views
+    _origin: ReadOnly | None = None  # set on a slice that had to be copied, and on its views
+    _source: _plain_aliases.Source | None = None
     _shortcut: "Shortcut | None" = None
 
     @staticmethod
@@ -71,12 +75,12 @@ class JaggedTensor(Wrapper):
         """The rows end to end, `[total, *F]`. A view, through which gradients flow."""
         make_current(self)
         with _torch.no_torch_function():
-            recorded, values = is_recorded(self), _shortcut.take(self)
-        if recorded:
-            return UnwrapView.apply(self) if values is None else _torch.ban_edits(values.view_as(values))
-        # As a view made without gradients it refuses an edit that needs them, which `self` would not learn of.
-        with torch.no_grad():
-            return self._values.view_as(self._values)
+            if self._origin is not None and self._origin.memory is not None:
+                _copied_views.watch_values(self)
+            if not is_recorded(self):
+                return _plain_aliases.hand_out(self, self._values.detach())
+            values = _shortcut.take(self)
+        return UnwrapView.apply(self) if values is None else _torch.ban_edits(values.view_as(values))
 
     def offsets(self) -> torch.Tensor:
         """Where each row starts in `values()`, then the total: `[B + 1]`."""
@@ -84,7 +88,7 @@ class JaggedTensor(Wrapper):
 
     def lengths(self) -> torch.Tensor:
         """The length of each row, `[B]`."""
-        return self._offsets.diff()
+        return mark_per_row(self._offsets.diff(), self._layout.rows, self._layout.max_len)
 
     @property
     def max_len(self) -> int:
@@ -189,8 +193,16 @@ class JaggedTensor(Wrapper):
         """
         return exporters["packed"](self)
 
+    def __copy__(self) -> "JaggedTensor":
+        """A new leaf on the same memory, as for a dense tensor."""
+        rebuild, arguments = self.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        result: JaggedTensor = rebuild(*arguments)
+        result._origin = self._origin and self._origin.detached()
+        return result
+
     def __repr__(self) -> str:  # type: ignore[override]
         with _torch.no_torch_function():
+            make_current(self, forget=False)
             return _printing.describe(self)
 
     @staticmethod

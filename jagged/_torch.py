@@ -14,6 +14,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 from torch.nn.attention.bias import CausalBias
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -51,9 +52,17 @@ def storage_id(tensor: torch.Tensor) -> int | None:
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
 
 
+id_of_storage: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
+
+
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether `tensor` is a compiler's stand-in, which has no data."""
     return type(tensor) is not torch.Tensor and isinstance(tensor, TRACING_TENSORS)
+
+
+def is_functional(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is a stand-in of a trace that follows Dynamo's."""
+    return type(tensor) is FunctionalTensor
 
 
 def is_capturing(tensor: torch.Tensor) -> bool:
@@ -73,6 +82,9 @@ def version_probe(tensor: torch.Tensor) -> torch.Tensor:
     probe = tensor.detach()
     probe.data = probe.new_empty(0)
     return probe
+
+
+keeping_versions = torch.autograd._unsafe_preserve_version_counter
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
@@ -181,7 +193,7 @@ def is_accumulating() -> bool:
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python preamble, which serves only `torch.func` and costs microseconds."""
-    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    apply = super(_SingleLevelFunction, function).apply  # type: ignore[misc]
 
     def run(*arguments: Any) -> Any:
         if in_func_transform():  # or torch fails an internal assert
@@ -189,6 +201,40 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
         return apply(*arguments)
 
     return run
+
+
+def observe_functions(observer: Callable[[type, Sequence[Any], Any], None]) -> None:
+    """Call `observer(function, arguments, result)` after each `Function.apply`, even one that was bound earlier."""
+
+    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
+        observer(function, (*args, *kwargs.values()) if kwargs else args, result)
+        return result
+
+    frames = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(apply.__code__, frames._FrameExecStrategy(skip, default))
+    frames.set_code_exec_strategy(observer.__code__, frames._FrameExecStrategy(skip, skip))
+    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+
+
+def function_of(node: Any) -> type | None:
+    """The autograd Function that made this node, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def is_compiled_graph(function: type) -> bool:
+    return hasattr(function, "_aot_id")
+
+
+def saved_by(node: Any) -> list[Any]:
+    """What a Function saved for its backward pass, as it is stored: no unpack hook runs."""
+    return [saved.data for saved in node._raw_saved_tensors]
+
+
+def is_below_autograd() -> bool:
+    """Whether this is dispatch, or inference mode."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
 
 
 def below_autograd(function: Callable[..., Any], *args: Any) -> Any:
@@ -230,6 +276,7 @@ def edits_form(name: str) -> bool:
     return name == "requires_grad_" or any(torch.Tag.inplace_view in overload.tags for overload in overloads)
 
 
+@functools.cache
 def parameter_defaults(op: OpOverload) -> dict[str, Any]:
     """An operator's parameters in order, each with its default or None."""
     return {arg.name: arg.default_value for arg in op._schema.arguments}
@@ -241,6 +288,11 @@ def overload_parameters(name: str) -> list[list[tuple[str, str, bool]]]:
     # The others are TorchScript's, for lists and numbers.
     schemas = [s for s in schemas if torch._C._dispatch_has_kernel(f"{s.name}.{s.overload_name}".rstrip("."))]
     return [[(arg.name, str(arg.real_type), not arg.kwarg_only) for arg in s.arguments] for s in schemas]
+
+
+@functools.cache
+def out_parameters(op: OpOverload) -> frozenset[str]:
+    return frozenset(arg.name for arg in op._schema.arguments if arg.is_out)
 
 
 def l1_loss_weight() -> torch.Tensor | None:

@@ -249,10 +249,8 @@ def _view_and_reshape(x):
     return built, values.unsqueeze_(0)
 
 
-def _edit_only_the_slice(x):
-    tail = x[:, 1:]
-    tail.values().add_(1)
-    return tail
+def _edit_the_slice(x):
+    return x[:, 1:].add_(1)
 
 
 def _row_and_advance(x, row):
@@ -267,7 +265,7 @@ def _row_and_advance(x, row):
         lambda prepare, x: [prepare(lambda x: _edit_and_view(x))(x), x],
         lambda prepare, x: prepare(_view_and_reshape)(x),
         lambda prepare, x: [prepare(_row_and_advance)(x, torch.tensor(1))],
-        lambda prepare, x: [prepare(_edit_only_the_slice)(x), x],
+        lambda prepare, x: [prepare(_edit_the_slice)(x), x],
     ],
     ids=["opaque function", "reshaped base", "edited index", "edited slice"],
 )
@@ -299,3 +297,36 @@ def test_an_input_that_is_returned_as_it_is_takes_edits():
         return torch.autograd.grad(hidden.sin().sum(), x)
 
     assert_as_eager(program, requires_grad=True)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("call", [lambda x: x.sum(1), lambda x: x.amax(1, keepdim=True), lambda x: x.cumsum(1)])
+def test_equal_calls_give_independent_outputs(call, requires_grad):
+    def program(prepare, x):
+        first, second = prepare(lambda x: (call(x), call(x)))(x)
+        grads = torch.autograd.grad(first.sum() + 2 * second.sum(), x) if requires_grad else ()
+        first.detach().zero_()
+        return first, second, *grads
+
+    assert_as_eager(program, requires_grad)
+
+
+def test_a_graph_that_edits_an_input_refuses_aliases_that_it_was_not_compiled_for():
+    edit_and_read = torch.compile(lambda x, other: x.mul_(2) + other, backend="aot_eager")
+    x = random_rows(LENGTHS, 4)
+    edit_and_read(x, x.clone())
+    with pytest.raises(RuntimeError, match="compiled for independent inputs"):
+        edit_and_read(x, x.detach())
+
+
+def test_a_column_shows_an_edit_that_a_graph_makes():
+    def inside(x):
+        column = x[:, 0]
+        x.mul_(2)
+        return column + 1
+
+    def program(prepare, x):
+        outside = x[:, -1]
+        return prepare(inside)(x), outside
+
+    assert_as_eager(program)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import jagged
-from jagged import _lost_edits, testing
+from jagged import _copied_views, testing
 from tests.oracle import gradients, randn, random_rows
 
 LENGTHS = [4, 0, 3, 1]
@@ -33,11 +33,16 @@ WITHOUT_HISTORY = [
     "y = x[:, 1:][:, :2]; x.fill_(3); y.add_(1)",
     "y = x[:, 1:]; y.tolist(); y.mul_(2); y[0].sum(); x.add_(1); y.neg_()",
     "torch.neg(x[:, :-1].clone(), out=x[:, 1:])",
+    "y = x[:, 1:]; x *= 10; y[0] += 0",
+    "y = x[:, 1:]; x.view(-1, 2).mul_(10); y.add_(1)",
+    "v = x.view(-1, 2); y = x[:, 1:]; v.mul_(10); x[:, :-1] = y.clone()",
+    "y = x[:, 1:]; v = y.view(-1, 2); x.neg_(); x.add_(v.sum() - y.view(-1, 2).sum())",
+    "copy.copy(x[:, 1:]).neg_()",
 ]
 
 
 def edited(source, x, w):
-    exec(source, {"torch": torch, "x": x, "w": w})
+    exec(source, {"torch": torch, "copy": copy, "x": x, "w": w})
     return x
 
 
@@ -100,7 +105,17 @@ def test_autograd_follows_an_edit_of_consecutive_rows():
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
 @pytest.mark.parametrize("read", ["x + 1", "x.mT.clone()", "x.values()", "x.to_dense()", "x.argsort(1)"])
 @pytest.mark.parametrize(
-    "edit", ["x[:, 0].zero_()", "x.mT[..., -1][0] = 5", "x[:, 1:].select(1, 0).mul_(2)", "x[::2][0].zero_()"]
+    "edit",
+    [
+        "x[:, 0].zero_()",
+        "x.mT[..., -1][0] = 5",
+        "x[:, 1:].select(1, 0).mul_(2)",
+        "x[::2][0].zero_()",
+        "x[:, 1:].values().zero_()",
+        "x[:, 1:].view(-1, 2).zero_()",
+        "x.unfold(1, 2, 1).values().zero_()",
+        "[x[:, 0] for _ in range(40)][0].zero_()",
+    ],
 )
 def test_a_lost_edit_is_reported_once(edit, read, mode):
     with mode():
@@ -116,7 +131,7 @@ def test_a_column_is_watched_while_it_or_a_view_of_it_lives():
     part = x[:, 0][1]
     x[:, 1]
     x.sum()
-    assert len(_lost_edits._copies_of(x._values)) == 1
+    assert len(_copied_views.watched[_copied_views.memory_of(x)]) == 1
     part.zero_()
     with pytest.raises(RuntimeError, match="did not reach"):
         x.sum()
@@ -129,6 +144,63 @@ def test_an_edit_of_a_column_that_is_assigned_or_copied_is_not_lost():
     x[:, 0].clone().zero_()
     x[:, [0]].zero_()
     assert x.tolist() == [[11, 4], [13, 4, 10]]
+
+
+def test_an_edited_column_that_is_assigned_elsewhere_is_lost():
+    x = jagged.from_rows([[1, 2], [3, 4, 5]])
+    column = x[:, 0].zero_()
+    with pytest.raises(RuntimeError, match="did not reach"):
+        x[:, 1] = column
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("edit", ["x.mul_(w)", "x[:, -1] = w", "x[:, 1:] += w", "x.mT[:, 0].zero_()"])
+@pytest.mark.parametrize("column", ["x[:, -1]", "x[:, -1, None][..., 0]", "x.select(1, -1)"])
+def test_a_column_shows_later_edits_of_its_base(column, edit, mode):
+    def run(x):
+        taken = eval(column)
+        edited(edit, x, w)
+        return taken
+
+    with mode():
+        values, w = randn(5, 2, requires_grad=True), randn(2, requires_grad=True)
+        found = run(jagged.from_lengths(values, [2, 3]) * 1)
+        expected = torch.cat([run(row[None] * 1) for row in values.split([2, 3])])
+    torch.testing.assert_close(found, expected)
+    if expected.requires_grad:
+        torch.testing.assert_close(*(list(gradients([c], [expected.detach()], [values, w])) for c in (found, expected)))
+
+
+def test_a_column_shows_an_edit_of_the_flattened_values():
+    x = jagged.from_rows([[1, 2], [3]])
+    column = x[:, -1]
+    x.view(-1).neg_()
+    assert column.tolist() == [-2, -3]
+
+
+@pytest.mark.parametrize("copy", ["x[:, 1:].values()", "x[:, 1:][0]", "x.mT[..., 0]", "x[:, 0].detach()"])
+def test_an_edit_is_refused_while_a_plain_copy_would_miss_it(copy):
+    x = random_rows([2, 3], 2)
+    kept, before = eval(copy), x.clone()
+    with pytest.raises(RuntimeError, match=r"clone\(\) that where you take it"):
+        x.neg_()
+    kept = kept.clone()
+    testing.assert_close(x.neg_(), -before)
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("copy", ["x.unfold(1, 2, 1)", "x.conj()", "c.expand_as(x)", "s[:, 1:]", "s.diagonal(0, 1, 2)"])
+def test_a_copy_with_no_link_refuses_edits_and_is_not_read_when_stale(copy, mode):
+    with mode():
+        x, c = random_rows([2, 3], 2) * 1j, randn(2, 1, 2)
+        names = {"x": x, "c": c, "s": (x @ x.mT).abs()}
+        base, taken = names[copy[0]], eval(copy, names)
+        with pytest.raises(RuntimeError, match="cannot pass an in-place edit on"):
+            taken.zero_()
+        if base is not c or not c.is_inference():  # torch counts no edits of a dense inference tensor
+            base.neg_()
+            with pytest.raises(RuntimeError, match="take it again"):
+                taken.sum()
 
 
 def read_after_an_edit_of_the_base(x):
@@ -178,6 +250,15 @@ def test_slicing_in_a_loop_lets_go_of_earlier_copies():
     assert first() is None and x.tolist() == [[98, 99], []]
     with pytest.raises(NotImplementedError, match="too many slices"):
         x += 1
+
+
+def test_a_slice_of_too_many_slices_is_not_read_when_stale():
+    x = base = jagged.from_rows([range(100), [7]])
+    for _ in range(40):
+        x = x[:, 1:]
+    base.neg_()
+    with pytest.raises(RuntimeError, match="take it again"):
+        x.sum()
 
 
 def test_a_detached_slice_lets_go_of_the_history():

@@ -14,9 +14,9 @@ from jagged import _layout, _offsets, _optional, _torch
 from jagged._arguments import MAX_DEPTH, require_size
 from jagged._bridge import build
 from jagged._conversions.rows import checked_offsets, misplaced_axes
+from jagged._copied_views import ReadOnly
 from jagged._layout import STANDARD_AXES
 from jagged._tensor import JaggedTensor
-from jagged._unreachable import Unreachable
 
 # By the name that pyarrow prints.
 _DTYPES = {"bool": torch.bool, "halffloat": torch.float16, "float": torch.float32, "double": torch.float64} | {
@@ -31,12 +31,12 @@ def _pyarrow(feature: str = "from_arrow") -> Any:
     return _optional.require("pyarrow", "arrow", feature)
 
 
-class _ReadOnly(Unreachable):
+class _ReadOnly(ReadOnly):
     """The origin of a tensor from Arrow. Copied values have it too, so that no program works by luck of chunking."""
 
     values: torch.Tensor
 
-    def edit(self, *arguments: Any) -> NoReturn:
+    def require_editable(self, x: Any, recorded: bool) -> NoReturn:
         raise RuntimeError(f"this JaggedTensor refuses in-place edits, as {self.reason}; clone() it first")
 
     def refresh(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any, cast
 import torch
 
 from jagged import _pairs_values, _routing
+from jagged._ambiguity import require_table
 from jagged._arguments import require_memory_for
 from jagged._layout import Layout, larger
 from jagged._pairs import (
@@ -73,7 +74,10 @@ def place_dense(func: Any, dense: torch.Tensor, layout: PairLayout, rank: int) -
             f"but the JaggedTensor has {layout.rows} rows; it needs that size or 1"
         )
     for size, dim in zip(placed.shape[1:3], layout.axes[1:], strict=True):
-        if size != 1 and size < (bound := layout.axis_at(dim).max_len):
+        bound = layout.axis_at(dim).max_len
+        if size != 1 and layout.axes[0] < rank - dense.dim() == dim:
+            require_table(op, dense, size, layout.rows, bound)
+        if size != 1 and size < bound:
             raise ValueError(
                 f"{op}: the dense operand {list(dense.shape)} is too short: it has size {size} along the ragged "
                 f"axis {dim}, and needs 1 or at least its bound, {bound}; pad it, or shorten the rows"

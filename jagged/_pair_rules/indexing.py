@@ -8,14 +8,13 @@ from typing import Any, cast
 
 import torch
 
-from jagged import _lost_edits, _offsets, _pairs_values
+from jagged import _copied_views, _offsets, _pairs_values
 from jagged._arguments import positive_dim
-from jagged._bridge import build, unwrap, wrap
+from jagged._bridge import build, read_only, unwrap, wrap
 from jagged._edits import mutate
 from jagged._pair_rules import views
 from jagged._pair_rules.pointwise import pointwise_in_place
 from jagged._pairs import (
-    PART_OF_PAIRS,
     PairLayout,
     PairTensor,
     implements_on_pairs,
@@ -51,9 +50,7 @@ def _at(x: PairTensor, rows: torch.Tensor, lines: torch.Tensor, columns: torch.T
 
 
 def _standing_for_view(x: PairTensor, copy: JaggedTensor) -> JaggedTensor:
-    """The copy refuses edits. One that is made through its values or a row raises at the next use of `x`."""
-    copy._origin, copy._values = PART_OF_PAIRS, _lost_edits.watch(x._values, copy._values)
-    return copy
+    return read_only(copy, x, "it is a copy of a part of a tensor with two ragged axes")
 
 
 def _pick_rows(func: Any, x: PairTensor, where: slice | torch.Tensor) -> PairTensor:
@@ -154,7 +151,8 @@ def getitem(func: Any, x: Any, index: Any) -> torch.Tensor:
         if isinstance(part, PairTensor):
             part = _select_ragged(func, part, dim, positions[dim])
         else:
-            return _lost_edits.watch(x._values, one_axis.getitem(func, part, (*[ALL] * dim, positions[dim])))
+            column = _copied_views.watch(x, one_axis.getitem(func, part, (*[ALL] * dim, positions[dim])))
+            return one_axis.taken_by(x, entries, column)
     return _standing_for_view(x, part) if stands_for_view else part
 
 

@@ -20,7 +20,6 @@ from jagged._pair_rules.broadcasting import (
 from jagged._pairs import (
     PairLayout,
     PairTensor,
-    borrow_pairs,
     implements_on_pairs,
     unsupported_on_pairs,
     values_in,
@@ -129,9 +128,11 @@ def allclose(func: Any, *args: Any, **kwargs: Any) -> bool:
 
 
 @implements_on_pairs("broadcast_tensors", dispatch=False)
-def broadcast_tensors(func: Any, *tensors: Any) -> tuple[PairTensor, ...]:
-    layout, operands, _ = align_call(func, tensors[0] if isinstance(tensors[0], (list, tuple)) else tensors, {})
-    return tuple(borrow_pairs(values, layout) for values in torch.broadcast_tensors(*operands))
+def broadcast_tensors(func: Any, *tensors: Any) -> tuple[JaggedTensor, ...]:
+    tensors = tuple(tensors[0]) if isinstance(tensors[0], (list, tuple)) else tensors
+    layout, operands, _ = align_call(func, tensors, {})
+    expanded = zip(tensors, torch.broadcast_tensors(*operands), strict=True)
+    return tuple(one_axis.standing_for(source, values, layout) for source, values in expanded)
 
 
 @implements_on_pairs("expand_as", dispatch=False)
@@ -145,4 +146,4 @@ def expand_as(func: Any, source: torch.Tensor, other: torch.Tensor) -> torch.Ten
     if not isinstance(other, PairTensor):
         raise unsupported_on_pairs(func, "unless `other` has both")
     layout, (target, values), _ = align_call(func, (other.detach(), source), {})
-    return borrow_pairs(values.expand_as(target), layout)
+    return one_axis.standing_for(source, values.expand_as(target), layout)

@@ -52,7 +52,7 @@ def _with_all_heads(x: torch.Tensor, shapes: Shapes) -> torch.Tensor:
 def _cut_to(scores: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """A mask with one ragged axis may exceed the bound along the other, as a dense one may."""
     if type(mask) is not JaggedTensor:
-        return mask
+        return mask if isinstance(mask, JaggedTensor) else mask[(None,) * (scores.dim() - mask.dim())]
     dim = -2 if mask._layout.axes[1] == mask.dim() - 1 else -1
     return mask.narrow(dim, 0, scores.size(dim)) if mask.size(dim) > scores.size(dim) else mask
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from jagged import _compiler, _pairs_routing
+from jagged._ambiguity import require_table
 from jagged._bridge import unwrap, wrap, wrap_result
 from jagged._layout import Layout, larger
 from jagged._ops import padding
@@ -59,6 +60,10 @@ def place_dense(func: Any, dense: torch.Tensor, layout: Layout, rank: int) -> tu
         )
     if columns == 1:
         return placed, None if rows == 1 else "row"
+    batch, ragged = layout.axes
+    # Either its first axis lies along the ragged one, or it would also fit with that axis left out.
+    if missing > batch and (missing == ragged or (missing == 1 and dense.size(ragged - 2) == columns)):
+        require_table(name_of(func), dense, columns, layout.rows, layout.max_len)
     if columns < layout.max_len:
         raise ValueError(
             f"{name_of(func)}: the dense operand {list(dense.shape)} is too short: it has size {columns} along the "

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from jagged import _offsets, _torch
-from jagged._bridge import build, is_recorded, make_current, unwrap, viewable_values, wrap, wrap_result
+from jagged._bridge import build, is_recorded, make_current, read_only, unwrap, viewable_values, wrap, wrap_result
 from jagged._layout import STANDARD_AXES, Layout, contiguous_strides
 from jagged._routing import Builtin, implements, serves_shortcut, unsupported
 from jagged._tensor import JaggedTensor
@@ -81,7 +81,8 @@ def resolve_lazy_view(func: Any, x: JaggedTensor) -> JaggedTensor:
     """A copy, since the flag that makes these lazy is ignored inside dispatch."""
     # Torch still takes it for a view, and makes it share a version counter, which an inference tensor cannot.
     with _offsets.counting_edits(not x.is_inference()):
-        return build(x._values.conj_physical() if func is torch.ops.aten._conj.default else -x._values, x._layout)
+        copy = build(x._values.conj_physical() if func is torch.ops.aten._conj.default else -x._values, x._layout)
+    return read_only(copy, x, "conj() gives a copy")
 
 
 @dispatch_rule("new_empty", "new_zeros", "new_ones", "new_full", derivative=Builtin.ABSENT)
@@ -142,6 +143,7 @@ def set_data(func: Any, x: torch.Tensor, data: torch.Tensor) -> None:
     if x._shortcut is not None:
         x._shortcut.version = -1  # its values are no longer these
     x._values, x._layout, x._origin = data._values, data._layout, data._origin and data._origin.detached()
+    x._source = None
 
 
 @implements("numpy", "__array__", "__dlpack__", dispatch=False)

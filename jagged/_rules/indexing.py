@@ -1,12 +1,14 @@
 """`x[...]`, and assignment to it."""
 
 import numbers
+import weakref
 from typing import Any
 
 import torch
 
-from jagged import _lost_edits, _torch
-from jagged._bridge import root_values, unwrap
+from jagged import _copied_views, _torch
+from jagged._ambiguity import mark_per_row
+from jagged._bridge import unwrap
 from jagged._edits import mutate
 from jagged._layout import STANDARD_AXES
 from jagged._ops import padding
@@ -98,7 +100,7 @@ def _marks(func: Any, x: JaggedTensor, mask: JaggedTensor) -> torch.Tensor:
 def getitem(func: Any, x: torch.Tensor, index: Any) -> torch.Tensor:
     if isinstance(x, JaggedTensor):
         if x._layout.axes[0] == 0:
-            if type(index) is int:
+            if type(index) is int and x._origin is None:
                 return row_of(x, index)
             if type(index) is torch.Tensor and index.dim() == 1 and index.dtype in INDEX_DTYPES:
                 return pick_rows("__getitem__", x, as_entry("__getitem__", x, index), wrap_negatives=True)
@@ -106,18 +108,36 @@ def getitem(func: Any, x: torch.Tensor, index: Any) -> torch.Tensor:
             return unwrap(x)[_marks(func, x, index)]
     entries = entries_of(name_of(func), x, index)
     if (picked := one_row(func, x, entries)) is not None:
-        return row_of(x, picked[0])[picked[1]]  # type: ignore[arg-type]
-    x, indices = _resolve(func, x, entries, to_assign=False)
+        return taken_by(x, entries, row_of(x, picked[0])[picked[1]])  # type: ignore[arg-type]
+    part, indices = _resolve(func, x, entries, to_assign=False)
     if indices is None:
-        return x
-    if isinstance(x, JaggedTensor) and sum(index is not None for index in indices) == 1:
-        rows = indices[x._layout.axes[0]]
+        return part
+    if isinstance(part, JaggedTensor) and sum(index is not None for index in indices) == 1:
+        rows = indices[part._layout.axes[0]]
         if isinstance(rows, torch.Tensor) and rows.dim() == 1:
-            return pick_rows(name_of(func), x, rows, wrap_negatives=True)
-    result = _selection(func, x, indices).read(x)
+            return pick_rows(name_of(func), part, rows, wrap_negatives=True)
+    result = _selection(func, part, indices).read(part)
     if isinstance(x, JaggedTensor) and not any(isinstance(index, torch.Tensor) for index in indices):
-        return _lost_edits.watch(root_values(x), result)
+        return mark_per_row(taken_by(x, entries, _copied_views.watch(x, result)), x._layout.rows, x.max_len)
     return result
+
+
+def taken_by(x: torch.Tensor, entries: Entries, part: torch.Tensor) -> torch.Tensor:
+    """Note the index that gave `part`, if that is a plain copy which stands for a view."""
+    copy = _copied_views.entry_of(x, part)
+    if copy is not None and not any(isinstance(entry, torch.Tensor) for _, entry in entries):
+        copy.source, copy.index = weakref.ref(x), tuple(entry for _, entry in entries)
+    return part
+
+
+def _settled(x: torch.Tensor, entries: Entries, value: Any) -> Any:
+    """`x[:, 0] += 1` edits a plain copy, and then assigns it to where it came from. That edit is not lost."""
+    copy = _copied_views.entry_of(x, value)
+    if copy is None or any(isinstance(entry, torch.Tensor) for _, entry in entries):
+        return value
+    if copy.source() is x and copy.index == tuple(entry for _, entry in entries):
+        copy.settle()
+    return value.clone()  # a reading may refill the copy
 
 
 @implements("__setitem__", dispatch=False)
@@ -125,8 +145,7 @@ def setitem(func: Any, x: torch.Tensor, index: Any, value: Any, accumulate: bool
     entries = entries_of(name_of(func), x, index)
     if not any(isinstance(operand, JaggedTensor) for operand in (x, *(entry for _, entry in entries))):
         raise unsupported(func, "as the source of an assignment to a dense tensor")
-    if isinstance(x, JaggedTensor):
-        _lost_edits.settle(root_values(x), value)
+    value = _settled(x, entries, value)
     if (picked := one_row(func, x, entries)) is not None:
         if accumulate:
             raise unsupported(func, "with `accumulate` and a 0-D index of rows")

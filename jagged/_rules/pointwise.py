@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
-from jagged._bridge import borrow, build, unwrap, wrap_result
+from jagged import _torch
+from jagged._bridge import borrow, build, read_only, unwrap, wrap_result
+from jagged._copied_views import ReadOnly
 from jagged._edits import mutate
 from jagged._ops.combine import combine, fused_dtype
 from jagged._routing import POINTWISE, POINTWISE_IN_PLACE, Builtin, front_rules, implements, name_of, unsupported
@@ -78,8 +80,7 @@ def pointwise_in_place(func: Any, target: Any, *args: Any, **kwargs: Any) -> Any
         if not any(isinstance(operand, JaggedTensor) for operand in (*args, *kwargs.values())):
             return func(target, *args, **kwargs)
         raise ValueError(
-            f"{name_of(func)}: a jagged result cannot be written into a dense tensor; "
-            "use the out-of-place operator, or to_dense() the JaggedTensor"
+            f"{name_of(func)}: a jagged result cannot be written into a dense tensor; use the out-of-place operator"
         )
     # The target joins only to fix the rows; its values reach `func` through `mutate`.
     frame = build(target._values, target._layout) if target.requires_grad else target
@@ -155,11 +156,22 @@ def allclose(func: Any, *args: Any, **kwargs: Any) -> bool:
 
 @implements("broadcast_tensors", dispatch=False)
 def broadcast_tensors(func: Any, *tensors: Any) -> tuple[JaggedTensor, ...]:
+    tensors = tuple(tensors[0]) if isinstance(tensors[0], (list, tuple)) else tensors
     try:
-        layout, operands = align(func, tensors[0] if isinstance(tensors[0], (list, tuple)) else tensors)
+        layout, operands = align(func, tensors)
     except CrossedAxes:
         return as_pairs(func, *tensors)
-    return tuple(borrow(values, layout) for values in torch.broadcast_tensors(*operands))
+    expanded = zip(tensors, torch.broadcast_tensors(*operands), strict=True)
+    return tuple(standing_for(source, values, layout) for source, values in expanded)
+
+
+def standing_for(source: torch.Tensor, values: torch.Tensor, layout: Any) -> JaggedTensor:
+    """The expansion of `source`, whose `values` had to be gathered unless they share its memory."""
+    x = borrow(values, layout)
+    if _torch.share_storage(x._values, JaggedTensor._plain(source)):
+        x._origin = getattr(source, "_origin", None) and ReadOnly("it is an expansion of a copy", source)
+        return x
+    return read_only(x, source, "it is a copy that stands for an expansion")
 
 
 @implements("expand_as", dispatch=False)
@@ -171,4 +183,4 @@ def expand_as(func: Any, source: torch.Tensor, other: torch.Tensor) -> torch.Ten
             sizes[common_layout(func, (source, other))[1].axes[1]] = -1
         return front_rules["expand"](torch.Tensor.expand, source, sizes)
     layout, (values, target) = align(func, (source, other.detach()))
-    return borrow(values.expand_as(target), layout)
+    return standing_for(source, values.expand_as(target), layout)

@@ -68,19 +68,29 @@ def reshape_features(x: JaggedTensor, axes: Sequence[int], features: Sequence[in
     return (moved.reshape(shape) if copy else moved.view(shape)).movedim(front, tuple(axes))
 
 
-def _folded(x: JaggedTensor, values: torch.Tensor, shape: Sequence[int], copy: bool) -> torch.Tensor | None:
+def _folded(x: JaggedTensor, shape: Sequence[int], copy: bool) -> torch.Tensor | None:
     """The real values, if `shape` merges the batch and ragged axes into its first."""
-    layout, width = x._layout, math.prod(values.shape[1:])
+    layout, (total, *features) = x._layout, x._values.shape
     if not shape or (sorted(layout.axes) != [0, 1] and len(shape) > 1):
         return None
-    reshape, slots = values.reshape if copy else values.view, layout.rows * layout.max_len
-    features = resolve_sizes(shape[1:], width)
-    if features is not None and shape[0] in (-1, slots):
-        return fold(reshape(values.size(0), *features), layout)
-    rest = math.prod(shape[1:])
-    if sorted(layout.axes) == [0, 1] and rest > 0 and width % rest == 0 and shape[0] in (-1, slots * width // rest):
-        return reshape(values.size(0) * (width // rest), *shape[1:])
-    return None
+    width, slots, rest = math.prod(features), layout.rows * layout.max_len, math.prod(shape[1:])
+    sizes, entries = resolve_sizes(shape[1:], width), 1
+    if sizes is None or shape[0] not in (-1, slots):
+        if sorted(layout.axes) != [0, 1] or rest <= 0 or width % rest or shape[0] not in (-1, slots * width // rest):
+            return None
+        sizes, entries = list(shape[1:]), width // rest
+    values = x.values()
+    return fold(x, (values.reshape if copy else values.view)(total * entries, *sizes), entries)
+
+
+def _require_one_reading(func: Any, x: JaggedTensor, shape: Sequence[int]) -> None:
+    """At a bound of 1 the number of rows is also `B * T`, and flattening would drop the empty ones."""
+    layout = x._layout
+    if layout.max_len == 1 and shape[0] == layout.rows and x._values.size(0) != layout.rows:
+        raise ValueError(
+            f"{name_of(func)}: at a bound of 1, {shape[0]} in {list(shape)} could count the rows or all their values, "
+            "and some rows are empty; write flatten(1) to keep the rows, or flatten(0, 1) for the values"
+        )
 
 
 def _lengthened(x: JaggedTensor, shape: Sequence[int], copy: bool) -> JaggedTensor | None:
@@ -148,7 +158,8 @@ def reshape(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Ten
         return torch.ops.aten.view.dtype(x, *shape)
     reshaped, copy = regrouped(x, shape), name_of(func) == "reshape"
     may_fold = reshaped is None or (shape[0] == -1 and len(shape) < x.dim())
-    if may_fold and (folded := _folded(x, x.values(), shape, copy)) is not None:
+    if may_fold and (folded := _folded(x, shape, copy)) is not None:
+        _require_one_reading(func, x, shape)
         return folded
     if reshaped is None:
         if (lengthened := _lengthened(x, shape, copy)) is not None:
@@ -177,7 +188,7 @@ def flatten(func: Any, x: JaggedTensor, start_dim: int = 0, end_dim: int = -1) -
         direct = _view_directly(x, layout, layout.features(shape), shape)
         return x.flatten(start, end) if direct is None else direct
     if len(merged) == 2 and start == 0:
-        if (folded := _folded(x, x.values(), shape, copy=True)) is not None:
+        if (folded := _folded(x, shape, copy=True)) is not None:
             return folded
     elif len(merged) == 1 and math.prod(x.shape[dim] for dim in range(start, end + 1) if dim not in merged) == 1:
         return torch.ops.aten.squeeze.dims(x, [dim for dim in range(start, end + 1) if dim not in merged])

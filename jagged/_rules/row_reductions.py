@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from jagged import _offsets, _torch
+from jagged._ambiguity import mark_per_row
 from jagged._layout import Layout
 from jagged._ops.library import wide_dtype
 from jagged._ops.reduce import locate_extreme, locate_rank, reduce, sum_of_squares
@@ -32,7 +33,7 @@ class Reduction(NamedTuple):
             result = result.movedim(0, place).contiguous()
         for dim in sorted(self.dims) if keepdim else ():
             result = result.unsqueeze(dim)
-        return result
+        return mark_per_row(result, self.layout.rows, self.layout.max_len)
 
     def pair(self, results: Sequence[torch.Tensor], keepdim: bool) -> Any:
         return getattr(torch.return_types, self.name)([self.dense(result, keepdim) for result in results])

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from jagged import _compiler, _lost_edits, _offsets, _torch
+from jagged import _compiler, _offsets, _torch
 from jagged._arguments import require_memory_for
 from jagged._backend import launchers_for
-from jagged._bridge import is_recorded, root_values, unwrap, wrap, wrap_result
+from jagged._bridge import is_recorded, unwrap, wrap, wrap_result
 from jagged._layout import Layout
 from jagged._ops.runs import Runs, copy_runs
 from jagged._routing import Builtin, implements
@@ -40,28 +40,21 @@ def in_logical_order(x: JaggedTensor, row: torch.Tensor) -> torch.Tensor:
     return row.movedim(0, position) if position else row
 
 
-def _values_for_rows(x: JaggedTensor) -> torch.Tensor:
-    """An edit of a row of a linked slice would not reach its base."""
-    values, root = x.values(), root_values(x)
-    if root is not x._values:
-        _lost_edits.watch(root, x._values)
-    return values
-
-
 def row_of(x: JaggedTensor, index: int) -> torch.Tensor:
     start, stop = span_of(x, index)
-    return in_logical_order(x, _values_for_rows(x).narrow(0, start, stop - start))
+    return in_logical_order(x, x.values().narrow(0, start, stop - start))
 
 
 def rows_of(x: JaggedTensor) -> tuple[torch.Tensor, ...]:
     lengths = _offsets.host_copy(x._offsets).diff().tolist()
-    return tuple(in_logical_order(x, row) for row in _values_for_rows(x).split_with_sizes(lengths)) if lengths else ()
+    return tuple(in_logical_order(x, row) for row in x.values().split_with_sizes(lengths)) if lengths else ()
 
 
 @implements("tolist", dispatch=False)
 def tolist(func: Any, x: JaggedTensor) -> list[Any]:
     """One nested list for each row."""
-    return [row.tolist() for row in rows_of(x.detach().cpu())]  # type: ignore[arg-type]
+    rows = unwrap(x).detach().cpu().split_with_sizes(_offsets.host_copy(x._offsets).diff().tolist() or [0])
+    return [in_logical_order(x, row).tolist() for row in rows[: x._layout.rows]]
 
 
 @implements("_local_scalar_dense", "_is_any_true", "_is_all_true", front=False, derivative=Builtin.ABSENT)

@@ -33,7 +33,8 @@ class Selection(NamedTuple):
     layout: Layout | None
 
     def _pick(self, values: torch.Tensor) -> torch.Tensor:
-        picked = torch.ops.aten.index.Tensor(values.permute(self.order), self.where).permute(self.arrangement)
+        picked = torch.ops.aten.index.Tensor(values.permute(self.order), self.where)
+        picked = picked if self.arrangement == sorted(self.arrangement) else picked.permute(self.arrangement)
         return picked.contiguous() if self.layout is None else wrap(picked, self.layout)
 
     def read(self, x: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ import torch
 
 from jagged import _offsets
 from jagged._arguments import positive_dim
-from jagged._bridge import is_recorded, unwrap, wrap
+from jagged._bridge import is_recorded, read_only, unwrap, wrap
 from jagged._edits import is_editable
 from jagged._layout import Layout, larger, smaller
 from jagged._ops.runs import copy_runs
@@ -24,7 +24,6 @@ from jagged._rules import views
 from jagged._rules.rows import plan_picks, runs_back
 from jagged._rules.structure import ALL, host_offsets, lengths_to_measure, measured_layout, require_lengths, window
 from jagged._tensor import JaggedTensor
-from jagged._unreachable import Unreachable
 
 Bound = torch.Tensor | int | None
 
@@ -238,6 +237,4 @@ def _unfold(func: Any, x: JaggedTensor, dimension: int, size: int, step: int) ->
     counts = (lengths_to_measure("unfold", x) - size) // step + 1
     layout, total = measured_layout(x, counts, larger((x.max_len - size) // step + 1, 0))
     tokens = window(x, layout, total, 0)[0].tokens(step)[:, None] + torch.arange(size, device=x.device)
-    windows = wrap(unwrap(x)[tokens].movedim(1, -1), layout)
-    windows._origin = Unreachable("its windows may overlap")
-    return windows
+    return read_only(wrap(unwrap(x)[tokens].movedim(1, -1), layout), x, "it is a copy of windows that may overlap")

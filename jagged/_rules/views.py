@@ -40,8 +40,7 @@ def view_of(
         with _offsets.counting_edits():
             return view_of(x, values, layout, strides)
     view = build(values, layout or x._layout, strides)
-    if x._origin is not None:
-        view._origin = x._origin
+    view._origin, view._source = x._origin, x._source
     return view
 
 
@@ -86,6 +85,7 @@ def detach(func: Any, x: JaggedTensor) -> JaggedTensor:
     # Autograd adopts a gradient that nobody else holds, but cannot see that other wrappers share its values.
     adopted = _torch.is_accumulating()
     view = view_of(x, x._values.clone() if adopted else x._values.detach(), strides=x.stride())
+    view._source = None
     if x._origin is not None:
         view._origin = None if adopted else x._origin.detached()
     return view
@@ -242,11 +242,12 @@ def pieces_of(x: JaggedTensor, values: Sequence[torch.Tensor], layout: Layout) -
             piece._origin = x._origin
         return pieces
     pieces = [view_of(x, piece, layout) for piece in values]
-    if not torch.is_grad_enabled():
+    if _torch.is_below_autograd():
         return pieces
     # An edit that needs gradients must be refused, since autograd cannot follow it between `x` and a piece.
     if type(x._values) is torch.Tensor and not (x.is_inference() or torch.compiler.is_dynamo_compiling()):
-        return [_torch.ban_edits(_torch.as_view_of(x, piece)) for piece in pieces]
+        views = [_torch.as_view_of(x, piece) for piece in pieces]
+        return list(map(_torch.ban_edits, views)) if torch.is_grad_enabled() else views
     with torch.no_grad():
         return [torch.ops.aten.alias.default(piece) for piece in pieces]
 

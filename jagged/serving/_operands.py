@@ -10,7 +10,7 @@ import torch
 
 from jagged import _compiler, _offsets, _torch
 from jagged._bridge import unwrap, wrap_result
-from jagged._edits import mutate
+from jagged._edits import mutate, unseen_edit
 from jagged._layout import STANDARD_AXES
 from jagged._ops.library import needs_history
 from jagged._tensor import JaggedTensor
@@ -138,5 +138,6 @@ def edit_in_place(
         return
     if not torch.is_inference_mode_enabled() and any(target.is_inference() for target in targets):
         raise RuntimeError(f"{op} writes in place, which an inference tensor allows only in inference mode")
-    edit(*plain)
-    torch.autograd.graph.increment_version((*plain, *[target for target in targets if isinstance(target, Wrapper)]))
+    with unseen_edit([target for target in targets if isinstance(target, JaggedTensor)]):
+        edit(*plain)
+        torch.autograd.graph.increment_version((*plain, *[x for x in targets if isinstance(x, Wrapper)]))

@@ -23,6 +23,7 @@ class Operands:
         self.lengths, self.slack, self.device = lengths, slack, device
         self.transposed = {name: source for name, source in _TRANSPOSED.items() if name in words}
         rows, columns = len(lengths), max(lengths, default=0) + slack + 2
+        columns += columns == rows  # or a table could be one of rows
 
         others = [length + row % 2 for row, length in enumerate(reversed(lengths))]
         self.lengths_of = {"x": lengths, "y": lengths, "z": others, "ids": lengths}

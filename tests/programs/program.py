@@ -9,8 +9,6 @@ import re
 import torch
 
 from jagged import JaggedTensor
-from jagged._bridge import root_values
-from jagged._torch import view_base
 from tests.programs import prelude
 from tests.programs.model import Rows, agrees, carriers, gradient, owning, plain
 from tests.programs.refusals import Call, reason_for
@@ -137,7 +135,7 @@ class Program:
 
         def make():
             result = model() if model else self.on_rows(source, **options)
-            return self._as_view(result, view_of, traits) if is_view() else owning(result)
+            return result if is_view() else owning(result)
 
         result, real = self._run(source, make, name=name), self.result
         if any(real is x.real for x in operands):
@@ -155,15 +153,6 @@ class Program:
         self.pool.append(x)
         return x
 
-    def _as_view(self, model, source, traits):
-        """As the docs say, an alias through plain values that is taken without history is a detached one."""
-        if self.mode:
-            is_detached = (traits | source.traits) & Trait.BORROWED and not getattr(self.result, "requires_grad", False)
-        else:
-            is_piece = view_base(self.result) is view_base(source.real)
-            is_detached = traits & Trait.BORROWED and not (model.requires_grad or is_piece)
-        return model.detach() if is_detached else model
-
     def _share(self, x, source, traits):
         x.memory, x.is_view, x.traits = source.memory, True, source.traits | traits
         x.edits_at_birth = source.edits_at_birth if source.is_view else source.memory.edits
@@ -171,6 +160,9 @@ class Program:
             x.traits |= Trait.LINKED
         elif source.traits & Trait.LINKED:
             x.traits |= Trait.SNAPSHOT
+        if not x.is_jagged:
+            x.memory.has_plain_alias = True
+            x.memory.has_plain_copy |= bool(x.traits & Trait.SNAPSHOT)
         if self.mode:
             x.traits |= Trait.UNRECORDED
 
@@ -193,7 +185,7 @@ class Program:
         self._run(source, model)
 
     def edit(self, target, source, model=None, through=Trait.NONE):
-        if not self._is_defined(target, through):
+        if not self._is_defined(target):
             raise Skipped
         memory = target.memory
         try:
@@ -206,22 +198,22 @@ class Program:
         memory.is_spoiled |= memory.is_saved
         memory.has_history |= target.real.requires_grad
         self.tally["edits"] += 1
-        self.pool = [x for x in self.pool if not (x.memory is memory and self._misses_edits(x))]
+        self._retire_columns(memory, is_seen=target.is_jagged)
 
-    def _is_defined(self, target, through):
+    def _retire_columns(self, memory, is_seen):
+        """A column takes in an edit that the library sees, or else raises. The model's does not, so it ends here."""
+        while memory.columns:
+            column, take = memory.columns.pop()
+            if is_seen and column in self.pool:
+                with contextlib.suppress(Skipped), torch.no_grad():
+                    self.check(column.name, owning(take()))
+            self.pool = [x for x in self.pool if x.memory is not column.memory]
+            column.memory.edits += 1
+            column.memory.is_spoiled, column.retains_grad = True, False
+
+    def _is_defined(self, target):
         """Whether torch and the docs say what an edit must do."""
-        memory, traits = target.memory, target.traits | through
-        drops_hooks = target.is_view and memory.has_hooked_view  # on a dense view; the library may keep them
-        base = getattr(getattr(target.real, "_origin", None), "base", None)
-        has_history = memory.has_history and (base is None or base.requires_grad)  # a detached alias shares memory
-        is_dense_refusal = Trait.LINKED | Trait.UNRECORDED in traits and not (has_history or self.mode)
-        goes_unnoticed = memory.is_saved_whole and (traits & Trait.BORROWED or not target.is_jagged)
-        return not (drops_hooks or is_dense_refusal or goes_unnoticed)
-
-    @staticmethod
-    def _misses_edits(x):
-        """The docs name two copies that keep their old values."""
-        return x.traits & Trait.SNAPSHOT or (x.traits & Trait.LINKED and root_values(x.real).is_inference())
+        return not (target.is_view and target.memory.has_hooked_view)  # a dense view drops them; the library may not
 
     def check(self, source, model):
         """Compare the value of an expression, which the program does not keep."""

@@ -26,15 +26,13 @@ def test_the_base_of_an_edited_slice_sees_the_slices_gradient(depth):
     assert_close(x.grad, [[0, 60, 60], [0, 60]])
 
 
-def test_an_edit_without_gradients_does_not_freshen_a_stale_slice():
+def test_a_stale_slice_refuses_an_edit_without_gradients():
     base = rows(requires_grad=True) + 1
     part = base[:, 1:]
     base.mul_(3)
-    with torch.no_grad():
+    with torch.no_grad(), pytest.raises(RuntimeError, match="take it again"):
         part.add_(1)
-    assert_close(base.detach(), [[6, 10, 13], [15, 19]])
-    with pytest.raises(RuntimeError, match="slice again"):
-        part.sum()
+    assert_close(base.detach(), [[6, 9, 12], [15, 18]])
 
 
 def test_a_slice_and_its_detached_alias_both_follow_edits():
@@ -62,7 +60,7 @@ def test_a_piece_of_a_slice_refuses_history_that_its_base_would_miss():
     base = rows()[..., None].repeat(1, 1, 2)
     with torch.no_grad():
         piece = base[:, 1:].chunk(2, 2)[0]
-    with pytest.raises(RuntimeError, match="taken without gradients"):
+    with pytest.raises(RuntimeError, match="autograd cannot follow"):
         piece.mul_(tensor(2.0, requires_grad=True))
     assert_close(base[..., 0], [[1, 2, 3], [4, 5]])
 

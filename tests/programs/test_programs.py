@@ -50,8 +50,8 @@ def test_programs_do_their_work():
 
 
 FAULTS = {
-    "a slice keeps its edits": (_origin, "mutate", lambda *arguments: None),
-    "a slice misses its base's edits": (_origin.Origin, "refresh", lambda self: None),
+    "a slice keeps its edits": (_origin, "apply_edit", lambda *arguments: None),
+    "a slice misses its base's edits": (_origin.Link, "refresh", lambda self: None),
     "an edit leaves no history": (_edits, "rebase", lambda *arguments: None),
     "a shortcut outlives an edit": (_shortcut, "take", lambda x: getattr(x._shortcut, "values", None)),
     "a hook misses the shortcut": (gradients, "taken_shortcut", lambda x: None),

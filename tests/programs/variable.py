@@ -28,8 +28,10 @@ class Memory:
     is_leaf: bool = False
     is_saved: bool = False  # a derivative may need it
     is_spoiled: bool = False  # and it has been edited since
-    is_saved_whole: bool = False  # by a custom Function, as a JaggedTensor
+    has_plain_alias: bool = False  # a row, the values or a flattened view has been taken
+    has_plain_copy: bool = False  # so has a column, or one of those from a slice
     has_hooked_view: bool = False
+    columns: list = dataclasses.field(default_factory=list)  # copies of its parts, each with what models it anew
 
 
 @dataclasses.dataclass(eq=False)

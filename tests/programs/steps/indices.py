@@ -62,6 +62,9 @@ def index(p):
     y = p.let(_indexed(x, entries), lambda: x.model.index(entries), view_of=None if is_copy else x, traits=traits)
     if is_copy and (len(positions) == 2 or not isinstance(rows, list)):
         y.traits |= Trait.SNAPSHOT
+    if is_copy and not isinstance(rows, list):
+        x.memory.columns.append((y, lambda: x.model.index(entries)))
+        x.memory.has_plain_copy = True
 
 
 @step(3)

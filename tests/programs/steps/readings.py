@@ -22,7 +22,7 @@ def touch_all(p):
     """Add another amount through each tensor, so that the next reading shows which share memory."""
     p.mode = p.mode or "no_grad"
     for x in list(p.pool):
-        x.memory.has_hooked_view = x.memory.is_saved_whole = False  # no gradient is left to take
+        x.memory.has_hooked_view = False  # no gradient is left to take
         if x.is_editable and x in p.pool:
             with contextlib.suppress(Skipped):
                 p.edit(x, f"{x}.add_({x.name[1:]})")

@@ -18,7 +18,6 @@ def pointwise(p):
 def save_in_a_function(p):
     x = p.pick()
     p.let(f"Squared.apply({x})")
-    x.memory.is_saved_whole = True
 
 
 @step(1)
