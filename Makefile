@@ -25,11 +25,11 @@ test: $(STAMP)-dev
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit.
 memcheck: $(STAMP)-dev
-	$(BIN)/python -m tests.memcheck $(ARGS)
+	$(BIN)/python -m tests.kernels.memcheck $(ARGS)
 
 # Needs no GPU. Choose cards and samples with, say, ARGS="sm_89 gfx942:float32,wide".
 cross-compile: $(STAMP)-dev
-	$(BIN)/python -m tests.cross_compile $(ARGS)
+	$(BIN)/python -m tests.kernels.cross_compile $(ARGS)
 
 lint: $(STAMP)-dev
 	$(BIN)/python -m ruff check .

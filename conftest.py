@@ -58,7 +58,7 @@ def backend(request, monkeypatch):
             pytest.skip("needs Triton")
         if not torch.cuda.is_available():
             _check_accesses(monkeypatch)
-            importlib.import_module("tests.interpreter").speed_up(monkeypatch)
+            importlib.import_module("tests.kernels.interpreter").speed_up(monkeypatch)
     with jagged.backend(request.param):
         yield request.param
 
@@ -67,7 +67,7 @@ def _check_accesses(monkeypatch):
     import numpy as np
     from triton.runtime.interpreter import InterpreterBuilder
 
-    from jagged_kernels.launch import Kernel
+    from jagged_kernels.runtime.launch import Kernel
 
     spans = []
     interpret, load, store = (

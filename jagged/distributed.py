@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from jagged import _layout, _offsets, _torch
-from jagged._arguments import integer_vector
-from jagged._bridge import is_recorded, make_current, unwrap, wrap
-from jagged._pairs import PairTensor
-from jagged._tensor import JaggedTensor
+from jagged._base import torch_private
+from jagged._base.checks import integer_vector
+from jagged._structure import layout as _layout
+from jagged._structure import offsets_cache
+from jagged._tensor.autograd import is_recorded, make_current, unwrap, wrap
+from jagged._tensor.pairs import PairTensor
+from jagged._tensor.tensor import JaggedTensor
 
 __all__ = ["all_gather", "all_to_all"]
 
@@ -33,7 +35,7 @@ def all_gather(x: JaggedTensor, group: dist.ProcessGroup | None = None) -> Jagge
     The gradient of `x` is the sum of all the ranks' gradients for its rows, so all must run the backward pass.
     The bound is the largest of the ranks' bounds. If the ranks' tensors do not match, each raises ValueError.
     """
-    with _torch.no_torch_function():
+    with torch_private.no_torch_function():
         return _send_rows("all_gather", x, _EVERY_ROW, group)[0]
 
 
@@ -47,7 +49,7 @@ def all_to_all(
     to a second call sends rows back to where they came from. Gradients go back the same way, so all ranks must run
     the backward pass. Bounds and errors are as in `all_gather`.
     """
-    with _torch.no_torch_function():
+    with torch_private.no_torch_function():
         return _send_rows("all_to_all", x, rows_per_rank, group)
 
 
@@ -83,9 +85,9 @@ def _send_rows(
     lengths, values = host.diff(), unwrap(x)
     if to_everyone:
         lengths, values = (part.expand(ranks, *part.shape).flatten(0, 1) for part in (lengths, values))
-    offsets = _offsets.running_sums(channel.swap(lengths, sent_rows, rows))
+    offsets = offsets_cache.running_sums(channel.swap(lengths, sent_rows, rows))
     total, max_len = sum(totals), max(header.max_len for header in headers)
-    layout = _layout.from_host(offsets, total, x.device, max_len, "lengths", _offsets.dtype_for(x._offsets, total))
+    layout = _layout.from_host(offsets, total, x.device, max_len, "lengths", offsets_cache.dtype_for(x._offsets, total))
     return wrap(_Exchange.apply(values, sent_totals, totals, group), layout.moved(*x._layout.axes)), rows
 
 
@@ -105,9 +107,9 @@ def _checked_offsets(x: JaggedTensor, kinds: list[str]) -> torch.Tensor:
     if x.device.type not in kinds:
         raise ValueError(f"x is on {x.device}, but the group serves {' and '.join(kinds)}; move it with .to()")
     make_current(x)
-    knowledge = _offsets.known(x._offsets)
+    knowledge = offsets_cache.known(x._offsets)
     _layout.check_rows(x._offsets, x._values.size(0), x.max_len, "offsets", knowledge)
-    return _offsets.host_copy(x._offsets, knowledge)
+    return offsets_cache.host_copy(x._offsets, knowledge)
 
 
 def _spans(rows_per_rank: torch.Tensor | Sequence[int], rows: int, ranks: int) -> list[tuple[int, int]]:

@@ -12,19 +12,15 @@ from typing import Any
 
 import torch
 
-from jagged import _backend, _offsets, _torch
-from jagged._arguments import (
-    require_memory_for,
-    require_same_device,
-    require_side,
-    require_size,
-    require_tensor,
-)
-from jagged._hstu import hstu_mha
+from jagged._api.hstu import hstu_mha
+from jagged._base import torch_private
+from jagged._base.checks import require_memory_for, require_same_device, require_side, require_size, require_tensor
+from jagged._ops import backend
 from jagged._ops import cat as _cat
 from jagged._ops import padding as _padding
 from jagged._ops import square as _square
-from jagged._tensor import JaggedTensor
+from jagged._structure import offsets_cache
+from jagged._tensor.tensor import JaggedTensor
 
 __all__ = [
     "cat",
@@ -49,7 +45,7 @@ def _tensor_list(tensors: object, name: str, least_dims: int) -> list[torch.Tens
 
 
 def _on_backend(name: str | None) -> AbstractContextManager[Any]:
-    return contextlib.nullcontext() if name is None else _backend.backend(_backend.require_name(name, "kernel_backend"))
+    return contextlib.nullcontext() if name is None else backend.backend(backend.require_name(name, "kernel_backend"))
 
 
 def _require_rows(offsets: torch.Tensor, name: str, rows: int, source: str) -> None:
@@ -59,9 +55,9 @@ def _require_rows(offsets: torch.Tensor, name: str, rows: int, source: str) -> N
 
 def _require_room(offsets: torch.Tensor, name: str, room: int, source: str) -> None:
     """Raise unless `offsets` are valid and end within `room`."""
-    if not _offsets.is_readable(offsets):
-        _offsets.assert_valid(offsets, offsets[-1] <= room, f"{name} must rise from 0 to at most {source}")
-    elif (total := _offsets.summarize(offsets, name)[0]) > room:
+    if not offsets_cache.is_readable(offsets):
+        offsets_cache.assert_valid(offsets, offsets[-1] <= room, f"{name} must rise from 0 to at most {source}")
+    elif (total := offsets_cache.summarize(offsets, name)[0]) > room:
         raise ValueError(f"{name} end at {total}, but {source} is only {room}")
 
 
@@ -88,7 +84,7 @@ def pack_sequence(
     packed = []
     with _on_backend(kernel_backend):
         for index, dense in enumerate(tensors):
-            offsets = _offsets.usable(cu_seqlens, dense.device, "cu_seqlens")
+            offsets = offsets_cache.usable(cu_seqlens, dense.device, "cu_seqlens")
             _require_rows(offsets, "cu_seqlens", dense.size(0), f"inputs[{index}].size(0)")
             if check and index == 0:
                 _require_room(offsets, "cu_seqlens", total, "total_tokens")
@@ -120,7 +116,7 @@ def unpack_sequence(
     unpacked = []
     with _on_backend(kernel_backend):
         for index, values in enumerate(tensors):
-            offsets = _offsets.usable(cu_seqlens, values.device, "cu_seqlens")
+            offsets = offsets_cache.usable(cu_seqlens, values.device, "cu_seqlens")
             _require_rows(offsets, "cu_seqlens", rows, "batch_size")
             if check:
                 _require_room(offsets, "cu_seqlens", values.size(0), f"the length of inputs[{index}]")
@@ -148,16 +144,16 @@ def dense_to_jagged(
     tensor([1, 2, 7])
     """
     device = _plain(dense, "dense", 2).device
-    offsets = _offsets.usable(offsets, device, "offsets")
+    offsets = offsets_cache.usable(offsets, device, "offsets")
     _require_rows(offsets, "offsets", dense.size(0), "dense.size(0)")
-    inverse = None if inverse_offsets is None else _offsets.usable(inverse_offsets, device, "inverse_offsets")
+    inverse = None if inverse_offsets is None else offsets_cache.usable(inverse_offsets, device, "inverse_offsets")
     if jagged_total_length is not None:
         total = require_size(jagged_total_length, "jagged_total_length")
         require_memory_for(total, dense, 2)
     elif inverse is not None:
         total = inverse.size(0)
-    elif _offsets.is_readable(offsets):
-        total = _offsets.summarize(offsets, "offsets")[0]
+    elif offsets_cache.is_readable(offsets):
+        total = offsets_cache.summarize(offsets, "offsets")[0]
     else:
         raise ValueError("inside a compiled or captured graph the total cannot be read; pass jagged_total_length")
     if check:
@@ -195,8 +191,8 @@ def jagged_dense_elementwise_mul_jagged_out(
         raise ValueError(f"the result has x's dtype, {x.dtype}, which cannot hold a product with a complex y")
     require_same_device("x * y", (x, y))
     limit = require_size(max_seq_len, "max_seq_len")
-    lengths = _offsets.usable(x_seq_lengths, x.device, "x_seq_lengths")
-    offsets = _offsets.usable(x_offsets, x.device, "x_offsets")
+    lengths = offsets_cache.usable(x_seq_lengths, x.device, "x_seq_lengths")
+    offsets = offsets_cache.usable(x_offsets, x.device, "x_offsets")
     _require_rows(offsets, "x_offsets", lengths.size(0), "the length of x_seq_lengths")
     if check:
         _require_room(offsets, "x_offsets", x.size(0), "the length of x")
@@ -209,13 +205,16 @@ def jagged_dense_elementwise_mul_jagged_out(
 def _require_squares(lengths: torch.Tensor, offsets: torch.Tensor, y_shape: torch.Size, limit: int) -> None:
     """Raise unless `offsets` belong to squares of these sides, and `y` covers them as far as `limit`."""
     covered = torch.sym_min(*y_shape)
-    if not _offsets.is_readable(offsets):
+    if not offsets_cache.is_readable(offsets):
         fits = (offsets.diff() == lengths.long() ** 2) & (lengths >= 0) & (lengths.clamp(max=limit) <= covered)
-        _torch.assert_on_device(fits.all(), "x_offsets must match x_seq_lengths, and y must cover every row")
+        torch_private.assert_on_device(fits.all(), "x_offsets must match x_seq_lengths, and y must cover every row")
         return
-    about_lengths, about_offsets = _offsets.known(lengths), _offsets.known(offsets)
+    about_lengths, about_offsets = offsets_cache.known(lengths), offsets_cache.known(offsets)
     if about_lengths.squared_into != about_offsets.serial:
-        sides, sizes = _offsets.host_copy(lengths, about_lengths), _offsets.host_copy(offsets, about_offsets).diff()
+        sides, sizes = (
+            offsets_cache.host_copy(lengths, about_lengths),
+            offsets_cache.host_copy(offsets, about_offsets).diff(),
+        )
         if (wrong := ((sides * sides != sizes) | (sides < 0)).nonzero()).numel():
             row = int(wrong[0])
             raise ValueError(
@@ -223,8 +222,8 @@ def _require_squares(lengths: torch.Tensor, offsets: torch.Tensor, y_shape: torc
                 "x_offsets must be the running sums of the squared lengths"
             )
         about_lengths.squared_into = about_offsets.serial
-    if covered < limit and _offsets.summarize(offsets, "x_offsets", about_offsets)[1] > covered * covered:
-        needed = min(limit, int(_offsets.host_copy(lengths, about_lengths).max()))
+    if covered < limit and offsets_cache.summarize(offsets, "x_offsets", about_offsets)[1] > covered * covered:
+        needed = min(limit, int(offsets_cache.host_copy(lengths, about_lengths).max()))
         raise ValueError(f"y has shape {list(y_shape)} but must be at least [{needed}, {needed}]")
 
 

@@ -15,7 +15,7 @@ try:
 except ImportError as error:
     raise ImportError("jagged.testing needs Hypothesis: pip install hypothesis") from error
 
-from jagged._tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor
 
 __all__ = ["assert_close", "jagged_tensors", "lengths", "offsets", "tensors"]
 

@@ -6,7 +6,7 @@ import torch
 from hypothesis import strategies as st
 
 import jagged
-from jagged_kernels import tuning
+from jagged_kernels.common import tuning
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 COMPILER = "inductor" if DEVICE == "cuda" else "aot_eager"  # on a CPU, Inductor takes many seconds for each graph

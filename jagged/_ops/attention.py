@@ -1,6 +1,6 @@
 """Fused attention on `q [Tq, H, D]`, `k [Tk, H / group, D]` and `v [Tk, H / group, E]`.
 
-`jagged_kernels.operands` explains the arguments. A training step waits for the host, so they travel as flat tuples.
+`jagged_kernels.common.operands` explains the arguments. They travel as flat tuples, as a small step waits for the host.
 """
 
 from collections.abc import Callable
@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jagged import _compiler, _torch
-from jagged._backend import launchers_for
-from jagged._function import Function
+from jagged._base import dynamo_private, torch_private
+from jagged._ops.backend import launchers_for
+from jagged._ops.function import Function
 from jagged._ops.library import needs_history, on_saved_backend, ragged, registered, save, wide_dtype
-from jagged_kernels import twins
-from jagged_kernels.operands import Attention, Weighting
+from jagged_kernels import reference
+from jagged_kernels.common.operands import Attention, Weighting
 
 MAX_HEAD_SIZE = 256
 
@@ -62,7 +62,7 @@ def _describe(
     queries = keys = ragged(offsets, total, max_queries)
     if key_offsets is not offsets or key_total != total or max_keys != max_queries:
         keys = ragged(key_offsets, key_total, max_keys)
-    launchers = launchers_for(q) if takes_heads(size, value_size) else twins
+    launchers = launchers_for(q) if takes_heads(size, value_size) else reference
     return launchers, Attention(q, k, v, queries, keys, Weighting._make(setup[7:]), bias, noise, targets)
 
 
@@ -106,7 +106,7 @@ def _traced_backward(grad: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: to
     operands = q, k, v
     widths = [x.size(1) * x.size(2) for x in operands]
     forms = [(x.size(0), x.size(2), x.stride(0)) for x in operands]
-    if not all(_compiler.known_equal(form, (q.size(0), q.size(2), sum(widths))) for form in forms):
+    if not all(dynamo_private.known_equal(form, (q.size(0), q.size(2), sum(widths))) for form in forms):
         return _run_backward(grad, *operands, *rest)
     pieces = _run_joined_backward(grad, *operands, *rest).flatten(1).split_with_sizes(widths, 1)
     return [piece.view(x.shape) for piece, x in zip(pieces, operands, strict=True)]
@@ -125,7 +125,7 @@ class _Attention(Function):
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         if torch.is_grad_enabled():
             return *_Gradients.apply(grad, *ctx.saved_tensors, *ctx.numbers), None
-        run = _traced_backward if _torch.is_traced(grad) else _run_backward
+        run = _traced_backward if torch_private.is_traced(grad) else _run_backward
         return *run(grad, *ctx.saved_tensors, *ctx.numbers), None
 
 
@@ -144,7 +144,7 @@ class _Gradients(Function):
         )
 
 
-_apply = _torch.direct_apply(_Attention)
+_apply = torch_private.direct_apply(_Attention)
 
 
 def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, setup: Setup) -> torch.Tensor:

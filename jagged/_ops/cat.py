@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from jagged._arguments import positive_dim, require_same_device
-from jagged._backend import launchers_for
-from jagged._function import Function
+from jagged._base.checks import positive_dim, require_same_device
+from jagged._ops.backend import launchers_for
+from jagged._ops.function import Function
 from jagged._ops.indices import inverse_offsets
 from jagged._ops.library import needs_history, on_saved_backend, registered, save
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jagged._function import Function
+from jagged._ops.function import Function
 from jagged._ops.library import registered
 
 _OPTIONS = "int stride, int dilation, int groups, bool transposed, int output_padding"

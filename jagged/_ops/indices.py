@@ -2,10 +2,11 @@
 
 import torch
 
-from jagged import _offsets, _torch
-from jagged._backend import launchers_for
+from jagged._base import torch_private
+from jagged._ops.backend import launchers_for
 from jagged._ops.library import registered
-from jagged_kernels.operands import inverse_key
+from jagged._structure import offsets_cache
+from jagged_kernels.common.operands import inverse_key
 
 
 @registered(
@@ -18,16 +19,16 @@ def _inverse_offsets(offsets: torch.Tensor, count: int, step: int) -> torch.Tens
 
 def inverse_offsets(offsets: torch.Tensor, count: int, step: int = 1) -> torch.Tensor:
     """The row of tokens `0, step, 2 * step, ...`, as int32 `[count]`. Tokens past the last row get B."""
-    return _offsets.cached(offsets, inverse_key(count, step), lambda: _inverse_offsets(offsets, count, step))
+    return offsets_cache.cached(offsets, inverse_key(count, step), lambda: _inverse_offsets(offsets, count, step))
 
 
 def inverse_if_built(offsets: torch.Tensor, count: int) -> torch.Tensor | None:
-    return _offsets.kept(offsets, inverse_key(count))
+    return offsets_cache.kept(offsets, inverse_key(count))
 
 
 def longest_first(offsets: torch.Tensor) -> torch.Tensor:
     """The rows in order of falling length."""
-    return _offsets.cached(offsets, "longest first", lambda: offsets.diff().argsort(descending=True, stable=True))
+    return offsets_cache.cached(offsets, "longest first", lambda: offsets.diff().argsort(descending=True, stable=True))
 
 
 def uniform_offsets(like: torch.Tensor, rows: int, length: int) -> torch.Tensor:
@@ -35,8 +36,8 @@ def uniform_offsets(like: torch.Tensor, rows: int, length: int) -> torch.Tensor:
 
     def build() -> torch.Tensor:
         offsets = torch.arange(rows + 1, device=like.device) * length
-        if not _torch.is_traced(offsets):
-            _offsets.track(offsets).pending = lambda: torch.arange(rows + 1, device="cpu") * length
+        if not torch_private.is_traced(offsets):
+            offsets_cache.track(offsets).pending = lambda: torch.arange(rows + 1, device="cpu") * length
         return offsets
 
-    return _offsets.cached(like, ("uniform", rows, length), build)
+    return offsets_cache.cached(like, ("uniform", rows, length), build)

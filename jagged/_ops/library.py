@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
-from jagged import _advice, _backend, _compiler, _offsets, _torch
-from jagged_kernels.operands import Ragged
+from jagged._base import advice, dynamo_private, torch_private
+from jagged._ops import backend
+from jagged._structure import offsets_cache
+from jagged_kernels.common.operands import Ragged
 
 _library = torch.library.Library("jagged", "DEF")
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -46,18 +48,18 @@ def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[...,
         torch.library.register_fake(f"jagged::{name}", fake, lib=_library)
         op = getattr(torch.ops.jagged, name).default
         # Offsets are plain whenever the data that they describe is.
-        operands = [place for place, name in _torch.tensor_parameters(op) if place == 0 or name != "offsets"]
+        operands = [place for place, name in torch_private.tensor_parameters(op) if place == 0 or name != "offsets"]
 
         @functools.wraps(run)
         def call(*arguments: Any) -> Any:
-            if _torch.in_func_transform():
-                raise _advice.func_transform_refusal()
+            if torch_private.in_func_transform():
+                raise advice.func_transform_refusal()
             for place in operands:
                 if _is_unusual(arguments[place]):
                     return op(*arguments)
-            return op(*arguments) if _torch.active_dispatch_modes() else run(*arguments)
+            return op(*arguments) if torch_private.active_dispatch_modes() else run(*arguments)
 
-        _compiler.run_eagerly(call)  # or Dynamo would trace a launcher for a function that it left uncompiled
+        dynamo_private.run_eagerly(call)  # or Dynamo would trace a launcher for a function that it left uncompiled
         return call
 
     return register
@@ -65,7 +67,7 @@ def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[...,
 
 def memo_of(offsets: torch.Tensor) -> Callable[..., torch.Tensor]:
     """For a launcher to keep what it derives from these offsets."""
-    return functools.partial(_offsets.cached, offsets)
+    return functools.partial(offsets_cache.cached, offsets)
 
 
 def ragged(offsets: torch.Tensor, total: int, max_len: int) -> Ragged:
@@ -77,12 +79,12 @@ def needs_history(*tensors: torch.Tensor) -> bool:
     for tensor in tensors:
         if tensor.requires_grad and torch.is_grad_enabled():
             return True
-    return _torch.in_forward_ad()
+    return torch_private.in_forward_ad()
 
 
 def save(ctx: Any, *tensors: torch.Tensor | None) -> None:
     """Save tensors, and the choice of backend, for a backward pass marked `on_saved_backend`."""
-    ctx.backend = _backend.requested.get()
+    ctx.backend = backend.requested.get()
     ctx.save_for_backward(*tensors)
 
 
@@ -91,9 +93,9 @@ def on_saved_backend(backward: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(backward)
     def run(ctx: Any, *grads: torch.Tensor) -> Any:
-        if ctx.backend == _backend.requested.get():
+        if ctx.backend == backend.requested.get():
             return backward(ctx, *grads)
-        with _backend.backend(ctx.backend):
+        with backend.backend(ctx.backend):
             return backward(ctx, *grads)
 
     return run

@@ -1,17 +1,17 @@
 """Move between values `[T, *F]` and a dense `[B, S, *F]`. The two directions are each other's gradient.
 
-`jagged_kernels.from_dense` defines the placements: "right", "left", "row" and "column".
+`jagged_kernels.padding.from_dense` defines the placements: "right", "left", "row" and "column".
 """
 
 from typing import Any
 
 import torch
 
-from jagged._backend import launchers_for
-from jagged._function import Function
+from jagged._ops.backend import launchers_for
+from jagged._ops.function import Function
 from jagged._ops.indices import inverse_offsets
 from jagged._ops.library import ARITHMETIC_DTYPES, memo_of, needs_history, on_saved_backend, registered, save
-from jagged_kernels import twins
+from jagged_kernels import reference
 
 PADDED = ("right", "left")
 
@@ -70,7 +70,7 @@ def combine_bwd(
     values_need_grad: bool,
 ) -> list[torch.Tensor]:
     """The dense operand's gradient, then the values' if asked. Not differentiable."""
-    launchers = launchers_for(grad) if grad.dtype in ARITHMETIC_DTYPES else twins
+    launchers = launchers_for(grad) if grad.dtype in ARITHMETIC_DTYPES else reference
     values_grad, dense_grad = launchers.combine_bwd(
         grad, values, dense, offsets, op, placement, max_len, columns, values_need_grad, memo_of(offsets)
     )

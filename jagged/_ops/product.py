@@ -1,6 +1,6 @@
 """The product of two matrices in each row, any of whose three axes may be ragged.
 
-Its gradients are such products too, with the axes in another order. `jagged_kernels.operands` says how a matrix
+Its gradients are such products too, with the axes in another order. `jagged_kernels.common.operands` says how a matrix
 is stored.
 """
 
@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jagged import _offsets
-from jagged._backend import launchers_for
-from jagged._function import Function
+from jagged._ops.backend import launchers_for
+from jagged._ops.copy_rows import Runs, copy_runs
+from jagged._ops.function import Function
 from jagged._ops.library import FLOAT_DTYPES, needs_history, on_saved_backend, ragged, registered, save
-from jagged._ops.runs import Runs, copy_runs
-from jagged_kernels import twins
-from jagged_kernels.operands import Pairs, Product, Ragged
-from jagged_kernels.twins.product import empty_result
+from jagged._structure import offsets_cache
+from jagged_kernels import reference
+from jagged_kernels.common.operands import Pairs, Product, Ragged
+from jagged_kernels.reference.matmul import empty_result
 
 
 def _flattened(product: Product) -> tuple[list[torch.Tensor], list[int], str]:
@@ -60,7 +60,7 @@ def _product(
     sizes: list[int],
     form: str,
 ) -> torch.Tensor:
-    launchers = launchers_for(a) if a.dtype in FLOAT_DTYPES else twins
+    launchers = launchers_for(a) if a.dtype in FLOAT_DTYPES else reference
     return launchers.product_fwd(a, b, _restored(offsets, sizes, form), index)
 
 
@@ -118,7 +118,7 @@ def _merged_by(index: torch.Tensor, count: int, *matrices: Matrix) -> list[Matri
     assert old is not None
     chosen, order = index.sort(stable=True)
     starts = old.offsets[:-1]
-    offsets = _offsets.running_sums(old.offsets.diff().index_select(0, order))
+    offsets = offsets_cache.running_sums(old.offsets.diff().index_select(0, order))
     runs = Runs(old.total, offsets, starts.index_select(0, order))
     back = Runs(old.total, old.offsets, offsets[:-1].scatter(0, order, offsets[:-1]))
     first_rows = torch.searchsorted(chosen, torch.arange(count + 1, device=index.device, dtype=index.dtype))

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from jagged._function import Function
+from jagged._ops.function import Function
 from jagged._ops.indices import inverse_offsets
 from jagged._ops.library import needs_history, on_saved_backend, save, wide_dtype
-from jagged._ops.rows import Rows, run_scan
-from jagged_kernels.twins.tokens import per_token
+from jagged._ops.segmented import Rows, run_scan
+from jagged_kernels.common.tokens import per_token
 
 
 def previous(values: torch.Tensor, rows: Rows, reverse: bool, fill: float) -> torch.Tensor:

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from jagged._function import Function
+from jagged._ops.function import Function
 from jagged._ops.library import needs_history, on_saved_backend, save, wide_dtype
 from jagged._ops.reduce import reduce
-from jagged._ops.rows import Rows, run_spread
-from jagged_kernels.twins.spread import MAPS
+from jagged._ops.segmented import Rows, run_spread
+from jagged_kernels.reference.segmented.row_map import MAPS
 
 
 class _Softmax(Function):

@@ -1,34 +1,22 @@
 """One module of rules for each family of operators. Importing a module registers its rules."""
 
-from jagged._rules import (  # noqa: F401
+from jagged._rules.autograd import backward, hooks  # noqa: F401
+from jagged._rules.generic import features, pointwise  # noqa: F401
+from jagged._rules.indexing import gather, getitem, index_ops, masks  # noqa: F401
+from jagged._rules.matmul import einsum, matmul  # noqa: F401
+from jagged._rules.nn import (  # noqa: F401
     attention,
-    autograd,
-    cat,
-    composites,
     convolution,
-    copies,
-    einsum,
     embedding_bag,
-    features,
-    gather,
-    gradients,
-    index_operators,
-    indexing,
     losses,
-    masks,
     multihead,
     normalization,
-    pointwise,
     pooling,
-    products,
-    rearranging,
     recurrent,
-    reductions,
-    reshaping,
-    rows,
-    scans,
-    slicing,
-    sorting,
     transformer,
-    views,
 )
+from jagged._rules.reductions import decompositions, reduce, scans, sorting  # noqa: F401
+from jagged._rules.shape import cat, copies, flip_roll_pad, reshape, slicing, views, whole_rows  # noqa: F401
+
+# isort: split
+from jagged._rules import pairs  # noqa: F401

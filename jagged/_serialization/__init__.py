@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from jagged._routing import implements
 from jagged._serialization import copies, formats, processes, structure  # noqa: F401  (`processes` registers itself)
-from jagged._tensor import JaggedTensor
+from jagged._tensor.rule_table import implements
+from jagged._tensor.tensor import JaggedTensor
 
 
 @implements("__reduce_ex__", dispatch=False)

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from jagged import _layout, _offsets, _torch
-from jagged._bridge import build, make_current
-from jagged._routing import implements
+from jagged._base import torch_private
 from jagged._serialization.structure import as_leaf
-from jagged._tensor import JaggedTensor
+from jagged._structure import layout, offsets_cache
+from jagged._tensor.autograd import build, make_current
+from jagged._tensor.rule_table import implements
+from jagged._tensor.tensor import JaggedTensor
 
 
 def _is_internal(x: JaggedTensor, name: str) -> bool:
@@ -30,8 +31,10 @@ def set_attributes(x: JaggedTensor, attributes: dict[str, Any]) -> None:
 
 @implements("__deepcopy__", dispatch=False)
 def deepcopy(func: Any, x: JaggedTensor, memo: dict[int, Any]) -> JaggedTensor:
-    def copy_layout(x: JaggedTensor) -> _layout.Layout:
-        return x._layout._replace(offsets=_offsets.copied(x._offsets, lambda offsets: copy.deepcopy(offsets, memo)))
+    def copy_layout(x: JaggedTensor) -> layout.Layout:
+        return x._layout._replace(
+            offsets=offsets_cache.copied(x._offsets, lambda offsets: copy.deepcopy(offsets, memo))
+        )
 
     return copy_leaf(x, memo, copy_layout)
 
@@ -45,7 +48,7 @@ def copy_leaf(x: JaggedTensor, memo: dict[int, Any], copy_layout: Callable[[Any]
         return as_leaf(build(clone._values, copy_layout(x), clone.stride()), x.requires_grad, is_parameter=True)
     result = memo[id(x)] = build(copy.deepcopy(x._values, memo), copy_layout(x), x.stride())
     result.requires_grad_(x.requires_grad)
-    with _torch.torch_function_on():  # or the JaggedTensors among these would get torch's own deep copy
+    with torch_private.torch_function_on():  # or the JaggedTensors among these would get torch's own deep copy
         grad, attributes = copy.deepcopy(x.grad, memo), copy.deepcopy(attributes_of(x), memo)
     result.grad = grad
     set_attributes(result, attributes)

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from jagged import _offsets
 from jagged._serialization.structure import Parts, Ragged, unmerged_axes
-from jagged._tensor import JaggedTensor
+from jagged._structure import offsets_cache
+from jagged._tensor.tensor import JaggedTensor
 
 VERSION = 2
 
@@ -93,14 +93,14 @@ def damaged(fault: str) -> ValueError:
 
 
 def offsets_to_bytes(offsets: torch.Tensor) -> bytes:
-    return _swap_if_big_endian(array.array("q", _offsets.host_copy(offsets).tolist())).tobytes()
+    return _swap_if_big_endian(array.array("q", offsets_cache.host_copy(offsets).tolist())).tobytes()
 
 
 def offsets_from_bytes(data: bytes, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     words = _swap_if_big_endian(array.array("q", data))
     if words[-1] > torch.iinfo(dtype).max:
         raise damaged(f"offsets of {dtype} cannot count {words[-1]} values")
-    return _offsets.from_host(torch.frombuffer(words, dtype=torch.int64).clone(), device, dtype)
+    return offsets_cache.from_host(torch.frombuffer(words, dtype=torch.int64).clone(), device, dtype)
 
 
 def _swap_if_big_endian(words: "array.array[int]") -> "array.array[int]":
@@ -169,7 +169,7 @@ _FIELDS: Fields = {
 }
 _RAGGED_FIELDS: Fields = {
     "offsets": ("the bytes of 64-bit integers", lambda data: type(data) is bytes and len(data) % 8 == 0 < len(data)),
-    "dtype": ("torch.int32 or torch.int64", lambda dtype: any(dtype is own for own in _offsets.OFFSET_DTYPES)),
+    "dtype": ("torch.int32 or torch.int64", lambda dtype: any(dtype is own for own in offsets_cache.OFFSET_DTYPES)),
     "bound": ("an integer from 0", _is_count),
     "parent": ("None or an integer from 0", lambda parent: parent is None or _is_count(parent)),
 }

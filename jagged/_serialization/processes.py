@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from jagged._pairs import PairTensor
 from jagged._serialization import formats, structure
-from jagged._tensor import JaggedTensor
+from jagged._tensor.pairs import PairTensor
+from jagged._tensor.tensor import JaggedTensor
 
 
 class _SharedOffsets:

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import torch
 
-from jagged import _layout, _offsets, _torch
-from jagged._bridge import build, unwrap
-from jagged._pairs import PairTensor, build_pairs
-from jagged._pairs_layout import pair_layout
-from jagged._tensor import JaggedTensor
+from jagged._base import torch_private
+from jagged._structure import layout, offsets_cache
+from jagged._structure.pairs_layout import pair_layout
+from jagged._tensor.autograd import build, unwrap
+from jagged._tensor.pairs import PairTensor, build_pairs
+from jagged._tensor.tensor import JaggedTensor
 
 Factor = tuple[str, int]  # "batch", "ragged" or "feature", and which of those
 Axes = tuple[tuple[Factor, ...], ...]  # for each logical axis, the factors whose product it is
@@ -44,7 +45,7 @@ def unmerged_axes(positions: Sequence[int], rank: int) -> Axes:
 
 def take_apart(x: JaggedTensor) -> Parts:
     """Raises for a tensor that `assemble` would refuse, as it is too late to learn that from a file."""
-    with _torch.no_torch_function(), torch.no_grad():
+    with torch_private.no_torch_function(), torch.no_grad():
         values = unwrap(x).detach()  # without the marks that torch.compile leaves on its inputs
         # Sizes become ints, since a NumPy integer would fail a `weights_only` load.
         if isinstance(x, PairTensor):
@@ -67,7 +68,7 @@ def assemble(parts: Parts) -> JaggedTensor:
     if parts.requires_grad and not (values.is_floating_point() or values.is_complex()):
         raise ValueError(f"values of {values.dtype} cannot require gradients")
     _check_rows(parts)
-    first, *others = (_layout.Layout(axis.offsets, parts.batch[0], axis.bound) for axis in parts.ragged)
+    first, *others = (layout.Layout(axis.offsets, parts.batch[0], axis.bound) for axis in parts.ragged)
     if others:
         x: JaggedTensor = build_pairs(values, pair_layout("load", first, others[0]).moved(*positions))
     else:
@@ -110,10 +111,10 @@ def _check_rows(parts: Parts) -> None:
     for offsets, bound, _ in parts.ragged:
         if offsets.size(0) != rows + 1:
             raise ValueError(f"{rows} rows need {rows + 1} offsets, not {offsets.size(0)}")
-        knowledge = _offsets.known(offsets)
-        total = count if len(bounds) == 1 else _offsets.summarize(offsets, "offsets", knowledge)[0]
-        _layout.check_rows(offsets, total, bound, "offsets", knowledge)
+        knowledge = offsets_cache.known(offsets)
+        total = count if len(bounds) == 1 else offsets_cache.summarize(offsets, "offsets", knowledge)[0]
+        layout.check_rows(offsets, total, bound, "offsets", knowledge)
     if len(bounds) > 1:
-        held = int(torch.stack([_offsets.host_copy(axis.offsets).diff() for axis in parts.ragged]).prod(0).sum())
+        held = int(torch.stack([offsets_cache.host_copy(axis.offsets).diff() for axis in parts.ragged]).prod(0).sum())
         if held != count:
             raise ValueError(f"the rows hold {held} values, but there are {count}")

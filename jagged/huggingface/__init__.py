@@ -1,6 +1,6 @@
 """Run a model of Hugging Face's transformers on jagged batches."""
 
-from jagged._optional import require
+from jagged._base.optional import require
 
 require("transformers", "huggingface", "jagged.huggingface")
 

@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jagged import _offsets, _torch
-from jagged._constructors import from_dense, from_equal_rows
-from jagged._layout import STANDARD_AXES
-from jagged._tensor import JaggedTensor
+from jagged._api.constructors import from_dense, from_equal_rows
+from jagged._base import torch_private
+from jagged._structure import offsets_cache
+from jagged._structure.layout import STANDARD_AXES
+from jagged._tensor.tensor import JaggedTensor
 from jagged.huggingface._architectures import Architecture, Positions, Task, longest_with_fixed_rope
 from jagged.huggingface._examples import BOUNDARY_KEYWORDS, find_examples
 
@@ -142,16 +143,16 @@ def _for_each_token(name: str, x: Any, rows: JaggedTensor) -> JaggedTensor:
 
 
 def _can_read(rows: JaggedTensor) -> bool:
-    return _offsets.is_readable(rows.offsets())
+    return offsets_cache.is_readable(rows.offsets())
 
 
 def _host_lengths(rows: JaggedTensor) -> torch.Tensor:
-    return _offsets.host_copy(rows.offsets()).diff()
+    return offsets_cache.host_copy(rows.offsets()).diff()
 
 
 def _require_all(holds: Any, message: str) -> None:
     if not _can_read(holds):
-        _torch.assert_on_device(holds.values().all(), message)
+        torch_private.assert_on_device(holds.values().all(), message)
     elif not holds.values().all():
         raise ValueError(message)
 
@@ -168,7 +169,7 @@ def _require_no_padding(mask: JaggedTensor) -> None:
 def _require_tokens(rows: JaggedTensor, name: str) -> None:
     need = f"unpadded: {name} needs a token in every row"
     if not _can_read(rows):
-        _torch.assert_on_device(rows.lengths().all(), need)
+        torch_private.assert_on_device(rows.lengths().all(), need)
     elif not (lengths := _host_lengths(rows)).all():
         raise ValueError(f"{need}, but row {int(lengths.argmin())} is empty; drop it with x[x.lengths() > 0]")
 
@@ -179,7 +180,7 @@ def _require_at_most(rows: JaggedTensor, limit: int, reason: str) -> None:
         return
     need = f"unpadded: rows may have {limit} tokens, as {reason}"
     if not _can_read(rows):
-        _torch.assert_on_device((rows.lengths() <= limit).all(), need)
+        torch_private.assert_on_device((rows.lengths() <= limit).all(), need)
     elif ((lengths := _host_lengths(rows)) > limit).any():
         row = int(lengths.argmax())
         raise ValueError(f"{need}, but row {row} has {int(lengths[row])}; cut the rows with x[:, :{limit}]")

@@ -11,11 +11,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
 from jagged._ops import attention as fused
-from jagged._rules.dtypes import autocast
-from jagged._tensor import JaggedTensor
+from jagged._rules.generic.dtypes import autocast
+from jagged._tensor.tensor import JaggedTensor
 from jagged.huggingface._architectures import refusal
 from jagged.huggingface._stand_ins import stand_in
-from jagged_kernels.operands import Weighting
+from jagged_kernels.common.operands import Weighting
 
 _NAME = "jagged"
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from jagged import _offsets, _torch
-from jagged._constructors import breaks_in, from_starts
-from jagged._tensor import JaggedTensor
+from jagged._api.constructors import breaks_in, from_starts
+from jagged._base import torch_private
+from jagged._structure import offsets_cache
+from jagged._tensor.tensor import JaggedTensor
 
 # The longest length follows from the boundaries, so the last two are not read.
 BOUNDARY_KEYWORDS = frozenset({"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"})
@@ -43,8 +44,8 @@ def _starts_by_positions(
     rows: JaggedTensor, positions: torch.Tensor, has_mask: bool, model: Any
 ) -> torch.Tensor | None:
     breaks = breaks_in(positions) & (rows.values() > 0)
-    if not _offsets.is_readable(rows.offsets()):
-        _torch.assert_on_device(
+    if not offsets_cache.is_readable(rows.offsets()):
+        torch_private.assert_on_device(
             ~breaks.any(), "unpadded: in a captured graph position_ids must go up by one in each row"
         )
         return None

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from jagged import _torch
-from jagged._tensor import JaggedTensor
+from jagged._base import torch_private
+from jagged._tensor.tensor import JaggedTensor
 from jagged.huggingface._architectures import refusal
 from jagged.huggingface._stand_ins import stand_in
 
@@ -35,7 +35,7 @@ def with_rows_for_hooks(module: nn.Module, runner: nn.Module, rows: JaggedTensor
 
 def require_no_global_hooks() -> None:
     """Torch calls these itself, around every module, so no stand-in can show them the rows."""
-    if hook := next(filter(_needs_rows, _torch.global_module_hooks()), None):
+    if hook := next(filter(_needs_rows, torch_private.global_module_hooks()), None):
         raise refusal(
             f"the global hook {getattr(hook, '__name__', hook)}",
             "it would take all rows for one sequence. Register it on each of `model.modules()` that it is meant for",
@@ -58,14 +58,14 @@ class _Hook:
     def __call__(self, _: nn.Module, *arguments: Any) -> Any:
         if not _needs_rows(self.hook):
             return self.hook(self.module, *arguments)
-        arguments = _torch.tree_map_only(torch.Tensor, self._unpacked, arguments)
+        arguments = torch_private.tree_map_only(torch.Tensor, self._unpacked, arguments)
         result = self.hook(self.module, *arguments)
         # Go on from the tensors that the hook saw, in case it asked for their gradients.
         if result is None and self.table == "_forward_hooks":
             result = arguments[-1]
         elif result is None and self.table == "_forward_pre_hooks":
             result = arguments if len(arguments) == 2 else arguments[0]  # with keywords, or without
-        return _torch.tree_map_only(JaggedTensor, self._packed, result)
+        return torch_private.tree_map_only(JaggedTensor, self._packed, result)
 
     def _unpacked(self, x: torch.Tensor) -> torch.Tensor:
         if x.dim() > 3:  # its sizes need not tell the axis of tokens from that of heads

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from jagged._tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor
 from jagged.huggingface._architectures import Task, architecture_of
 from jagged.huggingface._arguments import prepare, served_keywords
 from jagged.huggingface._hooks import require_no_global_hooks

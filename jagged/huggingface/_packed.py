@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
-from jagged._constructors import from_lengths
-from jagged._tensor import JaggedTensor
+from jagged._api.constructors import from_lengths
+from jagged._tensor.tensor import JaggedTensor
 from jagged.huggingface._architectures import refusal
 from jagged.huggingface._attention import configured_for
 from jagged.huggingface._hooks import with_rows_for_hooks

@@ -5,8 +5,8 @@ import numbers
 
 import torch
 
-from jagged._offsets import OFFSET_DTYPES
 from jagged._ops.library import FLOAT_DTYPES
+from jagged._structure.offsets_cache import OFFSET_DTYPES
 from jagged.serving._operands import dense, values_of
 
 

@@ -5,11 +5,11 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from jagged._arguments import require_same_device
+from jagged._base.checks import require_same_device
 from jagged._ops.library import ARITHMETIC_DTYPES, FLOAT_DTYPES
 from jagged._ops.serving.sampling import valid_number
 from jagged.serving._operands import dense, values_of
-from jagged_kernels.operands import LONGEST_DISTRIBUTION
+from jagged_kernels.common.operands import LONGEST_DISTRIBUTION
 
 Setting: TypeAlias = torch.Tensor | float
 

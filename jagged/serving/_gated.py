@@ -2,7 +2,7 @@
 
 import torch
 
-from jagged._arguments import require_same_device
+from jagged._base.checks import require_same_device
 from jagged._ops.serving import gated
 from jagged.serving._checks import features_of
 from jagged.serving._operands import edit_in_place, entry, like, require_same_rows, values_of

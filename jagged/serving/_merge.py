@@ -2,10 +2,10 @@
 
 import torch
 
-from jagged._arguments import require_same_device
+from jagged._base.checks import require_same_device
 from jagged._ops.library import FLOAT_DTYPES, wide_dtype
 from jagged._ops.serving.merge import State, merge, merge_in_place
-from jagged._tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor
 from jagged.serving._operands import edit_in_place, entry, like, require_same_rows, values_of
 
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from jagged import _compiler, _offsets, _torch
-from jagged._bridge import unwrap, wrap_result
-from jagged._edits import mutate, unseen_edit
-from jagged._layout import STANDARD_AXES
+from jagged._base import dynamo_private, torch_private
 from jagged._ops.library import needs_history
-from jagged._tensor import JaggedTensor
-from jagged._wrapper import Wrapper
+from jagged._structure import offsets_cache
+from jagged._structure.layout import STANDARD_AXES
+from jagged._tensor.autograd import unwrap, wrap_result
+from jagged._tensor.inplace import mutate, unseen_edit
+from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.wrapper import Wrapper
 
 Function = Callable[..., Any]
 
@@ -32,7 +33,7 @@ def entry(**indptr_of: str) -> Callable[[Function], Function]:
 
         @functools.wraps(function)
         def run(*args: Any, **kwargs: Any) -> Any:
-            with _torch.no_torch_function():
+            with torch_private.no_torch_function():
                 for data_place, data_name, place, name in pairs:
                     data = args[data_place] if data_place < len(args) else kwargs.get(data_name)
                     if not isinstance(data, JaggedTensor):
@@ -45,7 +46,7 @@ def entry(**indptr_of: str) -> Callable[[Function], Function]:
                         kwargs[name] = offsets
                 return function(*args, **kwargs)
 
-        _compiler.run_eagerly(run)
+        dynamo_private.run_eagerly(run)
         node = torch.compiler.allow_in_graph(run)
 
         @functools.wraps(function)
@@ -66,10 +67,10 @@ def _looks_like_offsets(argument: object, x: JaggedTensor) -> bool:
 def _own_offsets(x: JaggedTensor, given: torch.Tensor | None, op: str, name: str) -> torch.Tensor:
     offsets = x._offsets
     if given is not None and given is not offsets:
-        given = _offsets.usable(given, offsets.device, name)
+        given = offsets_cache.usable(given, offsets.device, name)
         if given.shape != offsets.shape:
             raise ValueError(f"{op}: {given.size(0)} entries in the place of {name} do not fit {x.size(0)} jagged rows")
-        _offsets.require_equal(offsets, given, f"{op}, comparing the jagged rows with the {name} beside them")
+        offsets_cache.require_equal(offsets, given, f"{op}, comparing the jagged rows with the {name} beside them")
     return offsets
 
 
@@ -129,7 +130,7 @@ def edit_in_place(
             "call it under torch.no_grad(), or use an out-of-place operator"
         )
     plain = [Wrapper._plain(target) for target in targets]
-    if compute and (_torch.is_traced(plain[0]) or any(getattr(target, "_origin", None) for target in targets)):
+    if compute and (torch_private.is_traced(plain[0]) or any(getattr(target, "_origin", None) for target in targets)):
         for target, result in zip(targets, compute(), strict=True):
             if isinstance(target, JaggedTensor):
                 mutate(target, operator.methodcaller("copy_", result))

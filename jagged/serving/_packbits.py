@@ -2,11 +2,12 @@
 
 import torch
 
-from jagged import _layout, _torch
-from jagged._arguments import require_same_device
-from jagged._bridge import build
+from jagged._base import torch_private
+from jagged._base.checks import require_same_device
 from jagged._ops.serving.packbits import pack, pack_segments
-from jagged._tensor import JaggedTensor
+from jagged._structure import layout
+from jagged._tensor.autograd import build
+from jagged._tensor.tensor import JaggedTensor
 from jagged.serving._checks import count_segments
 from jagged.serving._operands import dense, entry, values_of
 
@@ -45,7 +46,7 @@ def segment_packbits(
     if values.dim() != 1:
         raise ValueError(f"{op}: x must be [n], or jagged [B, j], but its shape is {list(x.shape)}")
     require_same_device(op, (values, indptr))
-    if isinstance(x, JaggedTensor) and _torch.is_capturing(values):
+    if isinstance(x, JaggedTensor) and torch_private.is_capturing(values):
         raise RuntimeError(
             f"{op}: a CUDA graph fixes the number of bytes, which for a JaggedTensor must follow its rows; "
             "pass x.values() and x.offsets(), for a result of the largest size that they can need"
@@ -53,7 +54,7 @@ def segment_packbits(
     packed, new_indptr = pack_segments(_as_flags(values), indptr, _is_big(bitorder, op))
     if not isinstance(x, JaggedTensor):
         return packed, new_indptr
-    return build(packed, _layout.Layout(_layout.with_visible_edits(new_indptr), segments, (x.max_len + 7) // 8))
+    return build(packed, layout.Layout(layout.with_visible_edits(new_indptr), segments, (x.max_len + 7) // 8))
 
 
 def _as_flags(x: torch.Tensor) -> torch.Tensor:

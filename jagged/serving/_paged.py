@@ -2,8 +2,8 @@
 
 import torch
 
-from jagged import _compiler
-from jagged._arguments import require_same_device
+from jagged._base import dynamo_private
+from jagged._base.checks import require_same_device
 from jagged._ops.library import FLOAT_DTYPES
 from jagged._ops.serving.paged import OP, append, opaque_copy
 from jagged.serving._checks import count_segments, index_vector
@@ -63,7 +63,7 @@ def append_paged_kv_cache(
     require_same_device(OP, (key, value, append_indptr, *table, *caches))
 
     def edit(*targets: torch.Tensor) -> None:
-        edited = [opaque_copy(cache) if _compiler.is_misplaced(cache) else cache for cache in targets]
+        edited = [opaque_copy(cache) if dynamo_private.is_misplaced(cache) else cache for cache in targets]
         append(key, value, append_indptr, *table, kv_layout == "HND", *(*edited, None)[:2])
         for cache, result in zip(targets, edited, strict=True):
             if result is not cache:
@@ -75,10 +75,10 @@ def append_paged_kv_cache(
 
 def _with_fixed_offset(cache: torch.Tensor) -> torch.Tensor:
     """A view that starts at a dynamic offset is edited through a copy. For a cache, a guard on it costs far less."""
-    if not _compiler.is_misplaced(cache):
+    if not dynamo_private.is_misplaced(cache):
         return cache
     fixed = cache.as_strided(cache.shape, cache.stride(), int(cache.storage_offset()))
-    return cache if _compiler.is_misplaced(fixed) else fixed
+    return cache if dynamo_private.is_misplaced(fixed) else fixed
 
 
 def _checked_caches(given: Cache, key: torch.Tensor, layout: str) -> tuple[torch.Tensor, ...]:

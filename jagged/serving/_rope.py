@@ -4,14 +4,14 @@ import math
 
 import torch
 
-from jagged import _offsets
-from jagged._arguments import require_same_device
+from jagged._base.checks import require_same_device
 from jagged._ops.library import FLOAT_DTYPES
 from jagged._ops.serving import rope
 from jagged._ops.serving.segments import require_segments
+from jagged._structure import offsets_cache
 from jagged.serving._checks import require_real
 from jagged.serving._operands import dense, edit_in_place, entry, like, require_same_rows, values_of
-from jagged_kernels.twins.serving.rope import Spectrum
+from jagged_kernels.reference.serving.rope import Spectrum
 
 
 @entry(q="indptr")
@@ -174,8 +174,8 @@ def _checked(
         )
     if keys.dtype != queries.dtype:
         raise ValueError(f"{op}: q and k must have one dtype, but they are {queries.dtype} and {keys.dtype}")
-    dense(indptr, op, "indptr", _offsets.OFFSET_DTYPES)
-    if dense(offsets, op, "offsets", _offsets.OFFSET_DTYPES).dim() != 1 or indptr.shape != (offsets.size(0) + 1,):
+    dense(indptr, op, "indptr", offsets_cache.OFFSET_DTYPES)
+    if dense(offsets, op, "offsets", offsets_cache.OFFSET_DTYPES).dim() != 1 or indptr.shape != (offsets.size(0) + 1,):
         raise ValueError(
             f"{op}: indptr must be [B + 1], and offsets [B] with the position of each row's first token, "
             f"but they are {list(indptr.shape)} and {list(offsets.shape)}"

@@ -7,7 +7,7 @@ import torch
 from jagged._ops.serving.sampling import SETTINGS, draw
 from jagged.serving._distributions import Distributions, Setting, distributions
 from jagged.serving._operands import entry
-from jagged_kernels.operands import LONGEST_DISTRIBUTION
+from jagged_kernels.common.operands import LONGEST_DISTRIBUTION
 
 # A rejection leaves a uniform share of the mass, and the likeliest token is always allowed. So even for the longest
 # and flattest row, the chance to use up this many rounds is below 1e-16.

@@ -2,11 +2,11 @@
 
 import torch
 
-from jagged import _offsets
-from jagged._arguments import require_same_device, require_size
+from jagged._base.checks import require_same_device, require_size
 from jagged._ops.library import FLOAT_DTYPES
 from jagged._ops.serving.segments import require_segments, segment_product
-from jagged._tensor import JaggedTensor
+from jagged._structure import offsets_cache
+from jagged._tensor.tensor import JaggedTensor
 from jagged.serving._checks import index_vector
 from jagged.serving._operands import dense, entry, like, values_of
 
@@ -99,7 +99,7 @@ def _checked_indptr(lengths: torch.Tensor | None, indptr: torch.Tensor | None, c
     elif lengths is not None:
         name, indptr = (
             "the running sum of seg_lens",
-            _offsets.running_sums(index_vector(lengths, _OP, "seg_lens", count)),
+            offsets_cache.running_sums(index_vector(lengths, _OP, "seg_lens", count)),
         )
     else:
         raise ValueError(f"{_OP}: a plain x needs seg_lens or seg_indptr")
@@ -113,7 +113,7 @@ def _checked_index(index: torch.Tensor | None, count: int, matrices: int) -> tor
             raise ValueError(f"{_OP}: without weight_indices, {count} segments need as many weights, not {matrices}")
         return None
     index = index_vector(index, _OP, "weight_indices", count).contiguous()
-    if index.is_cpu and _offsets.is_readable(index) and (strays := (index < 0) | (index >= matrices)).any():
+    if index.is_cpu and offsets_cache.is_readable(index) and (strays := (index < 0) | (index >= matrices)).any():
         segment = int(strays.nonzero()[0])
         raise IndexError(f"{_OP}: index {index[segment]} of segment {segment} is out of range for {matrices} weights")
     return index

@@ -2,12 +2,12 @@
 
 import torch
 
-from jagged._arguments import require_same_device
-from jagged._bridge import unwrap
-from jagged._offsets import OFFSET_DTYPES
+from jagged._base.checks import require_same_device
 from jagged._ops.library import FLOAT_DTYPES
 from jagged._ops.serving.sampling import verify_chain
-from jagged._tensor import JaggedTensor
+from jagged._structure.offsets_cache import OFFSET_DTYPES
+from jagged._tensor.autograd import unwrap
+from jagged._tensor.tensor import JaggedTensor
 from jagged.serving._distributions import of_length
 from jagged.serving._operands import dense, entry, require_same_rows
 

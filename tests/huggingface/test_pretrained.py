@@ -6,7 +6,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import jagged
 from jagged.huggingface import unpadded
-from tests.hub import require_model
+from tests.huggingface.hub import require_model
 from tests.huggingface.models import assert_as_alone
 from tests.oracle import DEVICE
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jagged
-from jagged._backend import launchers_for
+from jagged._ops.backend import launchers_for
 from jagged.serving import packbits, segment_packbits
 from tests.oracle import DEVICE, kernels_under, tensor, tunings
 

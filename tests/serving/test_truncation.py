@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jagged import JaggedTensor, serving
-from jagged_kernels.twins.serving import cuts
+from jagged_kernels.reference.serving import cuts
 from tests.oracle import DEVICE, kernels_under, tensor
 from tests.serving import sampling_oracle as oracle
 

@@ -5,7 +5,7 @@ import itertools
 
 import torch
 
-from jagged_kernels.operands import Geometry
+from jagged_kernels.common.operands import Geometry
 
 
 def require_apart(op: str, targets: dict[str, torch.Tensor], sources: dict[str, torch.Tensor]) -> None:

@@ -2,9 +2,10 @@
 
 import torch
 
-from jagged import _offsets, _torch
-from jagged._backend import launchers_for
+from jagged._base import torch_private
+from jagged._ops.backend import launchers_for
 from jagged._ops.library import registered
+from jagged._structure import offsets_cache
 
 
 @registered(
@@ -22,14 +23,16 @@ def _fake_segments(x: torch.Tensor, indptr: torch.Tensor, big: bool) -> tuple[to
 def pack_segments(x: torch.Tensor, indptr: torch.Tensor, big: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """The bytes and their indptr. Their number takes a read, unless the host knows `indptr` or a graph is captured."""
     count, segments = x.size(0), indptr.size(0) - 1
-    if _torch.is_capturing(x):
+    if torch_private.is_capturing(x):
         new_indptr, size = _byte_offsets(indptr), min((count + 7 * segments) // 8, count) if segments else 0
-    elif indptr.is_cpu or (host := _offsets.known(indptr).host_if_known()) is None:
+    elif indptr.is_cpu or (host := offsets_cache.known(indptr).host_if_known()) is None:
         new_indptr = _byte_offsets(indptr)
         size = _checked_size(_survey(indptr, new_indptr), count)
     else:
-        new_indptr = _offsets.cached(indptr, "byte offsets", lambda: _byte_offsets(indptr)).clone()
-        size = _checked_size(_offsets.cached(indptr, "byte survey", lambda: _survey(host, _byte_offsets(host))), count)
+        new_indptr = offsets_cache.cached(indptr, "byte offsets", lambda: _byte_offsets(indptr)).clone()
+        size = _checked_size(
+            offsets_cache.cached(indptr, "byte survey", lambda: _survey(host, _byte_offsets(host))), count
+        )
     return launchers_for(x).packbits_fwd(x, size, big, indptr.contiguous(), new_indptr), new_indptr
 
 

@@ -2,12 +2,12 @@
 
 import torch
 
-from jagged import _torch
-from jagged._backend import launchers_for
+from jagged._base import torch_private
+from jagged._ops.backend import launchers_for
 from jagged._ops.library import registered
 from jagged._ops.serving.overlap import require_apart
 from jagged._ops.serving.segments import require_segments
-from jagged_kernels.twins.serving.paged import PageTable
+from jagged_kernels.reference.serving.paged import PageTable
 
 OP = "append_paged_kv_cache"
 
@@ -43,7 +43,8 @@ def append(
     k_cache, v_cache = cache.unbind(1) if v_cache is None else (cache, v_cache)
 
     key, value = (
-        x.clone() if _torch.share_storage(x, k_cache) or _torch.share_storage(x, v_cache) else x for x in (key, value)
+        x.clone() if torch_private.share_storage(x, k_cache) or torch_private.share_storage(x, v_cache) else x
+        for x in (key, value)
     )
     table = PageTable(kv_indices.contiguous(), kv_indptr.contiguous(), kv_last_page_len.contiguous())
     require_segments(OP, "append_indptr", append_indptr, key.size(0))

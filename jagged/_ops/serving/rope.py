@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from jagged._backend import launchers_for
-from jagged._function import Function
+from jagged._ops.backend import launchers_for
+from jagged._ops.function import Function
 from jagged._ops.library import needs_history, on_saved_backend, registered, save
 from jagged._ops.serving.overlap import require_apart
-from jagged_kernels.twins.serving.rope import Spectrum
+from jagged_kernels.reference.serving.rope import Spectrum
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 

@@ -2,23 +2,24 @@
 
 import torch
 
-from jagged import _offsets, _torch
-from jagged._backend import launchers_for
+from jagged._base import torch_private
+from jagged._ops.backend import launchers_for
 from jagged._ops.library import needs_history, ragged, registered
 from jagged._ops.product import Matrix, multiply
-from jagged_kernels.twins.serving.segments import unclaimed
+from jagged._structure import offsets_cache
+from jagged_kernels.reference.serving.segments import unclaimed
 
 
 def require_segments(op: str, name: str, indptr: torch.Tensor, total: int) -> None:
     """Raise if the host can tell, without reading a device, that `indptr` is no set of segments of `total` tokens."""
-    if indptr.is_cpu and not _torch.is_traced(indptr):
+    if indptr.is_cpu and not torch_private.is_traced(indptr):
         if (falls := (indptr[1:] < indptr[:-1]).nonzero()).numel():
             segment = int(falls[0])
             start, stop = indptr[segment : segment + 2].tolist()
             raise ValueError(f"{op}: {name} must never decrease, but segment {segment} runs from {start} to {stop}")
         start, stop = int(indptr[0]), int(indptr[-1])
     else:
-        start, (stop, _) = 0, _offsets.known(indptr).summary or (0, 0)
+        start, (stop, _) = 0, offsets_cache.known(indptr).summary or (0, 0)
     if start < 0 or stop > total:
         raise ValueError(f"{op}: {name} must stay within [0, {total}], but it runs from {start} to {stop}")
 

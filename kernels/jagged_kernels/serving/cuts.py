@@ -9,8 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from jagged_kernels.launch import kernel
-from jagged_kernels.operands import Ragged
+from jagged_kernels.common.operands import Ragged
+from jagged_kernels.runtime.launch import kernel
 from jagged_kernels.serving.groups import (
     MARKS,
     MAXIMA,

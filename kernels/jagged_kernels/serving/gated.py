@@ -10,13 +10,13 @@ import torch
 import triton
 import triton.language as tl
 
-from jagged_kernels import tuning
-from jagged_kernels.arithmetic import compute_type, exp
-from jagged_kernels.launch import Kernel, extent_of, kernel
-from jagged_kernels.matrices import multiple
-from jagged_kernels.packets import divide_span
+from jagged_kernels.common import tuning
+from jagged_kernels.matmul.dot import multiple
+from jagged_kernels.reference.serving.gated import GELU_CUBIC, GELU_LINEAR
+from jagged_kernels.runtime.arithmetic import compute_type, exp
+from jagged_kernels.runtime.launch import Kernel, extent_of, kernel
+from jagged_kernels.runtime.packets import divide_span
 from jagged_kernels.serving.lines import dense_lines, form_of, load_lines, store_lines
-from jagged_kernels.twins.serving.gated import GELU_CUBIC, GELU_LINEAR
 
 _LINEAR, _CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
 

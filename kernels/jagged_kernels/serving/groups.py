@@ -15,12 +15,12 @@ import torch
 import triton
 import triton.language as tl
 
-from jagged_kernels import tuning
-from jagged_kernels.devices import can_start_early
-from jagged_kernels.launch import Kernel, kernel
-from jagged_kernels.matrices import alignment, extent_of_geometry, multiple
-from jagged_kernels.operands import Geometry, Ragged
-from jagged_kernels.schedule import row_span, schedule, scheduled, slot_count
+from jagged_kernels.common import tuning
+from jagged_kernels.common.devices import can_start_early
+from jagged_kernels.common.operands import Geometry, Ragged
+from jagged_kernels.matmul.dot import alignment, extent_of_geometry, multiple
+from jagged_kernels.matmul.schedule import row_span, schedule, scheduled, slot_count
+from jagged_kernels.runtime.launch import Kernel, kernel
 
 # The notes on a row are four runs of float32, each with an entry for every group.
 SUMS, MAXIMA, LIVE_LIST, MARKS = map(tl.constexpr, range(4))

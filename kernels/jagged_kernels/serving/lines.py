@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from jagged_kernels.matrices import multiple
-from jagged_kernels.packets import common_vector, feature_offset
+from jagged_kernels.matmul.dot import multiple
+from jagged_kernels.runtime.packets import common_vector, feature_offset
 
 
 class Form(NamedTuple):

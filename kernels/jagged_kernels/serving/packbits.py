@@ -4,10 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
-from jagged_kernels import tuning
-from jagged_kernels.inverse import bracket_rows, find_rows
-from jagged_kernels.launch import kernel
-from jagged_kernels.packets import in_range
+from jagged_kernels.common import tuning
+from jagged_kernels.runtime.launch import kernel
+from jagged_kernels.runtime.packets import in_range
+from jagged_kernels.runtime.row_search import bracket_rows, find_rows
 
 
 @triton.jit

@@ -7,13 +7,13 @@ import torch
 import triton
 import triton.language as tl
 
-from jagged_kernels import tuning
-from jagged_kernels.inverse import bracket_rows, find_rows
-from jagged_kernels.launch import kernel
-from jagged_kernels.matrices import extent_of_geometry
-from jagged_kernels.operands import Geometry
-from jagged_kernels.packets import divide_span, feature_offset, in_range, packet_lanes, plan_walk
-from jagged_kernels.twins.serving.paged import PageTable
+from jagged_kernels.common import tuning
+from jagged_kernels.common.operands import Geometry
+from jagged_kernels.matmul.dot import extent_of_geometry
+from jagged_kernels.reference.serving.paged import PageTable
+from jagged_kernels.runtime.launch import kernel
+from jagged_kernels.runtime.packets import divide_span, feature_offset, in_range, packet_lanes, plan_walk
+from jagged_kernels.runtime.row_search import bracket_rows, find_rows
 
 
 @triton.jit

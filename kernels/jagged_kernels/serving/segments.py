@@ -4,11 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
-from jagged_kernels import tuning
-from jagged_kernels.inverse import bracket_rows, find_rows
-from jagged_kernels.launch import kernel
-from jagged_kernels.matrices import multiple
-from jagged_kernels.packets import common_vector, in_range
+from jagged_kernels.common import tuning
+from jagged_kernels.matmul.dot import multiple
+from jagged_kernels.runtime.launch import kernel
+from jagged_kernels.runtime.packets import common_vector, in_range
+from jagged_kernels.runtime.row_search import bracket_rows, find_rows
 
 _TOKENS, _COLUMNS = 32, 64
 

@@ -4,10 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
-from jagged_kernels.launch import kernel
-from jagged_kernels.matrices import multiple
-from jagged_kernels.operands import Ragged
-from jagged_kernels.packets import in_range
+from jagged_kernels.common.operands import Ragged
+from jagged_kernels.matmul.dot import multiple
+from jagged_kernels.runtime.launch import kernel
+from jagged_kernels.runtime.packets import in_range
 from jagged_kernels.serving.groups import (
     MARKS,
     SUMS,

@@ -1,0 +1,1 @@
+"""Public functions: they check arguments and build tensors."""

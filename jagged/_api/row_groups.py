@@ -1,0 +1,111 @@
+"""Split a batch into dense batches of rows of equal shape, and join what is computed from those.
+
+Nothing is padded. Each direction is one gather, whatever the number of rows or groups, and carries gradients.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from jagged._base import torch_private
+from jagged._rules.generic.lengths import require_readable, upload
+from jagged._structure import layout, offsets_cache
+from jagged._structure.layout import STANDARD_AXES, Layout
+from jagged._tensor.autograd import unwrap, wrap
+from jagged._tensor.pairs import PairTensor, pair_layout, wrap_pairs
+from jagged._tensor.tensor import JaggedTensor
+
+
+class RowGroups:
+    """The rows of some operands, grouped so that those of a group agree in the length of every ragged axis.
+
+    The operands need the same number of rows, but not the same lengths. Reads their offsets the first time.
+    """
+
+    def __init__(self, op: str, operands: Sequence[JaggedTensor]) -> None:
+        self._op, self.rows = op, operands[0]._layout.rows
+        for x in operands:
+            if x._layout.rows != self.rows:
+                raise ValueError(
+                    f"{op}: one operand has {self.rows} rows and another {x._layout.rows}; both need the same"
+                )
+        self._axes = [axis for x in operands for axis in _ragged_axes(x)]
+        self._group_of_row = torch.zeros(self.rows, dtype=torch.int64, device="cpu")
+        for axis in self._axes:
+            ranks = self._lengths(axis).unique(return_inverse=True)[1]
+            self._group_of_row = (self._group_of_row * self.rows + ranks).unique(return_inverse=True)[1]
+        self._order = self._group_of_row.argsort(stable=True)
+        counts = self._group_of_row.bincount()
+        self._first_rows = self._order[counts.cumsum(0) - counts]
+        self.counts: list[int] = counts.tolist()  # the rows in each group; shorter rows come first
+
+    def first_row(self, group: int) -> int:
+        return int(self._first_rows[group])
+
+    def split(self, x: torch.Tensor) -> list[torch.Tensor]:
+        """A contiguous copy of each group's rows, with the axes of `x`. A dense `x` has its batch axis first."""
+        if not isinstance(x, JaggedTensor):
+            return list(x.index_select(0, upload(self._order, x.device)).unsafe_split_with_sizes(self.counts))
+        lengths = [self._lengths(axis) for axis in _ragged_axes(x)]
+        shapes = list(zip(self.counts, *(each[self._first_rows].tolist() for each in lengths), strict=True))
+        with torch_private.no_torch_function():
+            values = _reordered(unwrap(x), torch.stack(lengths).prod(0), self._order)
+        # Unlike `split`, this gives each part a version counter of its own.
+        parts = values.unsafe_split_with_sizes([math.prod(shape) for shape in shapes])
+        axes = x._layout.axes
+        return [
+            part.view(*shape, *values.shape[1:]).movedim(tuple(range(len(axes))), axes).contiguous()
+            for part, shape in zip(parts, shapes, strict=True)
+        ]
+
+    def join(self, parts: Sequence[torch.Tensor], batch_dim: int, ragged_dims: Sequence[int]) -> torch.Tensor:
+        """One tensor from a dense result for each group, with the rows in their first order.
+
+        It has up to two ragged axes, and is dense if it has none. With no rows, pass one part that has none.
+        """
+        inverse = self._order.argsort()
+        if not ragged_dims:
+            return torch.cat(list(parts), batch_dim).index_select(batch_dim, upload(inverse, parts[0].device))
+        axes = (batch_dim, *ragged_dims)
+        values = torch.cat([part.movedim(axes, tuple(range(len(axes)))).flatten(0, len(axes) - 1) for part in parts])
+        sizes = torch.tensor([[part.size(dim) for part in parts] for dim in ragged_dims], device="cpu")
+        lengths = sizes[:, self._group_of_row]
+        values = _reordered(values, lengths.prod(0)[self._order], inverse)
+        layouts = [self._layout_of(each, values.device) for each in lengths]
+        with torch_private.no_torch_function():
+            if len(layouts) == 1:
+                return wrap(values, layouts[0].moved(*axes))
+            return wrap_pairs(values, pair_layout(self._op, layouts[0], layouts[1]).moved(*axes))
+
+    def _lengths(self, axis: Layout) -> torch.Tensor:
+        return offsets_cache.host_copy(require_readable(self._op, axis.offsets)).diff()
+
+    def _layout_of(self, lengths: torch.Tensor, device: torch.device) -> Layout:
+        """An operand's if it has these lengths, so that the result shares its offsets and its bound."""
+        for axis in self._axes:
+            if axis.offsets.device == device and torch.equal(self._lengths(axis), lengths):
+                return axis
+        host = offsets_cache.running_sums(lengths)
+        total = int(host[-1])
+        return layout.from_host(
+            host, total, device, None, "lengths", offsets_cache.dtype_for(self._axes[0].offsets, total)
+        )
+
+
+def _ragged_axes(x: JaggedTensor) -> list[Layout]:
+    """Each as the layout of a tensor that has only that one, in the order of `x._layout.axes`."""
+    if isinstance(x, PairTensor):
+        x._layout.require_current()
+        return [x._layout.lines.layout(), x._layout.columns.layout()]
+    return [Layout(x._offsets, x._layout.rows, x._layout.max_len, STANDARD_AXES)]
+
+
+def _reordered(values: torch.Tensor, lengths: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    """A copy of `values`, which are runs of these lengths, with the runs in another order."""
+    old, new, total = offsets_cache.running_sums(lengths), offsets_cache.running_sums(lengths[order]), values.size(0)
+    if int(old[-1]) != total:
+        raise ValueError(f"the offsets end at {int(old[-1])}, but there are {total} values")
+    shifts, repeats = (upload(tensor, values.device) for tensor in (old[order] - new[:-1], lengths[order]))
+    sources = torch.arange(total, device=values.device) + shifts.repeat_interleave(repeats, output_size=total)
+    return values.index_select(0, sources)

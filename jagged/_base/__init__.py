@@ -1,0 +1,1 @@
+"""What every layer needs: checks, errors and torch's private APIs."""

@@ -1,0 +1,1 @@
+"""What makes JaggedTensors right at the edges of a compiled graph."""

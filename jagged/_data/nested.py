@@ -1,0 +1,110 @@
+"""torch.nested, in its jagged and its strided layout."""
+
+import math
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from jagged._api.constructors import from_lengths, from_rows
+from jagged._base import torch_private
+from jagged._data.export_checks import checked_offsets, misplaced_axes
+from jagged._ops.copy_rows import Runs, copy_runs
+from jagged._structure import layout as _layout
+from jagged._structure import offsets_cache
+from jagged._tensor.autograd import borrow, wrap
+from jagged._tensor.tensor import JaggedTensor
+
+# Nested tensors combine only if their offsets are one object. So rows that came from one go back on its offsets, and
+# all other rows of equal lengths get the same copy.
+_in_nested_use: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+_by_contents: weakref.WeakValueDictionary[Hashable, torch.Tensor] = weakref.WeakValueDictionary()
+
+
+@torch.compiler.disable
+def from_nested(nested: torch.Tensor) -> JaggedTensor:
+    """A nested tensor of either layout as a JaggedTensor, with its axes in the same places and with its history.
+
+    The values are shared if the rows lie end to end in memory, and otherwise copied.
+
+    >>> from_nested(torch.nested.nested_tensor([torch.tensor([5, 6]), torch.tensor([7])], layout=torch.jagged)).tolist()
+    [[5, 6], [7]]
+    """
+    if not (isinstance(nested, torch.Tensor) and nested.is_nested):
+        raise TypeError(f"from_nested: expected a nested tensor, not {type(nested).__name__}; see jagged.from_dense")
+    return _from_jagged(nested) if nested.layout is torch.jagged else _from_strided(nested)
+
+
+def _from_jagged(nested: Any) -> JaggedTensor:
+    ragged = next(dim for dim, size in enumerate(nested.shape) if isinstance(size, torch.SymInt))
+    values, lengths = nested.values().movedim(ragged - 1, 0), nested.lengths()
+    offsets = _layout.with_visible_edits(offsets_cache.usable(nested.offsets(), values.device, "offsets"))
+    # Its offsets need not span its values, and with lengths of its own a row may stop short of the next.
+    host = offsets_cache.host_copy(offsets)
+    starts, sizes = host[:-1], host.diff() if lengths is None else lengths.to("cpu", torch.int64)
+    if (outside := ((starts < 0) | (sizes < 0) | (starts + sizes > values.size(0))).nonzero()).numel():
+        row = int(outside[0])
+        raise ValueError(
+            f"from_nested: rows must lie within the {values.size(0)} values, but row {row} starts at "
+            f"{int(starts[row])} and has length {int(sizes[row])}"
+        )
+    packed = offsets_cache.running_sums(sizes)
+    first, total = int(host[0]), int(packed[-1])
+    if lengths is None and first == 0 and total == values.size(0):
+        _in_nested_use[id(offsets)] = offsets
+        longest = offsets_cache.summarize(offsets, "offsets")[1]
+        return borrow(values, _layout.Layout(offsets, len(sizes), longest, (0, ragged)))
+    layout = _layout.from_host(packed, total, values.device, None, "lengths").moved(0, ragged)
+    if torch.equal(starts - first, packed[:-1]):
+        return borrow(values[first : first + total], layout)
+    return wrap(copy_runs(values, Runs(total, layout.offsets, offsets[:-1].long()), None), layout)
+
+
+def _from_strided(nested: torch.Tensor) -> JaggedTensor:
+    if nested.dim() < 2:
+        raise ValueError(
+            "from_nested: expected rows with at least one axis, but this has none; use torch.stack(nested.unbind())"
+        )
+    rows = nested.unbind()
+    varying = [dim for dim, sizes in enumerate(zip(*(row.shape for row in rows), strict=True)) if len(set(sizes)) > 1]
+    if len(varying) > 1:
+        raise ValueError(
+            f"from_nested: rows may differ along one axis, but these differ along axes {[dim + 1 for dim in varying]}; "
+            "use jagged.from_rows(row.flatten() for row in nested.unbind()), or nested.to_padded_tensor(0)"
+        )
+    dim = varying[0] if varying else 0
+    if dim == 0 and nested.is_contiguous():
+        lengths = [row.size(0) for row in rows]
+        shape = [sum(lengths), *rows[0].shape[1:]]
+        return from_lengths(nested.values()[: math.prod(shape)].view(shape), lengths)
+    return from_rows(row.movedim(dim, 0) for row in rows).movedim(1, dim + 1)  # type: ignore[return-value]
+
+
+@torch.compiler.disable
+def to_nested(x: JaggedTensor, layout: torch.layout) -> torch.Tensor:
+    if layout not in (torch.jagged, torch.strided):
+        raise ValueError(f"to_nested: layout must be torch.jagged or torch.strided, not {layout}")
+    batch, ragged = x._layout.axes
+    if batch != 0:
+        raise misplaced_axes("to_nested", x, "the batch axis first")
+    host = checked_offsets("to_nested", x)
+    if layout is torch.strided:
+        return torch.nested.as_nested_tensor(list(x.unbind()), dtype=x.dtype, device=x.device, layout=layout)
+    offsets = x._offsets
+    if id(offsets) not in _in_nested_use:
+        offsets = offsets_cache.cached(offsets, "nested", lambda: _common_offsets(offsets, host))
+    # Without the extreme lengths torch reads them from the device, or pads each row to the total.
+    shortest, longest = map(int, host.diff().aminmax()) if x._layout.rows else (0, 0)
+    return torch.nested.nested_tensor_from_jagged(
+        x.values().movedim(0, ragged - 1), offsets, jagged_dim=ragged, min_seqlen=shortest, max_seqlen=longest
+    )
+
+
+def _common_offsets(offsets: torch.Tensor, host: torch.Tensor) -> torch.Tensor:
+    key = offsets.device, torch_private.stream_of(offsets), tuple(host.tolist())
+    common = _by_contents.get(key)
+    if common is None or offsets_cache.known(common).edited:
+        common = _by_contents[key] = offsets_cache.from_host(host, offsets.device)
+        _in_nested_use[id(common)] = common
+    return common

@@ -1,0 +1,1 @@
+"""Rules that start a backward pass or watch a gradient."""

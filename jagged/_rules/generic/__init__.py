@@ -1,0 +1,1 @@
+"""Rules that serve whole classes of operators, and what the other families share."""

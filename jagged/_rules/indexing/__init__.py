@@ -1,0 +1,1 @@
+"""Rules for indices, masks, gather and scatter."""

@@ -1,0 +1,127 @@
+"""gather and scatter along the ragged axis: each position becomes a token, and torch does the rest on the values.
+
+The input, the index and the source may each be jagged or dense. A dense one counts as rows of one length.
+"""
+
+from typing import Any
+
+import torch
+
+from jagged._base import torch_private
+from jagged._ops import padding
+from jagged._ops.copy_rows import Runs, copy_runs
+from jagged._ops.indices import inverse_offsets, uniform_offsets
+from jagged._rules.generic.dims import DimArgument, axis_name, several_operands
+from jagged._rules.generic.lengths import ALL, implements_on_rows, locate
+from jagged._structure import offsets_cache
+from jagged._structure.layout import Layout
+from jagged._tensor.autograd import unwrap, wrap
+from jagged._tensor.rule_table import name_of, unsupported
+from jagged._tensor.tensor import JaggedTensor
+from jagged_kernels.common.tokens import per_token
+
+
+def _shared_layout(func: Any, dim: int, operands: list[torch.Tensor]) -> Layout:
+    """The layout of a jagged operand, once all are found to agree in their axes and device."""
+    op, layout = name_of(func), next(x._layout for x in operands if isinstance(x, JaggedTensor))
+    for operand in operands:
+        if operand.dim() != operands[0].dim() or operand.device != operands[0].device:
+            found = " and ".join(f"{list(x.shape)} on {x.device}" for x in operands)
+            raise ValueError(f"{op}: the operands need the same number of axes and one device, but are {found}")
+        if isinstance(operand, JaggedTensor) and operand._layout.axes != layout.axes:
+            raise unsupported(func, "when the operands' batch and ragged axes do not line up")
+    if dim % operands[0].dim() != layout.axes[1]:
+        raise unsupported(func, axis_name(layout, [layout.axes[0]]))
+    return layout
+
+
+def _offsets_of(func: Any, operand: torch.Tensor, layout: Layout) -> torch.Tensor:
+    rows, columns = (operand.size(axis) for axis in layout.axes)
+    if rows != layout.rows:
+        raise ValueError(f"{name_of(func)}: one operand has {layout.rows} rows and another {rows}; all need the same")
+    return operand._offsets if isinstance(operand, JaggedTensor) else uniform_offsets(layout.offsets, rows, columns)
+
+
+def _as_rows(func: Any, operand: torch.Tensor, layout: Layout) -> tuple[torch.Tensor, torch.Tensor]:
+    """An operand's values and offsets."""
+    offsets = _offsets_of(func, operand, layout)
+    return unwrap(operand) if isinstance(operand, JaggedTensor) else layout.standardize(operand).flatten(0, 1), offsets
+
+
+def _like(model: torch.Tensor, values: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """The inverse of `_as_rows`."""
+    if isinstance(model, JaggedTensor):
+        return wrap(values, model._layout)
+    return layout.restore(values.unflatten(0, [model.size(axis) for axis in layout.axes])).contiguous()
+
+
+def _tokens(func: Any, offsets: torch.Tensor, index: torch.Tensor, own: torch.Tensor, wrap: bool) -> torch.Tensor:
+    """Positions `index [N, *F]`, which lie in the rows `own`, as tokens of the rows `offsets`."""
+    if index.dtype not in (torch.int64, torch.int32):
+        raise ValueError(f"{name_of(func)}: the index must be int64 or int32, not {index.dtype}")
+    # An index is often expanded over the features, and need not be looked up for each.
+    distinct = index[(ALL, *[ALL if stride else slice(1) for stride in index.stride()[1:]])]
+    rows = per_token(inverse_offsets(own, index.size(0)), index)
+    return locate(name_of(func), offsets, rows, distinct, wrap).expand(index.shape)
+
+
+@implements_on_rows("gather", DimArgument(1), several_operands)
+def gather(func: Any, x: torch.Tensor, dim: int, index: torch.Tensor, **options: Any) -> torch.Tensor:
+    """The result has the form of the index."""
+    if options.get("sparse_grad"):
+        raise unsupported(func, "with sparse_grad")
+    layout = _shared_layout(func, dim, [x, index])
+    values, offsets = _as_rows(func, x, layout)
+    return _like(index, values.gather(0, _tokens(func, offsets, *_as_rows(func, index, layout), wrap=False)), layout)
+
+
+@implements_on_rows("take_along_dim", DimArgument(2), several_operands)
+def take_along_dim(func: Any, x: torch.Tensor, indices: torch.Tensor, dim: int) -> torch.Tensor:
+    """As gather, but the other axes broadcast and negative positions count from the end of each row."""
+    layout = _shared_layout(func, dim, [x, indices])
+    batch = layout.axes[0]
+    sizes = [layout.rows if axis == batch else -1 for axis in range(x.dim())]
+    x, indices = (t if isinstance(t, JaggedTensor) or t.size(batch) != 1 else t.expand(sizes) for t in (x, indices))
+    values, offsets = _as_rows(func, x, layout)
+    tokens = _tokens(func, offsets, *_as_rows(func, indices, layout), wrap=True)
+    features = torch.broadcast_shapes(values.shape[1:], tokens.shape[1:])
+    return _like(indices, values.expand(-1, *features).gather(0, tokens.expand(-1, *features)), layout)
+
+
+@implements_on_rows("scatter scatter_add scatter_reduce", DimArgument(1), several_operands)
+def scatter(func: Any, x: torch.Tensor, dim: int, index: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+    """The result has the form of the input."""
+    source, *rest = args or [options.pop("src" if "src" in options else "value")]
+    per_entry = isinstance(source, torch.Tensor) and source.dim() > 0
+    layout = _shared_layout(func, dim, [x, index, source] if per_entry else [x, index])
+    (values, offsets), (positions, own) = (_as_rows(func, operand, layout) for operand in (x, index))
+    if per_entry:
+        source = _leading_values(func, source, own, positions.size(0), layout)
+    return _like(
+        x, func(values, 0, _tokens(func, offsets, positions, own, wrap=False), source, *rest, **options), layout
+    )
+
+
+def _leading_values(func: Any, source: torch.Tensor, wanted: torch.Tensor, total: int, layout: Layout) -> torch.Tensor:
+    """The first values of each row of `source`, as many as the rows `wanted` hold."""
+    offsets = _offsets_of(func, source, layout)
+    if offsets is not wanted:
+        _require_longer(name_of(func), offsets, wanted)
+    if not isinstance(source, JaggedTensor):  # read in place: it may be a small tensor expanded to the padded shape
+        return padding.from_dense(layout.standardize(source), wanted, total, "right")
+    values = unwrap(source)
+    if offsets is wanted:
+        return values
+    return copy_runs(values, Runs(total, wanted, offsets[:-1]), Runs(values.size(0), offsets, wanted[:-1], wanted))
+
+
+def _require_longer(op: str, source: torch.Tensor, index: torch.Tensor) -> None:
+    if not offsets_cache.is_readable(source):
+        torch_private.assert_on_device((source.diff() >= index.diff()).all(), f"{op}: a row of the source is too short")
+        return
+    have, need = (offsets_cache.host_copy(offsets).diff() for offsets in (source, index))
+    if (short := (have < need).nonzero()).numel():
+        row = int(short[0])
+        raise ValueError(
+            f"{op}: row {row} has length {int(need[row])} in the index but only {int(have[row])} in the source"
+        )

@@ -1,0 +1,58 @@
+"""Read an einsum equation. Torch has already turned the form with sublists into one."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from jagged._base import torch_private
+from jagged._base.checks import one_list, require_tensor
+from jagged._rules.generic.dtypes import autocast, autocast_off, is_autocast
+from jagged._rules.matmul.contraction import contract, implements_product
+from jagged._rules.matmul.labels import unnamed
+
+_SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+
+
+def _split(subscripts: str, equation: str) -> tuple[str, bool, str]:
+    """The letters before an ellipsis, whether there is one, and the letters after it."""
+    match = _SUBSCRIPTS.fullmatch(subscripts)
+    if match is None:
+        raise ValueError(f"einsum: {subscripts!r} in {equation!r} must be letters, with at most one '...'")
+    return match[1], match[2] is not None, match[3]
+
+
+@functools.lru_cache(maxsize=1024)
+def _labels(equation: str, ranks: tuple[int, ...]) -> tuple[Sequence[str], str]:
+    """One label for each axis of each operand, and of the result."""
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    parts = [_split(subscripts, equation) for subscripts in inputs.split(",")]
+    if len(parts) != len(ranks):
+        raise ValueError(f"einsum: {equation!r} has subscripts for {len(parts)} operands, but {len(ranks)} were given")
+    spares = [rank - len(before + after) for rank, (before, _, after) in zip(ranks, parts, strict=True)]
+    for place, (spare, (_, has_ellipsis, _)) in enumerate(zip(spares, parts, strict=True)):
+        if spare < 0 or (spare and not has_ellipsis):
+            raise ValueError(
+                f"einsum: {equation!r} names {ranks[place] - spare} axes of operand {place}, which has {ranks[place]}"
+            )
+    stack = unnamed(max(spares))
+    labels = [part[0] + stack[len(stack) - spare :] + part[2] for spare, part in zip(spares, parts, strict=True)]
+    if not arrow:
+        return labels, stack + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    before, has_ellipsis, after = _split(output, equation)
+    for letter in before + after:
+        if letter not in inputs or output.count(letter) > 1:
+            raise ValueError(f"einsum: {letter!r} in {equation!r} must appear in an operand, and once in the result")
+    return labels, before + stack * has_ellipsis + after
+
+
+@implements_product("einsum")
+def einsum(func: Any, equation: str, *given: Any, path: Any = None) -> Any:
+    """`contract` picks its own order, since a `path` was costed by the padded sizes."""
+    operands = [require_tensor(operand, "einsum: each operand", 0) for operand in one_list(*given)]
+    labels = _labels(equation, tuple(operand.dim() for operand in operands))
+    if not (torch_private.any_autocast() and is_autocast("einsum", device := operands[0].device)):
+        return contract(func, operands, *labels)
+    lowered = autocast(*operands)
+    with autocast_off(device):  # or a sum would be in float32
+        return contract(func, lowered, *labels)

@@ -1,0 +1,44 @@
+"""`nn.EmbeddingBag` on ids `[B, j]`: each row is one bag."""
+
+from typing import Any
+
+import torch
+
+from jagged._rules.generic.broadcasting import align, per_value
+from jagged._structure import offsets_cache
+from jagged._structure.layout import STANDARD_AXES
+from jagged._tensor.autograd import unwrap
+from jagged._tensor.rule_table import implements, unsupported
+from jagged._tensor.signatures import Call
+from jagged._tensor.tensor import JaggedTensor
+
+
+@implements("embedding_bag", dispatch=False)
+def embedding_bag(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The result is dense, `[B, D]`. An empty row gives zeros in every mode, as torch's empty bags do."""
+    if func is not torch.nn.functional.embedding_bag:
+        raise unsupported(
+            func,
+            "except as F.embedding_bag, since this spelling takes offsets of its own",
+            "Call F.embedding_bag(ids, weight).",
+        )
+    call = Call(func, args, kwargs)
+    ids, weights = call["input"], call["per_sample_weights"]
+    if not isinstance(ids, JaggedTensor) or ids.dim() != 2 or ids._layout.axes != STANDARD_AXES:
+        raise unsupported(func, "other than as ids [B, j] and their weights")
+    if call["offsets"] is not None:
+        raise ValueError("embedding_bag: the rows of a JaggedTensor are the bags, so offsets must be None")
+    if weights is not None:
+        if weights.dim() != 2:
+            raise ValueError(f"embedding_bag: per_sample_weights {list(weights.shape)} must match {list(ids.shape)}")
+        weights = per_value(align(func, (ids, weights))[1][1], ids, 2)
+    return call.run(input=unwrap(ids), offsets=_safe_offsets(ids), per_sample_weights=weights, include_last_offset=True)
+
+
+def _safe_offsets(ids: JaggedTensor) -> torch.Tensor:
+    """Torch's kernels trust their offsets, so ones that nobody checked are forced into range."""
+    offsets, total = ids._offsets, ids._values.size(0)
+    if offsets_cache.known(offsets).summary is not None or offsets.size(0) == 1:
+        return offsets
+    inner = offsets[1:-1].clamp(0, total).cummax(0).values
+    return torch.cat([offsets.new_zeros(1), inner, offsets.new_full((1,), total)])

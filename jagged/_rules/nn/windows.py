@@ -1,0 +1,147 @@
+"""Run a sliding-window operator on all rows at once, by laying them on one line with gaps between them.
+
+Each gap holds the padding of the rows beside it, and each row starts on a multiple of the stride. So the dense
+operator, called once on the line, computes every window of every row. It also computes a few windows that reach
+across a gap, which are left out of the result. The line is longer than the values by a constant for each row.
+Where that would make most of it gaps, the operator goes by `_ops/taps.py` instead.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
+
+from jagged._base import torch_private
+from jagged._base.checks import require_memory_for
+from jagged._ops.copy_rows import Runs, copy_runs
+from jagged._ops.taps import Taps
+from jagged._rules.generic.lengths import derived_layout, lengths_to_measure, measured_layout
+from jagged._structure.layout import Layout, larger
+from jagged._tensor.rule_table import name_of
+from jagged._tensor.tensor import JaggedTensor
+
+_SMALL_GAP = 8  # so usual layers put no guard on a compiled graph
+_LARGE_GAP = 128  # decides alone where a graph cannot know the total
+_SMALL_LINE = 1 << 20  # elements, which one dense call handles sooner than a few calls for each tap
+_MOST_GROWTH = 3  # how much longer than the values or the result the line may be
+
+
+def one_integer(func: Any, name: str, given: Any, least: int) -> int:
+    """An option of a 1-D operator, which torch takes bare or in a sequence."""
+    value, *others = given if isinstance(given, (list, tuple)) and given else [given]
+    if others or not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name_of(func)}: {name} must be one integer, at least {least}, but it is {given}")
+    return value
+
+
+def resized(
+    func: Any, x: JaggedTensor, change: Callable[[torch.Tensor], torch.Tensor], bound: int
+) -> tuple[Layout, int]:
+    """The layout and total of rows whose lengths are `change(x.lengths())`. Reads the device the first time."""
+    lengths = change(lengths_to_measure(name_of(func), x))
+    if torch_private.is_traced(lengths):
+        return measured_layout(x, lengths, larger(bound, 0))
+    total = int(lengths.sum())
+    return derived_layout(x, change, total, larger(bound, 0)), total
+
+
+def is_mostly_gaps(x: JaggedTensor, results: int, gap: int, span: int, scale: int = 1) -> bool:
+    """Whether the line of `x`, with `scale` places for each, would be far longer than both the values and `results`."""
+    if max(gap * scale, span - 1) <= _SMALL_GAP:
+        return False
+    total, channels = x._values.size(0), math.prod(x._values.shape[1:])
+    places = (total + x._layout.rows * gap) * scale + span
+    decide = guard_or_true if gap * scale > _LARGE_GAP else guard_or_false
+    is_long = decide((places > _MOST_GROWTH * total) & (places * channels > _SMALL_LINE))
+    return is_long and decide(places > _MOST_GROWTH * results)
+
+
+def taps_between(
+    values: tuple[Layout, int], windows: tuple[Layout, int], size: int, stride: int, dilation: int, before: int
+) -> Taps:
+    """Each side is a layout with its total."""
+    (layout, total), (window_layout, window_total) = values, windows
+    bounds = layout.max_len, window_layout.max_len
+    return Taps(layout.offsets, window_layout.offsets, total, window_total, *bounds, size, stride, dilation, before)
+
+
+class Line:
+    """The rows of `x`, each in a slot that starts on a multiple of `stride` and has `gap` or more places to spare."""
+
+    def __init__(self, x: JaggedTensor, gap: int, stride: int = 1) -> None:
+        self.offsets, self.total, self.stride = x._offsets, x._values.size(0), stride
+        # Rounding down after adding the most that it can take away needs no running sum, and bounds the length.
+        room = gap + stride - 1
+        self.used = self.total + x._layout.rows * room
+        numbers = torch.arange(x._layout.rows + 1, device=x.device)
+        self.slots = self.offsets.add(numbers, alpha=room) // stride  # where each starts, in strides
+
+    def lay(self, values: torch.Tensor, shift: int, spare: int) -> torch.Tensor:
+        """`values [total, C]` among zeros `[N, C]`: each row `shift` places into its slot, then `spare` more places."""
+        require_memory_for(self.used + spare, values)
+        slots = self.slots * self.stride
+        there = Runs(_rounded_up(self.used + spare, self.stride), slots, self.offsets[:-1].long() - shift, self.offsets)
+        return copy_runs(values, there, Runs(self.total, self.offsets, slots[:-1] + shift))
+
+    def pick(self, outputs: torch.Tensor, layout: Layout, total: int, scale: int = 1, shift: int = 0) -> torch.Tensor:
+        """The values of `layout` out of `outputs`, which has `scale` places for each stride of the line."""
+        slots, offsets = self.slots * scale, layout.offsets
+        back = Runs(outputs.size(0), slots, offsets[:-1].long() - shift, offsets)
+        return copy_runs(outputs, Runs(total, offsets, slots[:-1] + shift), back)
+
+
+def _rounded_up(size: int, stride: int) -> int:
+    """At most 1/16 more. cuDNN and oneDNN make a plan for each size they meet, and every batch would bring one."""
+    if type(size) is not int:  # a compiled graph would be specific to the remainder
+        return (size + stride - 1) // stride * stride
+    unit = 1 << max(size.bit_length() - 5, 0)
+    return -(-size // unit) * unit
+
+
+class Window(NamedTuple):
+    """A window that covers `span` places, and moves by `stride` along a row padded `before` and `after`."""
+
+    span: int
+    stride: int
+    before: int
+    after: int
+    ceil_mode: bool = False  # also count a last window that overhangs, unless it starts in the padding
+    skips_empty_rows: bool = False  # even if their padding would hold a window
+
+    def _gap(self) -> int:
+        return self.before + self.after + (self.stride - 1 if self.ceil_mode else 0)
+
+    def line(self, x: JaggedTensor) -> Line:
+        return Line(x, self._gap(), self.stride)
+
+    def taps(self, x: JaggedTensor, layout: Layout, total: int, dilation: int) -> Taps | None:
+        """The way to a result of this layout and total, unless the line suits it."""
+        if not is_mostly_gaps(x, total, self._gap() + self.stride - 1, self.span):
+            return None
+        require_memory_for(total, x._values)
+        size = (self.span - 1) // dilation + 1
+        return taps_between((x._layout, x._values.size(0)), (layout, total), size, self.stride, dilation, self.before)
+
+    def number(self, length: Any) -> Any:
+        """How many windows a row has, for a length or a tensor of them. Below 1 if it is too short."""
+        room = length + self.before + self.after - self.span
+        if not self.ceil_mode:
+            return room // self.stride + 1
+        # The last start may overhang by less than a stride, and lies before the padding on the right.
+        return (room + min(self.stride - 1, self.span - self.after - 1)) // self.stride + 1
+
+    def result(self, func: Any, x: JaggedTensor) -> tuple[Layout, int]:
+        """The layout and total of one value for each window. A row that is too short comes out empty."""
+        if self.stride == 1 and self.number(0) == 0:
+            return x._layout, x._values.size(0)
+        if self.stride == 1 and self.number(0) > 0 and not self.skips_empty_rows:
+            total = x._values.size(0) + x._layout.rows * self.number(0)
+            return derived_layout(x, self.number, total, self.number(x.max_len)), total
+
+        def lengths(old: torch.Tensor) -> torch.Tensor:
+            counts = self.number(old).clamp(min=0)
+            return counts * (old > 0) if self.skips_empty_rows else counts
+
+        return resized(func, x, lengths, self.number(x.max_len))

@@ -1,0 +1,1 @@
+"""Rules for reductions, scans and sorting."""

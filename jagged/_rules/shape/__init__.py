@@ -1,0 +1,1 @@
+"""Rules that view, copy, join or rearrange."""

@@ -1,0 +1,1 @@
+"""How flat values appear as rows, with no tensor subclass involved."""

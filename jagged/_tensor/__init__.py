@@ -1,0 +1,1 @@
+"""The JaggedTensor class, its autograd history, its in-place edits, and the dispatch to rules."""

@@ -1,0 +1,117 @@
+"""Carry out a call on either route, and refuse one whose gradient torch would get wrong."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from jagged._base import advice, torch_private
+from jagged._tensor import rule_table
+from jagged._tensor.rule_table import Builtin
+from jagged._tensor.wrapper import Wrapper
+
+_FIRST_OPERANDS = ("condition", "input", "self", "tensors", "A", "x")
+_SELECT = torch.ops.aten.select.int
+UNSOUND_GRADIENTS = "with gradients inside another operator, or while __torch_function__ is off"
+
+
+def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: bool) -> Any:
+    """Run an ATen operator below autograd. `recording` says whether autograd is on above."""
+    if torch_private.in_functional_grad():  # it hides the subclass from the front, and differentiates as if padded
+        raise advice.func_transform_refusal()
+    entry = rule_table.dispatch_rule_for[func]
+    if entry is None:
+        # Inference mode skips the autograd layer, where composite operators normally come apart.
+        result = torch_private.decompose(func, *args, **kwargs)
+        if result is NotImplemented:
+            raise rule_table.unsupported(func)
+        return result
+    result = run_rule(entry.rule, func, args, kwargs) if kwargs else entry.rule(func, *args)
+    # For an operator with no batching rule vmap takes the rows one by one, which autograd then fails to make views.
+    if func is _SELECT and type(result) is torch.Tensor and torch_private.in_vmap():
+        raise advice.func_transform_refusal()
+    if recording and entry.derivative is not Builtin.ABSENT and not _is_plain_view(func, entry, args, result):
+        tracked = [operand for operand in tensors_in((*args, *kwargs.values())) if operand.requires_grad]
+        if tracked:
+            _require_sound_derivative(func, entry.derivative, tracked, result)
+    return result
+
+
+def _is_plain_view(func: Any, entry: rule_table.DispatchRule, args: Sequence[Any], result: Any) -> bool:
+    """A view on the same rows, whose derivative is sound. Models make many, so this spares them the general test."""
+    is_view = func.is_view and entry.derivative is Builtin.SOUND_WITHIN_ROWS and isinstance(result, Wrapper)
+    return is_view and result._layout.offsets is args[0]._layout.offsets
+
+
+def tensors_in(items: Sequence[Any]) -> list[torch.Tensor]:
+    """An ATen operator's tensors, which stand alone or in flat lists."""
+    flat = [leaf for item in items for leaf in (item if isinstance(item, (list, tuple)) else (item,))]
+    return [leaf for leaf in flat if isinstance(leaf, torch.Tensor)]
+
+
+def pass_through(
+    func: Any, args: Sequence[Any], kwargs: dict[str, Any], refusal: Callable[..., Exception] = rule_table.unsupported
+) -> Any:
+    """Leave a call to dispatch. If a piece of it is unsupported, the error names what the user called."""
+    try:
+        result = func(*args, **kwargs)
+    except NotImplementedError as error:
+        message = str(error)
+        if advice.REFUSED not in message or message.startswith(f"{rule_table.name_of(func)} "):
+            raise
+        # Other advice for a piece, such as a reshape, says nothing about the whole.
+        raise refusal(func, "along the batch axis" if message.endswith(advice.ACROSS_ROWS) else "") from error
+    if torch_private.in_func_transform() and isinstance(result, Wrapper):  # which dispatch could not tell
+        raise advice.func_transform_refusal()
+    return result
+
+
+def run_rule(rule: rule_table.Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Spare rules three spellings: a first operand given by keyword, `axis=` for `dim=`, and `out=`."""
+    kwargs = {"dim" if key == "axis" else key: value for key, value in kwargs.items()}
+    first = None if args else next((key for key in _FIRST_OPERANDS if key in kwargs), None)
+    if first and not (first == "x" and "y" in kwargs):  # `trapezoid` takes `y` first
+        args = [kwargs.pop(first)]
+    out = kwargs.pop("out", None)
+    if out is None:
+        return rule(func, *args, **kwargs)
+    if not any(isinstance(operand, Wrapper) for operand in tensors_in((*args, *kwargs.values()))):
+        raise rule_table.unsupported(func, "as the `out` of dense operands", advice.NO_OUT)
+    result = rule(getattr(func, "overloadpacket", func), *args, **kwargs)
+    results, outs = tensors_in([result]), tensors_in([out])
+    if [isinstance(part, Wrapper) for part in results] != [isinstance(part, Wrapper) for part in outs]:
+        raise rule_table.unsupported(
+            func, "unless `out` has a tensor for each result, jagged exactly when that is", advice.NO_OUT
+        )
+    written = [_write(func, *pair) for pair in zip(results, outs, strict=True)]
+    return written[0] if isinstance(result, torch.Tensor) else type(result)(written)
+
+
+def _write(func: Any, result: torch.Tensor, out: torch.Tensor) -> Any:
+    if not isinstance(out, Wrapper) and not out.numel():
+        out.resize_(result.shape)
+    if result.shape != out.shape or not torch.can_cast(result.dtype, out.dtype):
+        raise ValueError(
+            f"{rule_table.name_of(func)}: the result, {result.dtype} {list(result.shape)}, does not fit `out`, "
+            f"{out.dtype} {list(out.shape)}"
+        )
+    return rule_table.front_rules["copy_"](torch.Tensor.copy_, out, result)
+
+
+def _require_sound_derivative(func: Any, derivative: Builtin, tracked: list[torch.Tensor], result: Any) -> None:
+    """Refuse an operator that reached dispatch under autograd if torch would differentiate it as padded."""
+    outputs: list[Any] = [out for out in tensors_in((result,)) if out.is_floating_point() or out.is_complex()]
+    if not outputs:
+        return
+    if derivative is Builtin.SOUND_WITHIN_ROWS and all(isinstance(output, Wrapper) for output in outputs):
+        bound, ragged_dim = outputs[0]._layout.max_len, outputs[0]._layout.axes[1] - outputs[0].dim()
+
+        def keeps_its_form(operand: torch.Tensor) -> bool:
+            if isinstance(operand, Wrapper):
+                return operand._layout.max_len == bound
+            # A dense operand's gradient turns dense only when autograd sums it over the ragged axis.
+            return operand.dim() < -ragged_dim or (operand.size(ragged_dim) == 1 and bound != 1)
+
+        if all(map(keeps_its_form, tracked)):
+            return
+    raise rule_table.unsupported(func, UNSOUND_GRADIENTS)

@@ -1,0 +1,323 @@
+"""`x.view(-1, C)`: the real values as a dense tensor that can be viewed as rows again.
+
+A plain tensor would do until a model views it as `[B, T, -1]`, as many do around a matrix product. That would
+fail, or worse succeed when the sizes happen to divide. So results remember the rows, and which axis runs over their
+tokens. In every other respect, shape included, a FoldedTensor is its values, so torch's derivatives are right.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from jagged._base import dynamo_private, torch_private
+from jagged._base.checks import one_list
+from jagged._ops.function import Function
+from jagged._structure import layout as _layout
+from jagged._structure import offsets_cache, token_axis
+from jagged._structure.layout import Layout
+from jagged._structure.token_axis import BLANK, IN_ORDER, MIXED, TokenAxis
+from jagged._tensor import graph_inputs, plain_aliases, rule_table
+from jagged._tensor.autograd import any_recorded, borrow, is_recorded
+from jagged._tensor.dispatch import tensors_in
+from jagged._tensor.inplace import unseen_edit
+from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.wrapper import Wrapper
+
+_RESHAPES = frozenset({"view", "reshape", "unflatten", "view_as", "reshape_as"})
+_ORDERS = (IN_ORDER, MIXED, BLANK)
+# These reach for memory without passing through dispatch, and refuse a subclass.
+_NEED_MEMORY = frozenset(
+    "tolist numpy data_ptr __array__ __dlpack__ __reduce_ex__ __deepcopy__ __repr__ __format__".split()
+)
+
+
+class FoldedTensor(Wrapper):
+    """A dense tensor whose `_axis` runs over the tokens of the rows of `_layout`."""
+
+    _axis: TokenAxis
+
+    @functools.cached_property
+    def _blank(self) -> torch.Tensor:
+        return _blank_of(self._layout, self._axis)
+
+    def _varying_sizes(self) -> list[tuple[torch.Tensor, Sequence[int]]]:
+        return [(self, [self._axis.dim]), (self._values, [self._axis.dim]), (self._blank, [0, 1])]
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        order = MIXED if torch.is_tensor(self._axis.order) else self._axis.order
+        return ["_values", "_offsets", "_blank"], (self._layout.axes, self._axis.dim, _ORDERS.index(order))
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor], form: Any, shape: Sequence[int], strides: Sequence[int]
+    ) -> "FoldedTensor":
+        offsets, blank, (axes, dim, order) = _layout.with_visible_edits(inner["_offsets"]), inner["_blank"], form
+        layout = Layout(offsets, offsets.size(0) - 1, blank.size(0), axes)
+        flat = FoldedTensor._around(inner["_values"], layout, shape, strides)
+        flat._blank, flat._axis = blank, TokenAxis(dim, *blank.shape[1:4], _ORDERS[order])  # type: ignore[call-arg]
+        return flat._at_graph_edge()
+
+    @property  # type: ignore[misc]
+    def _offsets(self) -> torch.Tensor:
+        return self._layout.offsets
+
+    @_offsets.setter
+    def _offsets(self, offsets: torch.Tensor) -> None:
+        self._layout = self._layout._replace(offsets=offsets)
+
+    def _relate_sizes(self) -> None:
+        for own, inner in zip(self.shape, self._values.shape, strict=True):
+            dynamo_private.assume_equal(own, inner)
+        dim, total, outer, inner, _ = self._axis
+        dynamo_private.assume_equal(self.size(dim), outer * total * inner)
+
+    def _gradient_form(self) -> Callable[[Any], torch.Tensor]:
+        layout, axis = self._layout, self._axis
+        zeros = functools.partial(torch.zeros, self.shape, dtype=self.dtype, device=self.device)
+        return lambda grad: _around(zeros() if grad is None else Wrapper._plain(grad), layout, axis)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = rule_table.name_of(func), kwargs or {}
+        if func is torch.nn.functional.l1_loss:
+            kwargs = {"weight": torch_private.l1_loss_weight(), **kwargs}
+        if name == "data.__set__" and isinstance(args[0], FoldedTensor):
+            raise NotImplementedError("`.data` cannot replace folded values; use copy_(), or assign the tensor itself")
+        jagged = [kind for kind in types if issubclass(kind, JaggedTensor)]
+        if jagged and func in (torch.autograd.grad, torch.autograd.backward):  # unfolding would hide their `inputs`
+            return jagged[0].__torch_function__(func, jagged, args, kwargs)
+        if jagged and name in _RESHAPES and isinstance(args[0], FoldedTensor):
+            with torch_private.no_torch_function():
+                other = (*args, *kwargs.values())[1]
+                args[0]._layout.require_same_rows(other._layout, name)
+                _require_rows_in_order(name, args[0], other.shape)
+        if jagged or name in _NEED_MEMORY:
+            args, kwargs = torch_private.tree_map_only(FoldedTensor, _Unfold.apply, (args, kwargs))
+            return func(*args, **kwargs)
+        if func is torch.Tensor.backward:  # with `__torch_function__` on, which a checkpoint's recomputation needs
+            return torch.autograd.backward(_Unfold.apply(args[0]), _plain_gradient(kwargs.pop("gradient")), **kwargs)
+        with torch_private.no_torch_function():
+            if name in _RESHAPES and args and isinstance(args[0], FoldedTensor):
+                rows = _as_rows(name, args[0], _requested_shape(name, *args, *kwargs.values()))
+                if rows is not None:
+                    return rows
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = rule_table.name_of(func), kwargs or {}
+        if torch.Tag.inplace_view in func.tags and name != "detach_":
+            raise NotImplementedError(f"{name} cannot reshape folded values in place; use the out-of-place operator")
+        if torch.is_inference_mode_enabled():  # which skips the layer where composite operators normally come apart
+            result = torch_private.decompose(func, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        with torch_private.no_torch_function():
+            tensors = [(key, x) for key, item in _by_name(func, args, kwargs).items() for x in tensors_in([item])]
+            source = next(x for _, x in tensors if isinstance(x, FoldedTensor))
+            is_edited = torch_private.edits_operands(func) and isinstance(args[0], FoldedTensor)
+            if is_edited and torch_private.is_traced(source._values) and any_recorded(*(x for _, x in tensors)):
+                graph_inputs.require_editable(args[0]._values)
+            # Gradients stay plain, but a checkpoint's recomputation must go as the first pass did.
+            remembers = torch.is_grad_enabled() or not torch_private.in_backward() or name == "alias"
+            # Torch makes a view share its base's version counter, which an inference tensor cannot.
+            with offsets_cache.counting_edits(func.is_view and not source.is_inference()):
+                run = functools.partial(torch_private.below_autograd, _run, func, args, kwargs, tensors, remembers)
+                if not is_edited:
+                    return run()
+                with unseen_edit([args[0]]):
+                    return run()
+
+
+def _by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    defaults = torch_private.parameter_defaults(op)
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def _run(
+    op: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: Sequence[tuple[str, Any]], remembers: bool
+) -> Any:
+    """Run an ATen operator on the values, and wrap the results that have a token axis."""
+    name, written = rule_table.name_of(op), torch_private.out_parameters(op)
+    flats = [(key, x) for key, x in tensors if isinstance(x, FoldedTensor)]
+    read = [(key, x) for key, x in flats if key not in written]
+    plain_args, plain_kwargs = torch_private.tree_map_only(FoldedTensor, Wrapper._plain, (args, kwargs))
+    arguments, operands = _by_name(op, plain_args, plain_kwargs), [(key, x.shape, x._axis) for key, x in read]
+    if read and not torch_private.in_backward():
+        _require_same_tokens(op, arguments, read[0][1], [(key, x) for key, x in tensors if key not in written])
+    result = op(*plain_args, **plain_kwargs)
+    _require_same_shapes(name, (x for key, x in flats if key in written))
+
+    def rewrap(out: torch.Tensor) -> torch.Tensor:
+        if isinstance(out, Wrapper):
+            return out
+        call = token_axis.Call(name.removesuffix("_"), arguments, out)
+        axis = token_axis.follow(op, call, operands) if remembers and operands else None
+        for _, x in flats:
+            if x._values is out:
+                if axis is not None and axis.order is not IN_ORDER and axis.order is not BLANK:
+                    x._axis = x._axis._replace(order=MIXED)
+                return x
+        if axis is not None and not any(x is out for _, x in tensors):
+            return _around(out, read[0][1]._layout, axis)
+        # Torch is about to make this a view of the wrapper, so it must not be one of the values already.
+        return out.data if op.is_view else out
+
+    return torch_private.tree_map_only(torch.Tensor, rewrap, result)
+
+
+def _require_same_tokens(
+    op: Any, arguments: dict[str, Any], first: FoldedTensor, operands: Sequence[tuple[str, torch.Tensor]]
+) -> None:
+    """Entries meet by position, which is wrong between other rows of the same total, or tokens in another order."""
+    name, layout = rule_table.name_of(op), first._layout
+    is_time_first = layout.axes[1] < layout.axes[0] and layout.rows != 1 and layout.max_len != 1
+    for key, other in operands if first._axis.order is IN_ORDER else ():
+        if other is first or not (is_time_first or isinstance(other, FoldedTensor)):
+            continue
+        if (dim := token_axis.meeting_dim(op, arguments, first.dim(), first._axis.dim, key, other)) is None:
+            continue
+        if not isinstance(other, FoldedTensor):
+            raise ValueError(
+                f"{name}: the values of a JaggedTensor that was flattened time first still lie row after row, but the "
+                f"dense operand {list(other.shape)} may lie position after position; make that jagged before it is "
+                "flattened, with jagged.from_dense(dense, like=x), or take both in row order, with x.values()"
+            )
+        if other._axis.order is IN_ORDER and other._axis.dim == dim:
+            layout.require_same_rows(other._layout, name)
+            dynamo_private.assume_equal(first._axis.total, other._axis.total)
+
+
+def _require_same_shapes(name: str, outs: Iterable[Any]) -> None:
+    """Torch resizes an `out` that does not fit, but only the values, which the wrapper would then misdescribe."""
+    resized = [out for out in outs if isinstance(out, FoldedTensor) and out._values.shape != out.shape]
+    if resized:
+        needed = list(resized[0]._values.shape)
+        for out in resized:
+            out._values.as_strided_(out.shape, out.stride())
+        raise ValueError(
+            f"{name}: the result, {needed}, does not fit `out`, {list(resized[0].shape)}, "
+            "and folded values cannot be resized; call it without `out`"
+        )
+
+
+def _blank_of(layout: Layout, axis: TokenAxis) -> torch.Tensor:
+    """A compiled graph can take these sizes as symbolic only if they are a tensor's."""
+    return layout.offsets.new_empty((layout.max_len, axis.total, axis.outer, axis.inner, 0))
+
+
+def _around(values: torch.Tensor, layout: Layout, axis: TokenAxis) -> FoldedTensor:
+    if type(values) is not torch.Tensor:
+        flat = FoldedTensor._around(values, layout, values.shape, values.stride())
+        flat._blank = _blank_of(layout, axis)  # now, as a compiler may ask when it is no longer tracing
+    else:
+        # Unlike a wrapper, this shares the version counter of the values, and so of the JaggedTensor's.
+        flat = torch_private.sharing_versions(FoldedTensor, values)
+        flat._values, flat._layout = values, layout
+    flat._axis = axis
+    return flat
+
+
+def _requested_shape(name: str, flat: FoldedTensor, *arguments: Any) -> list[Any]:
+    if name == "unflatten":
+        dim = arguments[0] % flat.dim()
+        return [*flat.shape[:dim], *arguments[1], *flat.shape[dim + 1 :]]
+    return list(arguments[0].shape) if name.endswith("_as") else one_list(*arguments)
+
+
+def _as_rows(name: str, flat: FoldedTensor, shape: list[Any]) -> torch.Tensor | None:
+    """The result of a reshape that splits the token axis into rows again; None for one that keeps it whole."""
+    layout, axis = flat._layout, flat._axis
+    if not shape or isinstance(shape[0], torch.dtype):
+        return None
+    features = [*[axis.inner] * (axis.inner != 1), *flat.shape[1:]]
+    leading = layout.arrange(layout.rows, layout.max_len, ())
+    # With -1 in front, a shape that is no longer than the tensor's is an ordinary reshape of the values.
+    may_split = len(shape) > flat.dim() or (len(shape) > 1 and -1 not in shape[:2])
+    splits = may_split and axis.dim == 0 and all(size in (-1, own) for size, own in zip(shape, leading, strict=False))
+    if splits and (found := _layout.resolve_sizes(shape[2:], math.prod(features))) is not None:
+        _require_rows_in_order(name, flat, shape)
+        return borrow(flat.reshape(axis.total, *found), layout)
+
+    sizes = _layout.resolve_sizes(shape, flat.numel())
+    kept = None if sizes is None else token_axis.reshaped(axis, flat.shape, sizes)
+    keeps_tokens = kept is not None
+    if kept is not None and (len(shape) == 1 or shape[0] == -1 or 1 in leading or kept.dim > 1):
+        return None
+    if len(shape) > 1 and shape[0] == leading[0]:
+        if keeps_tokens and (axis.order is not IN_ORDER or (axis.dim and shape[0] == flat.size(0))):
+            return None
+        if keeps_tokens and not axis.dim:
+            raise ValueError(
+                f"{name}: in {shape}, {shape[0]} could count the rows or the flattened values; for values put -1 in "
+                "front, and for rows view them as [B, T, ...] first"
+            )
+        _require_rows_in_order(name, flat, shape)
+        with torch_private.torch_function_on():
+            return borrow(flat.reshape(axis.total, *features), layout).reshape(shape)
+    if sizes is not None and not keeps_tokens and axis.order is IN_ORDER and flat.numel():
+        raise NotImplementedError(
+            f"{name}: {shape} would group the flattened values of a JaggedTensor across its rows; view them as "
+            f"{leading} and their features first, or use x.values() to leave the rows behind"
+        )
+    return None
+
+
+def _require_rows_in_order(name: str, flat: FoldedTensor, shape: Sequence[int]) -> None:
+    axis = flat._axis
+    message = (
+        f"{name}: these flattened values cannot become the rows of a JaggedTensor {list(shape)}, as an operator may "
+        "have moved or mixed them across rows; apply it to the JaggedTensor itself, or with jagged.map_rows, or if "
+        "they are in their first order again, write x.with_values(values)"
+    )
+    if axis.order is MIXED or axis.outer * math.prod(flat.shape[: axis.dim]) != 1:
+        raise NotImplementedError(message)
+    if torch.is_tensor(axis.order):
+        is_restored = (axis.order == torch.arange(axis.total, device=axis.order.device)).all()
+        if not offsets_cache.is_readable(is_restored):
+            torch_private.assert_on_device(
+                is_restored, f"{name}: the flattened values of a JaggedTensor are out of order"
+            )
+        elif not is_restored:
+            raise NotImplementedError(message)
+
+
+def fold(x: JaggedTensor, values: torch.Tensor, entries: int = 1) -> torch.Tensor:
+    """`values`, a reshape of `x.values()` that has this many `entries` for each token along its first axis."""
+    axis = TokenAxis(0, x._values.size(0), 1, entries)
+    if is_recorded(x):
+        return _Fold.apply(values, x._layout, axis)
+    flat = _around(values.detach(), x._layout, axis)
+    return plain_aliases.hand_out(x, flat) if torch_private.share_storage(values, x._values) else flat
+
+
+def _plain_gradient(grad: Any) -> Any:
+    return _Unfold.apply(grad) if isinstance(grad, FoldedTensor) else grad
+
+
+class _Fold(Function):
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, layout: Layout, axis: TokenAxis) -> torch.Tensor:
+        # torch refuses to edit a view that was made inside a Function, as the JaggedTensor would not learn of it.
+        return torch.ops.aten.alias.default(_around(values.detach(), layout, axis))
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return _plain_gradient(grad), None, None
+
+
+class _Unfold(Function):
+    @staticmethod
+    def forward(ctx: Any, flat: FoldedTensor) -> torch.Tensor:
+        return flat._values.view_as(flat._values)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return grad

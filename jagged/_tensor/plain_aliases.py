@@ -1,0 +1,67 @@
+"""Plain tensors that share a JaggedTensor's memory while there is no history to connect them.
+
+Autograd takes the two for unrelated, so the history that an edit gives to one would be missing from the other.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from jagged._base import torch_private
+from jagged._tensor import copied_views
+
+_handed_out = WeakIdKeyDictionary()  # the base of each alias, and weakly the wrapper whose history it stands for
+
+
+def hand_out(x: Any, alias: torch.Tensor) -> torch.Tensor:
+    """A view of `alias`, a new detached alias of the values of `x`, as a dense view taken without gradients is."""
+    if alias.is_inference():
+        copied_views.counter_of(x._values).is_exposed = True
+        return alias
+    if x.requires_grad:
+        alias.requires_grad_()  # so that torch refuses an edit with gradients on
+    elif alias.is_floating_point() or alias.is_complex():
+        _handed_out[alias] = weakref.ref(torch_private.view_base(x))
+    with torch.no_grad():
+        return torch.ops.aten.alias.default(alias)
+
+
+def require_none_handed_out(x: torch.Tensor) -> None:
+    """Before an edit gives `x` its first history."""
+    base = torch_private.view_base(x)
+    if any(owner() is base for owner in list(_handed_out.values())):
+        raise NotImplementedError(
+            "this inplace edit gives a JaggedTensor history, which a row, values() or a flattened view that was taken "
+            "earlier and is still alive would miss; take that afterwards, clone() it, or use the out-of-place operator"
+        )
+
+
+class Source:
+    """The values that a JaggedTensor was built on without taking history from them. Its views share this object."""
+
+    def __init__(self, values: torch.Tensor) -> None:
+        self.values, self.base = values, torch_private.view_base(values)
+        self.node = self.base.grad_fn  # only an edit changes it
+        self.follows = False  # its history is that of the JaggedTensor
+
+    def require_current(self) -> None:
+        if self.base.grad_fn is not self.node:
+            raise RuntimeError(
+                "the values that this JaggedTensor was built on have gained history from an inplace edit since; "
+                "build it after the edit, or edit the JaggedTensor itself"
+            )
+
+    def is_tracked(self) -> bool:
+        """Whether it has history of its own."""
+        return self.base.requires_grad and not self.follows
+
+    def can_follow(self) -> bool:
+        return not (self.is_tracked() or torch_private.refuses_edits(self.values))
+
+    def follow(self, edited: torch.Tensor) -> None:
+        """Take the history of `edited`, the same memory, as the base of a dense view would."""
+        with torch_private.keeping_versions(self.values):
+            self.values.copy_(edited)
+        self.node, self.follows = self.base.grad_fn, True

@@ -1,0 +1,1 @@
+"""Fused attention over rows of different lengths."""

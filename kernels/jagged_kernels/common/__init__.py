@@ -1,0 +1,1 @@
+"""What the kernels and their references share. It imports without Triton."""

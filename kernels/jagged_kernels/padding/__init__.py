@@ -1,0 +1,1 @@
+"""Kernels that move values to and from padded tensors."""

@@ -1,0 +1,69 @@
+"""A vectorised PyTorch twin of each launcher, under the same module, name and signature.
+
+They serve every device that Triton does not. Attention and matrix products plan on the host, so they read the
+offsets, and may give a large row a call of its own. No other twin reads from a device. On a CPU, where
+looking is free, they take shorter ways for valid offsets, and work in pieces that stay in the cache.
+"""
+
+from jagged_kernels.reference.attention import attention_bwd, attention_fwd, attention_joined_bwd
+from jagged_kernels.reference.copy.cat import cat_fwd
+from jagged_kernels.reference.copy.cat_rows import cat_rows_bwd, cat_rows_fwd
+from jagged_kernels.reference.copy.copy_rows import copy_runs_fwd, pick_rows_fwd
+from jagged_kernels.reference.matmul import product_fwd
+from jagged_kernels.reference.padding.dense_grad import combine_bwd
+from jagged_kernels.reference.padding.from_dense import combine_fwd, from_dense_fwd
+from jagged_kernels.reference.padding.square import square_mul_bwd, square_mul_fwd
+from jagged_kernels.reference.padding.to_dense import to_dense_fwd
+from jagged_kernels.reference.row_search import inverse_offsets_fwd
+from jagged_kernels.reference.segmented.reduce import reduce_fwd
+from jagged_kernels.reference.segmented.reduce_grad import share_bwd
+from jagged_kernels.reference.segmented.row_map import spread_fwd
+from jagged_kernels.reference.segmented.scan import scan_fwd
+from jagged_kernels.reference.segmented.select import select_fwd
+from jagged_kernels.reference.serving.cuts import truncate_fwd
+from jagged_kernels.reference.serving.draw import draw_fwd
+from jagged_kernels.reference.serving.gated import gated_bwd, gated_fwd
+from jagged_kernels.reference.serving.merge import merge_bwd, merge_fwd
+from jagged_kernels.reference.serving.norms import rmsnorm_bwd, rmsnorm_fwd
+from jagged_kernels.reference.serving.packbits import packbits_fwd
+from jagged_kernels.reference.serving.paged import append_fwd
+from jagged_kernels.reference.serving.rope import rope_fwd
+from jagged_kernels.reference.serving.segments import clear_unclaimed_fwd
+from jagged_kernels.reference.serving.speculative import verify_fwd
+
+__all__ = [
+    "append_fwd",
+    "attention_bwd",
+    "attention_fwd",
+    "attention_joined_bwd",
+    "cat_fwd",
+    "cat_rows_bwd",
+    "cat_rows_fwd",
+    "clear_unclaimed_fwd",
+    "combine_bwd",
+    "combine_fwd",
+    "copy_runs_fwd",
+    "draw_fwd",
+    "from_dense_fwd",
+    "gated_bwd",
+    "gated_fwd",
+    "inverse_offsets_fwd",
+    "merge_bwd",
+    "merge_fwd",
+    "packbits_fwd",
+    "pick_rows_fwd",
+    "product_fwd",
+    "reduce_fwd",
+    "rmsnorm_bwd",
+    "rmsnorm_fwd",
+    "rope_fwd",
+    "scan_fwd",
+    "select_fwd",
+    "share_bwd",
+    "spread_fwd",
+    "square_mul_bwd",
+    "square_mul_fwd",
+    "to_dense_fwd",
+    "truncate_fwd",
+    "verify_fwd",
+]

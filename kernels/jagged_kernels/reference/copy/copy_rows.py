@@ -1,0 +1,56 @@
+"""Twin of `jagged_kernels.copy.copy_rows`."""
+
+import torch
+
+from jagged_kernels.common.tokens import as_bits, index_dtype, known_all, per_token, run_tokens, suit_runs, take
+from jagged_kernels.reference.row_search import inverse_offsets_fwd
+
+
+def copy_runs_fwd(
+    source: torch.Tensor,
+    starts: torch.Tensor,
+    limits: torch.Tensor | None,
+    offsets: torch.Tensor,
+    total: int,
+    inverse: torch.Tensor | None,
+) -> torch.Tensor:
+    rows = offsets.size(0) - 1
+    if not (source.numel() and rows):
+        return source.new_zeros((total, *source.shape[1:]))
+    if suit_runs(offsets, total):
+        lengths = offsets.diff().long()
+        inside = (starts >= 0) & (starts <= source.size(0) - lengths)
+        if limits is not None:
+            inside &= (limits[:-1] <= starts) & (starts + lengths <= limits[1:])
+        if known_all(inside | (lengths == 0)):
+            return take(source, run_tokens(starts, offsets, total, index_dtype(source.size(0))))
+    inverse = inverse_offsets_fwd(offsets, total) if inverse is None else inverse
+    row = inverse.clamp(0, rows - 1)
+    wanted = torch.arange(total, device=source.device).add_((starts - offsets[:-1]).index_select(0, row))
+    origin = wanted.clamp(0, source.size(0) - 1)
+    exists = (origin == wanted).logical_and_(row == inverse)
+    if limits is not None:
+        exists &= (limits.index_select(0, row) <= wanted) & (wanted < limits[1:].index_select(0, row))
+    out = take(source, origin)
+    if not known_all(exists):
+        as_bits(out).masked_fill_(per_token(~exists, out), 0)
+    return out
+
+
+def pick_rows_fwd(
+    offsets: torch.Tensor, index: torch.Tensor, wrap: bool, with_takers: bool
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    rows, count = offsets.size(0) - 1, index.size(0)
+    row = index.long()
+    row = torch.where(row < 0, row + rows * wrap, row)
+    missing = (row < 0) | (row >= rows)
+    row = row.masked_fill(missing, rows)  # an empty row past the last
+    starts, stops = (offsets.index_select(0, end).long() for end in (row, (row + 1).clamp(max=rows)))
+    tally = starts.new_zeros(count + 3)
+    tally[1:-2], tally[-2] = stops - starts, missing.any()
+    if not with_takers:
+        return tally, starts, None
+    picks = torch.arange(count, device=index.device)
+    takers = starts.new_full((rows + 1,), count).scatter_(0, row, picks)
+    tally[-1] = ((takers.index_select(0, row) != picks) & ~missing).any()
+    return tally, starts, takers[:rows]

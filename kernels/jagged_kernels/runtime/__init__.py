@@ -1,0 +1,1 @@
+"""Launching, and the device functions that every family uses."""

@@ -1,0 +1,281 @@
+"""What a reduction or a scan computes: a term for each value, an associative way to join terms, and a finish.
+
+A state is a tuple of one or two tensors `[rows, tokens, packets, lanes]`.
+
+    Monoid       State                      Joins to
+    "sum"        (x,)
+    "prod"       (x,)
+    "max"        (x,)                       the largest; NaN beats all, as in torch
+    "argmax"     (x, position)              the largest, and the last position that holds it
+    "ties"       (x, count)                 the largest, and how many equal it
+    "logsumexp"  (m, s)                     log(s) + m, with m the largest term so that s cannot overflow
+    "affine"     (shift, scale)             the map h -> scale * h + shift; the one monoid whose order matters
+"""
+
+import dataclasses
+import functools
+import math
+import types
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from jagged_kernels.common.reduction_dtypes import MINIMA, accumulator_for, extreme_value
+from jagged_kernels.runtime.arithmetic import divide, exp
+from jagged_kernels.runtime.launch import TRITON_DTYPES
+
+
+@dataclasses.dataclass(frozen=True, eq=False)  # hashed by identity, as part of the key of every launch
+class Fold:
+    """A kernel's constant. `plan_fold` makes each one once."""
+
+    monoid: str
+    identity: tuple[float, ...]
+    dtypes: tuple[torch.dtype, ...]  # of the state
+    compute: tl.dtype
+    term: str | None  # "deviation", "below", or an operation whose derivative for its dense operand is the term
+    negated: bool  # a minimum, found as the maximum of the values in reverse order
+    averaged: bool
+    reverse: bool  # walk each row from its end
+
+    @property
+    def ignores_zeros(self) -> bool:
+        """Whether operands of 0 give the identity, so that masked loads need no further care."""
+        return self.monoid == "sum" and self.term in (None, "add", "sub", "rsub", "mul")
+
+
+_MONOIDS = {"mean": "sum", "min": "max", "argmin": "argmax", "max_ties": "ties", "min_ties": "ties"}
+
+
+@functools.cache
+def plan_fold(op: str, source: torch.dtype, result: torch.dtype, term: str | None, reverse: bool) -> Fold:
+    """`op` is a monoid, or one of the variants that `_MONOIDS` lists."""
+    monoid, negated, wide = _MONOIDS.get(op, op), op in MINIMA, accumulator_for(source, result)
+    lowest = -math.inf
+    if not wide.is_floating_point:
+        lowest = ~int(extreme_value(source, True)) if negated else int(extreme_value(source, False))
+    identity = {
+        "sum": (0,),
+        "prod": (1,),
+        "max": (lowest,),
+        "argmax": (lowest, -1),
+        "ties": (lowest, 0),
+        "logsumexp": (lowest, 0),
+        "affine": (0, 1),
+    }[monoid]
+    dtypes = (wide, torch.int64 if monoid == "argmax" else wide)[: len(identity)]
+    return Fold(monoid, identity, dtypes, TRITON_DTYPES[wide], term, negated, op == "mean", reverse)
+
+
+@triton.jit
+def _add(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return left + right
+
+
+@triton.jit
+def _multiply(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return left * right
+
+
+@triton.jit
+def _larger(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.maximum(left, right, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _last_largest(left: tl.tensor, left_at: tl.tensor, right: tl.tensor, right_at: tl.tensor) -> tl.tuple:
+    left_nan, right_nan = left != left, right != right
+    tied = (left == right) | (left_nan & right_nan)
+    left_wins = tl.where(tied, left_at > right_at, (left > right) | left_nan)
+    return tl.where(left_wins, left, right), tl.where(left_wins, left_at, right_at)
+
+
+@triton.jit
+def _count_largest(left: tl.tensor, left_count: tl.tensor, right: tl.tensor, right_count: tl.tensor) -> tl.tuple:
+    top = _larger(left, right)
+    return top, tl.where(left == top, left_count, 0) + tl.where(right == top, right_count, 0)
+
+
+@triton.jit
+def _add_exponentials(left: tl.tensor, left_sum: tl.tensor, right: tl.tensor, right_sum: tl.tensor) -> tl.tuple:
+    """The larger side keeps its scale, so one exponential does. Equal infinities must not be subtracted."""
+    shrink = exp(tl.where(left == right, 0, tl.abs(left - right)) * -1)
+    return _larger(left, right), tl.where(left > right, right_sum * shrink + left_sum, left_sum * shrink + right_sum)
+
+
+@triton.jit
+def _compose(shift: tl.tensor, scale: tl.tensor, later_shift: tl.tensor, later_scale: tl.tensor) -> tl.tuple:
+    """A product of scales may overflow where the recurrence, which would apply them to 0, does not."""
+    return later_shift + tl.where(shift == 0, 0, later_scale * shift), scale * later_scale
+
+
+@triton.constexpr_function
+def _monoid(fold: Fold) -> Any:
+    """Triton takes a function from an attribute, but not from a constant. Named here, each is in its cache key."""
+    joins = {
+        "sum": _add,
+        "prod": _multiply,
+        "max": _larger,
+        "argmax": _last_largest,
+        "ties": _count_largest,
+        "logsumexp": _add_exponentials,
+        "affine": _compose,
+    }
+    return types.SimpleNamespace(join=joins[fold.monoid])
+
+
+@triton.jit
+def join(earlier: tl.tuple, later: tl.tuple, FOLD: tl.constexpr) -> tl.tuple:
+    if len(earlier) == 1:
+        return (_monoid(FOLD).join(earlier[0], later[0]),)
+    else:
+        return _monoid(FOLD).join(earlier[0], earlier[1], later[0], later[1])
+
+
+@triton.jit
+def identity(like: tl.tensor, FOLD: tl.constexpr) -> tl.tuple:
+    """The state of no values, in the shape of `like`, whose dtype is that of positions."""
+    first = tl.full(like.shape, FOLD.identity[0], FOLD.compute)
+    if len(FOLD.identity) == 1:
+        return (first,)
+    else:
+        return first, tl.full(like.shape, FOLD.identity[1], like.dtype if FOLD.monoid == "argmax" else FOLD.compute)
+
+
+@triton.jit
+def select(mask: tl.tensor, chosen: tl.tuple, other: tl.tuple) -> tl.tuple:
+    """`tl.where` on states. The mask has no axis for lanes."""
+    mask = tl.expand_dims(mask, -1)
+    if len(chosen) == 1:
+        return (tl.where(mask, chosen[0], other[0]),)
+    else:
+        return tl.where(mask, chosen[0], other[0]), tl.where(mask, chosen[1], other[1])
+
+
+@triton.jit
+def _reverse_order(x: tl.tensor) -> tl.tensor:
+    """Its own inverse, and exact: `-x` would overflow an integer, and Triton's loses the sign of a zero."""
+    return x * -1 if x.dtype.is_floating() else ~x
+
+
+@triton.jit
+def lift(term: tl.tensor, factor: tl.tensor, position: tl.tensor, FOLD: tl.constexpr) -> tl.tuple:
+    """The state of single values."""
+    if FOLD.negated:
+        term = _reverse_order(term)
+    if len(FOLD.identity) == 1:
+        return (term,)
+    elif FOLD.monoid == "argmax":
+        return tl.broadcast(term, tl.expand_dims(position, -1))
+    elif FOLD.monoid == "affine":
+        return term, factor
+    else:
+        return term, tl.full(term.shape, 1, term.dtype)
+
+
+@triton.jit
+def finish(state: tl.tuple, length: tl.tensor, FOLD: tl.constexpr) -> tl.tuple:
+    """The results that a state stands for, in a row of `length` values."""
+    value, length = state[0], tl.expand_dims(length, -1)
+    if FOLD.negated:
+        value = _reverse_order(value)
+    if FOLD.averaged:
+        empty = length == 0  # 0 / 0 would take the slow path of a division
+        value = tl.where(empty, float("nan"), divide(tl.where(empty, 1, value), tl.maximum(length, 1).to(value.dtype)))
+    if FOLD.monoid == "logsumexp":
+        return (value + tl.log(state[1]),)
+    elif FOLD.monoid == "argmax" and FOLD.reverse:
+        return value, tl.where(state[1] < 0, -1, length - 1 - state[1])
+    elif FOLD.monoid == "argmax" or FOLD.monoid == "ties":
+        return value, state[1]
+    else:
+        return (value,)
+
+
+@triton.jit
+def scan_tokens(state: tl.tuple, FOLD: tl.constexpr) -> tl.tuple:
+    if state[0].shape[1] == 1:
+        return state
+    else:
+        return tl.associative_scan(state, 1, _monoid(FOLD).join)
+
+
+@triton.jit
+def _last(tile: tl.tensor) -> tl.tensor:
+    """A sum of bits and zeros is exact, and costs nothing where a thread holds all the tokens."""
+    BITS: tl.constexpr = tl.int64 if tile.dtype.primitive_bitwidth == 64 else tl.int32
+    is_last = (tl.arange(0, tile.shape[1]) == tile.shape[1] - 1)[None, :, None, None]
+    return tl.sum(tl.where(is_last, tile.to(BITS, bitcast=True), 0), 1, keep_dims=True).to(tile.dtype, bitcast=True)
+
+
+@triton.jit
+def last_token(state: tl.tuple) -> tl.tuple:
+    if len(state) == 1:
+        return (_last(state[0]),)
+    else:
+        return _last(state[0]), _last(state[1])
+
+
+@triton.jit
+def _by_thread(tile: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Give the tokens that one thread holds an axis of their own, the second."""
+    return tile.reshape(TILE.rows, TILE.depth, TILE.tokens // TILE.depth, TILE.packets, TILE.lanes)
+
+
+@triton.jit
+def _finite(top: tl.tensor) -> tl.tensor:
+    """What to subtract from terms whose maximum is `top`. An infinity would give NaN."""
+    return tl.where(tl.abs(top) == float("inf"), 0, top)
+
+
+@triton.jit
+def _add_many_exponentials(running: tl.tuple, tops: tl.tensor, sums: tl.tensor) -> tl.tuple:
+    """Finding the new maximum first spares each term the comparisons of `_add_exponentials`."""
+    top = _larger(running[0], tl.reduce(tops, 1, _larger))
+    origin = _finite(top)
+    return top, running[1] * exp(running[0] - origin) + tl.sum(sums * exp(tops - tl.expand_dims(origin, 1)), 1)
+
+
+@triton.jit
+def accumulate(running: tl.tuple, later: tl.tuple, real: tl.tensor, FOLD: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """Take in a tile, whose other tokens were read as 0. Threads keep their own states, unless the order matters."""
+    if FOLD.monoid == "logsumexp" and TILE.depth > 1:
+        tops = tl.where(tl.expand_dims(real, -1), later[0], FOLD.identity[0])
+        return _add_many_exponentials(running, _by_thread(tops, TILE), _by_thread(later[1], TILE))
+    else:
+        if not FOLD.ignores_zeros:
+            later = select(real, later, identity(later[len(later) - 1], FOLD))
+        if FOLD.monoid == "affine":
+            later = last_token(scan_tokens(later, FOLD))
+        elif TILE.depth > 1 and len(later) == 1:
+            later = (tl.reduce(_by_thread(later[0], TILE), 1, _monoid(FOLD).join),)
+        elif TILE.depth > 1:
+            later = tl.reduce((_by_thread(later[0], TILE), _by_thread(later[1], TILE)), 1, _monoid(FOLD).join)
+        return join(running, later, FOLD)
+
+
+@triton.jit
+def start_accumulating(index: tl.tensor, FOLD: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """An empty state for `accumulate`. `index` gives the dtype of positions."""
+    TOKENS: tl.constexpr = 1 if FOLD.monoid == "affine" else TILE.tokens // TILE.depth
+    return identity(tl.full((TILE.rows, TOKENS, TILE.packets, TILE.lanes), 0, index.dtype), FOLD)
+
+
+@triton.jit
+def no_tokens(index: tl.tensor, FOLD: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """The identity, once for each row of a tile."""
+    return identity(tl.full((TILE.rows, 1, TILE.packets, TILE.lanes), 0, index.dtype), FOLD)
+
+
+@triton.jit
+def reduce_tokens(running: tl.tuple, FOLD: tl.constexpr) -> tl.tuple:
+    """Join all that `accumulate` took in."""
+    if running[0].shape[1] == 1:
+        return running
+    elif FOLD.monoid == "logsumexp":
+        top = tl.reduce(running[0], 1, _larger, keep_dims=True)
+        return top, tl.sum(running[1] * exp(running[0] - _finite(top)), 1, keep_dims=True)
+    else:
+        return tl.reduce(running, 1, _monoid(FOLD).join, keep_dims=True)
