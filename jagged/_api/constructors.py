@@ -23,7 +23,7 @@ from jagged._structure import layout as _layout
 from jagged._structure import offsets_cache
 from jagged._structure.layout import STANDARD_AXES
 from jagged._structure.pairs_layout import needs_one_axis
-from jagged._tensor.autograd import borrow, wrap
+from jagged._tensor.autograd import wrap, wrap_alias
 from jagged._tensor.pairs import PairTensor
 from jagged._tensor.tensor import JaggedTensor, require_values
 
@@ -112,7 +112,7 @@ def from_lengths(values: torch.Tensor, lengths: Lengths, max_len: int | None = N
         offsets = offsets_cache.running_sums(integer_vector(lengths, "lengths"))
         return JaggedTensor(values, offsets.to(values.device), max_len)
     max_len = None if max_len is None else require_size(max_len, "max_len")
-    return borrow(values, _layout_of(lengths, values, values.size(0), max_len)[0])
+    return wrap_alias(values, _layout_of(lengths, values, values.size(0), max_len)[0])
 
 
 @torch.compiler.disable
@@ -138,7 +138,9 @@ def from_row_ids(values: torch.Tensor, row_ids: torch.Tensor | Sequence[int], ro
         raise IndexError(f"from_row_ids: value {int(order[stray])} has row id {int(ids[stray])}, outside [0, {rows})")
     layout = _layout.from_host(host, total, values.device, None, "row ids")
     grouped = values.index_select(0, order.to(values.device))
-    return wrap(grouped, layout) if type(grouped) is torch.Tensor else borrow(grouped, layout)  # it may be folded
+    return (
+        wrap(grouped, layout) if type(grouped) is torch.Tensor else wrap_alias(grouped, layout)
+    )  # it may be flattened
 
 
 @torch.compiler.disable

@@ -13,7 +13,7 @@ from jagged._data.export_checks import checked_offsets, misplaced_axes
 from jagged._ops.copy_rows import Runs, copy_runs
 from jagged._structure import layout as _layout
 from jagged._structure import offsets_cache
-from jagged._tensor.autograd import borrow, wrap
+from jagged._tensor.autograd import wrap, wrap_alias
 from jagged._tensor.tensor import JaggedTensor
 
 # Nested tensors combine only if their offsets are one object. So rows that came from one go back on its offsets, and
@@ -54,10 +54,10 @@ def _from_jagged(nested: Any) -> JaggedTensor:
     if lengths is None and first == 0 and total == values.size(0):
         _in_nested_use[id(offsets)] = offsets
         longest = offsets_cache.summarize(offsets, "offsets")[1]
-        return borrow(values, _layout.Layout(offsets, len(sizes), longest, (0, ragged)))
+        return wrap_alias(values, _layout.Layout(offsets, len(sizes), longest, (0, ragged)))
     layout = _layout.from_host(packed, total, values.device, None, "lengths").moved(0, ragged)
     if torch.equal(starts - first, packed[:-1]):
-        return borrow(values[first : first + total], layout)
+        return wrap_alias(values[first : first + total], layout)
     return wrap(copy_runs(values, Runs(total, layout.offsets, offsets[:-1].long()), None), layout)
 
 

@@ -105,11 +105,11 @@ def wrap_gradient(grad: torch.Tensor, layout: Layout) -> JaggedTensor:
     return wrap(grad, layout) if torch.is_grad_enabled() else build(grad, layout)
 
 
-def borrow(values: torch.Tensor, layout: Layout) -> JaggedTensor:
+def wrap_alias(values: torch.Tensor, layout: Layout) -> JaggedTensor:
     """Wrap values that live on elsewhere. If they have history, an edit that it would miss is an error."""
     values = values.resolve_conj().resolve_neg()
     if is_recorded(values) or torch_private.in_forward_ad():
-        return borrow_alias(values.view_as(values) if type(values) is torch.Tensor else values, layout)
+        return wrap_view(values.view_as(values) if type(values) is torch.Tensor else values, layout)
     x = build(Wrapper._plain(values).detach(), layout)
     if x._values.is_inference():
         copied_views.counter_of(x._values).is_exposed = True
@@ -119,10 +119,10 @@ def borrow(values: torch.Tensor, layout: Layout) -> JaggedTensor:
     return x
 
 
-def borrow_alias(values: torch.Tensor, layout: Layout) -> JaggedTensor:
-    """`borrow`, for a new view with history that is used for nothing else."""
+def wrap_view(values: torch.Tensor, layout: Layout) -> JaggedTensor:
+    """`wrap_alias`, for a new view with history that is used for nothing else."""
     with torch_private.no_torch_function():
-        x = _apply_borrow(values, layout)
+        x = _apply_alias(values, layout)
         if type(layout) is Layout and values.requires_grad:
             shortcut.offer(x, values)
     return x
@@ -143,7 +143,7 @@ def unwrap(x: JaggedTensor) -> torch.Tensor:
     if not (x.requires_grad and torch.is_grad_enabled()):
         return x._values
     values = shortcut.take(x)
-    return cross(x) if values is None else values
+    return unwrap_with_node(x) if values is None else values
 
 
 def make_current(x: JaggedTensor, forget: bool = True) -> None:
@@ -214,7 +214,7 @@ class _View(Function):
         return gradient_values(grad, *ctx.form), None, None
 
 
-class _Borrow(Function):
+class _WrapAlias(Function):
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, layout: Layout) -> torch.Tensor:
         ctx.form, plain = (layout, values.shape), Wrapper._plain(values).detach()
@@ -254,9 +254,9 @@ class UnwrapView(_Unwrap):
         return x._values.view_as(x._values)
 
 
-_apply_wrap, _apply_view, _apply_borrow = map(torch_private.direct_apply, (_Wrap, _View, _Borrow))
-cross = torch_private.direct_apply(_Unwrap)  # `unwrap` through a node of its own, never by the shortcut
+_apply_wrap, _apply_view, _apply_alias = map(torch_private.direct_apply, (_Wrap, _View, _WrapAlias))
+unwrap_with_node = torch_private.direct_apply(_Unwrap)  # `unwrap` through a node of its own, never by the shortcut
 
 # Dynamo comes upon these if a function that it left uncompiled builds a tensor, and fails on a half-made wrapper.
 dynamo_private.run_eagerly(build)
-dynamo_private.run_eagerly(borrow)
+dynamo_private.run_eagerly(wrap_alias)

@@ -2,7 +2,7 @@
 
 A plain tensor would do until a model views it as `[B, T, -1]`, as many do around a matrix product. That would
 fail, or worse succeed when the sizes happen to divide. So results remember the rows, and which axis runs over their
-tokens. In every other respect, shape included, a FoldedTensor is its values, so torch's derivatives are right.
+tokens. In every other respect, shape included, a FlattenedTensor is its values, so torch's derivatives are right.
 """
 
 import functools
@@ -20,7 +20,7 @@ from jagged._structure import offsets_cache, token_axis
 from jagged._structure.layout import Layout
 from jagged._structure.token_axis import BLANK, IN_ORDER, MIXED, TokenAxis
 from jagged._tensor import graph_inputs, plain_aliases, rule_table
-from jagged._tensor.autograd import any_recorded, borrow, is_recorded
+from jagged._tensor.autograd import any_recorded, is_recorded, wrap_alias
 from jagged._tensor.dispatch import tensors_in
 from jagged._tensor.inplace import unseen_edit
 from jagged._tensor.tensor import JaggedTensor
@@ -34,7 +34,7 @@ _NEED_MEMORY = frozenset(
 )
 
 
-class FoldedTensor(Wrapper):
+class FlattenedTensor(Wrapper):
     """A dense tensor whose `_axis` runs over the tokens of the rows of `_layout`."""
 
     _axis: TokenAxis
@@ -53,10 +53,10 @@ class FoldedTensor(Wrapper):
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], form: Any, shape: Sequence[int], strides: Sequence[int]
-    ) -> "FoldedTensor":
+    ) -> "FlattenedTensor":
         offsets, blank, (axes, dim, order) = _layout.with_visible_edits(inner["_offsets"]), inner["_blank"], form
         layout = Layout(offsets, offsets.size(0) - 1, blank.size(0), axes)
-        flat = FoldedTensor._around(inner["_values"], layout, shape, strides)
+        flat = FlattenedTensor._around(inner["_values"], layout, shape, strides)
         flat._blank, flat._axis = blank, TokenAxis(dim, *blank.shape[1:4], _ORDERS[order])  # type: ignore[call-arg]
         return flat._at_graph_edge()
 
@@ -86,23 +86,25 @@ class FoldedTensor(Wrapper):
         name, kwargs = rule_table.name_of(func), kwargs or {}
         if func is torch.nn.functional.l1_loss:
             kwargs = {"weight": torch_private.l1_loss_weight(), **kwargs}
-        if name == "data.__set__" and isinstance(args[0], FoldedTensor):
-            raise NotImplementedError("`.data` cannot replace folded values; use copy_(), or assign the tensor itself")
+        if name == "data.__set__" and isinstance(args[0], FlattenedTensor):
+            raise NotImplementedError(
+                "`.data` cannot replace flattened values; use copy_(), or assign the tensor itself"
+            )
         jagged = [kind for kind in types if issubclass(kind, JaggedTensor)]
         if jagged and func in (torch.autograd.grad, torch.autograd.backward):  # unfolding would hide their `inputs`
             return jagged[0].__torch_function__(func, jagged, args, kwargs)
-        if jagged and name in _RESHAPES and isinstance(args[0], FoldedTensor):
+        if jagged and name in _RESHAPES and isinstance(args[0], FlattenedTensor):
             with torch_private.no_torch_function():
                 other = (*args, *kwargs.values())[1]
                 args[0]._layout.require_same_rows(other._layout, name)
                 _require_rows_in_order(name, args[0], other.shape)
         if jagged or name in _NEED_MEMORY:
-            args, kwargs = torch_private.tree_map_only(FoldedTensor, _Unfold.apply, (args, kwargs))
+            args, kwargs = torch_private.tree_map_only(FlattenedTensor, _Plain.apply, (args, kwargs))
             return func(*args, **kwargs)
         if func is torch.Tensor.backward:  # with `__torch_function__` on, which a checkpoint's recomputation needs
-            return torch.autograd.backward(_Unfold.apply(args[0]), _plain_gradient(kwargs.pop("gradient")), **kwargs)
+            return torch.autograd.backward(_Plain.apply(args[0]), _plain_gradient(kwargs.pop("gradient")), **kwargs)
         with torch_private.no_torch_function():
-            if name in _RESHAPES and args and isinstance(args[0], FoldedTensor):
+            if name in _RESHAPES and args and isinstance(args[0], FlattenedTensor):
                 rows = _as_rows(name, args[0], _requested_shape(name, *args, *kwargs.values()))
                 if rows is not None:
                     return rows
@@ -114,15 +116,15 @@ class FoldedTensor(Wrapper):
     ) -> Any:
         name, kwargs = rule_table.name_of(func), kwargs or {}
         if torch.Tag.inplace_view in func.tags and name != "detach_":
-            raise NotImplementedError(f"{name} cannot reshape folded values in place; use the out-of-place operator")
+            raise NotImplementedError(f"{name} cannot reshape flattened values in place; use the out-of-place operator")
         if torch.is_inference_mode_enabled():  # which skips the layer where composite operators normally come apart
             result = torch_private.decompose(func, *args, **kwargs)
             if result is not NotImplemented:
                 return result
         with torch_private.no_torch_function():
             tensors = [(key, x) for key, item in _by_name(func, args, kwargs).items() for x in tensors_in([item])]
-            source = next(x for _, x in tensors if isinstance(x, FoldedTensor))
-            is_edited = torch_private.edits_operands(func) and isinstance(args[0], FoldedTensor)
+            source = next(x for _, x in tensors if isinstance(x, FlattenedTensor))
+            is_edited = torch_private.edits_operands(func) and isinstance(args[0], FlattenedTensor)
             if is_edited and torch_private.is_traced(source._values) and any_recorded(*(x for _, x in tensors)):
                 graph_inputs.require_editable(args[0]._values)
             # Gradients stay plain, but a checkpoint's recomputation must go as the first pass did.
@@ -146,9 +148,9 @@ def _run(
 ) -> Any:
     """Run an ATen operator on the values, and wrap the results that have a token axis."""
     name, written = rule_table.name_of(op), torch_private.out_parameters(op)
-    flats = [(key, x) for key, x in tensors if isinstance(x, FoldedTensor)]
+    flats = [(key, x) for key, x in tensors if isinstance(x, FlattenedTensor)]
     read = [(key, x) for key, x in flats if key not in written]
-    plain_args, plain_kwargs = torch_private.tree_map_only(FoldedTensor, Wrapper._plain, (args, kwargs))
+    plain_args, plain_kwargs = torch_private.tree_map_only(FlattenedTensor, Wrapper._plain, (args, kwargs))
     arguments, operands = _by_name(op, plain_args, plain_kwargs), [(key, x.shape, x._axis) for key, x in read]
     if read and not torch_private.in_backward():
         _require_same_tokens(op, arguments, read[0][1], [(key, x) for key, x in tensors if key not in written])
@@ -174,17 +176,17 @@ def _run(
 
 
 def _require_same_tokens(
-    op: Any, arguments: dict[str, Any], first: FoldedTensor, operands: Sequence[tuple[str, torch.Tensor]]
+    op: Any, arguments: dict[str, Any], first: FlattenedTensor, operands: Sequence[tuple[str, torch.Tensor]]
 ) -> None:
     """Entries meet by position, which is wrong between other rows of the same total, or tokens in another order."""
     name, layout = rule_table.name_of(op), first._layout
     is_time_first = layout.axes[1] < layout.axes[0] and layout.rows != 1 and layout.max_len != 1
     for key, other in operands if first._axis.order is IN_ORDER else ():
-        if other is first or not (is_time_first or isinstance(other, FoldedTensor)):
+        if other is first or not (is_time_first or isinstance(other, FlattenedTensor)):
             continue
         if (dim := token_axis.meeting_dim(op, arguments, first.dim(), first._axis.dim, key, other)) is None:
             continue
-        if not isinstance(other, FoldedTensor):
+        if not isinstance(other, FlattenedTensor):
             raise ValueError(
                 f"{name}: the values of a JaggedTensor that was flattened time first still lie row after row, but the "
                 f"dense operand {list(other.shape)} may lie position after position; make that jagged before it is "
@@ -197,14 +199,14 @@ def _require_same_tokens(
 
 def _require_same_shapes(name: str, outs: Iterable[Any]) -> None:
     """Torch resizes an `out` that does not fit, but only the values, which the wrapper would then misdescribe."""
-    resized = [out for out in outs if isinstance(out, FoldedTensor) and out._values.shape != out.shape]
+    resized = [out for out in outs if isinstance(out, FlattenedTensor) and out._values.shape != out.shape]
     if resized:
         needed = list(resized[0]._values.shape)
         for out in resized:
             out._values.as_strided_(out.shape, out.stride())
         raise ValueError(
             f"{name}: the result, {needed}, does not fit `out`, {list(resized[0].shape)}, "
-            "and folded values cannot be resized; call it without `out`"
+            "and flattened values cannot be resized; call it without `out`"
         )
 
 
@@ -213,26 +215,26 @@ def _blank_of(layout: Layout, axis: TokenAxis) -> torch.Tensor:
     return layout.offsets.new_empty((layout.max_len, axis.total, axis.outer, axis.inner, 0))
 
 
-def _around(values: torch.Tensor, layout: Layout, axis: TokenAxis) -> FoldedTensor:
+def _around(values: torch.Tensor, layout: Layout, axis: TokenAxis) -> FlattenedTensor:
     if type(values) is not torch.Tensor:
-        flat = FoldedTensor._around(values, layout, values.shape, values.stride())
+        flat = FlattenedTensor._around(values, layout, values.shape, values.stride())
         flat._blank = _blank_of(layout, axis)  # now, as a compiler may ask when it is no longer tracing
     else:
         # Unlike a wrapper, this shares the version counter of the values, and so of the JaggedTensor's.
-        flat = torch_private.sharing_versions(FoldedTensor, values)
+        flat = torch_private.sharing_versions(FlattenedTensor, values)
         flat._values, flat._layout = values, layout
     flat._axis = axis
     return flat
 
 
-def _requested_shape(name: str, flat: FoldedTensor, *arguments: Any) -> list[Any]:
+def _requested_shape(name: str, flat: FlattenedTensor, *arguments: Any) -> list[Any]:
     if name == "unflatten":
         dim = arguments[0] % flat.dim()
         return [*flat.shape[:dim], *arguments[1], *flat.shape[dim + 1 :]]
     return list(arguments[0].shape) if name.endswith("_as") else one_list(*arguments)
 
 
-def _as_rows(name: str, flat: FoldedTensor, shape: list[Any]) -> torch.Tensor | None:
+def _as_rows(name: str, flat: FlattenedTensor, shape: list[Any]) -> torch.Tensor | None:
     """The result of a reshape that splits the token axis into rows again; None for one that keeps it whole."""
     layout, axis = flat._layout, flat._axis
     if not shape or isinstance(shape[0], torch.dtype):
@@ -244,7 +246,7 @@ def _as_rows(name: str, flat: FoldedTensor, shape: list[Any]) -> torch.Tensor | 
     splits = may_split and axis.dim == 0 and all(size in (-1, own) for size, own in zip(shape, leading, strict=False))
     if splits and (found := _layout.resolve_sizes(shape[2:], math.prod(features))) is not None:
         _require_rows_in_order(name, flat, shape)
-        return borrow(flat.reshape(axis.total, *found), layout)
+        return wrap_alias(flat.reshape(axis.total, *found), layout)
 
     sizes = _layout.resolve_sizes(shape, flat.numel())
     kept = None if sizes is None else token_axis.reshaped(axis, flat.shape, sizes)
@@ -261,7 +263,7 @@ def _as_rows(name: str, flat: FoldedTensor, shape: list[Any]) -> torch.Tensor | 
             )
         _require_rows_in_order(name, flat, shape)
         with torch_private.torch_function_on():
-            return borrow(flat.reshape(axis.total, *features), layout).reshape(shape)
+            return wrap_alias(flat.reshape(axis.total, *features), layout).reshape(shape)
     if sizes is not None and not keeps_tokens and axis.order is IN_ORDER and flat.numel():
         raise NotImplementedError(
             f"{name}: {shape} would group the flattened values of a JaggedTensor across its rows; view them as "
@@ -270,7 +272,7 @@ def _as_rows(name: str, flat: FoldedTensor, shape: list[Any]) -> torch.Tensor | 
     return None
 
 
-def _require_rows_in_order(name: str, flat: FoldedTensor, shape: Sequence[int]) -> None:
+def _require_rows_in_order(name: str, flat: FlattenedTensor, shape: Sequence[int]) -> None:
     axis = flat._axis
     message = (
         f"{name}: these flattened values cannot become the rows of a JaggedTensor {list(shape)}, as an operator may "
@@ -289,20 +291,20 @@ def _require_rows_in_order(name: str, flat: FoldedTensor, shape: Sequence[int]) 
             raise NotImplementedError(message)
 
 
-def fold(x: JaggedTensor, values: torch.Tensor, entries: int = 1) -> torch.Tensor:
+def flatten_rows(x: JaggedTensor, values: torch.Tensor, entries: int = 1) -> torch.Tensor:
     """`values`, a reshape of `x.values()` that has this many `entries` for each token along its first axis."""
     axis = TokenAxis(0, x._values.size(0), 1, entries)
     if is_recorded(x):
-        return _Fold.apply(values, x._layout, axis)
+        return _Flatten.apply(values, x._layout, axis)
     flat = _around(values.detach(), x._layout, axis)
     return plain_aliases.hand_out(x, flat) if torch_private.share_storage(values, x._values) else flat
 
 
 def _plain_gradient(grad: Any) -> Any:
-    return _Unfold.apply(grad) if isinstance(grad, FoldedTensor) else grad
+    return _Plain.apply(grad) if isinstance(grad, FlattenedTensor) else grad
 
 
-class _Fold(Function):
+class _Flatten(Function):
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, layout: Layout, axis: TokenAxis) -> torch.Tensor:
         # torch refuses to edit a view that was made inside a Function, as the JaggedTensor would not learn of it.
@@ -313,9 +315,9 @@ class _Fold(Function):
         return _plain_gradient(grad), None, None
 
 
-class _Unfold(Function):
+class _Plain(Function):
     @staticmethod
-    def forward(ctx: Any, flat: FoldedTensor) -> torch.Tensor:
+    def forward(ctx: Any, flat: FlattenedTensor) -> torch.Tensor:
         return flat._values.view_as(flat._values)
 
     @staticmethod

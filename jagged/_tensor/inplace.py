@@ -9,7 +9,7 @@ import torch
 from jagged._base import advice, torch_private
 from jagged._ops.function import Function
 from jagged._tensor import copied_views, graph_inputs, plain_aliases
-from jagged._tensor.autograd import any_recorded, cross, gradient_values, make_current
+from jagged._tensor.autograd import any_recorded, gradient_values, make_current, unwrap_with_node
 from jagged._tensor.tensor import JaggedTensor
 
 Edit = Callable[[torch.Tensor], object]
@@ -52,11 +52,11 @@ def _misses_history(x: JaggedTensor) -> bool:
 def apply_edit(x: JaggedTensor, edit: Edit, recorded: bool) -> None:
     """`mutate`, after its checks."""
     if recorded:
-        values = cross(x)
+        values = unwrap_with_node(x)
         edit(values)
         rebase(_Rebase, x, values)
         if x._source is not None:
-            x._source.follow(cross(torch_private.view_base(x)))
+            x._source.follow(unwrap_with_node(torch_private.view_base(x)))
     else:
         edit(x._values)
         torch.autograd.graph.increment_version(x)

@@ -26,7 +26,7 @@ from jagged._ops import pairs
 from jagged._structure import layout as _layout
 from jagged._structure.pairs_layout import PAIR_AXES, Axis, PairLayout, pair_layout
 from jagged._tensor import autograd, copied_views, pairs_routing
-from jagged._tensor.autograd import borrow, unwrap, wrap
+from jagged._tensor.autograd import unwrap, wrap, wrap_alias
 from jagged._tensor.pairs_routing import implements_on_pairs, unsupported_on_pairs
 from jagged._tensor.tensor import JaggedTensor, require_values
 
@@ -205,7 +205,7 @@ def wrap_pairs(values: torch.Tensor, layout: PairLayout) -> PairTensor:
 
 def borrow_pairs(values: torch.Tensor, layout: PairLayout) -> PairTensor:
     """Wrap values that live on elsewhere. If they have history, an edit that it would miss is an error."""
-    return cast(PairTensor, borrow(values, cast(Any, layout)))
+    return cast(PairTensor, wrap_alias(values, cast(Any, layout)))
 
 
 def values_in(x: PairTensor, layout: PairLayout) -> torch.Tensor:

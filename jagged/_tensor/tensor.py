@@ -16,7 +16,7 @@ from jagged._structure import offsets_cache
 from jagged._structure.ambiguity import mark_per_row
 from jagged._structure.layout import STANDARD_AXES, Layout
 from jagged._tensor import autograd, copied_views, dispatch, plain_aliases, printing, rule_table, shortcut
-from jagged._tensor.autograd import UnwrapView, borrow, build, gradient_in_form, is_recorded, make_current, unwrap
+from jagged._tensor.autograd import UnwrapView, build, gradient_in_form, is_recorded, make_current, unwrap, wrap_alias
 from jagged._tensor.copied_views import OUTSIDE_GRAPH, ReadOnly
 from jagged._tensor.wrapper import Wrapper
 
@@ -57,7 +57,7 @@ class JaggedTensor(Wrapper):
     ) -> "JaggedTensor":
         require_values(values)
         max_len = None if max_len is None else require_size(max_len, "max_len")
-        return borrow(values, _layout.describe(values, offsets, max_len, check))
+        return wrap_alias(values, _layout.describe(values, offsets, max_len, check))
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -129,7 +129,7 @@ class JaggedTensor(Wrapper):
             raise ValueError(f"with_values: the rows hold {own.size(0)} values, but {values.size(0)} were given")
         if values.device != own.device:
             raise ValueError(f"with_values: the rows are on {own.device} but the values on {values.device}")
-        return borrow(values, self._layout if values.dim() == own.dim() else self._layout.moved(*STANDARD_AXES))
+        return wrap_alias(values, self._layout if values.dim() == own.dim() else self._layout.moved(*STANDARD_AXES))
 
     def to_dense(  # type: ignore[override]
         self, padding_value: complex | torch.Tensor = 0, length: int | None = None, *, padding_side: str = "right"

@@ -15,7 +15,15 @@ from jagged._ops.function import Function
 from jagged._structure import offsets_cache
 from jagged._structure.layout import Layout
 from jagged._tensor import copied_views
-from jagged._tensor.autograd import cross, gradient_values, is_recorded, make_current, unwrap, wrap, wrap_gradient
+from jagged._tensor.autograd import (
+    gradient_values,
+    is_recorded,
+    make_current,
+    unwrap,
+    unwrap_with_node,
+    wrap,
+    wrap_gradient,
+)
 from jagged._tensor.copied_views import STALE, ReadOnly
 from jagged._tensor.inplace import apply_edit, rebase, require_editable
 from jagged._tensor.tensor import JaggedTensor
@@ -69,7 +77,7 @@ class Link(ReadOnly):
     def write_back(self, x: JaggedTensor, recorded: bool) -> None:
         """After an edit of `x`, which is the copy or a view of it."""
         recorded, whole, tokens = recorded and self.attached, torch_private.view_base(x), self.tokens()
-        values = cross(whole) if recorded else self.values
+        values = unwrap_with_node(whole) if recorded else self.values
         apply_edit(self.base, lambda base: base.index_put_((tokens,), values), recorded)
         if recorded:
             rebase(_Follow, whole, self.base, tokens)  # type: ignore[arg-type]

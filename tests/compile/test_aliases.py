@@ -19,7 +19,7 @@ VIEWS = {
     "transposed": lambda x: x.mT,
     "detached": torch.detach,
     "values": lambda x: x.values(),
-    "folded": lambda x: x.view(-1, 4),
+    "flattened": lambda x: x.view(-1, 4),
     "row": lambda x: x[1],
     "slice": lambda x: x[:, 1:],
 }
@@ -274,7 +274,7 @@ def test_a_view_that_cannot_be_taken_again_is_taken_once(program):
         assert_as_eager(program)
 
 
-@pytest.mark.parametrize("form", [lambda x: x, lambda x: x.view(-1, 4)], ids=["jagged", "folded"])
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: x.view(-1, 4)], ids=["jagged", "flattened"])
 @pytest.mark.parametrize("features", [slice(None), slice(1, None)], ids=["whole", "with gaps"])
 def test_an_edit_of_an_input_enters_its_history(form, features):
     def program(prepare, x):

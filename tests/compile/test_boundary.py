@@ -57,7 +57,7 @@ def outputs(x, w):
         "constant": x * 2,
         "moved": hidden.cos().transpose(0, 1),
         "longer": torch.cat([hidden, x], 1),
-        "folded": hidden.view(-1, 4).exp(),
+        "flattened": hidden.view(-1, 4).exp(),
     }
 
 
@@ -65,7 +65,7 @@ def outputs(x, w):
 def test_the_loss_may_use_any_of_the_outputs(dynamic):
     function, w = compiled(outputs, dynamic=dynamic), randn(4, requires_grad=True)
     x = random_rows(LENGTHS, 4)
-    for name in ("loss", "hidden", "padded", "moved", "longer", "folded"):
+    for name in ("loss", "hidden", "padded", "moved", "longer", "flattened"):
         grads = [torch.autograd.grad(run(x, w)[name].square().sum(), w) for run in (function, outputs)]
         torch.testing.assert_close(*grads)
 
@@ -110,7 +110,7 @@ def test_outputs_and_their_history_go_without_the_collector():
         gc.enable()
 
 
-def test_folded_values_cross_a_graph_break_with_their_rows():
+def test_flattened_values_cross_a_graph_break_with_their_rows():
     def model(x, w):
         flat = x.view(-1, 4) @ w
         torch._dynamo.graph_break()
@@ -128,7 +128,7 @@ def test_folded_values_cross_a_graph_break_with_their_rows():
 
 
 @pytest.mark.parametrize("features", [slice(None), slice(1, None)], ids=["whole", "with a storage offset"])
-def test_folded_values_enter_a_graph(features):
+def test_flattened_values_enter_a_graph(features):
     def unfold(flat):
         return flat.sin().view(3, 5, -1)
 

@@ -27,7 +27,7 @@ class Attention(nn.Module):
 
 
 class Head(nn.Module):
-    """Returns folded logits, and the hidden states after it has used them: their shortcut is taken."""
+    """Returns flattened logits, and the hidden states after it has used them: their shortcut is taken."""
 
     def __init__(self):
         super().__init__()
@@ -39,7 +39,7 @@ class Head(nn.Module):
 
 
 class Spare(nn.Module):
-    """For outputs that the loss leaves out: a jagged, a folded and a dense one."""
+    """For outputs that the loss leaves out: a jagged, a flattened and a dense one."""
 
     def __init__(self):
         super().__init__()

@@ -13,7 +13,7 @@ from jagged.distributed import all_gather
 from tests.distributed.collectives import own_rows
 
 
-def check_sync_batch_norm_on_values_and_folded_rows(device):
+def check_sync_batch_norm_on_values_and_flattened_rows(device):
     alone = nn.BatchNorm1d(4).to(device)
     for lengths in ([[3, 0, 2], [1, 6]], [[3, 0, 2], [0, 0]]):
         lengths, rank = lengths[: dist.get_world_size()], dist.get_rank()

@@ -1,4 +1,4 @@
-"""What the serving functions share: jagged and folded operands, and edits in place."""
+"""What the serving functions share: jagged and flattened operands, and edits in place."""
 
 import pytest
 import torch
@@ -46,12 +46,12 @@ def test_tokens_are_appended_from_the_cache_itself(backend):
     assert cache.flatten(1).mean(1).tolist() == [0, 0, 1]
 
 
-def test_folded_values_can_be_viewed_as_rows_again(backend):
+def test_flattened_values_can_be_viewed_as_rows_again(backend):
     x, weight = random_rows([1, 3], 4, requires_grad=True), randn(4)
-    folded = serving.silu_and_mul(serving.rmsnorm(x.view(-1, 4), weight)).view(2, 3, 2)
+    flattened = serving.silu_and_mul(serving.rmsnorm(x.view(-1, 4), weight)).view(2, 3, 2)
     expected = serving.silu_and_mul(serving.rmsnorm(x, weight))
-    torch.testing.assert_close(folded.values(), expected.values())
-    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x)[0].values() for y in (folded, expected)))
+    torch.testing.assert_close(flattened.values(), expected.values())
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x)[0].values() for y in (flattened, expected)))
 
     own, residual = x.detach().clone(), x.detach().clone()
     serving.fused_add_rmsnorm(own.view(-1, 4), residual.view(-1, 4), weight)

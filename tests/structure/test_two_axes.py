@@ -267,7 +267,7 @@ def test_dropout_draws_once_for_each_pair():
     assert 0.2 < (dropped == 0).double().mean() < 0.3
 
 
-def test_out_and_folded_operands():
+def test_out_and_flattened_operands():
     x, z = operands()
     s = scores(x, z)
     out = torch.empty_like(s)

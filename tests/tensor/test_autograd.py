@@ -70,8 +70,8 @@ def test_checkpoint(reentrant, from_jagged):
     x, c, linear = leaf(4), randn(3, 1, 4, requires_grad=True), nn.Linear(4, 4).to(DEVICE, torch.float64)
 
     def block(x):
-        folded = linear(x.view(-1, 4)).view(x.shape)
-        return torch.cat([c, F.gelu(linear(x)) * c + folded], 1)
+        flattened = linear(x.view(-1, 4)).view(x.shape)
+        return torch.cat([c, F.gelu(linear(x)) * c + flattened], 1)
 
     def grads(output):
         output.backward(torch.ones_like(output)) if from_jagged else output.sum().backward()
@@ -82,10 +82,10 @@ def test_checkpoint(reentrant, from_jagged):
     torch.testing.assert_close(grads(checkpoint(block, x, use_reentrant=reentrant)), grads(block(x)))
 
 
-def test_backward_from_a_folded_output_of_a_checkpoint():
+def test_backward_from_a_flattened_output_of_a_checkpoint():
     x = leaf(4)
-    folded = checkpoint(lambda x: (x * x).view(-1, 4).sin(), x, use_reentrant=False)
-    folded.backward(torch.ones_like(folded))
+    flattened = checkpoint(lambda x: (x * x).view(-1, 4).sin(), x, use_reentrant=False)
+    flattened.backward(torch.ones_like(flattened))
     testing.assert_close(x.grad, 2 * x * (x * x).cos())
 
 

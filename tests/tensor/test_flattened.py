@@ -1,4 +1,4 @@
-"""Folded values become rows again only if each entry is still its token's, and keep their shape and memory."""
+"""Flattened values become rows again only if each entry is still its token's, and keep their shape and memory."""
 
 import contextlib
 
@@ -15,8 +15,8 @@ LENGTHS = [3, 0, 2]
 
 def test_an_out_that_fits_reaches_the_rows():
     x, dense = random_rows(LENGTHS, 2), randn(5, 2)
-    folded = x.view(-1, 2)
-    assert torch.add(dense, 1, out=folded) is folded
+    flattened = x.view(-1, 2)
+    assert torch.add(dense, 1, out=flattened) is flattened
     assert torch.equal(x.values(), dense + 1)
 
 
@@ -41,25 +41,25 @@ def test_an_out_that_does_not_fit_is_refused_and_keeps_its_shape(write, shape):
     assert x.sum() == 10
 
 
-@pytest.mark.parametrize("source", ["folded.data = dense", "folded.set_(dense)", "folded.resize_(7)"])
+@pytest.mark.parametrize("source", ["flattened.data = dense", "flattened.set_(dense)", "flattened.resize_(7)"])
 def test_replacing_the_memory_is_refused(source):
     x = random_rows(LENGTHS, 2)
-    folded = x.view(-1, 2)
-    with pytest.raises(NotImplementedError, match="folded values"):
-        exec(source, {"folded": folded, "dense": randn(5, 2)})
-    assert folded.tolist() == x.values().tolist()
+    flattened = x.view(-1, 2)
+    with pytest.raises(NotImplementedError, match="flattened values"):
+        exec(source, {"flattened": flattened, "dense": randn(5, 2)})
+    assert flattened.tolist() == x.values().tolist()
 
 
-def test_a_dense_tensor_takes_folded_values_as_its_data():
+def test_a_dense_tensor_takes_flattened_values_as_its_data():
     x, dense = random_rows(LENGTHS, 2), randn(3)
     dense.data = x.view(-1, 2)
     assert torch.equal(dense + 1, x.values() + 1)
 
 
-def test_a_gradient_with_respect_to_folded_values_from_a_jagged_output():
-    folded = random_rows(LENGTHS, 2, requires_grad=True).view(-1, 2) * 2
-    output = folded.sin().view(3, 3, 2)
-    torch.testing.assert_close(torch.autograd.grad(output, folded, torch.ones_like(output))[0], folded.cos())
+def test_a_gradient_with_respect_to_flattened_values_from_a_jagged_output():
+    flattened = random_rows(LENGTHS, 2, requires_grad=True).view(-1, 2) * 2
+    output = flattened.sin().view(3, 3, 2)
+    torch.testing.assert_close(torch.autograd.grad(output, flattened, torch.ones_like(output))[0], flattened.cos())
 
 
 # The total is 4 or 6, so that it equals other sizes and divides by the number of rows; the last has no padding.

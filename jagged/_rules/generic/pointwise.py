@@ -17,7 +17,7 @@ from jagged._rules.generic.broadcasting import (
     wrap_all,
 )
 from jagged._rules.generic.dtypes import autocast
-from jagged._tensor.autograd import borrow, build, read_only, unwrap, wrap_result
+from jagged._tensor.autograd import build, read_only, unwrap, wrap_alias, wrap_result
 from jagged._tensor.copied_views import ReadOnly
 from jagged._tensor.inplace import mutate
 from jagged._tensor.rule_table import (
@@ -183,7 +183,7 @@ def broadcast_tensors(func: Any, *tensors: Any) -> tuple[JaggedTensor, ...]:
 
 def standing_for(source: torch.Tensor, values: torch.Tensor, layout: Any) -> JaggedTensor:
     """The expansion of `source`, whose `values` had to be gathered unless they share its memory."""
-    x = borrow(values, layout)
+    x = wrap_alias(values, layout)
     if torch_private.share_storage(x._values, JaggedTensor._plain(source)):
         x._origin = getattr(source, "_origin", None) and ReadOnly("it is an expansion of a copy", source)
         return x

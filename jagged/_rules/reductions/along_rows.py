@@ -19,7 +19,7 @@ from jagged_kernels.common.precision import widest_float
 
 
 class Reduction(NamedTuple):
-    """One call. Feature axes that it reduces are folded into the rows, so a kernel reduces only those."""
+    """One call. Feature axes that it reduces are flattened into the rows, so a kernel reduces only those."""
 
     name: str
     values: torch.Tensor
@@ -46,10 +46,10 @@ class Reduction(NamedTuple):
 def reduction(name: str, values: torch.Tensor, layout: Layout, dims: Sequence[int]) -> Reduction:
     rows = Rows(layout.offsets, layout.max_len)
     if len(dims) > 1:
-        folded = layout.feature_dims(dims)
-        kept = [size for axis, size in enumerate(values.shape) if axis and axis not in folded]
-        scale = math.prod([values.size(axis) for axis in folded])
-        values = values.movedim(folded, list(range(1, len(folded) + 1))).reshape(values.size(0) * scale, *kept)
+        flattened = layout.feature_dims(dims)
+        kept = [size for axis, size in enumerate(values.shape) if axis and axis not in flattened]
+        scale = math.prod([values.size(axis) for axis in flattened])
+        values = values.movedim(flattened, list(range(1, len(flattened) + 1))).reshape(values.size(0) * scale, *kept)
         rows = Rows(_scaled_offsets(layout.offsets, scale), layout.max_len * scale)
     return Reduction(name, values, rows, layout, dims)
 

@@ -11,11 +11,11 @@ import torch
 from jagged._base import torch_private
 from jagged._base.checks import one_list, positive_dim
 from jagged._rules.generic.lengths import derived_layout
-from jagged._rules.shape.views import feature_dim, front_rule, pieces_of, view_of, view_rule
+from jagged._rules.shape.views import aliases_of, feature_dim, front_rule, view_of, view_rule
 from jagged._structure.layout import STANDARD_AXES, Layout, contiguous_strides, resolve_sizes
-from jagged._tensor.autograd import borrow, direct_view, is_recorded, unwrap, viewable_values, wrap
+from jagged._tensor.autograd import direct_view, is_recorded, unwrap, viewable_values, wrap, wrap_alias
 from jagged._tensor.dispatch import pass_through
-from jagged._tensor.flattened import fold
+from jagged._tensor.flattened import flatten_rows
 from jagged._tensor.pairs_routing import implements_on_pairs, unsupported_on_pairs
 from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor
@@ -68,7 +68,7 @@ def reshape_features(x: JaggedTensor, axes: Sequence[int], features: Sequence[in
     return (moved.reshape(shape) if copy else moved.view(shape)).movedim(front, tuple(axes))
 
 
-def _folded(x: JaggedTensor, shape: Sequence[int], copy: bool) -> torch.Tensor | None:
+def _flattened(x: JaggedTensor, shape: Sequence[int], copy: bool) -> torch.Tensor | None:
     """The real values, if `shape` merges the batch and ragged axes into its first."""
     layout, (total, *features) = x._layout, x._values.shape
     if not shape or (sorted(layout.axes) != [0, 1] and len(shape) > 1):
@@ -80,7 +80,7 @@ def _folded(x: JaggedTensor, shape: Sequence[int], copy: bool) -> torch.Tensor |
             return None
         sizes, entries = list(shape[1:]), width // rest
     values = x.values()
-    return fold(x, (values.reshape if copy else values.view)(total * entries, *sizes), entries)
+    return flatten_rows(x, (values.reshape if copy else values.view)(total * entries, *sizes), entries)
 
 
 def _require_one_reading(func: Any, x: JaggedTensor, shape: Sequence[int]) -> None:
@@ -107,7 +107,7 @@ def _lengthened(x: JaggedTensor, shape: Sequence[int], copy: bool) -> JaggedTens
             rows = derived_layout(x, functools.partial(torch.mul, other=times), total, merged[1])
             longer = (values.reshape if copy else values.view)(total, *kept)
             return (
-                pieces_of(x, [longer], rows)[0] if torch_private.share_storage(longer, values) else wrap(longer, rows)
+                aliases_of(x, [longer], rows)[0] if torch_private.share_storage(longer, values) else wrap(longer, rows)
             )
     return None
 
@@ -129,7 +129,7 @@ def view(func: Any, x: JaggedTensor, shape: Any, strides: Any = None) -> torch.T
         values = x._values.view(x._values.size(0), *features)
         shape = layout.arrange(layout.rows, layout.max_len, features)
         return view_of(x, values, layout, contiguous_strides(shape) if x.is_contiguous() else None)
-    # No folding here: a composite operator that asks for it goes on to count with the padded sizes.
+    # No flattening here: a composite operator that asks for it goes on to count with the padded sizes.
     raise _cannot_reshape(func, x, shape)
 
 
@@ -154,15 +154,15 @@ def given_shape(func: Any, *arguments: Any) -> list[Any]:
 
 @front_rule("view", "reshape")
 def reshape(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Tensor:
-    """Folding is taken here, since its result is shorter than the built-in derivative expects."""
+    """Flattening is taken here, since its result is shorter than the built-in derivative expects."""
     shape = given_shape(func, *listed, *named.values())
     if shape and isinstance(shape[0], torch.dtype):
         return torch.ops.aten.view.dtype(x, *shape)
     reshaped, copy = regrouped(x, shape), name_of(func) == "reshape"
     may_fold = reshaped is None or (shape[0] == -1 and len(shape) < x.dim())
-    if may_fold and (folded := _folded(x, shape, copy)) is not None:
+    if may_fold and (flattened := _flattened(x, shape, copy)) is not None:
         _require_one_reading(func, x, shape)
-        return folded
+        return flattened
     if reshaped is None:
         if (lengthened := _lengthened(x, shape, copy)) is not None:
             return lengthened
@@ -190,8 +190,8 @@ def flatten(func: Any, x: JaggedTensor, start_dim: int = 0, end_dim: int = -1) -
         direct = _view_directly(x, layout, layout.features(shape), shape)
         return x.flatten(start, end) if direct is None else direct
     if len(merged) == 2 and start == 0:
-        if (folded := _folded(x, shape, copy=True)) is not None:
-            return folded
+        if (flattened := _flattened(x, shape, copy=True)) is not None:
+            return flattened
     elif len(merged) == 1 and math.prod(x.shape[dim] for dim in range(start, end + 1) if dim not in merged) == 1:
         return torch.ops.aten.squeeze.dims(x, [dim for dim in range(start, end + 1) if dim not in merged])
     elif start == 1 and (lengthened := _lengthened(x, shape, copy=True)) is not None:
@@ -223,5 +223,5 @@ def reshape_as(func: Any, source: torch.Tensor, other: torch.Tensor) -> torch.Te
         return reshape(reshaper, source, other.shape)
     assert isinstance(other, JaggedTensor)
     if source.numel() == other._values.numel() and sorted(other._layout.axes) == [0, 1] and source.shape != other.shape:
-        return borrow(reshaper(source, other._values.shape), other._layout)
+        return wrap_alias(reshaper(source, other._values.shape), other._layout)
     return reshaper(source, other.shape)

@@ -20,7 +20,7 @@ from jagged._rules.generic.lengths import require_lengths
 from jagged._rules.shape.whole_rows import row_of, rows_of
 from jagged._structure import offsets_cache
 from jagged._structure.layout import Layout
-from jagged._tensor.autograd import borrow_alias, build, direct_view, is_recorded, unwrap, viewable_values
+from jagged._tensor.autograd import build, direct_view, is_recorded, unwrap, viewable_values, wrap_view
 from jagged._tensor.pairs_routing import unsupported_on_pairs
 from jagged._tensor.rule_table import Builtin, front_rules, implements, name_of, serves_shortcut, unsupported
 from jagged._tensor.tensor import JaggedTensor
@@ -236,9 +236,9 @@ def scatter_into_zeros(func: Any, grad: JaggedTensor, sizes: Sequence[int], dim:
     return build(func(grad._values, values_sizes, layout.values_dim(dim), *where), layout)
 
 
-def pieces_of(x: JaggedTensor, values: Sequence[torch.Tensor], layout: Layout) -> list[JaggedTensor]:
+def aliases_of(x: JaggedTensor, values: Sequence[torch.Tensor], layout: Layout) -> list[JaggedTensor]:
     if is_recorded(x):
-        pieces = [borrow_alias(piece, layout) for piece in values]
+        pieces = [wrap_view(piece, layout) for piece in values]
         for piece in pieces:
             piece._origin = x._origin
         return pieces
@@ -260,7 +260,7 @@ def split_features(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any
     values = viewable_values(x) if func in _ADJOINING_SPLITS else None
     if values is None:
         pieces = func(unwrap(x), *args[:1], **kwargs, dim=values_dim)
-        return type(pieces)(pieces_of(x, pieces, layout))
+        return type(pieces)(aliases_of(x, pieces, layout))
     views, start = [], 0
     for piece in func(values, *args[:1], **kwargs, dim=values_dim):
         size = piece.size(values_dim)
@@ -274,14 +274,14 @@ def unbind(func: Any, x: JaggedTensor, dim: int = 0) -> tuple[torch.Tensor, ...]
     if positive_dim(dim, x.dim(), "unbind") == x._layout.axes[0]:
         return rows_of(x)
     dim, values_dim = feature_dim(func, x, dim)
-    return tuple(pieces_of(x, unwrap(x).unbind(values_dim), x._layout.removing([dim])))
+    return tuple(aliases_of(x, unwrap(x).unbind(values_dim), x._layout.removing([dim])))
 
 
 def unfold_features(func: Any, x: JaggedTensor, dimension: int, size: int, step: int) -> JaggedTensor:
-    return pieces_of(x, [unwrap(x).unfold(feature_dim(func, x, dimension)[1], size, step)], x._layout)[0]
+    return aliases_of(x, [unwrap(x).unfold(feature_dim(func, x, dimension)[1], size, step)], x._layout)[0]
 
 
 @implements("diagonal")
 def diagonal(func: Any, x: JaggedTensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> JaggedTensor:
     dims, values_dims = zip(*(feature_dim(func, x, dim) for dim in (dim1, dim2)), strict=True)
-    return pieces_of(x, [unwrap(x).diagonal(offset, *values_dims)], x._layout.removing(dims))[0]
+    return aliases_of(x, [unwrap(x).diagonal(offset, *values_dims)], x._layout.removing(dims))[0]

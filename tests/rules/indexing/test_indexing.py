@@ -154,7 +154,7 @@ def test_sorting_is_stable_and_puts_nan_last():
     assert x.topk(2).indices.tolist() == [[0, 1], [1, 0]]
 
 
-def test_folded_values_and_ids_make_plain_rows():
+def test_flattened_values_and_ids_make_plain_rows():
     x, ids = random_rows([2, 1], 2, requires_grad=True), jagged.from_rows([[1, 0], [1]], device=DEVICE)
     grouped = jagged.from_row_ids(x.view(-1, 2), ids.view(-1))
     assert type(grouped.values()) is type(grouped.offsets()) is torch.Tensor

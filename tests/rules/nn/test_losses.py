@@ -75,7 +75,7 @@ def test_equal_rows_under_other_bounds_do_not_warn():
 
 
 @pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="needs a newer torch")
-def test_linear_cross_entropy_on_folded_input():
+def test_linear_cross_entropy_on_flattened_input():
     x, weight = random_rows(LENGTHS, 3, requires_grad=True), randn(5, 3)
     target = x.positions()
     found = F.linear_cross_entropy(x.view(-1, 3), weight, target.view(-1))

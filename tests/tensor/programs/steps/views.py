@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from jagged._tensor.flattened import FoldedTensor
+from jagged._tensor.flattened import FlattenedTensor
 from tests.tensor.programs.model import ALL, without
 from tests.tensor.programs.program import shares_memory
 from tests.tensor.programs.steps._common import MAX_RANK, can_grow, has_features, require, shifted, spelled, step
@@ -132,8 +132,8 @@ def values(p):
 
 @step(1)
 def unfold_values(p):
-    """Folded values, and what is computed from them, can be viewed as rows again."""
-    flat = p.pick(lambda x: isinstance(x.real, FoldedTensor) and x.is_flat)
+    """Flattened values, and what is computed from them, can be viewed as rows again."""
+    flat = p.pick(lambda x: isinstance(x.real, FlattenedTensor) and x.is_flat)
     layout = flat.real._layout
     shape = layout.arrange(layout.rows, layout.max_len, flat.shape[1:])
     p.let(f"{flat}.view({shape})", lambda: flat.model.unflat(layout.axes), view_of=flat, traits=Trait.BORROWED)
