@@ -51,13 +51,13 @@ def _triton_module(name: str) -> ModuleType | None:
 
 
 def _why_unusable(index: int) -> str | None:
-    return importlib.import_module("jagged_kernels.common.devices").why_unusable(index)
+    return importlib.import_module("jagged_kernels.runtime.devices").why_unusable(index)
 
 
 @functools.cache
 def _automatic(index: int) -> ModuleType:
     """The launchers for the GPU with this index, if the user has chosen none."""
-    fallback = _triton_module("runtime.fallback")
+    fallback = _triton_module("fallback")
     if fallback is None:
         return reference
     if reason := _why_unusable(index):

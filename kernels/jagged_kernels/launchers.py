@@ -2,7 +2,6 @@
 
 from jagged_kernels.attention.backward import attention_bwd, attention_joined_bwd
 from jagged_kernels.attention.forward import attention_fwd
-from jagged_kernels.common.devices import INTERPRETED
 from jagged_kernels.copy.cat import cat_fwd
 from jagged_kernels.copy.cat_rows import cat_rows_bwd, cat_rows_fwd
 from jagged_kernels.copy.copy_rows import copy_runs_fwd, pick_rows_fwd
@@ -11,13 +10,13 @@ from jagged_kernels.padding.dense_grad import combine_bwd
 from jagged_kernels.padding.from_dense import combine_fwd, from_dense_fwd
 from jagged_kernels.padding.square import square_mul_bwd, square_mul_fwd
 from jagged_kernels.padding.to_dense import to_dense_fwd
+from jagged_kernels.runtime.devices import INTERPRETED
 from jagged_kernels.runtime.row_search import inverse_offsets_fwd
 from jagged_kernels.segmented.reduce import reduce_fwd
 from jagged_kernels.segmented.reduce_grad import share_bwd
 from jagged_kernels.segmented.row_map import spread_fwd
 from jagged_kernels.segmented.scan import scan_fwd
 from jagged_kernels.segmented.select import select_fwd
-from jagged_kernels.serving.cuts import truncate_fwd
 from jagged_kernels.serving.draw import draw_fwd
 from jagged_kernels.serving.gated import gated_bwd, gated_fwd
 from jagged_kernels.serving.merge import merge_bwd, merge_fwd
@@ -27,6 +26,7 @@ from jagged_kernels.serving.paged import append_fwd
 from jagged_kernels.serving.rope import rope_fwd
 from jagged_kernels.serving.segments import clear_unclaimed_fwd
 from jagged_kernels.serving.speculative import verify_fwd
+from jagged_kernels.serving.truncate import truncate_fwd
 
 __all__ = [
     "INTERPRETED",

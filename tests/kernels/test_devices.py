@@ -18,11 +18,11 @@ from triton.runtime.build import compile_module_from_src
 import jagged
 from jagged._ops import attention as attention_op
 from jagged._ops import backend as _backend
-from jagged_kernels import reference
+from jagged_kernels import fallback, reference
 from jagged_kernels.attention import plan
-from jagged_kernels.common import devices, tuning
+from jagged_kernels.common import tuning
 from jagged_kernels.common.tuning import Tile
-from jagged_kernels.runtime import fallback, launch
+from jagged_kernels.runtime import devices, launch
 from tests.kernels.cross_compile.cards import CARDS
 from tests.oracle import randn, random_rows
 

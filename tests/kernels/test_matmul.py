@@ -265,8 +265,8 @@ def test_products_with_small_matrices(backend, axes, groups, index):
 @pytest.mark.parametrize(("transposed", "index"), [(False, None), (True, [3, 3, 0, 1])])
 @pytest.mark.parametrize("scale", [2, 30] if DEVICE == "cuda" else [2])
 def test_large_products(backend, monkeypatch, transposed, index, scale):
-    from jagged_kernels.common.devices import describe_device
     from jagged_kernels.matmul import product
+    from jagged_kernels.runtime.devices import describe_device
 
     if not describe_device(tensor(0).get_device()).is_hopper:
         pytest.skip("needs the tensor copy engine")

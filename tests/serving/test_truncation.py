@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jagged import JaggedTensor, serving
-from jagged_kernels.reference.serving import cuts
+from jagged_kernels.reference.serving import truncate
 from tests.oracle import DEVICE, kernels_under, tensor
 from tests.serving import sampling_oracle as oracle
 
@@ -99,5 +99,5 @@ def test_mask(backend, batch, tuning, data):
 @given(oracle.probabilities(40), oracle.logits(40), st.integers(1, 40))
 def test_the_twins_two_searches_agree(probs, logits, count):
     for row, floor, target in ((probs, 0, count / 64), (logits, -math.inf, count)):
-        x, target = cuts.at_least(tensor([row]), floor), tensor([[target]])
-        assert torch.equal(x >= cuts._least_by_sorting(x, target), x >= cuts._least_by_bisection(x, target))
+        x, target = truncate.at_least(tensor([row]), floor), tensor([[target]])
+        assert torch.equal(x >= truncate._least_by_sorting(x, target), x >= truncate._least_by_bisection(x, target))

@@ -2,8 +2,8 @@
 
 import torch
 
-from jagged_kernels.common.devices import describe_device
 from jagged_kernels.common.operands import Attention, Ragged
+from jagged_kernels.runtime.devices import describe_device
 
 _LONG_ROW = 4096
 

@@ -7,9 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from jagged_kernels.common.devices import INTERPRETED, dot_precision
 from jagged_kernels.common.operands import Geometry
 from jagged_kernels.runtime.arithmetic import compute_type
+from jagged_kernels.runtime.devices import INTERPRETED, dot_precision
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 

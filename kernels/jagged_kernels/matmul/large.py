@@ -7,10 +7,10 @@ from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from jagged_kernels.common import tuning
-from jagged_kernels.common.devices import describe_device
 from jagged_kernels.common.operands import Ragged
 from jagged_kernels.matmul.dot import arithmetic_for, dot
 from jagged_kernels.matmul.schedule import first_slots, schedule, scheduled
+from jagged_kernels.runtime.devices import describe_device
 from jagged_kernels.runtime.launch import kernel
 
 

@@ -1,8 +1,8 @@
 """The tiles of attention and of matrix products, chosen by rule from sizes that the host knows. Swept on an H100."""
 
 from jagged_kernels.common import tuning
-from jagged_kernels.common.devices import describe_device
 from jagged_kernels.common.tuning import Tile, power_of_two
+from jagged_kernels.runtime.devices import describe_device
 
 _TINY_ROW, _SHORT_ROW, _LONG_ROW = 24, 256, 1024
 _ROOMY = 200 << 10  # bytes of shared memory, which the tiles for long rows need

@@ -16,7 +16,7 @@ from jagged_kernels.common.tuning import ceil_div
 from jagged_kernels.runtime.backward_step import Backward
 from jagged_kernels.segmented.monoids import plan_fold
 from jagged_kernels.segmented.reduce import launch_reduce
-from jagged_kernels.segmented.spans import plan_packets
+from jagged_kernels.segmented.segments import plan_packets
 
 
 def _runs(offsets: torch.Tensor, total: int) -> torch.Tensor:

@@ -18,7 +18,7 @@ from jagged_kernels.runtime.backward_step import Backward, backward_step
 from jagged_kernels.runtime.launch import extent_of, kernel
 from jagged_kernels.runtime.packets import as_matrix, load_packets, packet_vector, split_packets, store_packets
 from jagged_kernels.segmented.reduce import row_sum_bwd
-from jagged_kernels.segmented.spans import load_tile, longest, plan_packets, program_spans, store_tiles, tile_tokens
+from jagged_kernels.segmented.segments import load_tile, longest, plan_packets, program_spans, store_tiles, tile_tokens
 
 
 @kernel()

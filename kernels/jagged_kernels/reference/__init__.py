@@ -20,7 +20,6 @@ from jagged_kernels.reference.segmented.reduce_grad import share_bwd
 from jagged_kernels.reference.segmented.row_map import spread_fwd
 from jagged_kernels.reference.segmented.scan import scan_fwd
 from jagged_kernels.reference.segmented.select import select_fwd
-from jagged_kernels.reference.serving.cuts import truncate_fwd
 from jagged_kernels.reference.serving.draw import draw_fwd
 from jagged_kernels.reference.serving.gated import gated_bwd, gated_fwd
 from jagged_kernels.reference.serving.merge import merge_bwd, merge_fwd
@@ -30,6 +29,7 @@ from jagged_kernels.reference.serving.paged import append_fwd
 from jagged_kernels.reference.serving.rope import rope_fwd
 from jagged_kernels.reference.serving.segments import clear_unclaimed_fwd
 from jagged_kernels.reference.serving.speculative import verify_fwd
+from jagged_kernels.reference.serving.truncate import truncate_fwd
 
 __all__ = [
     "append_fwd",

@@ -21,7 +21,7 @@ from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from jagged_kernels.common import tuning
-from jagged_kernels.common.devices import INTERPRETED, Device, describe_device
+from jagged_kernels.runtime.devices import INTERPRETED, Device, describe_device
 
 Pointer: TypeAlias = torch.Tensor | TensorDescriptor | tuple[torch.Tensor, ...] | None
 Number: TypeAlias = float | tuple["Number", ...]

@@ -19,7 +19,7 @@ from jagged_kernels.segmented.monoids import (
     select,
     start_accumulating,
 )
-from jagged_kernels.segmented.spans import SpanPlan, Spans, load_tile, store_tiles
+from jagged_kernels.segmented.segments import SpanPlan, Spans, load_tile, store_tiles
 
 
 def allocate_tree(

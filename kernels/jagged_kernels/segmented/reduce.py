@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 
 from jagged_kernels.common import tuning
-from jagged_kernels.common.devices import can_start_early
 from jagged_kernels.common.operands import Memo
 from jagged_kernels.common.reduction_dtypes import result_dtypes
 from jagged_kernels.runtime.arithmetic import differentiate
 from jagged_kernels.runtime.backward_step import Backward
+from jagged_kernels.runtime.devices import can_start_early
 from jagged_kernels.runtime.launch import kernel
 from jagged_kernels.runtime.packets import as_matrix, reach_of
 from jagged_kernels.segmented.monoids import (
@@ -26,7 +26,7 @@ from jagged_kernels.segmented.monoids import (
     start_accumulating,
 )
 from jagged_kernels.segmented.partials import allocate_tree, climb_tree, store_root
-from jagged_kernels.segmented.spans import (
+from jagged_kernels.segmented.segments import (
     SpanPlan,
     Spans,
     has_work,

@@ -9,7 +9,7 @@ from jagged_kernels.runtime.arithmetic import divide
 from jagged_kernels.runtime.launch import extent_of, kernel
 from jagged_kernels.runtime.packets import as_matrix
 from jagged_kernels.segmented.monoids import plan_fold
-from jagged_kernels.segmented.spans import (
+from jagged_kernels.segmented.segments import (
     Spans,
     has_work,
     is_for_short_rows,

@@ -11,7 +11,7 @@ from jagged_kernels.runtime.packets import as_matrix
 from jagged_kernels.segmented.monoids import plan_fold, select
 from jagged_kernels.segmented.partials import load_root
 from jagged_kernels.segmented.reduce import fold_spans, launch_reduce
-from jagged_kernels.segmented.spans import (
+from jagged_kernels.segmented.segments import (
     Spans,
     has_work,
     is_for_short_rows,

@@ -9,7 +9,7 @@ from jagged_kernels.runtime.launch import kernel
 from jagged_kernels.segmented.monoids import plan_fold
 from jagged_kernels.segmented.partials import allocate_tree, climb_tree
 from jagged_kernels.segmented.reduce import fold_spans
-from jagged_kernels.segmented.spans import load_tile, plan_spans, program_spans, store_tiles
+from jagged_kernels.segmented.segments import load_tile, plan_spans, program_spans, store_tiles
 
 
 @kernel()

@@ -7,7 +7,6 @@ import triton.language as tl
 from jagged_kernels.common.operands import Ragged, Settings
 from jagged_kernels.reference.serving.draw import LEAST_UNIFORM, empty_results
 from jagged_kernels.runtime.launch import kernel
-from jagged_kernels.serving.cuts import find_top_k_cut
 from jagged_kernels.serving.groups import (
     MAXIMA,
     SUMS,
@@ -25,6 +24,7 @@ from jagged_kernels.serving.groups import (
     weigh,
 )
 from jagged_kernels.serving.lines import dense_lines
+from jagged_kernels.serving.truncate import find_top_k_cut
 
 _LEAST_UNIFORM = tl.constexpr(LEAST_UNIFORM)
 

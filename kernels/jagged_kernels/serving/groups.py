@@ -16,10 +16,10 @@ import triton
 import triton.language as tl
 
 from jagged_kernels.common import tuning
-from jagged_kernels.common.devices import can_start_early
 from jagged_kernels.common.operands import Geometry, Ragged
 from jagged_kernels.matmul.dot import alignment, extent_of_geometry, multiple
 from jagged_kernels.matmul.schedule import row_span, schedule, scheduled, slot_count
+from jagged_kernels.runtime.devices import can_start_early
 from jagged_kernels.runtime.launch import Kernel, kernel
 
 # The notes on a row are four runs of float32, each with an entry for every group.

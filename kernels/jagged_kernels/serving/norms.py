@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 
 from jagged_kernels.common import tuning
-from jagged_kernels.common.devices import describe_device
 from jagged_kernels.common.tuning import ceil_div, power_of_two
 from jagged_kernels.matmul.dot import multiple
 from jagged_kernels.runtime.arithmetic import compute_type
+from jagged_kernels.runtime.devices import describe_device
 from jagged_kernels.runtime.launch import extent_of, kernel
 from jagged_kernels.serving.lines import dense_lines, form_of, load_lines, store_lines
 

@@ -7,7 +7,7 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-from jagged_kernels.common.devices import INTERPRETED
+from jagged_kernels.runtime.devices import INTERPRETED
 from tests.kernels.cross_compile.cards import CARDS, MAX_THREADS, build
 from tests.kernels.cross_compile.samples import SAMPLES
 

@@ -6,8 +6,7 @@ from triton.backends.compiler import GPUTarget
 
 import jagged
 from jagged_kernels import launchers
-from jagged_kernels.common import devices
-from jagged_kernels.runtime import launch
+from jagged_kernels.runtime import devices, launch
 
 MAX_THREADS = 1024  # in one program, on every card
 

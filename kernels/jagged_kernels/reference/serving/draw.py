@@ -3,8 +3,8 @@ import math
 import torch
 
 from jagged_kernels.common.operands import Ragged, Settings
-from jagged_kernels.reference.serving.cuts import top_k_divisor, top_of
 from jagged_kernels.reference.serving.groups import Batch, at_least, batches, locate
+from jagged_kernels.reference.serving.truncate import top_k_divisor, top_of
 
 LEAST_UNIFORM = 2.0**-25  # half the step between two of torch's, for `sample` to use in the place of 0
 _RESULTS = {"plain": (torch.int32,), "sample": (torch.int64,)}
