@@ -9,7 +9,7 @@ from jagged._ops.function import Function
 from jagged._ops.indices import inverse_offsets
 from jagged._ops.library import ARITHMETIC_DTYPES, needs_history, on_saved_backend, registered, save
 from jagged._ops.padding import combine_bwd, from_dense, to_dense
-from jagged_kernels.reference.padding.dense_grad import differentiate
+from jagged_kernels.common.formulas import differentiate
 
 _LINEAR = ("add", "sub", "rsub")
 

@@ -15,8 +15,7 @@ from jagged._ops.function import Function
 from jagged._ops.library import FLOAT_DTYPES, needs_history, on_saved_backend, ragged, registered, save
 from jagged._structure import offsets_cache
 from jagged_kernels import reference
-from jagged_kernels.common.operands import Pairs, Product, Ragged
-from jagged_kernels.reference.matmul import empty_result
+from jagged_kernels.common.operands import Pairs, Product, Ragged, empty_result
 
 
 def _flattened(product: Product) -> tuple[list[torch.Tensor], list[int], str]:

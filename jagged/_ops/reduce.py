@@ -8,9 +8,9 @@ from jagged._ops.function import Function
 from jagged._ops.library import needs_history, on_saved_backend, save, wide_dtype
 from jagged._ops.scan import previous, scan
 from jagged._ops.segmented import Rows, run_reduce, run_select, run_share, run_spread
+from jagged_kernels.common.formulas import MAPS
 from jagged_kernels.common.reduction_dtypes import extreme_value
 from jagged_kernels.common.tokens import as_bits, per_token
-from jagged_kernels.reference.segmented.row_map import MAPS
 
 
 def _spread(values: torch.Tensor, statistics: list[torch.Tensor], rows: Rows, op: str) -> torch.Tensor:

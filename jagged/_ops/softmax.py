@@ -8,7 +8,7 @@ from jagged._ops.function import Function
 from jagged._ops.library import needs_history, on_saved_backend, save, wide_dtype
 from jagged._ops.reduce import reduce
 from jagged._ops.segmented import Rows, run_spread
-from jagged_kernels.reference.segmented.row_map import MAPS
+from jagged_kernels.common.formulas import MAPS
 
 
 class _Softmax(Function):

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from jagged._ops.function import Function
 from jagged._ops.indices import inverse_offsets
 from jagged._ops.library import on_saved_backend, registered, save, wide_dtype
-from jagged_kernels.reference.attention import without_autocast
+from jagged_kernels.common.tokens import without_autocast
 
 _TAPS = (
     "Tensor offsets, Tensor window_offsets, SymInt total, SymInt window_total, SymInt max_len, SymInt max_windows, "

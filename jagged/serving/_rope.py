@@ -11,7 +11,7 @@ from jagged._ops.serving.segments import require_segments
 from jagged._structure import offsets_cache
 from jagged.serving._checks import require_real
 from jagged.serving._operands import dense, edit_in_place, entry, like, require_same_rows, values_of
-from jagged_kernels.reference.serving.rope import Spectrum
+from jagged_kernels.common.serving import Spectrum
 
 
 @entry(q="indptr")

@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves
 import jagged
 from jagged import serving
 from jagged_kernels.common import precision
-from jagged_kernels.reference.serving.rope import Spectrum, rope_fwd
+from jagged_kernels.common.serving import Spectrum
+from jagged_kernels.reference.serving.rope import rope_fwd
 from tests.rules.cases import TABLE
 from tests.rules.cases._check import run
 from tests.rules.cases._operands import Operands

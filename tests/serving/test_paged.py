@@ -11,7 +11,7 @@ from torch._inductor.utils import run_and_get_code
 import jagged
 from jagged._ops.backend import launchers_for
 from jagged.serving import append_paged_kv_cache
-from jagged_kernels.reference.serving.paged import PageTable
+from jagged_kernels.common.serving import PageTable
 from tests.oracle import DEVICE, assert_same_bits, kernels_under, tensor, tunings
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.float8_e5m2]

@@ -9,7 +9,7 @@ from jagged._ops.function import Function
 from jagged._ops.library import needs_history, on_saved_backend, registered, save
 from jagged._ops.serving.overlap import require_apart
 from jagged_kernels import reference
-from jagged_kernels.reference.serving.merge import State, empty_gradients, empty_state
+from jagged_kernels.common.serving import State, empty_gradients, empty_state
 
 Tensors = list[torch.Tensor]
 

@@ -7,7 +7,7 @@ from jagged._ops.backend import launchers_for
 from jagged._ops.library import registered
 from jagged._ops.serving.overlap import require_apart
 from jagged._ops.serving.segments import require_segments
-from jagged_kernels.reference.serving.paged import PageTable
+from jagged_kernels.common.serving import PageTable
 
 OP = "append_paged_kv_cache"
 

@@ -9,7 +9,7 @@ from jagged._ops.backend import launchers_for
 from jagged._ops.function import Function
 from jagged._ops.library import needs_history, on_saved_backend, registered, save
 from jagged._ops.serving.overlap import require_apart
-from jagged_kernels.reference.serving.rope import Spectrum
+from jagged_kernels.common.serving import Spectrum
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 

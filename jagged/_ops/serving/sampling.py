@@ -8,7 +8,7 @@ import torch
 from jagged._ops.backend import launchers_for
 from jagged._ops.library import ragged, registered
 from jagged_kernels.common.operands import LONGEST_DISTRIBUTION, Ragged, Settings
-from jagged_kernels.reference.serving.draw import empty_results
+from jagged_kernels.common.serving import empty_results
 
 _FLOAT32 = torch.finfo(torch.float32)
 

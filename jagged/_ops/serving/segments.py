@@ -7,7 +7,7 @@ from jagged._ops.backend import launchers_for
 from jagged._ops.library import needs_history, ragged, registered
 from jagged._ops.product import Matrix, multiply
 from jagged._structure import offsets_cache
-from jagged_kernels.reference.serving.segments import unclaimed
+from jagged_kernels.common.serving import unclaimed
 
 
 def require_segments(op: str, name: str, indptr: torch.Tensor, total: int) -> None:

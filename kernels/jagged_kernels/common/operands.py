@@ -109,3 +109,15 @@ MIX = (0x7FEB352D, 0x846CA68B)
 
 def dropout_threshold(dropout: float) -> int:
     return int(dropout * 2**32)
+
+
+def empty_result(a: torch.Tensor, b: torch.Tensor, product: Product) -> torch.Tensor:
+    m, k, n, groups = product.m, product.k, product.n, a.size(1)
+    if product.out_pairs:
+        return a.new_empty(groups, product.out_pairs.count).T
+    if m:
+        return a.new_empty(m.total, groups, b.size(-1))
+    if n:
+        return a.new_empty(n.total, groups, a.size(2))
+    assert k is not None
+    return a.new_empty(k.offsets.size(0) - 1, groups, a.size(2), b.size(2))

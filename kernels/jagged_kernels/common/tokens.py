@@ -1,13 +1,14 @@
 """What the twins share: where tokens stand in a dense tensor, and indexing that takes every dtype."""
 
+import contextlib
 import math
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from jagged_kernels.common.operands import inverse_key
 from jagged_kernels.common.precision import widest_float
-from jagged_kernels.reference.row_search import inverse_offsets_fwd
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Measured on one x86 core: where a shorter way begins to repay the calls that prepare it.
@@ -85,6 +86,13 @@ def run_tokens(
     return jumps.new_ones(total + 1).index_add_(0, offsets[:-1], jumps)[:total].cumsum_(0)
 
 
+def inverse_offsets_fwd(offsets: torch.Tensor, count: int, step: int = 1) -> torch.Tensor:
+    first_entries = ((offsets[1:].long() + (step - 1)) // step).clamp_(0, count)
+    row_starts = offsets.new_zeros(count + 1, dtype=torch.int32)
+    row_starts.index_add_(0, first_entries, row_starts.new_ones(1).expand_as(first_entries))
+    return row_starts[:count].cumsum(0, dtype=torch.int32)
+
+
 def locate_tokens(
     offsets: torch.Tensor, inverse: torch.Tensor | None, total: int, columns: int, placement: str
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -151,3 +159,8 @@ def sum_at(index: torch.Tensor, terms: torch.Tensor, entries: int) -> torch.Tens
     """The sums of `terms [T, *F]` by `index [T]`, as `[entries, *F]`. An index of `entries` drops its term."""
     wide = widest(terms)
     return add_at(wide.new_zeros(entries + 1, *terms.shape[1:]), index, wide)[:entries].to(terms.dtype, copy=True)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()

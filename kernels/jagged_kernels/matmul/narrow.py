@@ -6,10 +6,9 @@ import triton.language as tl
 
 from jagged_kernels.common import tuning
 from jagged_kernels.common.operands import Ragged, inverse_key
-from jagged_kernels.padding.to_dense import row_bounds
 from jagged_kernels.runtime.arithmetic import compute_type
 from jagged_kernels.runtime.launch import extent_of, kernel
-from jagged_kernels.runtime.row_search import inverse_offsets_fwd, token_rows
+from jagged_kernels.runtime.row_search import inverse_offsets_fwd, row_bounds, token_rows
 
 LARGEST_MATRIX = 32  # elements
 MOST_OUTER_FEATURES = 10  # of both operands together, in `narrow_outer`

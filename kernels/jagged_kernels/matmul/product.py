@@ -10,14 +10,13 @@ import triton
 import triton.language as tl
 
 from jagged_kernels.common import tuning
-from jagged_kernels.common.operands import Geometry, Product, Ragged
+from jagged_kernels.common.operands import Geometry, Product, Ragged, empty_result
 from jagged_kernels.common.tuning import Tile, ceil_div
 from jagged_kernels.matmul.dot import Arithmetic, alignment, arithmetic_for, dot, extent_of_geometry, multiple
 from jagged_kernels.matmul.large import large_product
 from jagged_kernels.matmul.narrow import LARGEST_MATRIX, MOST_OUTER_FEATURES, narrow_outer, narrow_product
 from jagged_kernels.matmul.schedule import first_slots, row_span, schedule, scheduled, slot_count
 from jagged_kernels.matmul.tiles import is_large, product_tile, typical_length
-from jagged_kernels.reference.matmul import empty_result
 from jagged_kernels.runtime.launch import kernel
 from jagged_kernels.segmented.reduce import reduce_fwd
 

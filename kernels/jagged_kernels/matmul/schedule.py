@@ -6,9 +6,8 @@ import triton.language as tl
 
 from jagged_kernels.common import tuning
 from jagged_kernels.common.operands import Ragged
-from jagged_kernels.padding.to_dense import row_bounds
 from jagged_kernels.runtime.launch import kernel
-from jagged_kernels.runtime.row_search import bracket_rows, find_rows
+from jagged_kernels.runtime.row_search import bracket_rows, find_rows, row_bounds
 
 
 @triton.jit

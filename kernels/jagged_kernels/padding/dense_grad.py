@@ -12,11 +12,12 @@ from jagged_kernels.common import tuning
 from jagged_kernels.common.operands import Memo
 from jagged_kernels.padding.column_sum import column_sum_bwd
 from jagged_kernels.padding.table_sum import table_sum_bwd
-from jagged_kernels.padding.to_dense import dense_tile, plan_dense_tiles, row_bounds
+from jagged_kernels.padding.to_dense import dense_tile, plan_dense_tiles
 from jagged_kernels.runtime.arithmetic import compute_type, differentiate
 from jagged_kernels.runtime.backward_step import Backward, backward_step
 from jagged_kernels.runtime.launch import extent_of, kernel
 from jagged_kernels.runtime.packets import as_matrix, load_packets, packet_vector, split_packets, store_packets
+from jagged_kernels.runtime.row_search import row_bounds
 from jagged_kernels.segmented.reduce import row_sum_bwd
 from jagged_kernels.segmented.segments import load_tile, longest, plan_packets, program_spans, store_tiles, tile_tokens
 

@@ -18,7 +18,6 @@ import triton
 import triton.language as tl
 
 from jagged_kernels.common import tuning
-from jagged_kernels.padding.to_dense import row_bounds
 from jagged_kernels.runtime.arithmetic import apply, promote
 from jagged_kernels.runtime.launch import Kernel
 from jagged_kernels.runtime.packets import (
@@ -33,7 +32,7 @@ from jagged_kernels.runtime.packets import (
     split_packets,
     store_span,
 )
-from jagged_kernels.runtime.row_search import token_rows
+from jagged_kernels.runtime.row_search import row_bounds, token_rows
 
 _TURN = tl.constexpr(16)  # programs in a row that take neighbouring blocks
 

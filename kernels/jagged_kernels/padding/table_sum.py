@@ -13,11 +13,11 @@ import triton.language as tl
 
 from jagged_kernels.common import tuning
 from jagged_kernels.common.tuning import ceil_div
-from jagged_kernels.padding.to_dense import row_bounds
 from jagged_kernels.runtime.backward_step import Backward, backward_step
 from jagged_kernels.runtime.devices import can_start_early
 from jagged_kernels.runtime.launch import kernel
 from jagged_kernels.runtime.packets import PACKET_BYTES, load_packets, split_packets, store_packets
+from jagged_kernels.runtime.row_search import row_bounds
 
 _SCAN = tl.constexpr(32)  # rows whose bounds a warp holds
 _BLOCK, _LONG_BLOCK, _WARPS = 64, 512, 2

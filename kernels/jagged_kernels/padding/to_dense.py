@@ -17,15 +17,7 @@ from jagged_kernels.runtime.packets import (
     plan_walk,
     split_packets,
 )
-
-
-@triton.jit
-def row_bounds(offsets_ptr: tl.tensor, row: tl.tensor, exists: tl.tensor, total: tl.tensor) -> tl.tuple:
-    """Where rows start and stop, forced into `[0, total]` so that bad offsets cannot reach outside."""
-    start = tl.load(offsets_ptr + row, mask=exists, other=0).to(total.dtype)
-    stop = tl.load(offsets_ptr + row + 1, mask=exists, other=0).to(total.dtype)
-    start = tl.minimum(tl.maximum(start, 0), total)
-    return start, tl.minimum(tl.maximum(stop, start), total)
+from jagged_kernels.runtime.row_search import row_bounds
 
 
 @triton.jit

@@ -5,6 +5,7 @@ offsets, and may give a large row a call of its own. No other twin reads from a 
 looking is free, they take shorter ways for valid offsets, and work in pieces that stay in the cache.
 """
 
+from jagged_kernels.common.tokens import inverse_offsets_fwd
 from jagged_kernels.reference.attention import attention_bwd, attention_fwd, attention_joined_bwd
 from jagged_kernels.reference.copy.cat import cat_fwd
 from jagged_kernels.reference.copy.cat_rows import cat_rows_bwd, cat_rows_fwd
@@ -14,7 +15,6 @@ from jagged_kernels.reference.padding.dense_grad import combine_bwd
 from jagged_kernels.reference.padding.from_dense import combine_fwd, from_dense_fwd
 from jagged_kernels.reference.padding.square import square_mul_bwd, square_mul_fwd
 from jagged_kernels.reference.padding.to_dense import to_dense_fwd
-from jagged_kernels.reference.row_search import inverse_offsets_fwd
 from jagged_kernels.reference.segmented.reduce import reduce_fwd
 from jagged_kernels.reference.segmented.reduce_grad import share_bwd
 from jagged_kernels.reference.segmented.row_map import spread_fwd

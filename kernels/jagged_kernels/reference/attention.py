@@ -4,16 +4,15 @@ A bucket goes to torch's CPU flash kernel where that applies, and otherwise to p
 mask or the weights exist for one block of queries at a time, so memory follows the number of tokens.
 """
 
-import contextlib
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from jagged_kernels.common.operands import DROPOUT_STEP, MIX, Attention, dropout_threshold
+from jagged_kernels.common.tokens import without_autocast
 from jagged_kernels.reference.buckets import Bucket, Plan, plan_buckets
 
 _flash_fwd = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -115,11 +114,6 @@ def _shared(grads: torch.Tensor, heads: int) -> torch.Tensor:
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def _with_spare(like: torch.Tensor, size: int, gets_written: bool) -> torch.Tensor:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from jagged_kernels.common.operands import Pairs, Product, Ragged
+from jagged_kernels.common.operands import Pairs, Product, Ragged, empty_result
 from jagged_kernels.common.tokens import token_rows
 
 # In elements of a row's three matrices; measured on one x86 core.
@@ -163,18 +163,6 @@ def _by_weight(a: torch.Tensor, b: torch.Tensor, product: Product, index: torch.
     else:
         out = product_fwd(weights, tokens, Product(None, None, merged))
     return torch.empty_like(out).index_copy_(0, order, out)
-
-
-def empty_result(a: torch.Tensor, b: torch.Tensor, product: Product) -> torch.Tensor:
-    m, k, n, groups = product.m, product.k, product.n, a.size(1)
-    if product.out_pairs:
-        return a.new_empty(groups, product.out_pairs.count).T
-    if m:
-        return a.new_empty(m.total, groups, b.size(-1))
-    if n:
-        return a.new_empty(n.total, groups, a.size(2))
-    assert k is not None
-    return a.new_empty(k.offsets.size(0) - 1, groups, a.size(2), b.size(2))
 
 
 def product_fwd(a: torch.Tensor, b: torch.Tensor, product: Product, index: torch.Tensor | None = None) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Inverse offsets: the row that owns each token."""
+"""Read offsets on the device: where a row starts and stops, and which row holds a token (the inverse offsets)."""
 
 import torch
 import triton
@@ -7,6 +7,15 @@ import triton.language as tl
 from jagged_kernels.common import tuning
 from jagged_kernels.runtime.launch import kernel
 from jagged_kernels.runtime.packets import store_span
+
+
+@triton.jit
+def row_bounds(offsets_ptr: tl.tensor, row: tl.tensor, exists: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """Where rows start and stop, forced into `[0, total]` so that bad offsets cannot reach outside."""
+    start = tl.load(offsets_ptr + row, mask=exists, other=0).to(total.dtype)
+    stop = tl.load(offsets_ptr + row + 1, mask=exists, other=0).to(total.dtype)
+    start = tl.minimum(tl.maximum(start, 0), total)
+    return start, tl.minimum(tl.maximum(stop, start), total)
 
 
 @triton.jit

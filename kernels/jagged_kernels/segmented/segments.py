@@ -22,9 +22,8 @@ import triton.language as tl
 from jagged_kernels.common import tuning
 from jagged_kernels.common.operands import Memo, inverse_key
 from jagged_kernels.common.tuning import ceil_div
-from jagged_kernels.padding.to_dense import row_bounds
 from jagged_kernels.runtime.packets import in_range, load_packets, packet_vector, store_packets
-from jagged_kernels.runtime.row_search import inverse_offsets_fwd
+from jagged_kernels.runtime.row_search import inverse_offsets_fwd, row_bounds
 from jagged_kernels.segmented.monoids import Fold
 from jagged_kernels.segmented.tiles import SpanTile, choose_spans
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from jagged_kernels.common.operands import Ragged, Settings
-from jagged_kernels.reference.serving.draw import LEAST_UNIFORM, empty_results
+from jagged_kernels.common.serving import LEAST_UNIFORM, empty_results
 from jagged_kernels.runtime.launch import kernel
 from jagged_kernels.serving.groups import (
     MAXIMA,

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from jagged_kernels.common import tuning
+from jagged_kernels.common.serving import GELU_CUBIC, GELU_LINEAR
 from jagged_kernels.matmul.dot import multiple
-from jagged_kernels.reference.serving.gated import GELU_CUBIC, GELU_LINEAR
 from jagged_kernels.runtime.arithmetic import compute_type, exp
 from jagged_kernels.runtime.launch import Kernel, extent_of, kernel
 from jagged_kernels.runtime.packets import divide_span

@@ -15,13 +15,13 @@ import triton.language as tl
 
 from jagged_kernels.common import tuning
 from jagged_kernels.common.operands import Geometry
+from jagged_kernels.common.serving import State, empty_gradients, empty_state
 from jagged_kernels.common.tuning import ceil_div, power_of_two
 from jagged_kernels.matmul.dot import extent_of_geometry, multiple
-from jagged_kernels.padding.to_dense import row_bounds
-from jagged_kernels.reference.serving.merge import State, empty_gradients, empty_state
 from jagged_kernels.runtime.devices import describe_device
 from jagged_kernels.runtime.launch import kernel
 from jagged_kernels.runtime.packets import common_vector, divide_span
+from jagged_kernels.runtime.row_search import row_bounds
 
 _EMPTY = tl.constexpr(-math.inf)
 _LN_2 = tl.constexpr(math.log(2))

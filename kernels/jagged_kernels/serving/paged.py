@@ -9,8 +9,8 @@ import triton.language as tl
 
 from jagged_kernels.common import tuning
 from jagged_kernels.common.operands import Geometry
+from jagged_kernels.common.serving import PageTable
 from jagged_kernels.matmul.dot import extent_of_geometry
-from jagged_kernels.reference.serving.paged import PageTable
 from jagged_kernels.runtime.launch import kernel
 from jagged_kernels.runtime.packets import divide_span, feature_offset, in_range, packet_lanes, plan_walk
 from jagged_kernels.runtime.row_search import bracket_rows, find_rows

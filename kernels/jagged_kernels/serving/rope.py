@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from jagged_kernels.common import tuning
+from jagged_kernels.common.serving import Spectrum
 from jagged_kernels.common.tuning import ceil_div, power_of_two
 from jagged_kernels.matmul.dot import multiple
-from jagged_kernels.reference.serving.rope import Spectrum
 from jagged_kernels.runtime.arithmetic import compute_type
 from jagged_kernels.runtime.launch import extent_of, kernel
 from jagged_kernels.runtime.row_search import bracket_rows, find_rows

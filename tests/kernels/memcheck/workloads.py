@@ -12,8 +12,7 @@ from jagged._ops.backend import launchers_for
 from jagged._ops.serving.rope import rope
 from jagged._ops.serving.segments import segment_product
 from jagged_kernels.common import tuning
-from jagged_kernels.reference.serving.paged import PageTable
-from jagged_kernels.reference.serving.rope import Spectrum
+from jagged_kernels.common.serving import PageTable, Spectrum
 from tests.oracle import DEVICE, TINY_TILES
 from tests.serving.sampling_oracle import TINY_GROUPS
 

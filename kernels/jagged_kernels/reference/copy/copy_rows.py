@@ -2,8 +2,16 @@
 
 import torch
 
-from jagged_kernels.common.tokens import as_bits, index_dtype, known_all, per_token, run_tokens, suit_runs, take
-from jagged_kernels.reference.row_search import inverse_offsets_fwd
+from jagged_kernels.common.tokens import (
+    as_bits,
+    index_dtype,
+    inverse_offsets_fwd,
+    known_all,
+    per_token,
+    run_tokens,
+    suit_runs,
+    take,
+)
 
 
 def copy_runs_fwd(

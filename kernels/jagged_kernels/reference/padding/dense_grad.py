@@ -5,22 +5,12 @@ from typing import Any
 
 import torch
 
+from jagged_kernels.common.formulas import differentiate
 from jagged_kernels.common.reduction_dtypes import HALVES
 from jagged_kernels.common.tokens import add_at, put, token_inverse, widest
 from jagged_kernels.reference.padding.from_dense import Entries
 from jagged_kernels.reference.padding.to_dense import blank
 from jagged_kernels.reference.row_groups import groups_of, pieces, span_for
-
-
-def differentiate(grad: torch.Tensor, x: Any, d: Any, op: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """The gradients of one fused operation for `x` and for `d`, token by token."""
-    if op in ("add", "sub", "rsub"):
-        return -grad if op == "rsub" else grad, -grad if op == "sub" else grad
-    if op == "mul":
-        return grad * d, grad * x
-    if op == "div":
-        return grad / d, -grad * (x / d / d)
-    return -grad * (d / x / x), grad / x
 
 
 def combine_bwd(

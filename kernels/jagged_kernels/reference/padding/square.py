@@ -2,8 +2,15 @@
 
 import torch
 
-from jagged_kernels.common.tokens import index_dtype, known_all, run_tokens, suit_runs, sum_at, take
-from jagged_kernels.reference.row_search import inverse_offsets_fwd
+from jagged_kernels.common.tokens import (
+    index_dtype,
+    inverse_offsets_fwd,
+    known_all,
+    run_tokens,
+    suit_runs,
+    sum_at,
+    take,
+)
 
 _LARGE_SQUARE = 2**12  # the elements that repay a call of their own
 

@@ -5,19 +5,9 @@ from typing import Any
 
 import torch
 
+from jagged_kernels.common.formulas import MAPS
 from jagged_kernels.common.reduction_dtypes import accumulator_for
 from jagged_kernels.reference.row_groups import Group, groups_of
-
-# Functions of a token's `x` and `y`, and of its row's statistics `a` and `b`. The first four find their own.
-MAPS: dict[str, Callable[..., torch.Tensor]] = {
-    "softmax": lambda x, y, a, b: (x - a).exp() * b,  # the maximum, and 1 / the sum of exponentials
-    "log_softmax": lambda x, y, a, b: x - a - b,  # the maximum, and the log of that sum
-    "softmax_bwd": lambda x, y, a, b: y * (x - a),  # x is the gradient and y the result; the sum of x * y
-    "log_softmax_bwd": lambda x, y, a, b: x - y.exp() * a,  # likewise; the sum of x
-    "logsumexp_bwd": lambda x, y, a, b: (x - a).exp().conj() * b,  # the result, and its gradient
-    "extreme_bwd": lambda x, y, a, b: (x == a) * b,  # the extreme, and each tie's share of its gradient
-    "deviation_bwd": lambda x, y, a, b: (x - a) * b,  # the center, and twice the gradient
-}
 
 _aten = torch.ops.aten
 # The first four, as torch's kernels for one dense row.

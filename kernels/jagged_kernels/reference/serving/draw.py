@@ -3,17 +3,9 @@ import math
 import torch
 
 from jagged_kernels.common.operands import Ragged, Settings
+from jagged_kernels.common.serving import LEAST_UNIFORM, empty_results
 from jagged_kernels.reference.serving.groups import Batch, at_least, batches, locate
 from jagged_kernels.reference.serving.truncate import top_k_divisor, top_of
-
-LEAST_UNIFORM = 2.0**-25  # half the step between two of torch's, for `sample` to use in the place of 0
-_RESULTS = {"plain": (torch.int32,), "sample": (torch.int64,)}
-
-
-def empty_results(uniforms: torch.Tensor, mode: str) -> list[torch.Tensor]:
-    return [
-        uniforms.new_empty(uniforms.shape[-1], dtype=dtype) for dtype in _RESULTS.get(mode, (torch.int32, torch.bool))
-    ]
 
 
 def _draw(

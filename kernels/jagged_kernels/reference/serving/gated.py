@@ -1,12 +1,8 @@
 """Gated activations, as `a * sigmoid(z) * b`, and their gradient."""
 
-import math
-
 import torch
 
-# For tanh-GELU, z = GELU_LINEAR * a + GELU_CUBIC * a^3. For SiLU, z = a.
-GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
-GELU_CUBIC = 0.044715 * GELU_LINEAR
+from jagged_kernels.common.serving import GELU_CUBIC, GELU_LINEAR
 
 
 def _halves_and_gate(x: torch.Tensor, activation: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -5,21 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from jagged_kernels.common.tokens import per_token, sum_at
-from jagged_kernels.reference.row_search import inverse_offsets_fwd
-
-State = tuple[torch.Tensor, torch.Tensor]  # v and s
-
-
-def empty_state(v: Sequence[torch.Tensor], s: Sequence[torch.Tensor], offsets: torch.Tensor | None) -> State:
-    shape = v[0].shape
-    tokens = shape[0] if offsets is None else offsets.shape[0] - 1
-    return v[0].new_empty(tokens, shape[-2], shape[-1]), s[0].new_empty(tokens, shape[-2])
-
-
-def empty_gradients(v: Sequence[torch.Tensor], s: Sequence[torch.Tensor]) -> State:
-    pair = (2,) if len(v) == 2 else ()
-    return v[0].new_empty(*pair, *v[0].shape), s[0].new_empty(*pair, *s[0].shape)
+from jagged_kernels.common.serving import State, empty_gradients, empty_state
+from jagged_kernels.common.tokens import inverse_offsets_fwd, per_token, sum_at
 
 
 class _States:

@@ -1,19 +1,9 @@
 """Twin of `jagged_kernels.serving.paged`."""
 
-from typing import NamedTuple
-
 import torch
 
+from jagged_kernels.common.serving import PageTable, find_segments
 from jagged_kernels.common.tokens import as_bits, known_all, per_token
-from jagged_kernels.reference.serving.segments import find_segments
-
-
-class PageTable(NamedTuple):
-    """Where B requests keep their tokens. Each tensor is contiguous, and int32 or int64."""
-
-    indices: torch.Tensor  # page numbers, request after request
-    indptr: torch.Tensor  # [B + 1], cuts them into requests
-    last_page_len: torch.Tensor  # [B], the filled slots of each request's last page
 
 
 def append_fwd(

@@ -1,26 +1,11 @@
 """Rotary position embedding of queries and keys."""
 
 import math
-from typing import NamedTuple
 
 import torch
 
 from jagged_kernels.common.precision import widest_float
-from jagged_kernels.reference.serving.segments import find_segments
-
-
-class Spectrum(NamedTuple):
-    """With `f = theta^(-2j / size)`, pair j turns by `f * lerp(slow, fast, clamp(f * slope - shift, 0, 1))` a token."""
-
-    theta: float
-    slope: float
-    shift: float
-    slow: float
-    fast: float
-
-    def reversed(self) -> "Spectrum":
-        """The rotation that undoes this one, and so carries its gradient back."""
-        return self._replace(slow=-self.slow, fast=-self.fast)
+from jagged_kernels.common.serving import Spectrum, find_segments
 
 
 def _positions(indptr: torch.Tensor, starts: torch.Tensor, total: int) -> torch.Tensor:
