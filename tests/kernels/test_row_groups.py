@@ -11,9 +11,7 @@ from hypothesis import strategies as st
 import jagged
 from jagged import JaggedTensor, functional
 from jagged_kernels.common import tokens
-from jagged_kernels.reference import attention, buckets, row_groups
-from jagged_kernels.reference.padding import square, to_dense
-from jagged_kernels.reference.segmented import row_map
+from jagged_kernels.reference import attention, buckets, padding, reduce, row_groups
 from tests.kernels.test_segmented import EVERY, assert_rows_match
 from tests.kernels.test_square import by_row
 from tests.kernels.test_unchecked import garbage_of
@@ -36,7 +34,7 @@ def _in_small_groups(monkeypatch):
     monkeypatch.setattr(row_groups, "_FEWEST_TOKENS", 1)
     monkeypatch.setattr(tokens, "_MANY_TOKENS", 1)
     monkeypatch.setattr(tokens, "_MANY_ELEMENTS", 1)
-    monkeypatch.setattr(to_dense, "_WIDE_TOKEN", 8)
+    monkeypatch.setattr(padding, "_WIDE_TOKEN", 8)
     with jagged.backend("torch"), kernels_under({}):
         yield
 
@@ -130,7 +128,7 @@ def test_the_gradient_of_a_table_for_many_rows_does_not_drift():
 def test_large_rows_take_the_dense_kernel(operator, dtype, monkeypatch):
     monkeypatch.setattr(row_groups, "_GROUP_ELEMENTS", 2**17)
     monkeypatch.setattr(row_groups, "width_of", tokens.width_of)
-    monkeypatch.setattr(row_map, "_spread", None)
+    monkeypatch.setattr(reduce, "_spread", None)
     lengths = [40, 0, 70, 1, 90]
     values, grad = (torch.randn(sum(lengths), 20, 5).to(dtype).mT for _ in range(2))
     values.requires_grad_()
@@ -154,7 +152,7 @@ def test_copies_take_words_of_any_alignment(side, dtype, width, skipped):
 
 @pytest.mark.parametrize("large", [1, 1000], ids=["by square", "by line"])
 def test_squares(large, monkeypatch):
-    monkeypatch.setattr(square, "_LARGE_SQUARE", large)
+    monkeypatch.setattr(padding, "_LARGE_SQUARE", large)
     lengths = [3, 0, 5, 1]
     x, y, sides = torch.randn(70).half()[::2], torch.randn(7, 6).T, torch.tensor(lengths)
     offsets = torch.tensor([0, *lengths]).square().cumsum(0)

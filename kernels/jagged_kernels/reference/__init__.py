@@ -7,19 +7,18 @@ looking is free, they take shorter ways for valid offsets, and work in pieces th
 
 from jagged_kernels.common.tokens import inverse_offsets_fwd
 from jagged_kernels.reference.attention import attention_bwd, attention_fwd, attention_joined_bwd
-from jagged_kernels.reference.copy.cat import cat_fwd
-from jagged_kernels.reference.copy.cat_rows import cat_rows_bwd, cat_rows_fwd
-from jagged_kernels.reference.copy.copy_rows import copy_runs_fwd, pick_rows_fwd
+from jagged_kernels.reference.copy import cat_fwd, cat_rows_bwd, cat_rows_fwd, copy_runs_fwd, pick_rows_fwd
 from jagged_kernels.reference.matmul import product_fwd
-from jagged_kernels.reference.padding.dense_grad import combine_bwd
-from jagged_kernels.reference.padding.from_dense import combine_fwd, from_dense_fwd
-from jagged_kernels.reference.padding.square import square_mul_bwd, square_mul_fwd
-from jagged_kernels.reference.padding.to_dense import to_dense_fwd
-from jagged_kernels.reference.segmented.reduce import reduce_fwd
-from jagged_kernels.reference.segmented.reduce_grad import share_bwd
-from jagged_kernels.reference.segmented.row_map import spread_fwd
-from jagged_kernels.reference.segmented.scan import scan_fwd
-from jagged_kernels.reference.segmented.select import select_fwd
+from jagged_kernels.reference.padding import (
+    combine_bwd,
+    combine_fwd,
+    from_dense_fwd,
+    square_mul_bwd,
+    square_mul_fwd,
+    to_dense_fwd,
+)
+from jagged_kernels.reference.reduce import reduce_fwd, select_fwd, share_bwd, spread_fwd
+from jagged_kernels.reference.scan import scan_fwd
 from jagged_kernels.reference.serving.draw import draw_fwd
 from jagged_kernels.reference.serving.gated import gated_bwd, gated_fwd
 from jagged_kernels.reference.serving.merge import merge_bwd, merge_fwd

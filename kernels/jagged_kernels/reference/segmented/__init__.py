@@ -1,1 +1,0 @@
-"""References for `jagged_kernels.segmented`."""
