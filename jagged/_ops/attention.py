@@ -13,7 +13,6 @@ from jagged._base import dynamo_private, torch_private
 from jagged._ops.backend import launchers_for
 from jagged._ops.function import Function
 from jagged._ops.library import needs_history, on_saved_backend, ragged, registered, save, wide_dtype
-from jagged_kernels import reference
 from jagged_kernels.common.operands import Attention, Weighting
 
 MAX_HEAD_SIZE = 256
@@ -62,7 +61,7 @@ def _describe(
     queries = keys = ragged(offsets, total, max_queries)
     if key_offsets is not offsets or key_total != total or max_keys != max_queries:
         keys = ragged(key_offsets, key_total, max_keys)
-    launchers = launchers_for(q) if takes_heads(size, value_size) else reference
+    launchers = launchers_for(q, takes_heads(size, value_size))
     return launchers, Attention(q, k, v, queries, keys, Weighting._make(setup[7:]), bias, noise, targets)
 
 

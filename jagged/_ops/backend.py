@@ -72,8 +72,14 @@ def _require_usable(index: int) -> None:
         raise RuntimeError(f"the 'triton' backend cannot run on cuda:{index}: {reason}. Choose the 'torch' backend")
 
 
-def launchers_for(tensor: torch.Tensor) -> ModuleType:
-    """The launchers that serve `tensor`: `launchers`, `fallback` or `twins` of `jagged_kernels`."""
+def launchers_for(tensor: torch.Tensor, has_kernel: bool = True) -> ModuleType:
+    """The launchers that serve `tensor`: `launchers`, `fallback` or `reference` of `jagged_kernels`.
+
+    A call that no kernel covers, such as a complex product or a gradient that autograd must record, gets the
+    references on every backend.
+    """
+    if not has_kernel:
+        return reference
     name = requested.get()
     if name is None:
         return _automatic(tensor.get_device()) if tensor.is_cuda else reference

@@ -11,7 +11,6 @@ from jagged._ops.backend import launchers_for
 from jagged._ops.function import Function
 from jagged._ops.indices import inverse_offsets
 from jagged._ops.library import ARITHMETIC_DTYPES, memo_of, needs_history, on_saved_backend, registered, save
-from jagged_kernels import reference
 
 PADDED = ("right", "left")
 
@@ -70,7 +69,7 @@ def combine_bwd(
     values_need_grad: bool,
 ) -> list[torch.Tensor]:
     """The dense operand's gradient, then the values' if asked. Not differentiable."""
-    launchers = launchers_for(grad) if grad.dtype in ARITHMETIC_DTYPES else reference
+    launchers = launchers_for(grad, grad.dtype in ARITHMETIC_DTYPES)
     values_grad, dense_grad = launchers.combine_bwd(
         grad, values, dense, offsets, op, placement, max_len, columns, values_need_grad, memo_of(offsets)
     )

@@ -14,7 +14,6 @@ from jagged._ops.copy_rows import Runs, copy_runs
 from jagged._ops.function import Function
 from jagged._ops.library import FLOAT_DTYPES, needs_history, on_saved_backend, ragged, registered, save
 from jagged._structure import offsets_cache
-from jagged_kernels import reference
 from jagged_kernels.common.operands import Pairs, Product, Ragged, empty_result
 
 
@@ -59,7 +58,7 @@ def _product(
     sizes: list[int],
     form: str,
 ) -> torch.Tensor:
-    launchers = launchers_for(a) if a.dtype in FLOAT_DTYPES else reference
+    launchers = launchers_for(a, a.dtype in FLOAT_DTYPES)
     return launchers.product_fwd(a, b, _restored(offsets, sizes, form), index)
 
 

@@ -9,7 +9,6 @@ from jagged._ops import padding
 from jagged._ops.backend import launchers_for
 from jagged._ops.library import ARITHMETIC_DTYPES, memo_of, registered
 from jagged._structure import offsets_cache
-from jagged_kernels import reference
 from jagged_kernels.common.reduction_dtypes import result_dtypes
 from jagged_kernels.common.tokens import per_token
 
@@ -33,7 +32,7 @@ class Rows(NamedTuple):
 
 def _launchers(values: torch.Tensor, dtype: torch.dtype) -> ModuleType:
     computable = (values.dtype in ARITHMETIC_DTYPES or values.dtype is torch.bool) and not dtype.is_complex
-    return launchers_for(values) if computable else reference
+    return launchers_for(values, computable)
 
 
 def _empty_results(values: torch.Tensor, length: int, op: str, dtype: torch.dtype) -> list[torch.Tensor]:

@@ -8,13 +8,12 @@ from jagged._ops.backend import launchers_for
 from jagged._ops.function import Function
 from jagged._ops.indices import inverse_offsets, longest_first
 from jagged._ops.library import ARITHMETIC_DTYPES, needs_history, on_saved_backend, registered, save, wide_dtype
-from jagged_kernels import reference
 from jagged_kernels.common import tuning
 
 
 def _launchers(x: torch.Tensor, y: torch.Tensor) -> Any:
     computable = x.dtype in ARITHMETIC_DTYPES and (y.dtype in ARITHMETIC_DTYPES or y.dtype is torch.bool)
-    return launchers_for(x) if computable else reference
+    return launchers_for(x, computable)
 
 
 @registered(

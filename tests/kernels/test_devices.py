@@ -179,7 +179,7 @@ def test_attention_is_right_whichever_kernel_cannot_run(backend, monkeypatch, at
     refuse(monkeypatch, lambda name, tile: name.startswith(kernel))
     with pytest.raises(launch.TooLarge):
         attend()
-    monkeypatch.setattr(attention_op, "launchers_for", lambda tensor: fallback)
+    monkeypatch.setattr(attention_op, "launchers_for", lambda tensor, has_kernel: fallback)
     with pytest.warns(RuntimeWarning, match=f"PyTorch path: {kernel}"):
         attend()
     with warnings.catch_warnings():

@@ -8,7 +8,6 @@ from jagged._ops.backend import launchers_for
 from jagged._ops.function import Function
 from jagged._ops.library import needs_history, on_saved_backend, registered, save
 from jagged._ops.serving.overlap import require_apart
-from jagged_kernels import reference
 
 
 def _new_half(x: torch.Tensor, activation: str) -> torch.Tensor:
@@ -47,7 +46,7 @@ class _Gated(Function):
     @on_saved_backend
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         (x,) = ctx.saved_tensors
-        gradient = reference.gated_bwd if needs_history(grad, x) else _gated_backward
+        gradient = launchers_for(x, has_kernel=False).gated_bwd if needs_history(grad, x) else _gated_backward
         return gradient(grad, x, ctx.activation), None
 
 

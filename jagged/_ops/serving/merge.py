@@ -8,7 +8,6 @@ from jagged._ops.backend import launchers_for
 from jagged._ops.function import Function
 from jagged._ops.library import needs_history, on_saved_backend, registered, save
 from jagged._ops.serving.overlap import require_apart
-from jagged_kernels import reference
 from jagged_kernels.common.serving import State, empty_gradients, empty_state
 
 Tensors = list[torch.Tensor]
@@ -55,7 +54,7 @@ class _Merge(Function):
         half = len(states) // 2
         v, s = states[:half], states[half:]
         if needs_history(*grads, *states):
-            v_grad, s_grad = reference.merge_bwd(v, s, offsets, grads)
+            v_grad, s_grad = launchers_for(v[0], has_kernel=False).merge_bwd(v, s, offsets, grads)
         else:
             v_grad, s_grad = _merge_backward(v, s, offsets, *grads)
         return (None, v_grad, s_grad) if half == 1 else (None, *v_grad.unbind(), *s_grad.unbind())

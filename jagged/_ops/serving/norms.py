@@ -8,7 +8,6 @@ from jagged._ops.backend import launchers_for
 from jagged._ops.function import Function
 from jagged._ops.library import needs_history, on_saved_backend, registered, save
 from jagged._ops.serving.overlap import require_apart
-from jagged_kernels import reference
 
 
 @registered("rmsnorm(Tensor x, Tensor weight, float eps) -> Tensor", lambda x, weight, eps: x.new_empty(x.shape))
@@ -57,7 +56,9 @@ class _RmsNorm(Function):
     @on_saved_backend
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         x, weight = ctx.saved_tensors
-        gradients = reference.rmsnorm_bwd if needs_history(grad, x, weight) else _rmsnorm_backward
+        gradients = (
+            launchers_for(x, has_kernel=False).rmsnorm_bwd if needs_history(grad, x, weight) else _rmsnorm_backward
+        )
         return *gradients(grad, x, weight, ctx.eps), None
 
 
