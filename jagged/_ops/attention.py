@@ -18,7 +18,7 @@ from jagged_kernels.common.operands import Attention, Weighting
 MAX_HEAD_SIZE = 256
 
 _SETUP = (
-    "Tensor offsets, Tensor key_offsets, Tensor? bias, Tensor? noise, Tensor? targets, SymInt max_queries, "
+    "Tensor offsets, Tensor key_offsets, Tensor? bias, Tensor? seeds, Tensor? targets, SymInt max_queries, "
     "SymInt max_keys, float scale, str? causal, float dropout, str? bias_tokens, float? silu_scale, int window, "
     "int context, int full"
 )
@@ -47,22 +47,22 @@ def set_up(
     targets: torch.Tensor | None = None,
 ) -> Setup:
     """Dropout draws from torch's generator here, so seeds, checkpoints and CUDA graphs treat it as torch's own."""
-    noise = None
+    seeds = None
     if weighting.dropout:
-        noise = torch.randint(-(2**31), 2**31, (q.size(1), q.size(0)), dtype=torch.int32, device=q.device)
-    return Setup((offsets, key_offsets, bias, noise, targets), (max_queries, max_keys, *weighting))
+        seeds = torch.randint(-(2**31), 2**31, (q.size(1), q.size(0)), dtype=torch.int32, device=q.device)
+    return Setup((offsets, key_offsets, bias, seeds, targets), (max_queries, max_keys, *weighting))
 
 
 def _describe(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, setup: tuple[Any, ...]
 ) -> tuple[ModuleType, Attention]:
-    offsets, key_offsets, bias, noise, targets, max_queries, max_keys = setup[:7]
+    offsets, key_offsets, bias, seeds, targets, max_queries, max_keys = setup[:7]
     (total, _, size), (key_total, _, value_size) = q.shape, v.shape
     queries = keys = ragged(offsets, total, max_queries)
     if key_offsets is not offsets or key_total != total or max_keys != max_queries:
         keys = ragged(key_offsets, key_total, max_keys)
     launchers = launchers_for(q, takes_heads(size, value_size))
-    return launchers, Attention(q, k, v, queries, keys, Weighting._make(setup[7:]), bias, noise, targets)
+    return launchers, Attention(q, k, v, queries, keys, Weighting._make(setup[7:]), bias, seeds, targets)
 
 
 def _fake_forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *setup: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -101,14 +101,14 @@ _run_joined_backward = _backward_op(
 
 
 def _traced_backward(grad: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> Any:
-    """If q, k and v are pieces of one projection, so are their gradients, and the compiler drops their `cat`."""
+    """If q, k and v are slices of one projection, so are their gradients, and the compiler drops their `cat`."""
     operands = q, k, v
     widths = [x.size(1) * x.size(2) for x in operands]
     forms = [(x.size(0), x.size(2), x.stride(0)) for x in operands]
     if not all(dynamo_private.known_equal(form, (q.size(0), q.size(2), sum(widths))) for form in forms):
         return _run_backward(grad, *operands, *rest)
-    pieces = _run_joined_backward(grad, *operands, *rest).flatten(1).split_with_sizes(widths, 1)
-    return [piece.view(x.shape) for piece, x in zip(pieces, operands, strict=True)]
+    parts = _run_joined_backward(grad, *operands, *rest).flatten(1).split_with_sizes(widths, 1)
+    return [part.view(x.shape) for part, x in zip(parts, operands, strict=True)]
 
 
 class _Attention(Function):

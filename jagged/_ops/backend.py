@@ -1,4 +1,4 @@
-"""Choose between the Triton kernels and their PyTorch twins."""
+"""Choose between the Triton kernels and their PyTorch references."""
 
 import contextlib
 import contextvars

@@ -74,12 +74,12 @@ class _Combine(Function):
             return grads[1] if computed else grad, grads[0], *[None] * 5
 
         # Differentiable steps serve a second derivative, and an operand that broadcasts over features.
-        met = None if dense is None else from_dense(dense, offsets, total, placement, max_len)
-        values_grad, met_grad = differentiate(grad, values, met, op)
+        gathered = None if dense is None else from_dense(dense, offsets, total, placement, max_len)
+        values_grad, gathered_grad = differentiate(grad, values, gathered, op)
         if not dense_needs_grad:
             return values_grad, *[None] * 6
-        met_grad = met_grad.sum_to_size(total, *features)
-        return values_grad, to_dense(met_grad, offsets, columns, placement, max_len), *[None] * 5
+        gathered_grad = gathered_grad.sum_to_size(total, *features)
+        return values_grad, to_dense(gathered_grad, offsets, columns, placement, max_len), *[None] * 5
 
 
 def combine(

@@ -1,4 +1,4 @@
-"""Convolve one long line `[N, C]` with torch's kernels, out of the compiler's sight if `N` is dynamic.
+"""Convolve one long sequence `[N, C]` with torch's kernels, as an op opaque to the compiler if `N` is dynamic.
 
 From torch 2.13 on, Inductor makes a convolution's backward pass specific to `N`, so every batch would compile.
 """
@@ -24,53 +24,61 @@ class Options(NamedTuple):
         return (1, self.stride), (0, 0), (1, self.dilation), self.transposed, (0, self.output_padding), self.groups
 
 
-def as_image(line: torch.Tensor) -> torch.Tensor:
+def as_image(sequence: torch.Tensor) -> torch.Tensor:
     """`[N, C]` as `[1, C, 1, N]`. The 2-D operators take that channels-last, where the 1-D ones would copy it."""
-    return line[None, None].permute(0, 3, 1, 2)
+    return sequence[None, None].permute(0, 3, 1, 2)
 
 
 def from_image(image: torch.Tensor) -> torch.Tensor:
     return image.squeeze((0, 2)).t()
 
 
-def _in_sight(line: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, options: Options) -> torch.Tensor:
+def _traceable(
+    sequence: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, options: Options
+) -> torch.Tensor:
     stride, padding, dilation, transposed, output_padding, groups = options.for_images()
-    operands = as_image(line), weight.unsqueeze(2), bias
+    operands = as_image(sequence), weight.unsqueeze(2), bias
     if transposed:
         return from_image(torch.conv_transpose2d(*operands, stride, padding, output_padding, groups, dilation))
     return from_image(torch.conv2d(*operands, stride, padding, dilation, groups))
 
 
 @registered(
-    f"convolve(Tensor line, Tensor weight, Tensor? bias, {_OPTIONS}) -> Tensor",
-    lambda line, weight, bias, *options: line.new_empty(_in_sight(line, weight, bias, Options(*options)).shape),
+    f"convolve(Tensor sequence, Tensor weight, Tensor? bias, {_OPTIONS}) -> Tensor",
+    lambda sequence, weight, bias, *options: sequence.new_empty(
+        _traceable(sequence, weight, bias, Options(*options)).shape
+    ),
 )
-def _convolve(line: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> torch.Tensor:
-    return _in_sight(line, weight, bias, Options(*options)).contiguous()
+def _convolve(sequence: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *options: Any) -> torch.Tensor:
+    return _traceable(sequence, weight, bias, Options(*options)).contiguous()
 
 
 @registered(
-    f"convolve_bwd(Tensor grad, Tensor line, Tensor weight, bool[2] wanted, {_OPTIONS}) -> Tensor[]",
-    lambda grad, line, weight, wanted, *options: [
-        operand.new_empty(operand.shape) for operand, is_wanted in zip((line, weight), wanted, strict=True) if is_wanted
+    f"convolve_bwd(Tensor grad, Tensor sequence, Tensor weight, bool[2] wanted, {_OPTIONS}) -> Tensor[]",
+    lambda grad, sequence, weight, wanted, *options: [
+        operand.new_empty(operand.shape)
+        for operand, is_wanted in zip((sequence, weight), wanted, strict=True)
+        if is_wanted
     ],
 )
 def _convolve_bwd(
-    grad: torch.Tensor, line: torch.Tensor, weight: torch.Tensor, wanted: list[bool], *options: Any
+    grad: torch.Tensor, sequence: torch.Tensor, weight: torch.Tensor, wanted: list[bool], *options: Any
 ) -> list[torch.Tensor]:
-    of_line, of_weight, _ = torch.ops.aten.convolution_backward(
-        as_image(grad), as_image(line), weight.unsqueeze(2), None, *Options(*options).for_images(), [*wanted, False]
+    of_sequence, of_weight, _ = torch.ops.aten.convolution_backward(
+        as_image(grad), as_image(sequence), weight.unsqueeze(2), None, *Options(*options).for_images(), [*wanted, False]
     )
-    grads = [from_image(of_line).contiguous()] if wanted[0] else []
+    grads = [from_image(of_sequence).contiguous()] if wanted[0] else []
     return [*grads, of_weight.squeeze(2).contiguous()] if wanted[1] else grads
 
 
 class _Convolve(Function):
     @staticmethod
-    def forward(ctx: Any, line: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, options: Options) -> Any:
-        ctx.save_for_backward(line, weight)
+    def forward(
+        ctx: Any, sequence: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, options: Options
+    ) -> Any:
+        ctx.save_for_backward(sequence, weight)
         ctx.options = options
-        return _convolve(line, weight, bias, *options)
+        return _convolve(sequence, weight, bias, *options)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -80,8 +88,8 @@ class _Convolve(Function):
         return *(grads.pop(0) if is_wanted else None for is_wanted in wanted), grad.sum(0) if wants_bias else None, None
 
 
-def convolve(line: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, options: Options) -> torch.Tensor:
+def convolve(sequence: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, options: Options) -> torch.Tensor:
     """Without padding, on operands that autocast has already cast."""
-    if type(line.size(0)) is int or not line.is_floating_point():
-        return _in_sight(line, weight, bias, options)
-    return _Convolve.apply(line, weight, bias, options)
+    if type(sequence.size(0)) is int or not sequence.is_floating_point():
+        return _traceable(sequence, weight, bias, options)
+    return _Convolve.apply(sequence, weight, bias, options)

@@ -1,4 +1,4 @@
-"""Fill each row with a run of consecutive tokens: what picking rows, slicing them and padding them share."""
+"""Fill each row with a run of consecutive tokens: the copy behind picking, slicing and padding rows."""
 
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ class Runs(NamedTuple):
 def _copy_runs(
     source: torch.Tensor, total: int, offsets: torch.Tensor, starts: torch.Tensor, limits: torch.Tensor | None
 ) -> torch.Tensor:
-    return launchers_for(source).copy_runs_fwd(source, starts, limits, offsets, total, inverse_if_built(offsets, total))
+    return launchers_for(source).copy_rows_fwd(source, starts, limits, offsets, total, inverse_if_built(offsets, total))
 
 
 class _CopyRuns(Function):

@@ -7,17 +7,17 @@ import torch
 from jagged._ops.function import Function
 from jagged._ops.library import needs_history, on_saved_backend, save, wide_dtype
 from jagged._ops.scan import previous, scan
-from jagged._ops.segmented import Rows, run_reduce, run_select, run_share, run_spread
-from jagged_kernels.common.formulas import MAPS
+from jagged._ops.segmented import Rows, run_reduce, run_reduce_bwd, run_row_map, run_select
+from jagged_kernels.common.formulas import ROW_MAPS
 from jagged_kernels.common.reduction_dtypes import extreme_value
 from jagged_kernels.common.tokens import as_bits, per_token
 
 
-def _spread(values: torch.Tensor, statistics: list[torch.Tensor], rows: Rows, op: str) -> torch.Tensor:
+def _row_map(values: torch.Tensor, statistics: list[torch.Tensor], rows: Rows, op: str) -> torch.Tensor:
     """A gradient from one kernel; or in steps, if it is to have a gradient of its own."""
     if not needs_history(values, *statistics):
-        return run_spread(values, None, statistics, *rows, op, values.dtype)
-    return MAPS[op](values, None, *[rows.repeat(part, values.size(0)) for part in statistics]).to(values.dtype)
+        return run_row_map(values, None, statistics, *rows, op, values.dtype)
+    return ROW_MAPS[op](values, None, *[rows.repeat(part, values.size(0)) for part in statistics]).to(values.dtype)
 
 
 class _Sum(Function):
@@ -36,7 +36,7 @@ class _Sum(Function):
         rows = Rows(ctx.saved_tensors[0], max_len)
         if op == "mean":
             if not needs_history(grad):
-                return run_share(grad, [], *rows, total, dtype), *[None] * 4
+                return run_reduce_bwd(grad, [], *rows, total, dtype), *[None] * 4
             grad = grad / rows.lengths(grad, wide_dtype(dtype)).clamp(min=1)  # half precision cannot count
         return rows.repeat(grad.to(dtype), total), *[None] * 4
 
@@ -63,13 +63,13 @@ class _Reduce(Function):
             before, after = (previous(scan(values, rows, op, wide, way)[0], rows, way, 1) for way in (False, True))
             found = (rows.repeat(grad, values.size(0)) * (before * after).conj()).to(values.dtype)
         elif op == "logsumexp":
-            found = _spread(values, [results[0], grad], rows, "logsumexp_bwd")
+            found = _row_map(values, [results[0], grad], rows, "logsumexp_bwd")
         elif not needs_history(values, grad):
-            found = run_share(grad, [values, *results], *rows, values.size(0), values.dtype)
+            found = run_reduce_bwd(grad, [values, *results], *rows, values.size(0), values.dtype)
         else:
             extreme, ties = results
             ties = ties.masked_fill(rows.lengths(ties) == 0, 1)  # an empty row must not pass 0 / 0 back
-            found = _spread(values, [extreme.detach(), grad / ties], rows, "extreme_bwd")
+            found = _row_map(values, [extreme.detach(), grad / ties], rows, "extreme_bwd")
         return found, *[None] * 4
 
 
@@ -100,7 +100,7 @@ class _SumOfSquares(Function):
         values, center, offsets = ctx.saved_tensors
         statistics = [torch.zeros_like(grad) if center is None else center, 2 * grad]
         # Deviations from the mean add up to 0, so it gets no gradient here; a second derivative reaches it.
-        return _spread(values, statistics, Rows(offsets, ctx.max_len), "deviation_bwd"), None, None, None
+        return _row_map(values, statistics, Rows(offsets, ctx.max_len), "deviation_bwd"), None, None, None
 
 
 def sum_of_squares(values: torch.Tensor, rows: Rows, mean: torch.Tensor | None = None) -> torch.Tensor:

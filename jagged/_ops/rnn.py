@@ -15,7 +15,7 @@ import torch
 
 from jagged._ops.function import Function
 
-# Autograd keeps about 10 kB of nodes for each step. A longer stretch is cut up, and each piece is computed again
+# Autograd keeps about 10 kB of nodes for each step. A longer stretch is cut up, and each chunk is computed again
 # in the backward pass.
 _MOST_RECORDED_STEPS = 4096
 
@@ -118,8 +118,8 @@ def _advance(network: Network, weights: Tensors, stretch: torch.Tensor, states: 
     if stretch.size(0) <= _MOST_RECORDED_STEPS:
         return run(stretch, *states, *weights)
     outputs = []
-    for piece in stretch.split(_MOST_RECORDED_STEPS):
-        output, *states = _Recomputed.apply(run, piece, *states, *weights)
+    for chunk in stretch.split(_MOST_RECORDED_STEPS):
+        output, *states = _Recomputed.apply(run, chunk, *states, *weights)
         outputs.append(output)
     return torch.cat(outputs), *states
 
@@ -139,7 +139,7 @@ class _Recomputed(Function):
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
         again, needed = torch.is_grad_enabled(), ctx.needs_input_grad[1:]
         with torch.enable_grad(), ctx.autocast:
-            # New nodes, or the weights would also collect what reaches them through the earlier pieces.
+            # New nodes, or the weights would also collect what reaches them through the earlier chunks.
             tensors = [
                 tensor.view_as(tensor) if again else tensor.detach().requires_grad_(need)
                 for tensor, need in zip(ctx.saved_tensors, needed, strict=True)

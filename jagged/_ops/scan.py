@@ -72,15 +72,15 @@ class _Scan(Function):
             found = _carry_back(grad, values, rows, reverse) * previous(result, rows, reverse, 1).conj()
         elif op == "logsumexp":
             values, result = (part.to(wide) for part in saved)
-            kept = _share(previous(result, rows, reverse, -torch.inf), result)
-            found = _carry_back(grad, kept, rows, reverse) * _share(values, result).conj()
+            kept = _fraction(previous(result, rows, reverse, -torch.inf), result)
+            found = _carry_back(grad, kept, rows, reverse) * _fraction(values, result).conj()
         else:
             is_new = saved[0] != previous(saved[0], rows, reverse, -1)
             found = _carry_back(grad, (~is_new).to(wide), rows, reverse).masked_fill(~is_new, 0)
         return found.to(dtype), *[None] * 5
 
 
-def _share(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+def _fraction(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
     """`exp(part - whole)`, and 0 while the running sum is still empty, as under a mask of -inf."""
     return (part - whole).masked_fill(whole == -torch.inf, -torch.inf).exp()
 

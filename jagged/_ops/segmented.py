@@ -1,4 +1,4 @@
-"""The kernels that work along rows, as registered ops. `reduce.py` and `scan.py` give them derivatives."""
+"""The kernels that work along rows, as registered ops. `reduce.py`, `softmax.py` and `scan.py` add derivatives."""
 
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -59,11 +59,11 @@ def run_reduce(
 
 
 @registered(
-    "spread(Tensor x, Tensor? y, Tensor[] statistics, Tensor offsets, SymInt max_len, str op, ScalarType dtype) "
+    "row_map(Tensor x, Tensor? y, Tensor[] statistics, Tensor offsets, SymInt max_len, str op, ScalarType dtype) "
     "-> Tensor",
     lambda x, y, statistics, offsets, max_len, op, dtype: x.new_empty(x.shape, dtype=dtype),
 )
-def run_spread(
+def run_row_map(
     x: torch.Tensor,
     y: torch.Tensor | None,
     statistics: list[torch.Tensor],
@@ -72,14 +72,15 @@ def run_spread(
     op: str,
     dtype: torch.dtype,
 ) -> Any:
-    return _launchers(x, dtype).spread_fwd(x, y, statistics, offsets, op, dtype, max_len, memo_of(offsets))
+    return _launchers(x, dtype).row_map_fwd(x, y, statistics, offsets, op, dtype, max_len, memo_of(offsets))
 
 
 @registered(
-    "share(Tensor grad, Tensor[] extremes, Tensor offsets, SymInt max_len, SymInt total, ScalarType dtype) -> Tensor",
+    "reduce_bwd(Tensor grad, Tensor[] extremes, Tensor offsets, SymInt max_len, SymInt total, ScalarType dtype) "
+    "-> Tensor",
     lambda grad, extremes, offsets, max_len, total, dtype: grad.new_empty((total, *grad.shape[1:]), dtype=dtype),
 )
-def run_share(
+def run_reduce_bwd(
     grad: torch.Tensor,
     extremes: list[torch.Tensor],
     offsets: torch.Tensor,
@@ -87,7 +88,7 @@ def run_share(
     total: int,
     dtype: torch.dtype,
 ) -> Any:
-    return _launchers(grad, dtype).share_bwd(grad, extremes, offsets, total, dtype, max_len, memo_of(offsets))
+    return _launchers(grad, dtype).reduce_bwd(grad, extremes, offsets, total, dtype, max_len, memo_of(offsets))
 
 
 @registered(

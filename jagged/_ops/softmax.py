@@ -7,8 +7,8 @@ import torch
 from jagged._ops.function import Function
 from jagged._ops.library import needs_history, on_saved_backend, save, wide_dtype
 from jagged._ops.reduce import reduce
-from jagged._ops.segmented import Rows, run_spread
-from jagged_kernels.common.formulas import MAPS
+from jagged._ops.segmented import Rows, run_row_map
+from jagged_kernels.common.formulas import ROW_MAPS
 
 
 class _Softmax(Function):
@@ -16,7 +16,7 @@ class _Softmax(Function):
     def forward(
         ctx: Any, values: torch.Tensor, offsets: torch.Tensor, max_len: int, op: str, dtype: torch.dtype
     ) -> torch.Tensor:
-        result = run_spread(values, None, [], offsets, max_len, op, dtype)
+        result = run_row_map(values, None, [], offsets, max_len, op, dtype)
         save(ctx, result, offsets)
         ctx.arguments = max_len, op, values.dtype
         return result
@@ -32,12 +32,12 @@ def softmax(values: torch.Tensor, rows: Rows, op: str, dtype: torch.dtype) -> to
     """`op` is "softmax" or "log_softmax"."""
     if needs_history(values):
         return _Softmax.apply(values, *rows, op, dtype)
-    return run_spread(values, None, [], *rows, op, dtype)
+    return run_row_map(values, None, [], *rows, op, dtype)
 
 
 def softmax_gradient(grad: torch.Tensor, result: torch.Tensor, rows: Rows, op: str, dtype: torch.dtype) -> torch.Tensor:
     if not needs_history(grad, result):
-        return run_spread(grad, result, [], *rows, f"{op}_bwd", dtype)
+        return run_row_map(grad, result, [], *rows, f"{op}_bwd", dtype)
     grad, result = (part.to(wide_dtype(result.dtype)) for part in (grad, result))
     sums = reduce(grad * result if op == "softmax" else grad, rows, "sum", grad.dtype)
-    return MAPS[f"{op}_bwd"](grad, result, rows.repeat(sums, grad.size(0)), None).to(dtype)
+    return ROW_MAPS[f"{op}_bwd"](grad, result, rows.repeat(sums, grad.size(0)), None).to(dtype)

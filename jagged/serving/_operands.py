@@ -87,7 +87,7 @@ def values_of(x: torch.Tensor, op: str, name: str, dtypes: Collection[torch.dtyp
 
 
 def dense(x: torch.Tensor, op: str, name: str, dtypes: Collection[torch.dtype] | None = None) -> torch.Tensor:
-    """`x`, if it is a plain tensor of one of these dtypes. Flattened values count, and fold their own results."""
+    """`x`, if it is a plain tensor of one of these dtypes. Flattened values count, and wrap their own results."""
     if not isinstance(x, torch.Tensor) or isinstance(x, JaggedTensor):
         raise TypeError(f"{op}: {name} must be a plain tensor, not {type(x).__name__}")
     if dtypes is not None and x.dtype not in dtypes:

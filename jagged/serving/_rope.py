@@ -11,7 +11,7 @@ from jagged._ops.serving.segments import require_segments
 from jagged._structure import offsets_cache
 from jagged.serving._checks import require_real
 from jagged.serving._operands import dense, edit_in_place, entry, like, require_same_rows, values_of
-from jagged_kernels.common.serving import Spectrum
+from jagged_kernels.common.serving import Frequencies
 
 
 @entry(q="indptr")
@@ -88,8 +88,8 @@ def apply_llama31_rope(
     tensor([[[ 0.8623, -0.5064,  0.9986,  0.0525]]])
     """
     op = "apply_llama31_rope"
-    spectrum = _llama31_spectrum(op, rope_scale, rope_theta, low_freq_factor, high_freq_factor, old_context_len)
-    return _rotated(op, q, k, indptr, offsets, interleave, spectrum)
+    frequencies = _llama31_spectrum(op, rope_scale, rope_theta, low_freq_factor, high_freq_factor, old_context_len)
+    return _rotated(op, q, k, indptr, offsets, interleave, frequencies)
 
 
 @entry(q="indptr")
@@ -114,23 +114,23 @@ def apply_llama31_rope_inplace(
     tensor([[[ 0.8623, -0.5064,  0.9986,  0.0525]]])
     """
     op = "apply_llama31_rope_inplace"
-    spectrum = _llama31_spectrum(op, rope_scale, rope_theta, low_freq_factor, high_freq_factor, old_context_len)
-    _rotate(op, q, k, indptr, offsets, interleave, spectrum)
+    frequencies = _llama31_spectrum(op, rope_scale, rope_theta, low_freq_factor, high_freq_factor, old_context_len)
+    _rotate(op, q, k, indptr, offsets, interleave, frequencies)
 
 
-def _plain_spectrum(op: str, scale: float, theta: float) -> Spectrum:
+def _plain_spectrum(op: str, scale: float, theta: float) -> Frequencies:
     slow = 1 / require_real(op, "rope_scale", scale, positive=True)
-    return Spectrum(require_real(op, "rope_theta", theta, positive=True), 0.0, 0.0, slow, slow)
+    return Frequencies(require_real(op, "rope_theta", theta, positive=True), 0.0, 0.0, slow, slow)
 
 
-def _llama31_spectrum(op: str, scale: float, theta: float, low: float, high: float, context: float) -> Spectrum:
+def _llama31_spectrum(op: str, scale: float, theta: float, low: float, high: float, context: float) -> Frequencies:
     low = require_real(op, "low_freq_factor", low, positive=False)
     high = require_real(op, "high_freq_factor", high, positive=False)
     if high <= low:
         raise ValueError(f"{op}: high_freq_factor must be above low_freq_factor, but they are {high} and {low}")
     turns = require_real(op, "old_context_len", context, positive=True) / math.tau
     plain = _plain_spectrum(op, scale, theta)
-    return Spectrum(plain.theta, turns / (high - low), low / (high - low), plain.slow, 1.0)
+    return Frequencies(plain.theta, turns / (high - low), low / (high - low), plain.slow, 1.0)
 
 
 def _rotated(
@@ -140,10 +140,10 @@ def _rotated(
     indptr: torch.Tensor,
     offsets: torch.Tensor,
     interleave: bool,
-    spectrum: Spectrum,
+    frequencies: Frequencies,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     values = _checked(op, q, k, indptr, offsets, interleave)
-    q_out, k_out = rope.rope(*values, indptr, offsets, bool(interleave), spectrum)
+    q_out, k_out = rope.rope(*values, indptr, offsets, bool(interleave), frequencies)
     return like(q, q_out), like(k, k_out)
 
 
@@ -154,9 +154,9 @@ def _rotate(
     indptr: torch.Tensor,
     offsets: torch.Tensor,
     interleave: bool,
-    spectrum: Spectrum,
+    frequencies: Frequencies,
 ) -> None:
-    values, settings = _checked(op, q, k, indptr, offsets, interleave), (indptr, offsets, bool(interleave), spectrum)
+    values, settings = _checked(op, q, k, indptr, offsets, interleave), (indptr, offsets, bool(interleave), frequencies)
     edit_in_place(op, (q, k), (), lambda *own: rope.rope_(*own, *settings, op), lambda: rope.rope(*values, *settings))
 
 

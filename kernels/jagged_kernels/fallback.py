@@ -1,4 +1,4 @@
-"""Every launcher again, such that a call whose kernel cannot run on its GPU warns and goes to the PyTorch twin.
+"""Every launcher, wrapped so that a call whose kernel cannot run on its GPU warns and runs the PyTorch reference.
 
 Starting over is safe, since a launcher that edits its operands does so in its only launch.
 """
@@ -14,8 +14,8 @@ from jagged_kernels.common.operands import Attention
 from jagged_kernels.runtime.launch import CannotRun
 
 _reported: set[str] = set()
-# The attention kernels' backward pass reads statistics that the twin's forward pass does not write.
-_attended_by_twin: set[tuple[Any, ...]] = set()
+# The attention kernels' backward pass reads statistics that the reference's forward pass does not write.
+_attended_by_reference: set[tuple[Any, ...]] = set()
 
 
 def report(reason: str) -> None:
@@ -25,13 +25,13 @@ def report(reason: str) -> None:
         warnings.warn(f"jagged is using its slower PyTorch path: {reason}", RuntimeWarning, stacklevel=2)
 
 
-def _or_else(launcher: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
+def _or_else(launcher: Callable[..., Any], backup: Callable[..., Any]) -> Callable[..., Any]:
     def run(*arguments: Any) -> Any:
         try:
             return launcher(*arguments)
         except CannotRun as error:
             report(str(error))
-        return twin(*arguments)
+        return backup(*arguments)
 
     return run
 
@@ -40,22 +40,24 @@ def _heads_of(call: Attention) -> tuple[Any, ...]:
     return call.q.device, call.q.dtype, call.q.size(2), call.v.size(2)
 
 
-def _twin_attention_fwd(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
-    _attended_by_twin.add(_heads_of(call))
+def _reference_attention_fwd(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
+    _attended_by_reference.add(_heads_of(call))
     return reference.attention_fwd(call)
 
 
 def _after_attention(name: str) -> Callable[..., Any]:
-    """The twin's backward pass computes its own statistics on a GPU, so it can follow either forward pass."""
-    twin = getattr(reference, name)
-    either = _or_else(getattr(launchers, name), twin)
+    """The reference's backward pass computes its own statistics on a GPU, so it can follow either forward pass."""
+    backup = getattr(reference, name)
+    either = _or_else(getattr(launchers, name), backup)
 
     def run(call: Attention, *saved: torch.Tensor) -> Any:
-        return (twin if _attended_by_twin and _heads_of(call) in _attended_by_twin else either)(call, *saved)
+        return (backup if _attended_by_reference and _heads_of(call) in _attended_by_reference else either)(
+            call, *saved
+        )
 
     return run
 
 
 globals().update({name: _or_else(getattr(launchers, name), getattr(reference, name)) for name in reference.__all__})
-attention_fwd = _or_else(launchers.attention_fwd, _twin_attention_fwd)
+attention_fwd = _or_else(launchers.attention_fwd, _reference_attention_fwd)
 attention_bwd, attention_joined_bwd = map(_after_attention, ("attention_bwd", "attention_joined_bwd"))

@@ -4,7 +4,7 @@ from jagged_kernels.attention.backward import attention_bwd, attention_joined_bw
 from jagged_kernels.attention.forward import attention_fwd
 from jagged_kernels.copy.cat import cat_fwd
 from jagged_kernels.copy.cat_rows import cat_rows_bwd, cat_rows_fwd
-from jagged_kernels.copy.copy_rows import copy_runs_fwd, pick_rows_fwd
+from jagged_kernels.copy.copy_rows import copy_rows_fwd, pick_rows_fwd
 from jagged_kernels.matmul.product import product_fwd
 from jagged_kernels.padding.dense_grad import combine_bwd
 from jagged_kernels.padding.from_dense import combine_fwd, from_dense_fwd
@@ -13,8 +13,8 @@ from jagged_kernels.padding.to_dense import to_dense_fwd
 from jagged_kernels.runtime.devices import INTERPRETED
 from jagged_kernels.runtime.row_search import inverse_offsets_fwd
 from jagged_kernels.segmented.reduce import reduce_fwd
-from jagged_kernels.segmented.reduce_grad import share_bwd
-from jagged_kernels.segmented.row_map import spread_fwd
+from jagged_kernels.segmented.reduce_grad import reduce_bwd
+from jagged_kernels.segmented.row_map import row_map_fwd
 from jagged_kernels.segmented.scan import scan_fwd
 from jagged_kernels.segmented.select import select_fwd
 from jagged_kernels.serving.draw import draw_fwd
@@ -40,7 +40,7 @@ __all__ = [
     "clear_unclaimed_fwd",
     "combine_bwd",
     "combine_fwd",
-    "copy_runs_fwd",
+    "copy_rows_fwd",
     "draw_fwd",
     "from_dense_fwd",
     "gated_bwd",
@@ -51,14 +51,14 @@ __all__ = [
     "packbits_fwd",
     "pick_rows_fwd",
     "product_fwd",
+    "reduce_bwd",
     "reduce_fwd",
     "rmsnorm_bwd",
     "rmsnorm_fwd",
     "rope_fwd",
+    "row_map_fwd",
     "scan_fwd",
     "select_fwd",
-    "share_bwd",
-    "spread_fwd",
     "square_mul_bwd",
     "square_mul_fwd",
     "to_dense_fwd",

@@ -33,7 +33,7 @@ on_triton = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 @pytest.fixture(autouse=True)
 def _forgetting(monkeypatch):
     monkeypatch.setattr(fallback, "_reported", set())
-    monkeypatch.setattr(fallback, "_attended_by_twin", set())
+    monkeypatch.setattr(fallback, "_attended_by_reference", set())
     monkeypatch.setattr(plan, "_shortened", {})
     caches = devices.describe_device, devices.why_unusable, _backend._automatic, _backend._require_usable
     yield
@@ -55,7 +55,7 @@ def install_driver(monkeypatch, target, start=lambda: None):
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
 
 
-def assert_gets_the_twins(reason):
+def assert_gets_the_references(reason):
     with jagged.backend(None), pytest.warns(RuntimeWarning, match=f"PyTorch path: .*{reason}"):
         assert _backend.launchers_for(ON_A_GPU) is reference
     with jagged.backend("triton"), pytest.raises(RuntimeError, match=f"(?s){reason}.*Choose the 'torch' backend"):
@@ -63,17 +63,17 @@ def assert_gets_the_twins(reason):
 
 
 @pytest.mark.parametrize("target", [("cuda", 61, 32), ("hip", "gfx906", 64)], ids=str)
-def test_an_old_card_gets_the_twins(monkeypatch, target):
+def test_an_old_card_gets_the_references(monkeypatch, target):
     install_driver(monkeypatch, GPUTarget(*target))
-    assert_gets_the_twins(f"{target[1]} is too old")
+    assert_gets_the_references(f"{target[1]} is too old")
 
 
-def test_a_machine_without_a_c_compiler_gets_the_twins(monkeypatch, tmp_path):
+def test_a_machine_without_a_c_compiler_gets_the_references(monkeypatch, tmp_path):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     install_driver(monkeypatch, CARDS["sm_90"].target, lambda: compile_module_from_src("", "utils"))
-    assert_gets_the_twins("Failed to find C compiler")
+    assert_gets_the_references("Failed to find C compiler")
 
 
 @pytest.mark.parametrize("card", CARDS)
@@ -151,7 +151,7 @@ def refuse(monkeypatch, is_too_large):
 
 
 def attention_with_gradients(q, v):
-    """Values have another size than keys, so that the twin works on a CPU as it does on a GPU."""
+    """Values have another size than keys, so that the reference works on a CPU as it does on a GPU."""
     out = F.scaled_dot_product_attention(q, q, v, is_causal=True)
     return [x.values() for x in (out, *torch.autograd.grad(out, (q, v), out.detach()))]
 
@@ -187,7 +187,7 @@ def test_attention_is_right_whichever_kernel_cannot_run(backend, monkeypatch, at
         attend()
 
 
-def test_an_edit_in_place_is_made_once_by_the_twin(monkeypatch):
+def test_an_edit_in_place_is_made_once_by_the_reference(monkeypatch):
     refuse(monkeypatch, lambda name, constant: True)
     x, residual, weight = randn(3, 8), randn(3, 8), randn(8)
     total = x + residual

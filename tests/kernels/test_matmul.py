@@ -38,7 +38,7 @@ def ragged(lengths):
     return Ragged(offsets, sum(lengths), max(lengths), lambda key, build: build())
 
 
-def spans(axis):
+def row_slices(axis):
     return list(itertools.starmap(slice, itertools.pairwise(axis.offsets.tolist())))
 
 
@@ -61,8 +61,8 @@ def allowed(queries, keys, weighting, targets):
     return (((a == b) | (rank_a > rank_b)) & near) | ((rank_a == 0) & (rank_b < history) & (weighting.context > 0))
 
 
-def kept(noise, keys, dropout):
-    bits = (noise.long()[..., None] + torch.arange(keys, device=DEVICE) * operands.DROPOUT_STEP) % 2**32
+def kept(seeds, keys, dropout):
+    bits = (seeds.long()[..., None] + torch.arange(keys, device=DEVICE) * operands.DROPOUT_STEP) % 2**32
     for shift, factor in zip((16, 15), operands.MIX, strict=True):
         bits = (bits ^ bits >> shift) * factor % 2**32
     return bits >= operands.dropout_threshold(dropout)
@@ -71,21 +71,21 @@ def kept(noise, keys, dropout):
 def attend_each_row(call, q, k, v):
     weighting, results = call.weighting, []
     k, v = (t.repeat_interleave(q.size(1) // k.size(1), 1) for t in (k, v))
-    for row, (a, b) in enumerate(zip(spans(call.queries), spans(call.keys), strict=True)):
+    for row, (a, b) in enumerate(zip(row_slices(call.queries), row_slices(call.keys), strict=True)):
         scores = torch.einsum("ahd,bhd->hab", q[a], k[b]) * weighting.scale
         seen = allowed(*scores.shape[1:], weighting, 0 if call.targets is None else int(call.targets[row]))
         if call.bias is not None:
             bias = call.bias[row % len(call.bias)]
-            for dim, name, span in ((1, "queries", a), (2, "keys", b)):
+            for dim, name, tokens in ((1, "queries", a), (2, "keys", b)):
                 if bias.size(dim) > 1:
-                    bias = bias.narrow(dim, span.start * (weighting.bias_tokens == name), scores.size(dim))
+                    bias = bias.narrow(dim, tokens.start * (weighting.bias_tokens == name), scores.size(dim))
             scores, seen = (scores, seen & bias) if bias.dtype is torch.bool else (scores + bias, seen)
         if weighting.silu_scale is None:
             weights = torch.ops.aten._safe_softmax(scores.masked_fill(~seen, -math.inf), -1)
         else:
             weights = F.silu(scores) * seen * weighting.silu_scale
         if weighting.dropout:
-            weights = weights * kept(call.noise[:, a], scores.size(2), weighting.dropout) / (1 - weighting.dropout)
+            weights = weights * kept(call.seeds[:, a], scores.size(2), weighting.dropout) / (1 - weighting.dropout)
         results.append(torch.einsum("hab,bhe->ahe", weights, v[b]))
     return torch.cat(results)
 
@@ -95,8 +95,8 @@ def attention_call(lengths, key_lengths=None, heads=(2, 2), sizes=(16, 16), dtyp
     keys = queries if key_lengths is None else ragged(key_lengths)
     q = randn(queries.total, 2, heads[0], sizes[0]).to(dtype)[:, 1]
     k, v = randn(keys.total, heads[1], sum(sizes)).to(dtype).split(sizes, 2)
-    noise = torch.randint(-(2**31), 2**31, (heads[0], len(q)), device=DEVICE).int() if "dropout" in options else None
-    return Attention(q, k, v, queries, keys, Weighting(**{"scale": sizes[0] ** -0.5, **options}), noise=noise)
+    seeds = torch.randint(-(2**31), 2**31, (heads[0], len(q)), device=DEVICE).int() if "dropout" in options else None
+    return Attention(q, k, v, queries, keys, Weighting(**{"scale": sizes[0] ** -0.5, **options}), seeds=seeds)
 
 
 def run_attention(call, grad):
@@ -199,7 +199,7 @@ def test_silu_attention(backend, tiles, scale, window, context, full, targets):
 @pytest.mark.parametrize("options", [{}, {"causal": "start"}, {"silu_scale": 1.0}], ids=str)
 def test_no_nan_crosses_into_another_rows_attention(backend, tiles, scale, options):
     call = attention_call(times(scale, 3, 5, 2), heads=(1, 1), **options)
-    grad, middle = torch.randn_like(call.q), spans(call.queries)[1]
+    grad, middle = torch.randn_like(call.q), row_slices(call.queries)[1]
     with kernels_under(tiles):
         before = run_attention(call, grad)
         for operand in (*call[:3], grad):

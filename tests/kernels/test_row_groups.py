@@ -1,4 +1,4 @@
-"""The ways that the twins take on a CPU for large batches, forced on small ones."""
+"""The fast paths that the references take on a CPU for large batches, forced on small ones."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ from tests.rules.nn import test_attention
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the shared checks make their data on the GPU")
 
-# Under groups of 64 tokens: rows in many pieces and in one, an empty row between them, and short rows that differ.
+# Under groups of 64 tokens: rows in many chunks and in one, an empty row between them, and short rows that differ.
 LENGTHS = [0, 9, 2, 150, 0, 17, 1, 10, 0, 3, 11, 12, 10, 15, 14, 13, 9, 11, 1, 0, 12, 5, 0]
 TOTAL = sum(LENGTHS)
 
@@ -128,7 +128,7 @@ def test_the_gradient_of_a_table_for_many_rows_does_not_drift():
 def test_large_rows_take_the_dense_kernel(operator, dtype, monkeypatch):
     monkeypatch.setattr(row_groups, "_GROUP_ELEMENTS", 2**17)
     monkeypatch.setattr(row_groups, "width_of", tokens.width_of)
-    monkeypatch.setattr(reduce, "_spread", None)
+    monkeypatch.setattr(reduce, "_row_map", None)
     lengths = [40, 0, 70, 1, 90]
     values, grad = (torch.randn(sum(lengths), 20, 5).to(dtype).mT for _ in range(2))
     values.requires_grad_()

@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 import jagged
 from benchmarks.case import assert_rounded
 from jagged_kernels.common import tuning
-from jagged_kernels.segmented import tiles as span_tiles
+from jagged_kernels.segmented import tiles as segment_tiles
 from tests.oracle import DEVICE, kernels_under
 
 # In float16: wide, straddling, half, unaligned in one tile and in several, narrow, scalar and odd.
@@ -55,11 +55,11 @@ def test_values_and_gradients(backend, width, rows):
             assert_rounded(found, wanted)
 
 
-@pytest.mark.parametrize("kind", sorted(span_tiles._CHOICES.keys() - {"real entries"}))
+@pytest.mark.parametrize("kind", sorted(segment_tiles._CHOICES.keys() - {"real entries"}))
 def test_every_batch_gets_a_tile_that_its_threads_fill(kind):
     packets = [(width, 1 << bits) for width in (1, 2, 17, 33, 64, 129, 1001) for bits in range(4)] + [(1, 3)]
     for (width, vector), rows, mean, skew in itertools.product(packets, (1, 5000), (0, 3, 30, 99, 600, 3000), (1, 99)):
-        tiles = span_tiles.choose_spans(kind, rows, rows * mean, mean * skew, width, vector, 2, tuning.active)[:2]
+        tiles = segment_tiles.choose_segments(kind, rows, rows * mean, mean * skew, width, vector, 2, tuning.active)[:2]
         for tile in filter(None, tiles):
             assert tile.rows * tile.tokens * tile.packets % (32 * tile.warps) == 0 < tile.rows * tile.tokens
             assert tile.tokens % tile.depth == 0

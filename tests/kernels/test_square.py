@@ -33,11 +33,11 @@ def test_values_and_gradients(data, lengths, dtype, extra, settings):
     with kernels_under({**settings, "column_sum_width": 16}):
         result = square_mul(x.requires_grad_(), y.requires_grad_(), tensor(lengths).to(offsets), offsets, limit)
         found = torch.autograd.grad(result, [x, y], grad)
-    twins = [exact(x), exact(y)]
-    expected = by_row(*twins, lengths, limit)
+    exact_leaves = [exact(x), exact(y)]
+    expected = by_row(*exact_leaves, lengths, limit)
     assert result.dtype == dtype
     assert_near(result, expected)
-    for gradient, wanted in zip(found, gradients([expected], [grad], twins), strict=True):
+    for gradient, wanted in zip(found, gradients([expected], [grad], exact_leaves), strict=True):
         assert_near(gradient, wanted, size=4)
 
 

@@ -41,7 +41,11 @@ def launches(backend, monkeypatch):
 @pytest.mark.parametrize("name", ALONG_ROWS)
 @pytest.mark.parametrize(
     ("width", "settings", "has_marks"),
-    [(24, {}, True), (3, {"min_piece": 1, "fan_in": 2}, True), (2, {"min_piece": 4, "short_row": 0}, False)],
+    [
+        (24, {}, True),
+        (3, {"min_segment_chunk": 1, "fan_in": 2}, True),
+        (2, {"min_segment_chunk": 4, "short_row": 0}, False),
+    ],
 )
 def test_mostly_empty_rows(launches, name, width, settings, has_marks):
     run, leaf = ALONG_ROWS[name], exact(randn(sum(SPARSE), width))
@@ -117,7 +121,7 @@ def test_gradient_of_a_table_with_few_or_many_rows_at_a_position(launches, monke
 
 @pytest.mark.parametrize("has_inverse", [False, True])
 def test_a_copy_of_runs_uses_an_inverse_but_builds_none(launches, has_inverse):
-    from jagged_kernels.copy.copy_rows import _copy_runs_fwd_kernel as kernel
+    from jagged_kernels.copy.copy_rows import _copy_rows_fwd_kernel as kernel
 
     lengths, order = [*SPARSE] * 30, torch.randperm(30 * len(SPARSE), device=DEVICE)
     leaf = randn(sum(lengths), 2, requires_grad=True)
@@ -184,8 +188,10 @@ def test_heads_that_are_merged_in_parts(launches):
 
 
 @pytest.mark.parametrize("has_extremes", [False, True])
-def test_the_op_that_shares_a_gradient_matches_its_schema_and_fake(backend, has_extremes):
+def test_reduce_bwd_matches_its_schema_and_fake(backend, has_extremes):
     extremes = [randn(5, 4), randn(3, 4), randn(3, 4)] if has_extremes else []
     arguments = randn(4, 3).T, extremes, tensor([0, 2, 2, 5]), 3, 5, torch.float64
-    report = torch.library.opcheck(torch.ops.jagged.share, arguments, test_utils=("test_schema", "test_faketensor"))
+    report = torch.library.opcheck(
+        torch.ops.jagged.reduce_bwd, arguments, test_utils=("test_schema", "test_faketensor")
+    )
     assert set(report.values()) == {"SUCCESS"}

@@ -40,18 +40,18 @@ def test_values_and_gradients(kind, broadcast, data, x, op, extra, settings):
     dense = data.draw(testing.tensors(shape, x.dtype, device=DEVICE))
     grad = data.draw(testing.tensors(x.values().shape, x.dtype, device=DEVICE))
     wanted = data.draw(st.sampled_from([(0, 1), (0, 1), (0,), (1,)]))
-    leaves, twins = [x.values().detach(), dense], [exact(x.values()), exact(dense)]
+    leaves, exact_leaves = [x.values().detach(), dense], [exact(x.values()), exact(dense)]
     for index in wanted:
         leaves[index].requires_grad_()
 
     with kernels_under(settings):
         result = OPS[op](x.with_values(leaves[0]), dense)
         found = torch.autograd.grad(result.values(), [leaves[index] for index in wanted], grad)
-    rows = by_row(op, split(twins[0], x), twins[1], kind)
-    expected = oracle.gradients(rows, split(grad, x), twins)
+    rows = by_row(op, split(exact_leaves[0], x), exact_leaves[1], kind)
+    expected = oracle.gradients(rows, split(grad, x), exact_leaves)
 
     assert isinstance(result, JaggedTensor) and (result.shape, result.dtype) == (x.shape, x.dtype)
-    assert_near(result.values(), torch.cat(rows) if rows else twins[0])
+    assert_near(result.values(), torch.cat(rows) if rows else exact_leaves[0])
     for index, gradient in zip(wanted, found, strict=True):
         assert type(gradient) is torch.Tensor
         terms = (
@@ -65,7 +65,7 @@ def test_values_and_gradients(kind, broadcast, data, x, op, extra, settings):
 @pytest.mark.parametrize("kind", ["row", "table"])
 @pytest.mark.parametrize("width", [1, 3, 8, 200])
 @pytest.mark.parametrize("lengths", [[0, 3, 150, 0, 17, 16, 8, 1], [2] * 40 + [0, 9]])
-def test_sums_are_exact_across_pieces_and_groups(kind, width, lengths):
+def test_sums_are_exact_across_chunks_and_groups(kind, width, lengths):
     x = jagged.from_lengths(torch.randint(1, 9, (sum(lengths), width), device=DEVICE).float(), lengths)
     dense = torch.ones(*LEADING[kind](len(x), x.max_len + 1), width, device=DEVICE, requires_grad=True)
     with kernels_under({**oracle.TINY_TILES, "tile_packets": 512}):
@@ -97,8 +97,8 @@ def test_mixed_precision_gradients_keep_their_dtypes(kind):
     x = random_rows([2, 0, 3], 8).half().requires_grad_()
     dense = randn(*LEADING[kind](3, 3), 8).float().requires_grad_()
     x_grad, dense_grad = torch.autograd.grad((x * dense).sum(), [x, dense])
-    twins = [exact(x.values()), exact(dense)]
-    expected = oracle.gradients(by_row("mul", split(twins[0], x), twins[1], kind), [1] * 3, twins)
+    exact_leaves = [exact(x.values()), exact(dense)]
+    expected = oracle.gradients(by_row("mul", split(exact_leaves[0], x), exact_leaves[1], kind), [1] * 3, exact_leaves)
     assert (x_grad.dtype, dense_grad.dtype) == (torch.float16, torch.float32)
     assert_near(x_grad.values(), expected[0])
     assert_near(dense_grad, expected[1])

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 import jagged
 from jagged import serving
 from jagged_kernels.common import precision
-from jagged_kernels.common.serving import Spectrum
+from jagged_kernels.common.serving import Frequencies
 from jagged_kernels.reference.serving.rope import rope_fwd
 from tests.rules.cases import TABLE
 from tests.rules.cases._check import run
@@ -100,7 +100,7 @@ def test_rope_keeps_float64_on_the_host():
     dtypes, q = set(), torch.empty(3, 2, 8, device="meta")
     indptr, starts = torch.tensor([0, 3], device="meta"), torch.tensor([5], device="meta")
     with OnTheDevice():
-        rope_fwd(q, q, indptr, starts, q, q, False, Spectrum(1e4, 0.5, 0.1, 0.125, 1.0))
+        rope_fwd(q, q, indptr, starts, q, q, False, Frequencies(1e4, 0.5, 0.1, 0.125, 1.0))
     assert torch.float32 in dtypes and torch.float64 not in dtypes
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import jagged
 from tests.oracle import DEVICE
 
-# Rows of a few dozen entries then span several chunks, steps and rounds of narrowing.
-TINY_GROUPS = {"sampler_group": 4, "sampler_chunk": 32, "sampler_owners": ((4, 1, 1), (16, 1, 1), (32, 1, 1))}
+# Rows of a few dozen entries then cover several chunks, steps and rounds of narrowing.
+TINY_GROUPS = {"sampler_group": 4, "sampler_chunk": 32, "sampler_tiles": ((4, 1, 1), (16, 1, 1), (32, 1, 1))}
 tunings = st.sampled_from([TINY_GROUPS, {}, {**TINY_GROUPS, "narrow_index_limit": 0}])
 
 sixteenths = st.integers(0, 15).map(lambda count: count / 16)

@@ -117,7 +117,7 @@ def exact_probabilities(rows, width, spread):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("width, is_jagged", [(128_256, False), (50_257, False), (262_208, True), (3_000, False)])
-def test_whole_vocabularies_match_the_twins_exactly(width, is_jagged):
+def test_whole_vocabularies_match_the_references_exactly(width, is_jagged):
     probs = torch.cat([exact_probabilities(16, width, spread) for spread in (0, 0.1, 1, 3, 8)])
     probs[::7] = probs[::7].sort().values
     if is_jagged:

@@ -45,7 +45,7 @@ def test_a_row_with_fewer_than_k_positive_entries_is_not_renormalised(backend):
     assert serving.top_k_top_p_sampling_from_probs(probs, uniforms, tensor([3, 2]), 1)[0].tolist() == [2, 0]
 
 
-def test_cuts_between_adjacent_floats_in_every_group(backend):
+def test_cutoffs_between_adjacent_floats_in_every_group(backend):
     steps = torch.arange(128, device=DEVICE, dtype=torch.int32) % 4
     x = (torch.full((128,), 2.0**-7, device=DEVICE).view(torch.int32) + steps * tensor([[1], [2], [5]])).int()
     with kernels_under(oracle.TINY_GROUPS):
@@ -97,7 +97,7 @@ def test_mask(backend, batch, tuning, data):
 
 
 @given(oracle.probabilities(40), oracle.logits(40), st.integers(1, 40))
-def test_the_twins_two_searches_agree(probs, logits, count):
+def test_the_references_two_searches_agree(probs, logits, count):
     for row, floor, target in ((probs, 0, count / 64), (logits, -math.inf, count)):
         x, target = truncate.at_least(tensor([row]), floor), tensor([[target]])
         assert torch.equal(x >= truncate._least_by_sorting(x, target), x >= truncate._least_by_bisection(x, target))

@@ -16,13 +16,13 @@ def require_apart(op: str, targets: dict[str, torch.Tensor], sources: dict[str, 
     seen: list[tuple[str, torch.dtype, int, int, Geometry]] = []
     for name, tensor in itertools.chain(targets.items(), sources.items()):
         geometry, start, itemsize = (tensor.shape, tensor.stride()), tensor.data_ptr(), tensor.itemsize
-        span, is_nested = _span(geometry)
+        footprint, is_nested = _footprint(geometry)
         if not is_nested and name in targets:
             raise ValueError(
                 f"{op}: {name} is written in place, so its elements must not overlap, but it has shape "
                 f"{list(tensor.shape)} and strides {list(tensor.stride())}; clone() it first"
             )
-        stop = start + span * itemsize
+        stop = start + footprint * itemsize
         for other, dtype, other_start, other_stop, other_geometry in seen[: len(targets)]:
             is_near = max(start, other_start) < min(stop, other_stop) and dtype is tensor.dtype and not tensor.is_meta
             if is_near and _meet(other_geometry, geometry, (start - other_start) // itemsize):
@@ -31,15 +31,15 @@ def require_apart(op: str, targets: dict[str, torch.Tensor], sources: dict[str, 
 
 
 @functools.lru_cache(maxsize=4096)
-def _span(geometry: Geometry) -> tuple[int, bool]:
+def _footprint(geometry: Geometry) -> tuple[int, bool]:
     """The elements from a tensor's first to its last, and whether each axis steps past all the finer ones."""
     if 0 in geometry[0]:
         return 0, True
-    span, is_nested = 1, True
+    footprint, is_nested = 1, True
     for stride, size in sorted(zip(geometry[1], geometry[0], strict=True)):
-        is_nested &= size == 1 or stride >= span
-        span += (size - 1) * stride
-    return span, is_nested
+        is_nested &= size == 1 or stride >= footprint
+        footprint += (size - 1) * stride
+    return footprint, is_nested
 
 
 @functools.lru_cache(maxsize=4096)

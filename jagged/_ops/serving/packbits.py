@@ -27,11 +27,11 @@ def pack_segments(x: torch.Tensor, indptr: torch.Tensor, big: bool) -> tuple[tor
         new_indptr, size = _byte_offsets(indptr), min((count + 7 * segments) // 8, count) if segments else 0
     elif indptr.is_cpu or (host := offsets_cache.known(indptr).host_if_known()) is None:
         new_indptr = _byte_offsets(indptr)
-        size = _checked_size(_survey(indptr, new_indptr), count)
+        size = _checked_size(_summary(indptr, new_indptr), count)
     else:
         new_indptr = offsets_cache.cached(indptr, "byte offsets", lambda: _byte_offsets(indptr)).clone()
         size = _checked_size(
-            offsets_cache.cached(indptr, "byte survey", lambda: _survey(host, _byte_offsets(host))), count
+            offsets_cache.cached(indptr, "byte summary", lambda: _summary(host, _byte_offsets(host))), count
         )
     return launchers_for(x).packbits_fwd(x, size, big, indptr.contiguous(), new_indptr), new_indptr
 
@@ -41,13 +41,13 @@ def _byte_offsets(indptr: torch.Tensor) -> torch.Tensor:
     return (lengths.neg_() >> 3).cumsum_(0).neg_()  # rounds up, where adding 7 could overflow
 
 
-def _survey(indptr: torch.Tensor, new_indptr: torch.Tensor) -> torch.Tensor:
+def _summary(indptr: torch.Tensor, new_indptr: torch.Tensor) -> torch.Tensor:
     """All that the host must know, for one read."""
     return torch.stack([indptr[0], indptr[-1], (indptr[1:] < indptr[:-1]).any(), new_indptr[-1]])
 
 
-def _checked_size(survey: torch.Tensor, count: int) -> int:
-    start, stop, falls, size = survey.tolist()
+def _checked_size(summary: torch.Tensor, count: int) -> int:
+    start, stop, falls, size = summary.tolist()
     if falls or start < 0 or stop > count:
         found = "decreases" if falls else f"runs from {start} to {stop}"
         raise ValueError(f"segment_packbits: indptr must rise within [0, {count}], but it {found}")

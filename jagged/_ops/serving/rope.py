@@ -9,11 +9,11 @@ from jagged._ops.backend import launchers_for
 from jagged._ops.function import Function
 from jagged._ops.library import needs_history, on_saved_backend, registered, save
 from jagged._ops.serving.overlap import require_apart
-from jagged_kernels.common.serving import Spectrum
+from jagged_kernels.common.serving import Frequencies
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
-_SETTINGS = "Tensor indptr, Tensor starts, bool interleave, float[] spectrum"
+_SETTINGS = "Tensor indptr, Tensor starts, bool interleave, float[] frequencies"
 
 
 def _new_pair(q: torch.Tensor, k: torch.Tensor, *settings: Any) -> Pair:
@@ -27,12 +27,12 @@ def _rope(
     indptr: torch.Tensor,
     starts: torch.Tensor,
     interleave: bool,
-    spectrum: Sequence[float],
+    frequencies: Sequence[float],
 ) -> Pair:
     q_out, k_out = _new_pair(q, k)
     if not starts.numel():
         return q_out.copy_(q), k_out.copy_(k)
-    launchers_for(q).rope_fwd(q, k, indptr, starts, q_out, k_out, interleave, spectrum)
+    launchers_for(q).rope_fwd(q, k, indptr, starts, q_out, k_out, interleave, frequencies)
     return q_out, k_out
 
 
@@ -43,12 +43,12 @@ def rope_(
     indptr: torch.Tensor,
     starts: torch.Tensor,
     interleave: bool,
-    spectrum: Sequence[float],
+    frequencies: Sequence[float],
     op: str,
 ) -> None:
     require_apart(op, {"q": q, "k": k}, {})
     if starts.numel():
-        launchers_for(q).rope_fwd(q, k, indptr, starts, q, k, interleave, spectrum)
+        launchers_for(q).rope_fwd(q, k, indptr, starts, q, k, interleave, frequencies)
 
 
 class _Rope(Function):
@@ -60,11 +60,11 @@ class _Rope(Function):
         indptr: torch.Tensor,
         starts: torch.Tensor,
         interleave: bool,
-        spectrum: Spectrum,
+        frequencies: Frequencies,
     ) -> Pair:
         save(ctx, indptr, starts)
-        ctx.back = interleave, spectrum.reversed()
-        results = _rope(q, k, indptr, starts, interleave, spectrum)
+        ctx.back = interleave, frequencies.reversed()
+        results = _rope(q, k, indptr, starts, interleave, frequencies)
         ctx.mark_non_differentiable(*(results[place] for place in (0, 1) if not ctx.needs_input_grad[place]))
         return results
 
@@ -75,5 +75,5 @@ class _Rope(Function):
 
 
 def rope(q: torch.Tensor, k: torch.Tensor, *settings: Any) -> Pair:
-    """The settings are `indptr, starts, interleave` and a `Spectrum`."""
+    """The settings are `indptr, starts, interleave` and a `Frequencies`."""
     return _Rope.apply(q, k, *settings) if needs_history(q, k) else _rope(q, k, *settings)

@@ -31,47 +31,47 @@ from jagged_kernels.runtime.launch import kernel
 _SUMS_PER_WARP = 128 * 32
 
 
-class Notes(NamedTuple):
+class QueryStats(NamedTuple):
     """What the backward pass needs to know about each query of a tile."""
 
-    peak: tl.tensor  # to take from prescaled scores
-    logarithm: tl.tensor  # of the sum of the weights, to base 2
-    mean: tl.tensor  # of the weights' gradients, under the weights
-    noise: tl.tensor
+    max_score: tl.tensor  # to subtract from prescaled scores
+    log_sum: tl.tensor  # log2 of the sum of the weights
+    delta: tl.tensor  # FlashAttention's D: the weighted mean of the weights' gradients
+    seeds: tl.tensor
 
 
 @triton.jit
-def _store_notes(ptr: tl.tensor, real: tl.tensor, notes: Notes) -> None:
+def _store_stats(ptr: tl.tensor, real: tl.tensor, query_stats: QueryStats) -> None:
     """Side by side, so that the keys' kernel fetches them as one small tile: four vectors would cost each of its
     threads sixteen copies apiece."""
-    noise = notes.noise.to(notes.mean.dtype, bitcast=notes.mean.dtype == tl.float32)
-    table = tl.join(tl.join(notes.logarithm, notes.peak), tl.join(notes.mean, noise))
+    seeds = query_stats.seeds.to(query_stats.delta.dtype, bitcast=query_stats.delta.dtype == tl.float32)
+    table = tl.join(tl.join(query_stats.log_sum, query_stats.max_score), tl.join(query_stats.delta, seeds))
     tl.store(ptr[:, None] + tl.arange(0, 4)[None, :], table.reshape(real.shape[0], 4), real[:, None])
 
 
 @triton.jit
-def _load_notes(ptr: tl.tensor, real: tl.tensor) -> Notes:
+def _load_stats(ptr: tl.tensor, real: tl.tensor) -> QueryStats:
     """A missing query's weights stay finite, and meet a gradient of 0."""
     table = tl.load(ptr[:, None] + tl.arange(0, 4)[None, :], real[:, None], 0.0)
     even, odd = tl.split(table.reshape(real.shape[0], 2, 2))
-    logarithm, peak = tl.split(even)
-    mean, noise = tl.split(odd)
-    noise = noise.to(tl.int32, bitcast=noise.dtype == tl.float32)
-    return Notes(tl.where(real, peak, INFINITY)[None, :], logarithm[None, :], mean[None, :], noise[None, :])
+    log_sum, max_score = tl.split(even)
+    delta, seeds = tl.split(odd)
+    seeds = seeds.to(tl.int32, bitcast=seeds.dtype == tl.float32)
+    return QueryStats(tl.where(real, max_score, INFINITY)[None, :], log_sum[None, :], delta[None, :], seeds[None, :])
 
 
 @triton.jit
-def _weigh(scores: tl.tensor, notes: Notes, scale: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def _weigh(scores: tl.tensor, query_stats: QueryStats, scale: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
     """The weights, and the slope of each in its own score if the others' sum stood still."""
-    if FORM.silu:
+    if CONFIG.silu:
         gate = sigmoid(scores)
         weights = scores * gate
         return weights, gate + weights * (1 - gate)
     else:
-        if FORM.prescaled:
-            weights = tl.exp2((scores - notes.peak) * LOG2_E - notes.logarithm)
+        if CONFIG.prescaled:
+            weights = tl.exp2((scores - query_stats.max_score) * LOG2_E - query_stats.log_sum)
         else:
-            weights = tl.exp2(scores * (scale * LOG2_E) - notes.logarithm)
+            weights = tl.exp2(scores * (scale * LOG2_E) - query_stats.log_sum)
         return weights, weights
 
 
@@ -80,29 +80,31 @@ def _sum_over_keys(
     dq: tl.tensor,
     held: tl.tuple,
     streamed: tl.tuple,
-    span: tl.tuple,
+    bounds: tl.tuple,
     scoring: tl.tuple,
     EDGE: tl.constexpr,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    query, q, grad, notes = held
+    query, q, grad, query_stats = held
     keys, values = streamed
-    low, clear, high = span
+    low, unmasked, high = bounds
     row, bias, threshold, scale = scoring
     for first in tl.range(low, high, TILE.step, num_stages=TILE.stages):
         key = first + tl.arange(0, TILE.step)
-        k = load_tokens(keys, first, TILE.step, FORM.key_size, FORM.key_width, EDGE)
-        v = load_tokens(values, first, TILE.step, FORM.value_size, FORM.value_width, EDGE)
-        scores = score(dot(q, k.T, None, FORM), query, key, row, bias, scale, 1, FORM)
-        weight_grads = dot(grad, v.T, None, FORM)
-        _, slopes = _weigh(scores, notes, scale, FORM)
+        k = load_tokens(keys, first, TILE.step, CONFIG.key_size, CONFIG.key_width, EDGE)
+        v = load_tokens(values, first, TILE.step, CONFIG.value_size, CONFIG.value_width, EDGE)
+        scores = score(dot(q, k.T, None, CONFIG), query, key, row, bias, scale, 1, CONFIG)
+        weight_grads = dot(grad, v.T, None, CONFIG)
+        _, slopes = _weigh(scores, query_stats, scale, CONFIG)
         if EDGE:
-            if TILE.split or first >= clear:
-                slopes = tl.where(visible(query[:, None], key[None, :], row, FORM), slopes, 0)
-        if FORM.dropout:
-            weight_grads = tl.where(kept(notes.noise, key[None, :], threshold), weight_grads, 0)
-        dq = dot((slopes * (weight_grads if FORM.silu else weight_grads - notes.mean)).to(k.dtype), k, dq, FORM)
+            if TILE.split or first >= unmasked:
+                slopes = tl.where(visible(query[:, None], key[None, :], row, CONFIG), slopes, 0)
+        if CONFIG.dropout:
+            weight_grads = tl.where(kept(query_stats.seeds, key[None, :], threshold), weight_grads, 0)
+        dq = dot(
+            (slopes * (weight_grads if CONFIG.silu else weight_grads - query_stats.delta)).to(k.dtype), k, dq, CONFIG
+        )
     return dq
 
 
@@ -114,62 +116,64 @@ def _attention_bwd_queries_kernel(
     targets_ptr: tl.tensor,
     key_offsets_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
-    noise_ptr: tl.tensor,
+    seeds_ptr: tl.tensor,
     statistics_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    notes_ptr: tl.tensor,
+    query_stats_ptr: tl.tensor,
     dq_ptr: tl.tensor,
     shape: tl.tuple,
     options: tl.tuple,
     factors: tl.tuple,
     strides: tl.tuple,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """`inputs` q, k, v and the result's gradient to `dq [Tq, H, D]`, and to `notes [H, Tq, 4]` for the keys' kernel.
+    """`inputs` q, k, v and the result's gradient to `dq [Tq, H, D]`, and `query_stats [H, Tq, 4]` for the next kernel.
 
     A program owns one head of a tile of queries. Accumulates in float32 or wider; deterministic.
     """
     row, head, first, exists = claim_tile(
-        tiles_ptr, key_offsets_ptr, targets_ptr, shape, options, False, FORM, TILE.lines
+        tiles_ptr, key_offsets_ptr, targets_ptr, shape, options, False, CONFIG, TILE.lines
     )
     if not exists:
         return
     heads, tokens = shape[0], shape[1]
-    scale, gain = factors[0].to(FORM.wide), factors[1].to(FORM.wide)
-    queries = head_of(inputs[0], strides[0], row.query_start, row.queries, head, FORM)
-    keys = head_of(inputs[1], strides[1], row.key_start, row.keys, head // FORM.group, FORM)
-    values = head_of(inputs[2], strides[2], row.key_start, row.keys, head // FORM.group, FORM)
-    grads = head_of(inputs[3], strides[4], row.query_start, row.queries, head, FORM)
-    q = load_tokens(queries, first, TILE.lines, FORM.key_size, FORM.key_width, True)
-    grad = load_tokens(grads, first, TILE.lines, FORM.value_size, FORM.value_width, True)
+    scale, gain = factors[0].to(CONFIG.wide), factors[1].to(CONFIG.wide)
+    queries = head_of(inputs[0], strides[0], row.query_start, row.queries, head, CONFIG)
+    keys = head_of(inputs[1], strides[1], row.key_start, row.keys, head // CONFIG.group, CONFIG)
+    values = head_of(inputs[2], strides[2], row.key_start, row.keys, head // CONFIG.group, CONFIG)
+    grads = head_of(inputs[3], strides[4], row.query_start, row.queries, head, CONFIG)
+    q = load_tokens(queries, first, TILE.lines, CONFIG.key_size, CONFIG.key_width, True)
+    grad = load_tokens(grads, first, TILE.lines, CONFIG.value_size, CONFIG.value_width, True)
     query = first + tl.arange(0, TILE.lines)
     entry, real = head * tokens + row.query_start + query, query < row.queries
-    zeros = tl.full((TILE.lines,), 0, FORM.wide)
-    peak, logarithm, mean = zeros, zeros, zeros
-    if not FORM.silu:
-        if FORM.prescaled:
-            peak = tl.load(statistics_ptr + entry, real)
-            logarithm = tl.load(statistics_ptr + heads * tokens + entry, real)
+    zeros = tl.full((TILE.lines,), 0, CONFIG.wide)
+    max_score, log_sum, delta = zeros, zeros, zeros
+    if not CONFIG.silu:
+        if CONFIG.prescaled:
+            max_score = tl.load(statistics_ptr + entry, real)
+            log_sum = tl.load(statistics_ptr + heads * tokens + entry, real)
         else:
-            logarithm = tl.load(statistics_ptr + entry, real) * LOG2_E
-        outs = Head(out_ptr + (row.query_start * heads + head) * FORM.value_size, heads * FORM.value_size, row.queries)
-        out = load_tokens(outs, first, TILE.lines, FORM.value_size, FORM.value_width, True)
-        mean = tl.sum(out.to(FORM.wide) * grad.to(FORM.wide), 1) / gain
-    noise = tl.load(noise_ptr + entry, real) if FORM.dropout else tl.full((TILE.lines,), 0, tl.int32)
-    _store_notes(notes_ptr + 4 * entry, real, Notes(peak, logarithm, mean, noise))
-    scoring = row, bias_of(bias_ptr, strides[3], row, head, FORM), options[3], scale
+            log_sum = tl.load(statistics_ptr + entry, real) * LOG2_E
+        outs = Head(
+            out_ptr + (row.query_start * heads + head) * CONFIG.value_size, heads * CONFIG.value_size, row.queries
+        )
+        out = load_tokens(outs, first, TILE.lines, CONFIG.value_size, CONFIG.value_width, True)
+        delta = tl.sum(out.to(CONFIG.wide) * grad.to(CONFIG.wide), 1) / gain
+    seeds = tl.load(seeds_ptr + entry, real) if CONFIG.dropout else tl.full((TILE.lines,), 0, tl.int32)
+    _store_stats(query_stats_ptr + 4 * entry, real, QueryStats(max_score, log_sum, delta, seeds))
+    scoring = row, bias_of(bias_ptr, strides[3], row, head, CONFIG), options[3], scale
 
-    dq = tl.full((TILE.lines, FORM.key_width), 0, FORM.wide)
-    held = query, q, grad, Notes(peak[:, None], logarithm[:, None], mean[:, None], noise[:, None])
-    low, clear, high = key_range(first, row, FORM, TILE)
+    dq = tl.full((TILE.lines, CONFIG.key_width), 0, CONFIG.wide)
+    held = query, q, grad, QueryStats(max_score[:, None], log_sum[:, None], delta[:, None], seeds[:, None])
+    low, unmasked, high = key_range(first, row, CONFIG, TILE)
     if TILE.split:
-        dq = _sum_over_keys(dq, held, (keys, values), (low, clear, clear), scoring, False, FORM, TILE)
-        low = clear
-    dq = _sum_over_keys(dq, held, (keys, values), (low, clear, high), scoring, True, FORM, TILE)
-    if FORM.joined:
-        heads += 2 * (heads // FORM.group)
-    store_tokens(dq_ptr, heads, head, row.query_start, row.queries, first, dq * (scale * gain), FORM.key_size)
+        dq = _sum_over_keys(dq, held, (keys, values), (low, unmasked, unmasked), scoring, False, CONFIG, TILE)
+        low = unmasked
+    dq = _sum_over_keys(dq, held, (keys, values), (low, unmasked, high), scoring, True, CONFIG, TILE)
+    if CONFIG.joined:
+        heads += 2 * (heads // CONFIG.group)
+    store_tokens(dq_ptr, heads, head, row.query_start, row.queries, first, dq * (scale * gain), CONFIG.key_size)
 
 
 @triton.jit
@@ -177,39 +181,41 @@ def _sum_over_queries(
     state: tl.tuple,
     held: tl.tuple,
     streamed: tl.tuple,
-    span: tl.tuple,
+    bounds: tl.tuple,
     scoring: tl.tuple,
     MASKED: tl.constexpr,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tuple:
     """The scores are transposed here, so that they enter both products from registers."""
     dk, dv = state
     key, k, v = held
-    queries, grads, notes_ptr = streamed
-    low, clear, high = span
+    queries, grads, query_stats_ptr = streamed
+    low, unmasked, high = bounds
     row, bias, threshold, scale = scoring
     for first in tl.range(low, high, TILE.step, num_stages=TILE.stages):
         query = first + tl.arange(0, TILE.step)
-        q = load_tokens(queries, first, TILE.step, FORM.key_size, FORM.key_width, True)
-        grad = load_tokens(grads, first, TILE.step, FORM.value_size, FORM.value_width, True)
-        notes = _load_notes(notes_ptr + 4 * query, query < row.queries)
-        scores = score(dot(k, q.T, None, FORM), query, key, row, bias, scale, 0, FORM)
-        weight_grads = dot(v, grad.T, None, FORM)
-        weights, slopes = _weigh(scores, notes, scale, FORM)
+        q = load_tokens(queries, first, TILE.step, CONFIG.key_size, CONFIG.key_width, True)
+        grad = load_tokens(grads, first, TILE.step, CONFIG.value_size, CONFIG.value_width, True)
+        query_stats = _load_stats(query_stats_ptr + 4 * query, query < row.queries)
+        scores = score(dot(k, q.T, None, CONFIG), query, key, row, bias, scale, 0, CONFIG)
+        weight_grads = dot(v, grad.T, None, CONFIG)
+        weights, slopes = _weigh(scores, query_stats, scale, CONFIG)
         if MASKED:
-            if TILE.split or first < clear:
-                seen = visible(query[None, :], key[:, None], row, FORM)
+            if TILE.split or first < unmasked:
+                seen = visible(query[None, :], key[:, None], row, CONFIG)
                 weights = tl.where(seen, weights, 0)
-                if FORM.silu:
+                if CONFIG.silu:
                     slopes = tl.where(seen, slopes, 0)
-            if not FORM.silu:
+            if not CONFIG.silu:
                 slopes = weights
-        if FORM.dropout:
-            stays = kept(notes.noise, key[:, None], threshold)
+        if CONFIG.dropout:
+            stays = kept(query_stats.seeds, key[:, None], threshold)
             weights, weight_grads = tl.where(stays, weights, 0), tl.where(stays, weight_grads, 0)
-        dv = dot(weights.to(grad.dtype), grad, dv, FORM)
-        dk = dot((slopes * (weight_grads if FORM.silu else weight_grads - notes.mean)).to(q.dtype), q, dk, FORM)
+        dv = dot(weights.to(grad.dtype), grad, dv, CONFIG)
+        dk = dot(
+            (slopes * (weight_grads if CONFIG.silu else weight_grads - query_stats.delta)).to(q.dtype), q, dk, CONFIG
+        )
     return dk, dv
 
 
@@ -220,7 +226,7 @@ def _attention_bwd_keys_kernel(
     bias_ptr: tl.tensor,
     targets_ptr: tl.tensor,
     query_offsets_ptr: tl.tensor,
-    notes_ptr: tl.tensor,
+    query_stats_ptr: tl.tensor,
     dk_ptr: tl.tensor,
     dv_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
@@ -228,7 +234,7 @@ def _attention_bwd_keys_kernel(
     options: tl.tuple,
     factors: tl.tuple,
     strides: tl.tuple,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """`inputs` q, k, v and the result's gradient to `dk [Tk, Hk, D]` and `dv [Tk, Hk, E]`, or to one of them.
@@ -237,38 +243,40 @@ def _attention_bwd_keys_kernel(
     wider; deterministic.
     """
     row, key_head, first, exists = claim_tile(
-        tiles_ptr, query_offsets_ptr, targets_ptr, shape, options, True, FORM, TILE.lines
+        tiles_ptr, query_offsets_ptr, targets_ptr, shape, options, True, CONFIG, TILE.lines
     )
     if not exists:
         return
     heads, tokens = shape[0], shape[1]
-    scale, gain = factors[0].to(FORM.wide), factors[1].to(FORM.wide)
-    keys = head_of(inputs[1], strides[1], row.key_start, row.keys, key_head, FORM)
-    values = head_of(inputs[2], strides[2], row.key_start, row.keys, key_head, FORM)
-    k = load_tokens(keys, first, TILE.lines, FORM.key_size, FORM.key_width, True)
-    v = load_tokens(values, first, TILE.lines, FORM.value_size, FORM.value_width, True)
+    scale, gain = factors[0].to(CONFIG.wide), factors[1].to(CONFIG.wide)
+    keys = head_of(inputs[1], strides[1], row.key_start, row.keys, key_head, CONFIG)
+    values = head_of(inputs[2], strides[2], row.key_start, row.keys, key_head, CONFIG)
+    k = load_tokens(keys, first, TILE.lines, CONFIG.key_size, CONFIG.key_width, True)
+    v = load_tokens(values, first, TILE.lines, CONFIG.value_size, CONFIG.value_width, True)
     held = first + tl.arange(0, TILE.lines), k, v
 
-    state = tl.full(k.shape, 0, FORM.wide), tl.full(v.shape, 0, FORM.wide)
-    low, clear, high = query_range(first, row, FORM, TILE)
-    for member in range(FORM.group):
-        head = key_head * FORM.group + member
-        queries = head_of(inputs[0], strides[0], row.query_start, row.queries, head, FORM)
-        grads = head_of(inputs[3], strides[4], row.query_start, row.queries, head, FORM)
-        streamed = queries, grads, notes_ptr + 4 * (head * tokens + row.query_start)
-        scoring = row, bias_of(bias_ptr, strides[3], row, head, FORM), options[3], scale
-        if FORM.causal is None:  # keys past the row's end need no mask, as their sums are never stored
-            state = _sum_over_queries(state, held, streamed, (low, clear, high), scoring, False, FORM, TILE)
+    state = tl.full(k.shape, 0, CONFIG.wide), tl.full(v.shape, 0, CONFIG.wide)
+    low, unmasked, high = query_range(first, row, CONFIG, TILE)
+    for member in range(CONFIG.group):
+        head = key_head * CONFIG.group + member
+        queries = head_of(inputs[0], strides[0], row.query_start, row.queries, head, CONFIG)
+        grads = head_of(inputs[3], strides[4], row.query_start, row.queries, head, CONFIG)
+        streamed = queries, grads, query_stats_ptr + 4 * (head * tokens + row.query_start)
+        scoring = row, bias_of(bias_ptr, strides[3], row, head, CONFIG), options[3], scale
+        if CONFIG.causal is None:  # keys past the row's end need no mask, as their sums are never stored
+            state = _sum_over_queries(state, held, streamed, (low, unmasked, high), scoring, False, CONFIG, TILE)
         elif TILE.split:
-            state = _sum_over_queries(state, held, streamed, (low, clear, clear), scoring, True, FORM, TILE)
-            state = _sum_over_queries(state, held, streamed, (clear, clear, high), scoring, False, FORM, TILE)
+            state = _sum_over_queries(state, held, streamed, (low, unmasked, unmasked), scoring, True, CONFIG, TILE)
+            state = _sum_over_queries(state, held, streamed, (unmasked, unmasked, high), scoring, False, CONFIG, TILE)
         else:
-            state = _sum_over_queries(state, held, streamed, (low, clear, high), scoring, True, FORM, TILE)
-    heads = heads + 2 * (heads // FORM.group) if FORM.joined else heads // FORM.group
+            state = _sum_over_queries(state, held, streamed, (low, unmasked, high), scoring, True, CONFIG, TILE)
+    heads = heads + 2 * (heads // CONFIG.group) if CONFIG.joined else heads // CONFIG.group
     if dk_ptr is not None:
-        store_tokens(dk_ptr, heads, key_head, row.key_start, row.keys, first, state[0] * (scale * gain), FORM.key_size)
+        store_tokens(
+            dk_ptr, heads, key_head, row.key_start, row.keys, first, state[0] * (scale * gain), CONFIG.key_size
+        )
     if dv_ptr is not None:
-        store_tokens(dv_ptr, heads, key_head, row.key_start, row.keys, first, state[1] * gain, FORM.value_size)
+        store_tokens(dv_ptr, heads, key_head, row.key_start, row.keys, first, state[1] * gain, CONFIG.value_size)
 
 
 def attention_bwd(
@@ -303,12 +311,15 @@ def _fill(
         for gradient in gradients:
             gradient.zero_()
         return
-    (shared, plan), notes = plan_attention(call, grad, joined=joined), statistics.new_empty((*statistics.shape[1:], 4))
+    (shared, plan), query_stats = (
+        plan_attention(call, grad, joined=joined),
+        statistics.new_empty((*statistics.shape[1:], 4)),
+    )
     _, query_tile, key_tile = plan.tiles
-    before, after = (*shared, call.keys.offsets), (call.noise, statistics, out.contiguous(), notes, dq)
+    before, after = (*shared, call.keys.offsets), (call.seeds, statistics, out.contiguous(), query_stats, dq)
     plan.launch(_attention_bwd_queries_kernel, query_tile, call.queries, dq.size(1), before, after)
     # Two sums this large would not fit a thread's registers, and computing the scores twice costs less.
-    one_by_one = key_tile.lines * (plan.form.key_width + plan.form.value_width) > _SUMS_PER_WARP * key_tile.warps
+    one_by_one = key_tile.lines * (plan.config.key_width + plan.config.value_width) > _SUMS_PER_WARP * key_tile.warps
     for results in ((dk, None), (None, dv)) if one_by_one else ((dk, dv),):
-        before = *shared, call.queries.offsets, notes, *results
+        before = *shared, call.queries.offsets, query_stats, *results
         plan.launch(_attention_bwd_keys_kernel, key_tile, call.keys, dk.size(1), before, ())

@@ -30,40 +30,40 @@ def _attend(
     state: tl.tuple,
     held: tl.tuple,
     streamed: tl.tuple,
-    span: tl.tuple,
+    bounds: tl.tuple,
     scoring: tl.tuple,
     EDGE: tl.constexpr,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tuple:
-    """Add a span of keys to the weighted values, the highest scores and the sums of the weights."""
-    out, peak, total = state
-    query, q, noise = held
+    """Add a range of keys to the weighted values, the highest scores and the sums of the weights."""
+    out, max_score, total = state
+    query, q, seeds = held
     keys, values = streamed
-    low, clear, high = span
+    low, unmasked, high = bounds
     row, bias, threshold, scale = scoring
     for first in tl.range(low, high, TILE.step, num_stages=TILE.stages):
         key = first + tl.arange(0, TILE.step)
-        k = load_tokens(keys, first, TILE.step, FORM.key_size, FORM.key_width, EDGE)
-        scores = score(dot(q, k.T, None, FORM), query, key, row, bias, scale, 1, FORM)
+        k = load_tokens(keys, first, TILE.step, CONFIG.key_size, CONFIG.key_width, EDGE)
+        scores = score(dot(q, k.T, None, CONFIG), query, key, row, bias, scale, 1, CONFIG)
         if EDGE:
-            if TILE.split or first >= clear:
+            if TILE.split or first >= unmasked:
                 scores = tl.where(
-                    visible(query[:, None], key[None, :], row, FORM), scores, 0 if FORM.silu else -INFINITY
+                    visible(query[:, None], key[None, :], row, CONFIG), scores, 0 if CONFIG.silu else -INFINITY
                 )
-        if FORM.silu:
+        if CONFIG.silu:
             weights = scores * sigmoid(scores)
         else:
-            earlier, peak = peak, tl.maximum(peak, tl.max(scores, 1))
-            finite = tl.where(peak == -INFINITY, 0, peak)
-            weights = exponential(scores, finite[:, None], scale, FORM)
-            decay = exponential(earlier - finite, 0.0, scale, FORM)
+            earlier, max_score = max_score, tl.maximum(max_score, tl.max(scores, 1))
+            finite = tl.where(max_score == -INFINITY, 0, max_score)
+            weights = exponential(scores, finite[:, None], scale, CONFIG)
+            decay = exponential(earlier - finite, 0.0, scale, CONFIG)
             out, total = out * decay[:, None], total * decay + tl.sum(weights, 1)
-        if FORM.dropout:
-            weights = tl.where(kept(noise[:, None], key[None, :], threshold), weights, 0)
-        v = load_tokens(values, first, TILE.step, FORM.value_size, FORM.value_width, EDGE)
-        out = dot(weights.to(v.dtype), v, out, FORM)
-    return out, peak, total
+        if CONFIG.dropout:
+            weights = tl.where(kept(seeds[:, None], key[None, :], threshold), weights, 0)
+        v = load_tokens(values, first, TILE.step, CONFIG.value_size, CONFIG.value_width, EDGE)
+        out = dot(weights.to(v.dtype), v, out, CONFIG)
+    return out, max_score, total
 
 
 @kernel()
@@ -72,7 +72,7 @@ def _attention_fwd_kernel(
     inputs: tl.tuple,
     bias_ptr: tl.tensor,
     targets_ptr: tl.tensor,
-    noise_ptr: tl.tensor,
+    seeds_ptr: tl.tensor,
     key_offsets_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -81,7 +81,7 @@ def _attention_fwd_kernel(
     options: tl.tuple,
     factors: tl.tuple,
     strides: tl.tuple,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """`inputs` q, k and v to `out [Tq, H, E]` and `statistics [2, H, Tq]`. A query that sees no key gives 0.
@@ -89,41 +89,41 @@ def _attention_fwd_kernel(
     A program owns one head of a tile of queries. Accumulates in float32 or wider; deterministic.
     """
     row, head, first, exists = claim_tile(
-        tiles_ptr, key_offsets_ptr, targets_ptr, shape, options, False, FORM, TILE.lines
+        tiles_ptr, key_offsets_ptr, targets_ptr, shape, options, False, CONFIG, TILE.lines
     )
     if not exists:
         return
     heads, tokens = shape[0], shape[1]
-    scale, gain = factors[0].to(FORM.wide), factors[1].to(FORM.wide)
-    queries = head_of(inputs[0], strides[0], row.query_start, row.queries, head, FORM)
-    keys = head_of(inputs[1], strides[1], row.key_start, row.keys, head // FORM.group, FORM)
-    values = head_of(inputs[2], strides[2], row.key_start, row.keys, head // FORM.group, FORM)
-    q = load_tokens(queries, first, TILE.lines, FORM.key_size, FORM.key_width, True)
+    scale, gain = factors[0].to(CONFIG.wide), factors[1].to(CONFIG.wide)
+    queries = head_of(inputs[0], strides[0], row.query_start, row.queries, head, CONFIG)
+    keys = head_of(inputs[1], strides[1], row.key_start, row.keys, head // CONFIG.group, CONFIG)
+    values = head_of(inputs[2], strides[2], row.key_start, row.keys, head // CONFIG.group, CONFIG)
+    q = load_tokens(queries, first, TILE.lines, CONFIG.key_size, CONFIG.key_width, True)
     query = first + tl.arange(0, TILE.lines)
     entry, real = head * tokens + row.query_start + query, query < row.queries
-    held = query, q, tl.load(noise_ptr + entry, real) if FORM.dropout else 0
-    scoring = row, bias_of(bias_ptr, strides[3], row, head, FORM), options[3], scale
+    held = query, q, tl.load(seeds_ptr + entry, real) if CONFIG.dropout else 0
+    scoring = row, bias_of(bias_ptr, strides[3], row, head, CONFIG), options[3], scale
 
-    out = tl.full((TILE.lines, FORM.value_width), 0, FORM.wide)
-    state = out, tl.full((TILE.lines,), -INFINITY, FORM.wide), tl.full((TILE.lines,), 0, FORM.wide)
-    low, clear, high = key_range(first, row, FORM, TILE)
+    out = tl.full((TILE.lines, CONFIG.value_width), 0, CONFIG.wide)
+    state = out, tl.full((TILE.lines,), -INFINITY, CONFIG.wide), tl.full((TILE.lines,), 0, CONFIG.wide)
+    low, unmasked, high = key_range(first, row, CONFIG, TILE)
     if TILE.split:
-        state = _attend(state, held, (keys, values), (low, clear, clear), scoring, False, FORM, TILE)
-        low = clear
-    out, peak, total = _attend(state, held, (keys, values), (low, clear, high), scoring, True, FORM, TILE)
+        state = _attend(state, held, (keys, values), (low, unmasked, unmasked), scoring, False, CONFIG, TILE)
+        low = unmasked
+    out, max_score, total = _attend(state, held, (keys, values), (low, unmasked, high), scoring, True, CONFIG, TILE)
 
-    if FORM.silu:
+    if CONFIG.silu:
         out *= gain
     else:
-        blind = total == 0
-        total = tl.where(blind, 1, total)
+        sees_no_key = total == 0
+        total = tl.where(sees_no_key, 1, total)
         out *= (gain / total)[:, None]
-        if FORM.prescaled:  # kept apart, since a peak such as -1e9 would swallow the logarithm
+        if CONFIG.prescaled:  # kept apart, since a maximum such as -1e9 would swallow the logarithm
             tl.store(statistics_ptr + heads * tokens + entry, tl.log2(total), mask=real)
         else:
-            peak = peak * scale + tl.log(total)
-        tl.store(statistics_ptr + entry, tl.where(blind, INFINITY, peak), mask=real)
-    store_tokens(out_ptr, heads, head, row.query_start, row.queries, first, out, FORM.value_size)
+            max_score = max_score * scale + tl.log(total)
+        tl.store(statistics_ptr + entry, tl.where(sees_no_key, INFINITY, max_score), mask=real)
+    store_tokens(out_ptr, heads, head, row.query_start, row.queries, first, out, CONFIG.value_size)
 
 
 def attention_fwd(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
@@ -136,6 +136,6 @@ def attention_fwd(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
     if not (out.numel() and call.k.size(0)):
         return out.zero_(), statistics
     shared, plan = plan_attention(call)
-    before = *shared, call.noise, call.keys.offsets
+    before = *shared, call.seeds, call.keys.offsets
     plan.launch(_attention_fwd_kernel, plan.tiles[0], call.queries, heads, before, (out, statistics))
     return out, statistics

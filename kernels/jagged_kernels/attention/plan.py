@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jagged_kernels.attention.tiles import Form
+from jagged_kernels.attention.tiles import Config
 from jagged_kernels.common import tuning
 from jagged_kernels.common.operands import Attention, Geometry, Ragged, Weighting, dropout_threshold
 from jagged_kernels.common.tuning import Tile
@@ -14,13 +14,13 @@ from jagged_kernels.matmul.schedule import schedule
 from jagged_kernels.matmul.tiles import attention_tiles, typical_length
 from jagged_kernels.runtime.launch import Kernel, TooLarge
 
-_form = functools.cache(Form)
-_shortened: dict[tuple[Kernel, int, Form, Tile], Tile] = {}  # by device, what replaces a tile that is too large
+_config = functools.cache(Config)
+_shortened: dict[tuple[Kernel, int, Config, Tile], Tile] = {}  # by device, what replaces a tile that is too large
 
 
 class Plan(NamedTuple):
     numbers: tuple[Any, ...]
-    form: Form
+    config: Config
     tiles: tuple[Tile, ...]
     extent: int
     device: int
@@ -32,13 +32,13 @@ class Plan(NamedTuple):
 
         What a program holds stays in shared memory however lean its loop is, so a small card gets fewer lines.
         """
-        key = kernel, self.device, self.form, tile
+        key = kernel, self.device, self.config, tile
         tile = _shortened.get(key, tile)
         while True:
             tiles = schedule(held, tile.lines)
             programs, pointers = tiles.size(0) * heads, (*before, tiles, *after)
             try:
-                return kernel.launch(programs, pointers, self.numbers, (self.form, tile), tile.warps, self.extent)
+                return kernel.launch(programs, pointers, self.numbers, (self.config, tile), tile.warps, self.extent)
             except TooLarge:
                 if (shorter := tile.shorter()) is None:
                     raise
@@ -103,9 +103,9 @@ def _plan(
         max(key_width, value_width),
         typical_length(rows, tokens, query_bound),
         typical_length(rows, key_tokens, key_bound),
-        is_busy=bias is not None or weighting.dropout > 0,
+        has_extras=bias is not None or weighting.dropout > 0,
     )
-    form = _form(
+    config = _config(
         key_size=key_size,
         value_size=value_size,
         key_width=key_width,
@@ -131,4 +131,4 @@ def _plan(
         (scale, (1 if weighting.silu_scale is None else weighting.silu_scale) / (1 - weighting.dropout)),
         (*strides[:3], bias_strides, *strides[3:]),
     )
-    return Plan(numbers, form, tiles, extent, device)
+    return Plan(numbers, config, tiles, extent, device)

@@ -34,7 +34,7 @@ def torch_attention_fwd(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
     """`attention_fwd` for a call that `suits_torch`."""
     q, k, v, queries, keys, weighting = call[:6]
     sides = _safe_offsets(queries), _safe_offsets(keys), 1, min(keys.max_len, keys.total)
-    out, logarithms, *_ = torch.ops.aten._flash_attention_forward(
+    out, log_sums, *_ = torch.ops.aten._flash_attention_forward(
         q, k, v, *sides, 0.0, False, False, scale=weighting.scale
     )
-    return out.contiguous(), logarithms.reshape(q.size(1), q.size(0)).repeat(2, 1, 1)
+    return out.contiguous(), log_sums.reshape(q.size(1), q.size(0)).repeat(2, 1, 1)

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-# Functions of a token's `x` and `y`, and of its row's statistics `a` and `b`. The first four find their own.
-MAPS: dict[str, Callable[..., torch.Tensor]] = {
+# The ops of `row_map_fwd`: functions of a token's `x` and `y`, and of its row's statistics `a` and `b`. For the first
+# four the launcher computes those statistics itself.
+ROW_MAPS: dict[str, Callable[..., torch.Tensor]] = {
     "softmax": lambda x, y, a, b: (x - a).exp() * b,  # the maximum, and 1 / the sum of exponentials
     "log_softmax": lambda x, y, a, b: x - a - b,  # the maximum, and the log of that sum
     "softmax_bwd": lambda x, y, a, b: y * (x - a),  # x is the gradient and y the result; the sum of x * y
@@ -18,7 +19,7 @@ MAPS: dict[str, Callable[..., torch.Tensor]] = {
 
 
 def differentiate(grad: torch.Tensor, x: Any, d: Any, op: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """The gradients of one fused operation for `x` and for `d`, token by token."""
+    """The gradients of an op of `combine_fwd` for the values `x` and the dense operand `d`, token by token."""
     if op in ("add", "sub", "rsub"):
         return -grad if op == "rsub" else grad, -grad if op == "sub" else grad
     if op == "mul":

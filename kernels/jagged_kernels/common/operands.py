@@ -1,4 +1,7 @@
-"""How the launchers of matrix products, attention and sampling, and their twins, are told about their operands."""
+"""The operands of matrix products, attention and sampling, as their launchers and references take them.
+
+A row is one item of the batch, so the two axes of a matrix are called its lines and its columns.
+"""
 
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -10,7 +13,7 @@ Memo = Callable[[Hashable, Callable[[], torch.Tensor]], torch.Tensor]
 
 Geometry = tuple[torch.Size, tuple[int, ...]]  # a tensor's shape and strides, as part of the key of a cached plan
 
-LONGEST_DISTRIBUTION = 1 << 26  # a program holds one figure for each group of a row, and the whole of one group
+LONGEST_DISTRIBUTION = 1 << 26  # a program holds one summary for each group of a row, and the whole of one group
 
 
 def inverse_key(count: int, step: int = 1) -> Hashable:
@@ -71,7 +74,7 @@ class Weighting(NamedTuple):
 class Attention(NamedTuple):
     """The operands of attention. Tensors may have any strides.
 
-    Dropout keeps the weight of key b, counted from its row's start, if `mix(noise + b * DROPOUT_STEP)` is at least
+    Dropout keeps the weight of key b, counted from its row's start, if `mix(seed + b * DROPOUT_STEP)` is at least
     `dropout_threshold(dropout)`. In unsigned 32-bit arithmetic `mix` is: x ^= x >> 16; x *= MIX[0]; x ^= x >> 15;
     x *= MIX[1]. A query that sees no key gives 0.
     """
@@ -83,7 +86,7 @@ class Attention(NamedTuple):
     keys: Ragged
     weighting: Weighting
     bias: torch.Tensor | None = None  # [B, H, queries, keys], any of them 1; added to the scores, or bool to keep
-    noise: torch.Tensor | None = None  # with dropout: random int32 [H, queries.total], contiguous
+    seeds: torch.Tensor | None = None  # with dropout: random int32 [H, queries.total], contiguous
     targets: torch.Tensor | None = None  # HSTU's num_targets [B], contiguous
 
 

@@ -1,4 +1,4 @@
-"""The ops of reductions and scans, as launchers and twins both know them.
+"""The ops of reductions and scans, as launchers and references both know them.
 
 Op                       Results
 "sum", "mean", "prod"

@@ -28,7 +28,7 @@ class PageTable(NamedTuple):
     last_page_len: torch.Tensor  # [B], the filled slots of each request's last page
 
 
-class Spectrum(NamedTuple):
+class Frequencies(NamedTuple):
     """With `f = theta^(-2j / size)`, pair j turns by `f * lerp(slow, fast, clamp(f * slope - shift, 0, 1))` a token."""
 
     theta: float
@@ -37,7 +37,7 @@ class Spectrum(NamedTuple):
     slow: float
     fast: float
 
-    def reversed(self) -> "Spectrum":
+    def reversed(self) -> "Frequencies":
         """The rotation that undoes this one, and so carries its gradient back."""
         return self._replace(slow=-self.slow, fast=-self.fast)
 

@@ -1,4 +1,7 @@
-"""What the twins share: where tokens stand in a dense tensor, and indexing that takes every dtype."""
+"""Tokens in plain PyTorch: their rows, their places in a dense tensor, and indexing that takes every dtype.
+
+A token is one entry along the first axis of `values [T, *F]`, and a run is a range of consecutive tokens.
+"""
 
 import contextlib
 import math
@@ -11,7 +14,7 @@ from jagged_kernels.common.operands import inverse_key
 from jagged_kernels.common.precision import widest_float
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# Measured on one x86 core: where a shorter way begins to repay the calls that prepare it.
+# Measured on one x86 core: the sizes from which a fast path is worth the calls that prepare it.
 _MANY_TOKENS = 2**13
 _MANY_ELEMENTS = 2**16
 
@@ -68,7 +71,7 @@ def known_valid(offsets: torch.Tensor, total: int) -> bool:
     return int(offsets[0]) == 0 and int(offsets[-1]) == total and known_all(offsets[1:] >= offsets[:-1])
 
 
-def suit_runs(offsets: torch.Tensor, total: int) -> bool:
+def can_use_run_tokens(offsets: torch.Tensor, total: int) -> bool:
     """Whether `run_tokens` may be used, and is faster than the inverse offsets."""
     return total >= _MANY_TOKENS and known_valid(offsets, total)
 
@@ -87,6 +90,7 @@ def run_tokens(
 
 
 def inverse_offsets_fwd(offsets: torch.Tensor, count: int, step: int = 1) -> torch.Tensor:
+    """The row of tokens `0, step, 2 * step, ...`, as int32 `[count]`. Tokens past the last row get B."""
     first_entries = ((offsets[1:].long() + (step - 1)) // step).clamp_(0, count)
     row_starts = offsets.new_zeros(count + 1, dtype=torch.int32)
     row_starts.index_add_(0, first_entries, row_starts.new_ones(1).expand_as(first_entries))
@@ -101,7 +105,7 @@ def locate_tokens(
     The entries are in range either way, provided that B and S are not 0.
     """
     rows = offsets.size(0) - 1
-    if placement != "row" and suit_runs(offsets, total) and known_all((lengths := offsets.diff()) <= columns):
+    if placement != "row" and can_use_run_tokens(offsets, total) and known_all((lengths := offsets.diff()) <= columns):
         starts = torch.arange(rows, device=offsets.device) * (0 if placement == "column" else columns)
         starts = starts + columns - lengths if placement == "left" else starts
         return run_tokens(starts, offsets, total, index_dtype(rows * columns)), None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 
 class Tile(NamedTuple):
-    """The share of a matrix kernel's program, and how it walks the axis that it sums over."""
+    """The lines and columns of the result that one program of a matrix kernel computes, and its summing loop."""
 
     lines: int
     columns: int  # 0 in attention, where a program takes a whole head
@@ -21,7 +21,7 @@ class Tile(NamedTuple):
     split: bool = False  # attention's steps that need no mask get a loop of their own
 
     def leaner(self) -> "Tile | None":
-        """The same share in less shared memory."""
+        """The same lines and columns in less shared memory."""
         if self.stages > 2 or (self.stages == 2 and self.step == 16):
             return self._replace(stages=self.stages - 1)
         return self._replace(step=self.step // 2) if self.step > 16 else None
@@ -31,8 +31,8 @@ class Tile(NamedTuple):
         return self._replace(lines=self.lines // 2) if self.lines > 16 else None
 
 
-class Owner(NamedTuple):
-    """The program that finishes a long row for a sampler."""
+class SamplerTile(NamedTuple):
+    """The size of the one program that finishes a long row for a sampler."""
 
     groups: int  # the most that the row is cut into
     warps: int
@@ -56,8 +56,8 @@ class Tuning:
     whole_token_lanes: int = 7  # a token of up to this many elements, if no wide packet divides it, is one packet
     interleaved_row_bytes: int = 4 << 20  # rows this long on average would push a shared table out of the cache
     short_row: int = 10  # a mean length below which most rows would leave a tile along rows idle
-    min_piece: int = 64
-    max_span_tokens: int = 1024
+    min_segment_chunk: int = 64  # tokens in a chunk of `segmented/segments.py`
+    max_segment_tile_tokens: int = 1024
     fan_in: int = 16
     column_sum_width: int = 32
     table_rows: int = 32  # a group of rows that sums a table's gradient has a multiple of this
@@ -71,11 +71,15 @@ class Tuning:
     min_chunk_tokens: int = 512  # a product that sums over a row cuts it no finer
     narrow_product_tokens: int = 256
     large_tile: Tile = Tile(128, 256, 64, 8, 4)  # noqa: RUF009  (it is immutable)
-    sampler_group: int = 32  # the fewest entries in a group: one line of the cache, in float32
+    sampler_group: int = 32  # the fewest entries in a group: one cache line, in float32
     sampler_chunk: int = 2048  # entries for one program of a kernel that shares rows among programs
     # For rows of which no group is skipped, few are live, or many.
-    sampler_owners: tuple[Owner, Owner, Owner] = (Owner(512, 4, 16), Owner(2048, 4, 32), Owner(4096, 16, 16))
-    # In the place of the rules in `matrix_tiles.py`.
+    sampler_tiles: tuple[SamplerTile, SamplerTile, SamplerTile] = (
+        SamplerTile(512, 4, 16),
+        SamplerTile(2048, 4, 32),
+        SamplerTile(4096, 16, 16),
+    )
+    # In the place of the rules in `matmul/tiles.py`.
     product_tile: Tile | None = None
     attention_tiles: tuple[Tile, Tile, Tile] | None = None  # forward, queries' gradient, keys' gradient
 

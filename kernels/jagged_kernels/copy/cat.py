@@ -12,7 +12,7 @@ import triton.language as tl
 
 from jagged_kernels.common import tuning
 from jagged_kernels.runtime.launch import extent_of, kernel
-from jagged_kernels.runtime.packets import as_matrix, common_vector, divide_span, packet_lanes, store_span
+from jagged_kernels.runtime.packets import as_matrix, common_vector, divmod_block, packet_lanes, store_block
 
 MOST_SLOTS = 8
 
@@ -39,7 +39,7 @@ def _cat_fwd_kernel(
     one-element inputs are written as whole cache lines.
     """
     first = tl.program_id(0).to(width.dtype) * BLOCK
-    line, column = divide_span(first, width, BLOCK)
+    line, column = divmod_block(first, width, BLOCK)
     source = sources_ptr[0] + tl.full((BLOCK,), 0, tl.int32)
     stride = strides[0] + tl.full((BLOCK,), 0, tl.int32)
     for slot in tl.static_range(1, SLOTS):
@@ -50,7 +50,7 @@ def _cat_fwd_kernel(
     inside = (line < height)[:, None]
     data = tl.load(packet_lanes(source[:, None], (line * stride + column) * VECTOR, VECTOR), mask=inside)
     if FLAT:
-        store_span(out_ptr, first, height * width, data, VECTOR, BLOCK)
+        store_block(out_ptr, first, height * width, data, VECTOR, BLOCK)
     else:
         tl.store(packet_lanes(out_ptr, (line * out_stride + column) * VECTOR, VECTOR), data, mask=inside)
 

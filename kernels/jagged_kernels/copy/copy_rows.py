@@ -16,7 +16,7 @@ from jagged_kernels.runtime.packets import (
     packet_lanes,
     plan_walk,
     split_packets,
-    store_span,
+    store_block,
 )
 from jagged_kernels.runtime.row_search import token_rows
 
@@ -25,7 +25,7 @@ _PICKS_PER_PROGRAM = 256
 
 @kernel("source_ptr", "out_ptr")
 @triton.jit
-def _copy_runs_fwd_kernel(
+def _copy_rows_fwd_kernel(
     source_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     limits_ptr: tl.tensor,
@@ -42,7 +42,7 @@ def _copy_runs_fwd_kernel(
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`source [N, *F]` to a contiguous `out [T, *F]`, as `copy_runs_fwd` describes. Deterministic.
+    """`source [N, *F]` to a contiguous `out [T, *F]`, as `copy_rows_fwd` describes. Deterministic.
 
     A program owns BLOCK consecutive packets of the output, so row lengths do not affect the balance.
     """
@@ -61,10 +61,10 @@ def _copy_runs_fwd_kernel(
 
     entry = origin * strides[0] + feature_offset(packet, sizes, strides[1:], RANK)
     data = tl.load(packet_lanes(source_ptr, entry, LANES), mask=found[:, None], other=0)
-    store_span(out_ptr, first, total * width, data, VECTOR, BLOCK)
+    store_block(out_ptr, first, total * width, data, VECTOR, BLOCK)
 
 
-def copy_runs_fwd(
+def copy_rows_fwd(
     source: torch.Tensor,
     starts: torch.Tensor,
     limits: torch.Tensor | None,
@@ -84,7 +84,7 @@ def copy_runs_fwd(
         programs, numbers, constants = _plan(total, rows, words.shape, words.stride(), words.itemsize, settings)
         pointers = words, starts, limits, offsets, inverse, target
         extent = target.numel() | rows | extent_of(words)
-        _copy_runs_fwd_kernel.launch(programs, pointers, numbers, constants, settings.tile_warps, extent)
+        _copy_rows_fwd_kernel.launch(programs, pointers, numbers, constants, settings.tile_warps, extent)
     return out
 
 

@@ -16,7 +16,7 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Arithmetic:
-    """A kernel's constant."""
+    """A kernel's constant: the dtypes and precision of its products."""
 
     itemsize: int
     wide: tl.dtype  # of its sums
@@ -38,11 +38,11 @@ def arithmetic_for(operand: torch.Tensor, careful: str = "ieee") -> Arithmetic:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """`total + a @ b`, in float32 or wider, at the form's precision. `total` may be None."""
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    """`total + a @ b`, in float32 or wider, at the precision of CONFIG. `total` may be None."""
     if _INTERPRETED and a.dtype == tl.bfloat16:  # the interpreter would multiply the bits
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, FORM.precision, out_dtype=tl.float64 if a.dtype == tl.float64 else tl.float32)
+    return tl.dot(a, b, total, CONFIG.precision, out_dtype=tl.float64 if a.dtype == tl.float64 else tl.float32)
 
 
 @triton.jit

@@ -25,7 +25,7 @@ def _large_product_fwd_kernel(
     tiles_ptr: tl.tensor,
     shape: tl.tuple,
     TRANSPOSED: tl.constexpr,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """`x [T, K]` times `weights [W, K, N]`, which lie as `[W, N, K]` if TRANSPOSED, to `out [T, N]`.
@@ -48,7 +48,7 @@ def _large_product_fwd_kernel(
                 weights = weight_tiles.load([matrix, column, done]).reshape(TILE.columns, TILE.step).T
             else:
                 weights = weight_tiles.load([matrix, done, column]).reshape(TILE.step, TILE.columns)
-            total = dot(x, weights, total, FORM)
+            total = dot(x, weights, total, CONFIG)
         # In halves, which leaves shared memory for one more stage.
         left, right = total.to(out_tiles.dtype).reshape(TILE.lines, 2, TILE.columns // 2).permute(0, 2, 1).split()
         out_tiles.store([outer, inner, line, column], left.reshape(out_tiles.block_shape))

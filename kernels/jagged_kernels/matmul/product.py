@@ -15,7 +15,7 @@ from jagged_kernels.common.tuning import Tile, ceil_div
 from jagged_kernels.matmul.dot import Arithmetic, alignment, arithmetic_for, dot, extent_of_geometry, multiple
 from jagged_kernels.matmul.large import large_product
 from jagged_kernels.matmul.narrow import LARGEST_MATRIX, MOST_OUTER_FEATURES, narrow_outer, narrow_product
-from jagged_kernels.matmul.schedule import first_slots, row_span, schedule, scheduled, slot_count
+from jagged_kernels.matmul.schedule import first_slots, schedule, scheduled, slot_count, start_and_length
 from jagged_kernels.matmul.tiles import is_large, product_tile, typical_length
 from jagged_kernels.runtime.launch import kernel
 from jagged_kernels.segmented.reduce import reduce_fwd
@@ -36,7 +36,7 @@ class Storage:
 _storage = functools.cache(Storage)
 
 
-class Span(NamedTuple):
+class Range(NamedTuple):
     """One row's part of an axis."""
 
     start: tl.tensor
@@ -52,12 +52,12 @@ class Matrix(NamedTuple):
 
 
 @triton.jit
-def _span(offsets_ptr: tl.tensor, row: tl.tensor, size: tl.tuple) -> Span:
+def _range(offsets_ptr: tl.tensor, row: tl.tensor, size: tl.tuple) -> Range:
     if offsets_ptr is None:
-        return Span(size[0] * 0, size[1])
+        return Range(size[0] * 0, size[1])
     else:
-        start, length = row_span(offsets_ptr, row, size[0], size[1])
-        return Span(start, length)
+        start, length = start_and_length(offsets_ptr, row, size[0], size[1])
+        return Range(start, length)
 
 
 @triton.jit
@@ -67,8 +67,8 @@ def _matrix(
     layout: tl.tuple,
     row: tl.tensor,
     group: tl.tensor,
-    lines: Span,
-    columns: Span,
+    lines: Range,
+    columns: Range,
     STORAGE: tl.constexpr,
 ) -> Matrix:
     """One row's and one group's matrix. `origins` are the offsets of pairs, or the index of a dense operand."""
@@ -111,14 +111,14 @@ def _multiply_tile(
     out: Matrix,
     line: tl.tensor,
     column: tl.tensor,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    total = tl.full((TILE.lines, TILE.columns), 0, FORM.wide)
+    total = tl.full((TILE.lines, TILE.columns), 0, CONFIG.wide)
     for done in tl.range(0, a.columns, TILE.step, num_stages=TILE.stages):
         a_ptrs, a_exists = _window(a, line, done, TILE.lines, TILE.step)
         b_ptrs, b_exists = _window(b, done, column, TILE.step, TILE.columns)
-        total = dot(tl.load(a_ptrs, a_exists, 0.0), tl.load(b_ptrs, b_exists, 0.0), total, FORM)
+        total = dot(tl.load(a_ptrs, a_exists, 0.0), tl.load(b_ptrs, b_exists, 0.0), total, CONFIG)
     ptrs, exists = _window(out, line, column, TILE.lines, TILE.columns)
     tl.store(ptrs, total.to(out.ptr.dtype.element_ty), exists)
 
@@ -141,7 +141,7 @@ def _product_fwd_kernel(
     A: tl.constexpr,
     B: tl.constexpr,
     OUT: tl.constexpr,
-    FORM: tl.constexpr,
+    CONFIG: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """`out = a @ b` for each row and group. `tiles` is the schedule of the lines, if they are ragged.
@@ -154,22 +154,22 @@ def _product_fwd_kernel(
     slot, group = rest // groups.to(tl.int32), (rest % groups.to(tl.int32)).to(groups.dtype)
     if tiles_ptr is None:
         tiles = (sizes[0][1] + TILE.lines - 1) // TILE.lines
-        row, tile, m = slot // tiles, slot % tiles, _span(None, slot, sizes[0])
+        row, tile, m = slot // tiles, slot % tiles, _range(None, slot, sizes[0])
     else:
         row, tile, start, length = scheduled(tiles_ptr, slot, groups)
         if length == 0:
             return
-        m = Span(start, length)
-    k, n = _span(k_offsets_ptr, row, sizes[1]), _span(n_offsets_ptr, row, sizes[2])
+        m = Range(start, length)
+    k, n = _range(k_offsets_ptr, row, sizes[1]), _range(n_offsets_ptr, row, sizes[2])
     a = _matrix(a_ptr, a_origins_ptr, layouts[0], row, group, m, k, A)
     b = _matrix(b_ptr, b_origins_ptr, layouts[1], row, group, k, n, B)
     out = _matrix(out_ptr, out_origins_ptr, layouts[2], row, group, m, n, OUT)
     first = part.to(groups.dtype) * TILE.columns
     if n_offsets_ptr is None:
-        _multiply_tile(a, b, out, tile * TILE.lines, first, FORM, TILE)
+        _multiply_tile(a, b, out, tile * TILE.lines, first, CONFIG, TILE)
     else:
         for column in tl.range(first, n.length, parts * TILE.columns, num_stages=1):
-            _multiply_tile(a, b, out, tile * TILE.lines, column, FORM, TILE)
+            _multiply_tile(a, b, out, tile * TILE.lines, column, CONFIG, TILE)
 
 
 class Plan(NamedTuple):

@@ -11,7 +11,7 @@ from jagged_kernels.runtime.row_search import bracket_rows, find_rows, row_bound
 
 
 @triton.jit
-def row_span(offsets_ptr: tl.tensor, row: tl.tensor, total: tl.tensor, max_len: tl.tensor) -> tl.tuple:
+def start_and_length(offsets_ptr: tl.tensor, row: tl.tensor, total: tl.tensor, max_len: tl.tensor) -> tl.tuple:
     """A row's first token and its length, within the total and the bound whatever the offsets hold."""
     start, stop = row_bounds(offsets_ptr, row, True, total)
     return start, tl.minimum(stop - start, max_len)
@@ -43,7 +43,7 @@ def _schedule_kernel(
     slot = first + tl.arange(0, BLOCK)
     low, high = bracket_rows(firsts_ptr, first, first + BLOCK - 1, rows, 64)
     row = tl.minimum(find_rows(firsts_ptr, slot, low, high), rows - 1)
-    start, length = row_span(offsets_ptr, row, total, max_len)
+    start, length = start_and_length(offsets_ptr, row, total, max_len)
     tile = slot - tl.load(firsts_ptr + row)
     real = (tile >= 0) & (tile < (length + tokens - 1) // tokens)
     entry = tiles_ptr + 4 * slot

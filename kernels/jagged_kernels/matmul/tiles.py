@@ -53,18 +53,20 @@ def _for_tiny_rows(others: int) -> Tile:
     return _tile(16, 32, 1, 3) if others < _SHORT_ROW else _tile(16, 64, 4, 3)
 
 
-def attention_tiles(device: int, itemsize: int, width: int, queries: int, keys: int, is_busy: bool) -> tuple[Tile, ...]:
+def attention_tiles(
+    device: int, itemsize: int, width: int, queries: int, keys: int, has_extras: bool
+) -> tuple[Tile, ...]:
     """For heads of this width, and rows that typically have this many queries and keys.
 
-    A kernel is busy if it also has a bias or dropout, for which a head of 128 leaves few registers.
+    The extras are a bias or dropout, for which a head of 128 leaves few registers.
     """
-    itemsize, is_crowded = _tile_itemsize(device, itemsize), is_busy and width == 128
+    itemsize, is_crowded = _tile_itemsize(device, itemsize), has_extras and width == 128
     is_long = min(queries, keys) >= _LONG_ROW and describe_device(device).shared_memory >= _ROOMY and not is_crowded
     forward, of_queries, of_keys = _ATTENTION[itemsize, max(width, 64)][is_long]
     if itemsize == 2 and width <= 128:
         if queries <= _TINY_ROW:
             forward = of_queries = _for_tiny_rows(keys)
-        elif width == 128 and keys < _SHORT_ROW and not is_busy:
+        elif width == 128 and keys < _SHORT_ROW and not has_extras:
             forward = _tile(64, 32, 4, 3, 128)
         if keys <= _TINY_ROW:
             of_keys = _for_tiny_rows(queries)
@@ -84,7 +86,7 @@ def product_tile(device: int, itemsize: int, has_pairs: bool, lines: int, depth:
         limits = 64, 64 // itemsize, 64
     elif is_large(lines, depth, columns):
         return tuning.active.large_tile._replace(stages=3)
-    elif max(lines, columns) <= 16:  # nothing to share out but the sum
+    elif max(lines, columns) <= 16:  # only the sum can be divided among warps
         step = max(power_of_two(depth, 128), 16)
         return Tile(16, 16, step, 4 if step == 128 else 1, 3)
     elif depth <= 128 and columns > 64:  # it ends before a deep pipeline fills, so programs must share a multiprocessor

@@ -2,7 +2,7 @@
 
 That is a sum along rows too, after a transposition that moves no data. With the rows taken longest first, those that
 reach a position are the first few, so the positions are themselves rows of different lengths. The j-th token of each
-lies in the j-th longest row, whose start and stop are the j-th of the `runs`. Narrow tokens are taken several
+lies in the j-th longest row, whose start and stop are `runs[j]`. Narrow tokens are taken several
 positions at a time, as one wider token that a row's end may cut short.
 """
 
@@ -14,7 +14,7 @@ from jagged_kernels.common import tuning
 from jagged_kernels.common.operands import Memo
 from jagged_kernels.common.tuning import ceil_div
 from jagged_kernels.runtime.backward_step import Backward
-from jagged_kernels.segmented.monoids import plan_fold
+from jagged_kernels.segmented.monoids import plan_reducer
 from jagged_kernels.segmented.reduce import launch_reduce
 from jagged_kernels.segmented.segments import plan_packets
 
@@ -55,11 +55,11 @@ def column_sum_bwd(job: Backward, memo: Memo, dense_grad: torch.Tensor, reached:
     runs = memo(("runs", job.total), functools.partial(_runs, offsets, job.total))
     transposed = memo(key, functools.partial(_transposed_offsets, runs, blocks, columns))
     tokens, width = job.total // columns + job.rows * (columns > 1), columns * job.width  # a bound will do
-    fold = plan_fold("sum", grad.dtype, grad.dtype, job.constants[0], False)
+    reducer = plan_reducer("sum", grad.dtype, grad.dtype, job.constants[0], False)
     plan = plan_packets("columns", blocks, tokens, job.rows, width, job.vector, grad.itemsize, tuning.active)
     launch_reduce(
         plan,
-        fold,
+        reducer,
         (grad, values, dense, job.values_grad, runs),
         strides,
         (sums,),

@@ -19,7 +19,14 @@ from jagged_kernels.runtime.launch import extent_of, kernel
 from jagged_kernels.runtime.packets import as_matrix, load_packets, packet_vector, split_packets, store_packets
 from jagged_kernels.runtime.row_search import row_bounds
 from jagged_kernels.segmented.reduce import row_sum_bwd
-from jagged_kernels.segmented.segments import load_tile, longest, plan_packets, program_spans, store_tiles, tile_tokens
+from jagged_kernels.segmented.segments import (
+    load_tile,
+    longest,
+    plan_packets,
+    program_segments,
+    store_tiles,
+    tile_tokens,
+)
 
 
 @kernel()
@@ -66,7 +73,7 @@ def _real_entries_bwd_kernel(
     dense_ptr: tl.tensor,
     values_grad_ptr: tl.tensor,
     dense_grad_ptr: tl.tensor,
-    piece_rows_ptr: tl.tensor,
+    chunk_rows_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     shape: tl.tuple,
     columns: tl.tensor,
@@ -75,20 +82,20 @@ def _real_entries_bwd_kernel(
     COMPUTE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """As `_padded_bwd_kernel`, but it leaves the padding alone. A program owns spans of tokens."""
+    """As `_padded_bwd_kernel`, but it leaves the padding alone. A program owns segments of tokens."""
     width = shape[2]
-    spans = program_spans(offsets_ptr, piece_rows_ptr, shape, TILE)
-    active = spans.count > 0
-    for done in range(0, longest(spans, active), TILE.tokens):
-        token, column, real = tile_tokens(spans, active, done, False, TILE)
+    segments = program_segments(offsets_ptr, chunk_rows_ptr, shape, TILE)
+    active = segments.count > 0
+    for done in range(0, longest(segments, active), TILE.tokens):
+        token, column, real = tile_tokens(segments, active, done, False, TILE)
         real &= column < columns
-        grad = load_tile(grad_ptr, token, strides[0], spans, real, COMPUTE, TILE)
-        x = load_tile(values_ptr, token, strides[1], spans, real, COMPUTE, TILE)
-        d = load_tile(dense_ptr, spans.row * strides[2] + column * strides[3], 1, spans, real, COMPUTE, TILE)
+        grad = load_tile(grad_ptr, token, strides[0], segments, real, COMPUTE, TILE)
+        x = load_tile(values_ptr, token, strides[1], segments, real, COMPUTE, TILE)
+        d = load_tile(dense_ptr, segments.row * strides[2] + column * strides[3], 1, segments, real, COMPUTE, TILE)
         values_grad, dense_grad = differentiate(grad, x, d, OP)
         if values_grad_ptr is not None:
-            store_tiles((values_grad_ptr,), token, width, spans, real, (values_grad,), TILE)
-        store_tiles((dense_grad_ptr,), spans.row * columns + column, width, spans, real, (dense_grad,), TILE)
+            store_tiles((values_grad_ptr,), token, width, segments, real, (values_grad,), TILE)
+        store_tiles((dense_grad_ptr,), segments.row * columns + column, width, segments, real, (dense_grad,), TILE)
 
 
 def _real_entries_bwd(job: Backward, memo: Memo, dense_grad: torch.Tensor) -> None:
@@ -99,7 +106,7 @@ def _real_entries_bwd(job: Backward, memo: Memo, dense_grad: torch.Tensor) -> No
     plan = plan_packets("real entries", job.rows, job.total, columns, job.width, job.vector, itemsize, tuning.active)
     _real_entries_bwd_kernel.launch(
         plan.programs,
-        (*operands, job.values_grad, dense_grad, plan.piece_rows(offsets, memo), offsets),
+        (*operands, job.values_grad, dense_grad, plan.chunk_rows(offsets, memo), offsets),
         (plan.shape, columns, job.strides),
         (*job.constants[:2], plan.tile),
         plan.tile.warps,

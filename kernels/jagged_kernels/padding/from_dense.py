@@ -24,17 +24,17 @@ from jagged_kernels.runtime.packets import (
     as_words,
     feature_offset,
     in_range,
+    load_block,
     load_packets,
-    load_span,
     packet_vector,
     plan_walk,
     reach_of,
     split_packets,
-    store_span,
+    store_block,
 )
 from jagged_kernels.runtime.row_search import row_bounds, token_rows
 
-_TURN = tl.constexpr(16)  # programs in a row that take neighbouring blocks
+_TURN = tl.constexpr(16)  # consecutive programs that take neighbouring blocks
 
 
 @triton.jit
@@ -95,7 +95,7 @@ def _from_dense_fwd_kernel(
 
         if OP is not None:
             if VALUES_FLAT:
-                x = load_span(values_ptr, first, total * width, VECTOR, BLOCK)
+                x = load_block(values_ptr, first, total * width, VECTOR, BLOCK)
             else:
                 source = token * values_strides[0] + feature_offset(packet, sizes, values_strides[1:], RANK)
                 x = load_packets(values_ptr, source, inside, values_ptr.dtype.element_ty, VALUES_LANES)
@@ -117,7 +117,7 @@ def _from_dense_fwd_kernel(
 
         if OP is not None:
             result = apply(promote(x, RESULT), promote(result, RESULT), OP)
-        store_span(out_ptr, first, total * width, result, VECTOR, BLOCK)
+        store_block(out_ptr, first, total * width, result, VECTOR, BLOCK)
 
 
 _copying_kernel = Kernel(_from_dense_fwd_kernel, bits=("dense_ptr", "out_ptr"))

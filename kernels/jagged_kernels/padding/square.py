@@ -7,7 +7,7 @@ import triton.language as tl
 from jagged_kernels.common import tuning
 from jagged_kernels.runtime.arithmetic import compute_type
 from jagged_kernels.runtime.launch import extent_of, kernel
-from jagged_kernels.runtime.packets import divide_span, in_range, load_span, store_span
+from jagged_kernels.runtime.packets import divmod_block, in_range, load_block, store_block
 from jagged_kernels.runtime.row_search import find_rows
 
 
@@ -30,17 +30,17 @@ def _square_mul_fwd_kernel(
     """`x [count]` times `y [M, N]` to `out [count]`, which is 0 where `y` has no entry.
 
     A program owns BLOCK consecutive elements. Most tiles lie inside one square that `y` covers, and need
-    no mask and no search. In the others each element looks for its square among the few that the tile spans.
+    no mask and no search. In the others each element looks for its square among the few that the tile covers.
     """
     first = tl.program_id(0).to(count.dtype) * BLOCK
-    x = load_span(x_ptr, first, count, 1, BLOCK).reshape(BLOCK)
+    x = load_block(x_ptr, first, count, 1, BLOCK).reshape(BLOCK)
     last_row = rows.to(tl.int32) - 1
     low = tl.minimum(tl.load(tile_rows_ptr + tl.program_id(0)), last_row)
     side = tl.load(lengths_ptr + low).to(count.dtype)
     lead = first - tl.load(offsets_ptr + low).to(count.dtype)
     fits = (side > 0) & (side <= tl.minimum(y_shape[0], y_shape[1])) & (first + BLOCK <= count)
     if fits & (lead >= 0) & (lead <= side * side - BLOCK):
-        a, b = divide_span(lead, side, BLOCK)
+        a, b = divmod_block(lead, side, BLOCK)
         y = tl.load(y_ptr + (a * y_strides[0] + b * y_strides[1]))
         tl.store(out_ptr + first + tl.arange(0, BLOCK), x.to(COMPUTE) * y.to(COMPUTE))
     else:
@@ -53,7 +53,7 @@ def _square_mul_fwd_kernel(
         b = within - a * sides
         covered = (a < sides) & in_range(a, y_shape[0]) & in_range(b, y_shape[1])
         y = tl.load(y_ptr + (a * y_strides[0] + b * y_strides[1]), mask=covered)
-        store_span(out_ptr, first, count, tl.where(covered, x.to(COMPUTE) * y.to(COMPUTE), 0)[:, None], 1, BLOCK)
+        store_block(out_ptr, first, count, tl.where(covered, x.to(COMPUTE) * y.to(COMPUTE), 0)[:, None], 1, BLOCK)
 
 
 @kernel()

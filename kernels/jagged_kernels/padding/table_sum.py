@@ -38,10 +38,10 @@ def _take(items: tl.tensor, ranks: tl.tensor, done: tl.tensor, COUNT: tl.constex
 def _prefetch(ptr: tl.tensor, begin: tl.tensor, end: tl.tensor, part: tl.tensor, parts: tl.tensor) -> None:
     """Start one of several parts of a range on its way to the cache, without registers to wait in."""
     if ptr is not None:
-        LINE: tl.constexpr = 512 // ptr.dtype.element_ty.primitive_bitwidth  # one access of the memory
-        for first in range(begin + part * 64 * LINE, end, parts * 64 * LINE):
-            line = ptr + tl.minimum(first + tl.arange(0, 64) * LINE, end - 1)
-            tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [line], tl.int32, False, 1)
+        CACHE_LINE: tl.constexpr = 512 // ptr.dtype.element_ty.primitive_bitwidth  # one access of the memory
+        for first in range(begin + part * 64 * CACHE_LINE, end, parts * 64 * CACHE_LINE):
+            address = ptr + tl.minimum(first + tl.arange(0, 64) * CACHE_LINE, end - 1)
+            tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [address], tl.int32, False, 1)
 
 
 @kernel()
@@ -189,7 +189,7 @@ def table_sum_bwd(job: Backward, dense_grad: torch.Tensor, reached: int) -> bool
     is_flat = job.strides[0] == grad.size(1) and (job.inputs[1] is None or job.strides[1] == grad.size(1))
     # Short rows of narrow tokens fill few of the loads that a thread has in flight.
     wants_prefetch = is_flat and grad.size(1) * grad.itemsize < PACKET_BYTES and plan.size <= _LARGEST_PREFETCHING_TABLE
-    prefetch = wants_prefetch and leads  # it is written in PTX, and only NVIDIA's GPUs lead
+    prefetch = wants_prefetch and leads  # it is written in PTX, and only NVIDIA's GPUs have dependent launch
     extent = job.extent | sums.numel()
     _table_sum_bwd_kernel.launch(
         plan.programs,

@@ -1,13 +1,14 @@
-"""A vectorised PyTorch twin of each launcher, under the same module, name and signature.
+"""A vectorised PyTorch reference for each launcher, with the same name and signature.
 
 They serve every device that Triton does not. Attention and matrix products plan on the host, so they read the
-offsets, and may give a large row a call of its own. No other twin reads from a device. On a CPU, where
-looking is free, they take shorter ways for valid offsets, and work in pieces that stay in the cache.
+offsets, and may give a large row a call of its own. So do the samplers of jagged rows. No other reference reads
+from a device. On a CPU, where reading is free, they take fast paths for valid offsets, and work in chunks that stay in
+the cache.
 """
 
 from jagged_kernels.common.tokens import inverse_offsets_fwd
 from jagged_kernels.reference.attention import attention_bwd, attention_fwd, attention_joined_bwd
-from jagged_kernels.reference.copy import cat_fwd, cat_rows_bwd, cat_rows_fwd, copy_runs_fwd, pick_rows_fwd
+from jagged_kernels.reference.copy import cat_fwd, cat_rows_bwd, cat_rows_fwd, copy_rows_fwd, pick_rows_fwd
 from jagged_kernels.reference.matmul import product_fwd
 from jagged_kernels.reference.padding import (
     combine_bwd,
@@ -17,7 +18,7 @@ from jagged_kernels.reference.padding import (
     square_mul_fwd,
     to_dense_fwd,
 )
-from jagged_kernels.reference.reduce import reduce_fwd, select_fwd, share_bwd, spread_fwd
+from jagged_kernels.reference.reduce import reduce_bwd, reduce_fwd, row_map_fwd, select_fwd
 from jagged_kernels.reference.scan import scan_fwd
 from jagged_kernels.reference.serving.draw import draw_fwd
 from jagged_kernels.reference.serving.gated import gated_bwd, gated_fwd
@@ -41,7 +42,7 @@ __all__ = [
     "clear_unclaimed_fwd",
     "combine_bwd",
     "combine_fwd",
-    "copy_runs_fwd",
+    "copy_rows_fwd",
     "draw_fwd",
     "from_dense_fwd",
     "gated_bwd",
@@ -52,14 +53,14 @@ __all__ = [
     "packbits_fwd",
     "pick_rows_fwd",
     "product_fwd",
+    "reduce_bwd",
     "reduce_fwd",
     "rmsnorm_bwd",
     "rmsnorm_fwd",
     "rope_fwd",
+    "row_map_fwd",
     "scan_fwd",
     "select_fwd",
-    "share_bwd",
-    "spread_fwd",
     "square_mul_bwd",
     "square_mul_fwd",
     "to_dense_fwd",

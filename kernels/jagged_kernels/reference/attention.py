@@ -67,24 +67,24 @@ def attention_bwd(
             q, k, v = _operands(call, bucket, flash)
             upstream = bucket.queries.read(grad).to(q.dtype)
             saved = [bucket.queries.read(x) for x in (out, statistics.view(-1, q.size(1)))] if flash else []
-            pieces, sums = [], None
+            dq_blocks, sums = [], None
             for block in _blocks(call, bucket, flash):
                 parts = upstream[:, :, block.queries], q[:, :, block.queries], k[:, :, block.keys], v[:, :, block.keys]
                 if flash:
                     options = {"attn_mask": block.mask, "scale": call.weighting.scale}
                     own = (x[:, :, block.queries] for x in saved)
-                    piece, *terms = _flash_bwd(*parts, *own, 0.0, block.is_causal, **options)
+                    dq_block, *terms = _flash_bwd(*parts, *own, 0.0, block.is_causal, **options)
                 else:
-                    piece, *terms = _plain_bwd(call, bucket, block, *parts)
-                pieces.append(piece)
-                if piece.size(2) == q.size(2) and terms[0].size(2) == k.size(2):
+                    dq_block, *terms = _plain_bwd(call, bucket, block, *parts)
+                dq_blocks.append(dq_block)
+                if dq_block.size(2) == q.size(2) and terms[0].size(2) == k.size(2):
                     sums = terms
                     continue
                 sums = sums or [torch.zeros_like(x, dtype=_wide(x.dtype)) for x in (k, v)]
                 for running, term in zip(sums, terms, strict=True):
                     running[:, :, block.keys] += term
             assert sums is not None
-            dq = bucket.queries.written(dq, _joined(pieces))
+            dq = bucket.queries.written(dq, _joined(dq_blocks))
             dk, dv = (bucket.keys.written(x, _shared(part, x.size(1))) for x, part in zip((dk, dv), sums, strict=True))
     return _without_spare(dq, call.q), _without_spare(dk, call.k), _without_spare(dv, call.v)
 
@@ -125,8 +125,8 @@ def _without_spare(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return values[: like.size(0)].detach()  # autograd restricts a result that it knows to be a view
 
 
-def _joined(pieces: Any) -> torch.Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 2)
+def _joined(blocks: Any) -> torch.Tensor:
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, 2)
 
 
 def _operands(call: Attention, bucket: Bucket, flash: bool) -> list[torch.Tensor]:
@@ -232,10 +232,10 @@ def _signed(word: int) -> int:
 
 def _dropped(call: Attention, bucket: Bucket, block: _Block) -> torch.Tensor | None:
     """The hash that `Attention` describes. int32 wraps as unsigned does, but shifts and compares with its sign."""
-    if call.noise is None or not call.weighting.dropout:
+    if call.seeds is None or not call.weighting.dropout:
         return None
     key = torch.arange(block.keys.stop, dtype=torch.int32, device=call.q.device)
-    x = bucket.queries.read(call.noise.T)[:, :, block.queries, None].contiguous() + key * _signed(DROPOUT_STEP)
+    x = bucket.queries.read(call.seeds.T)[:, :, block.queries, None].contiguous() + key * _signed(DROPOUT_STEP)
     for shift, factor in zip((16, 15), MIX, strict=True):
         x.bitwise_xor_((x >> shift).bitwise_and_(2 ** (32 - shift) - 1)).mul_(_signed(factor))
     return x.bitwise_xor_(-(2**31)) < dropout_threshold(call.weighting.dropout) - 2**31

@@ -6,13 +6,13 @@ import torch
 
 from jagged_kernels.common.tokens import (
     as_bits,
+    can_use_run_tokens,
     index_dtype,
     inverse_offsets_fwd,
     known_all,
     per_token,
     put,
     run_tokens,
-    suit_runs,
     take,
 )
 
@@ -26,7 +26,7 @@ def _destinations(offsets: Sequence[torch.Tensor], inverses: Sequence[torch.Tens
     last = sum(inverse.size(0) for inverse in inverses) - 1
     row_cursor = torch.stack(list(offsets)).sum(0)
     for part_offsets, inverse in zip(offsets, inverses, strict=True):
-        if suit_runs(part_offsets, inverse.size(0)):
+        if can_use_run_tokens(part_offsets, inverse.size(0)):
             yield run_tokens(row_cursor[:-1], part_offsets, inverse.size(0)).clamp_(0, last)
         else:
             moved = (row_cursor - part_offsets).index_select(0, inverse)
@@ -49,7 +49,7 @@ def cat_rows_bwd(
     return [take(joined, source) for source in _destinations(offsets, inverses)]
 
 
-def copy_runs_fwd(
+def copy_rows_fwd(
     source: torch.Tensor,
     starts: torch.Tensor,
     limits: torch.Tensor | None,
@@ -60,7 +60,7 @@ def copy_runs_fwd(
     rows = offsets.size(0) - 1
     if not (source.numel() and rows):
         return source.new_zeros((total, *source.shape[1:]))
-    if suit_runs(offsets, total):
+    if can_use_run_tokens(offsets, total):
         lengths = offsets.diff().long()
         inside = (starts >= 0) & (starts <= source.size(0) - lengths)
         if limits is not None:

@@ -1,6 +1,6 @@
-"""Twin of `jagged_kernels.matmul.product`. It plans on the host, so it reads the offsets if they are elsewhere.
+"""The reference for `jagged_kernels.matmul.product`. It plans on the host, so it reads offsets from their device.
 
-A row that is large enough to repay a call of its own is multiplied where it lies. The others are sorted into classes
+A row that is large enough to be worth a call of its own is multiplied where it lies. The others are sorted into classes
 of similar sizes, and each class is copied into one batched product, padded only to its own longest row.
 """
 
@@ -47,7 +47,7 @@ class _Matrix(NamedTuple):
         heights = outer.sizes[rows].tolist()
         if self.starts is None:
             data, dim = (self.data.permute(1, 2, 0), 2) if self.transposed else (self.data.transpose(0, 1), 1)
-            return (data.narrow(dim, *span) for span in zip(outer.starts[rows].tolist(), heights, strict=True))
+            return (data.narrow(dim, *bounds) for bounds in zip(outer.starts[rows].tolist(), heights, strict=True))
         blocks = zip(self.starts[rows].tolist(), heights, inner.sizes[rows].tolist(), strict=True)
         views = (self.data.narrow(1, start, h * w).view(-1, h, w) for start, h, w in blocks)
         return (view.mT for view in views) if self.transposed else views

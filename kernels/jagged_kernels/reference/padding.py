@@ -11,6 +11,7 @@ from jagged_kernels.common.reduction_dtypes import HALVES
 from jagged_kernels.common.tokens import (
     add_at,
     as_bits,
+    can_use_run_tokens,
     index_dtype,
     inverse_offsets_fwd,
     known_all,
@@ -18,26 +19,25 @@ from jagged_kernels.common.tokens import (
     per_token,
     put,
     run_tokens,
-    suit_runs,
     sum_at,
     take,
     token_inverse,
     widest,
     width_of,
 )
-from jagged_kernels.reference.row_groups import groups_of, pieces, span_for
+from jagged_kernels.reference.row_groups import chunks, groups_of, max_float32_terms
 
 _WIDE_TOKEN = 192  # bytes: from here, an index of the padding costs less than filling the tokens' places too
 
 
-def blank(
+def _padded_buffer(
     values: torch.Tensor, offsets: torch.Tensor, columns: int, placement: str, fill: complex, all_fit: bool
 ) -> torch.Tensor:
     """`[B * columns + 1, *F]` with at least its padding filled. The spare entry is for tokens that have no column."""
     entries, size = (offsets.size(0) - 1) * columns, width_of(values) * values.itemsize
     padding = entries - values.size(0)
     is_wide = size >= _WIDE_TOKEN and size % 8 == 0 and padding < 4 * values.size(0)
-    if not (all_fit and is_wide and suit_runs(offsets, values.size(0))):
+    if not (all_fit and is_wide and can_use_run_tokens(offsets, values.size(0))):
         return values.new_full((entries + 1, *values.shape[1:]), fill)
     out = values.new_empty(entries + 1, *values.shape[1:])
     row_starts = torch.arange(0, entries + 1, columns, device="cpu")
@@ -53,7 +53,7 @@ def to_dense_fwd(
     if not (rows and columns):
         return values.new_empty(rows, columns, *features)
     index, missing = locate_tokens(offsets, None, values.size(0), columns, placement)
-    out = blank(values, offsets, columns, placement, fill, missing is None)
+    out = _padded_buffer(values, offsets, columns, placement, fill, missing is None)
     put(out, index if missing is None else index.masked_fill_(missing, rows * columns), values)
     return out.resize_(rows, columns, *features)
 
@@ -119,7 +119,7 @@ def combine_fwd(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     entries, out = Entries(offsets, inverse, dense.size(1), placement), values.new_empty(values.shape, dtype=dtype)
-    for part in pieces(values):
+    for part in chunks(values):
         target = out[part]
         OPERATIONS[op](values[part].to(dtype), entries.read(dense, part, target).to(dtype), out=target)
     return out
@@ -142,15 +142,15 @@ def combine_bwd(
     values_grad = grad.new_empty(grad.shape) if values_need_grad else None
     wide = torch.float32 if grad.dtype in HALVES else grad.dtype
 
-    def met_grad(part: slice) -> torch.Tensor:
+    def gathered_grad(part: slice) -> torch.Tensor:
         """Also writes these tokens of `values_grad`."""
         x, target = (None if whole is None else whole[part] for whole in (values, values_grad))
         if op == "mul" and x is not None and dense is not None:  # with no copy, and rounded once even if not widened
             if target is not None:
                 torch.mul(grad[part], entries.read(dense, part, target), out=target)
             return grad[part].to(grad.dtype if placement == "right" else wide) * x
-        met = None if dense is None else entries.read(dense, part, None)
-        for_values, for_dense = differentiate(grad[part].to(wide), x, met, op)
+        gathered = None if dense is None else entries.read(dense, part, None)
+        for_values, for_dense = differentiate(grad[part].to(wide), x, gathered, op)
         if target is not None:
             target.copy_(for_values)
         return for_dense
@@ -158,29 +158,31 @@ def combine_bwd(
     leading = (1 if placement == "column" else rows, 1 if placement == "row" else columns)
     count = leading[0] * leading[1]
     if entries.has_none:
-        met_grad(slice(0, grad.size(0)))
+        gathered_grad(slice(0, grad.size(0)))
         return values_grad, grad.new_zeros(*leading, *features)
     # One spare entry at the end takes the tokens that have none.
     index = entries.index if entries.missing is None else entries.index.masked_fill(entries.missing, count)
     if placement == "row":
         out = grad.new_zeros(count, *features, dtype=wide)
         for group in groups_of(grad, offsets, grad.dtype, memo):
-            if parts := group.pieces(grad):
-                out[group.rows] = functools.reduce(torch.Tensor.add_, (group.sum(met_grad(part)) for part in parts))
+            if parts := group.chunks(grad):
+                out[group.rows] = functools.reduce(
+                    torch.Tensor.add_, (group.sum(gathered_grad(part)) for part in parts)
+                )
     elif placement == "column":
         sums = grad.new_zeros(count + 1, *features, dtype=wide)
-        sums = sums if rows <= span_for(grad.dtype) else widest(sums)
-        for part in pieces(grad):
-            add_at(sums, index[part], met_grad(part).to(sums.dtype))
+        sums = sums if rows <= max_float32_terms(grad.dtype) else widest(sums)
+        for part in chunks(grad):
+            add_at(sums, index[part], gathered_grad(part).to(sums.dtype))
         out = sums.to(wide)
     else:
-        out = blank(grad, offsets, columns, placement, 0, entries.missing is None)
-        for part in pieces(grad):
-            put(out, index[part], met_grad(part).to(grad.dtype))
+        out = _padded_buffer(grad, offsets, columns, placement, 0, entries.missing is None)
+        for part in chunks(grad):
+            put(out, index[part], gathered_grad(part).to(grad.dtype))
     return values_grad, out.to(grad.dtype).resize_(*leading, *features)
 
 
-_LARGE_SQUARE = 2**12  # the elements that repay a call of their own
+_LARGE_SQUARE = 2**12  # the elements from which a square is worth a call of its own
 
 
 def _entries_by_line(count: int, lengths: torch.Tensor, side: int) -> torch.Tensor:
@@ -193,7 +195,7 @@ def _entries_by_line(count: int, lengths: torch.Tensor, side: int) -> torch.Tens
 
 
 def _known_to_fit(count: int, lengths: torch.Tensor, offsets: torch.Tensor, side: int) -> bool:
-    return suit_runs(offsets, count) and known_all(
+    return can_use_run_tokens(offsets, count) and known_all(
         (lengths >= 0) & (lengths <= min(side, count)) & (lengths.long().square() == offsets.diff())
     )
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from jagged_kernels.common.formulas import MAPS
+from jagged_kernels.common.formulas import ROW_MAPS
 from jagged_kernels.common.reduction_dtypes import MINIMA, accumulator_for, result_dtypes
 from jagged_kernels.common.tokens import per_token, token_inverse, token_rows
 from jagged_kernels.reference.padding import from_dense_fwd
-from jagged_kernels.reference.row_groups import Group, bag_sums, groups_of, is_narrow, repays_planning, span_for
+from jagged_kernels.reference.row_groups import Group, bag_sums, groups_of, is_narrow, max_float32_terms, worth_planning
 from jagged_kernels.reference.scan import scan_fwd
 
 _NO_TOKEN = torch.iinfo(torch.int64).max  # also the minimum of an empty row
@@ -63,7 +63,7 @@ def reduce_fwd(
         last = torch.where(offsets.diff() > 0, offsets[1:] - 1, total).clamp_(0, total)
         return [torch.cat([running, running.new_ones(1, *running.shape[1:])]).index_select(0, last).to(dtype)]
     is_half_sum = op == "sum" and term is None and dtype is values.dtype is torch.float16
-    if is_half_sum and repays_planning(values, offsets) and offsets.diff().max() <= span_for(dtype):
+    if is_half_sum and worth_planning(values, offsets) and offsets.diff().max() <= max_float32_terms(dtype):
         return [bag_sums(values, offsets[:-1]).detach()]
     sums_as_is = op in ("sum", "mean") and term is None and values.dtype is torch.float32 and not is_narrow(values)
     groups = groups_of(values, offsets, dtype, memo, in_cache=not (sums_as_is or op in ("max", "min")))
@@ -86,7 +86,7 @@ _FUSED: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-def _spread(
+def _row_map(
     group: Group, x: torch.Tensor, y: torch.Tensor | None, statistics: list[torch.Tensor], op: str, out: torch.Tensor
 ) -> None:
     def row_sums(terms: torch.Tensor) -> torch.Tensor:
@@ -104,13 +104,13 @@ def _spread(
         sums = row_sums(torch.mul(x, y, out=scratch))
         result = torch.sub(x, group.repeat(sums), out=scratch).mul_(y)
     elif op == "log_softmax_bwd":
-        result = MAPS[op](x, y, group.repeat(row_sums(x)), None)
+        result = ROW_MAPS[op](x, y, group.repeat(row_sums(x)), None)
     else:
-        result = MAPS[op](x, y, *[group.repeat(part[group.rows]) for part in statistics])
+        result = ROW_MAPS[op](x, y, *[group.repeat(part[group.rows]) for part in statistics])
     out.copy_(result)  # free if that is the scratch
 
 
-def spread_fwd(
+def row_map_fwd(
     x: torch.Tensor,
     y: torch.Tensor | None,
     statistics: list[torch.Tensor],
@@ -129,11 +129,11 @@ def spread_fwd(
             for row in zip(*(operand[part].split_with_sizes(lengths) for operand in operands), strict=True):
                 _FUSED[op](*row)
         else:
-            _spread(group, x[part].to(wide), None if y is None else y[part].to(wide), statistics, op, out[part])
+            _row_map(group, x[part].to(wide), None if y is None else y[part].to(wide), statistics, op, out[part])
     return out
 
 
-def share_bwd(
+def reduce_bwd(
     grad: torch.Tensor,
     extremes: list[torch.Tensor],
     offsets: torch.Tensor,
@@ -144,7 +144,7 @@ def share_bwd(
 ) -> torch.Tensor:
     if extremes:
         values, extreme, ties = extremes
-        return spread_fwd(values, None, [extreme, grad / ties], offsets, "extreme_bwd", dtype, max_len, memo)
+        return row_map_fwd(values, None, [extreme, grad / ties], offsets, "extreme_bwd", dtype, max_len, memo)
     lengths = offsets.diff().to(torch.promote_types(grad.dtype, torch.float32))  # half precision cannot count
     shares = torch.div(grad, per_token(lengths, grad), out=grad.new_empty(grad.shape, dtype=dtype))
     return from_dense_fwd(shares.unsqueeze(1), offsets, token_inverse(offsets, total, memo), "row")

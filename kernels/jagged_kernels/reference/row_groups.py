@@ -15,9 +15,9 @@ from jagged_kernels.common.tokens import add_at, known_valid, per_token, take, t
 
 # Measured on one x86 core with 1.25 MiB of L2.
 _GROUP_ELEMENTS = 2**17  # for each thread
-_SMALL_SHARE = 4
-_FEWEST_GROUPS, _FEWEST_TOKENS = 4, 2**16  # a batch with fewer of both does not repay a plan
-_SPAN, _HALF_SPAN = 32, 2048
+_LONG_ROW_DIVISOR = 4  # a row is long from a group's tokens divided by this
+_FEWEST_GROUPS, _FEWEST_TOKENS = 4, 2**16  # a batch with fewer of both is not worth planning
+_MAX_TERMS, _MAX_HALF_TERMS = 32, 2048  # of one running sum in float32, for a result in full or half precision
 _NARROW = 16  # torch's scatters treat a token as a vector from this width
 _VECTOR_BYTES = 64  # its softmax takes a token of fewer a feature at a time
 _LARGE_ROW = 2**11  # elements
@@ -28,9 +28,9 @@ def is_narrow(values: torch.Tensor) -> bool:
     return width_of(values) < _NARROW
 
 
-def span_for(dtype: torch.dtype) -> int:
+def max_float32_terms(dtype: torch.dtype) -> int:
     """How many tokens may add up one after another in float32, before the error would show in a result of `dtype`."""
-    return _HALF_SPAN if dtype in HALVES else _SPAN
+    return _MAX_HALF_TERMS if dtype in HALVES else _MAX_TERMS
 
 
 def bag_sums(terms: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
@@ -40,28 +40,28 @@ def bag_sums(terms: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
     return sums.view(-1, *terms.shape[1:])
 
 
-def room_for(values: torch.Tensor) -> int:
+def group_tokens(values: torch.Tensor) -> int:
     """The tokens of `values [T, *F]` to take at a time."""
     if not values.is_cpu:
         return max(values.size(0), 1)
     return max(_GROUP_ELEMENTS * torch.get_num_threads() // max(width_of(values), 1), 1)
 
 
-def small_for(values: torch.Tensor) -> int:
-    """Fewer tokens than this do not repay calls of their own as a row."""
-    return max(room_for(values) // _SMALL_SHARE, 1)
+def min_long_row(values: torch.Tensor) -> int:
+    """The length from which a row is worth calls of its own."""
+    return max(group_tokens(values) // _LONG_ROW_DIVISOR, 1)
 
 
-def repays_planning(values: torch.Tensor, offsets: torch.Tensor, times: int = 1) -> bool:
+def worth_planning(values: torch.Tensor, offsets: torch.Tensor, times: int = 1) -> bool:
     """Whether the rows are known to be valid, and are enough for a plan that costs `times` as much as the groups'."""
     total = values.size(0)
-    is_large = total >= min(times * _FEWEST_GROUPS * room_for(values), _FEWEST_TOKENS)
+    is_large = total >= min(times * _FEWEST_GROUPS * group_tokens(values), _FEWEST_TOKENS)
     return is_large and values.numel() > 0 and known_valid(offsets, total)
 
 
-def pieces(values: torch.Tensor, first: int = 0, stop: int | None = None) -> list[slice]:
-    """For pointwise steps, which make no copy in double precision and so have twice the room."""
-    room, stop = 2 * room_for(values), values.size(0) if stop is None else stop
+def chunks(values: torch.Tensor, first: int = 0, stop: int | None = None) -> list[slice]:
+    """Slices of the tokens for pointwise steps, which make no float64 copy and so take twice a group's tokens."""
+    room, stop = 2 * group_tokens(values), values.size(0) if stop is None else stop
     return [slice(start, min(start + room, stop)) for start in range(first, stop, room)]
 
 
@@ -78,8 +78,8 @@ class Group:
         row = self._inverse[self.tokens].long()
         return row.sub_(self.rows.start) if self.rows.start else row
 
-    def pieces(self, values: torch.Tensor) -> list[slice]:
-        """Parts of the batch's tokens whose sums add up to this group's."""
+    def chunks(self, values: torch.Tensor) -> list[slice]:
+        """Slices of the batch's tokens whose sums add up to this group's."""
         return [self.tokens] if self.tokens.stop > self.tokens.start else []
 
     def lengths_if_large(self, values: torch.Tensor) -> list[int] | None:
@@ -127,9 +127,11 @@ class _NarrowRows(Group):
 class _WideRows(Group):
     """Valid rows of many floats each. Widening them all to float64 would take as long as torch's whole dense sum."""
 
-    def __init__(self, rows: slice, tokens: slice, inverse: torch.Tensor, offsets: torch.Tensor, span: int) -> None:
+    def __init__(
+        self, rows: slice, tokens: slice, inverse: torch.Tensor, offsets: torch.Tensor, max_terms: int
+    ) -> None:
         super().__init__(rows, tokens, inverse)
-        self._offsets, self._span = offsets[rows.start : rows.stop + 1] - tokens.start, span
+        self._offsets, self._max_terms = offsets[rows.start : rows.stop + 1] - tokens.start, max_terms
 
     def lengths_if_large(self, values: torch.Tensor) -> list[int] | None:
         elements = (self.tokens.stop - self.tokens.start) * width_of(values)
@@ -138,19 +140,19 @@ class _WideRows(Group):
     def sum(self, terms: torch.Tensor) -> torch.Tensor:
         if not (terms.is_floating_point() and terms.itemsize <= 4 and terms.numel()):
             return super().sum(terms)
-        if self._offsets.diff().max() <= self._span:
+        if self._offsets.diff().max() <= self._max_terms:
             return bag_sums(terms.float(), self._offsets[:-1])
-        cuts = torch.arange(0, terms.size(0), self._span, device="cpu")
+        cuts = torch.arange(0, terms.size(0), self._max_terms, device="cpu")
         starts = torch.cat([self._offsets[:-1].clamp(max=terms.size(0) - 1), cuts]).sort().values
-        spans = bag_sums(terms.float(), starts).double()
-        return add_at(spans.new_zeros(self._count, *terms.shape[1:]), self._row[starts], spans)
+        partials = bag_sums(terms.float(), starts).double()
+        return add_at(partials.new_zeros(self._count, *terms.shape[1:]), self._row[starts], partials)
 
 
 class _OneRow(Group):
     """A long row, which dense operators take where it lies."""
 
-    def pieces(self, values: torch.Tensor) -> list[slice]:
-        return pieces(values, self.tokens.start, self.tokens.stop)
+    def chunks(self, values: torch.Tensor) -> list[slice]:
+        return chunks(values, self.tokens.start, self.tokens.stop)
 
     def lengths_if_large(self, values: torch.Tensor) -> list[int] | None:
         """Those kernels walk down a few features at a time, which on a long row only pays if it saves widening it."""
@@ -158,7 +160,7 @@ class _OneRow(Group):
 
     def sum(self, terms: torch.Tensor) -> torch.Tensor:
         wide = accumulator_for(terms.dtype, terms.dtype)  # torch sums in a cascade, which keeps the error small
-        sums = (widest(piece.sum(0, keepdim=True, dtype=wide)) for piece in terms.split(room_for(terms)))
+        sums = (widest(chunk.sum(0, keepdim=True, dtype=wide)) for chunk in terms.split(group_tokens(terms)))
         return functools.reduce(torch.Tensor.add_, sums)
 
     def extreme(self, terms: torch.Tensor, smallest: bool) -> torch.Tensor:
@@ -183,9 +185,9 @@ def groups_of(
     """
     rows, total = offsets.size(0) - 1, values.size(0)
     inverse = token_inverse(offsets, total, memo)
-    if not repays_planning(values, offsets):
+    if not worth_planning(values, offsets):
         return [Group(slice(0, rows), slice(0, total), inverse)]
-    room, least = (room_for(values), small_for(values)) if in_cache else (total, total // _SMALL_SHARE + 1)
+    room, least = (group_tokens(values), min_long_row(values)) if in_cache else (total, total // _LONG_ROW_DIVISOR + 1)
     long = (offsets.diff() >= least).nonzero().view(-1)
     edges = sorted({0, rows, *torch.cat([inverse[room::room], long, long + 1]).tolist()})
     groups: list[Group] = []
@@ -196,5 +198,5 @@ def groups_of(
         elif is_narrow(values):
             groups.append(_NarrowRows(*place, offsets))
         else:
-            groups.append(_WideRows(*place, offsets, span_for(dtype)))
+            groups.append(_WideRows(*place, offsets, max_float32_terms(dtype)))
     return groups

@@ -12,7 +12,7 @@ import torch
 
 from jagged_kernels.common.reduction_dtypes import MINIMA, accumulator_for
 from jagged_kernels.common.tokens import as_words, per_token, token_positions, width_of
-from jagged_kernels.reference.row_groups import repays_planning, room_for, small_for
+from jagged_kernels.reference.row_groups import group_tokens, min_long_row, worth_planning
 
 # Measured on one x86 core.
 _CLASSES_PER_DOUBLING = 3
@@ -20,16 +20,16 @@ _SHORT_ROW = 8  # a tree over such rows has few steps
 _PLAN_COST = 4  # as a multiple of a plan of groups
 
 
-def repays_sorting(values: torch.Tensor, offsets: torch.Tensor, max_len: int) -> bool:
-    return max_len > _SHORT_ROW and repays_planning(values, offsets, _PLAN_COST)
+def worth_sorting(values: torch.Tensor, offsets: torch.Tensor, max_len: int) -> bool:
+    return max_len > _SHORT_ROW and worth_planning(values, offsets, _PLAN_COST)
 
 
 def _scan_one_row(values: torch.Tensor, out: torch.Tensor, reverse: bool, wide: torch.dtype) -> None:
-    """A piece at a time, since torch walks down one feature after another."""
-    room, carry = room_for(values) // 2 + 1, None
+    """A chunk at a time, since torch walks down one feature after another."""
+    room, carry = group_tokens(values) // 2 + 1, None
     double = torch.promote_types(wide, torch.float64) if wide.is_floating_point or wide.is_complex else wide
-    for piece, target in list(zip(values.split(room), out.split(room), strict=True))[:: -1 if reverse else 1]:
-        sums = (piece.flip(0) if reverse else piece).to(wide).to(double, copy=True).cumsum_(0)
+    for chunk, target in list(zip(values.split(room), out.split(room), strict=True))[:: -1 if reverse else 1]:
+        sums = (chunk.flip(0) if reverse else chunk).to(wide).to(double, copy=True).cumsum_(0)
         if carry is not None:
             sums += carry
         carry = sums[-1]
@@ -70,10 +70,10 @@ def cumsum_by_length(values: torch.Tensor, offsets: torch.Tensor, reverse: bool,
     values, out = values.contiguous(), values.new_empty(values.shape, dtype=dtype)
     starts, lengths, wide = offsets[:-1].long(), offsets.diff().long(), accumulator_for(values.dtype, dtype)
     neighbours = starts if reverse else values.size(0) - offsets[1:]
-    alone = (lengths >= small_for(values)) | (lengths > neighbours)  # few rows outweigh all their neighbours
+    alone = (lengths >= min_long_row(values)) | (lengths > neighbours)  # few rows outweigh all their neighbours
     for row in alone.nonzero().view(-1).tolist():
-        span = 0, int(starts[row]), int(lengths[row])
-        _scan_one_row(values.narrow(*span), out.narrow(*span), reverse, wide)
+        bounds = 0, int(starts[row]), int(lengths[row])
+        _scan_one_row(values.narrow(*bounds), out.narrow(*bounds), reverse, wide)
 
     # Class 0 has the rows that need no more work.
     classes = lengths.float().log2_().mul_(_CLASSES_PER_DOUBLING).ceil_().add_(1).clamp_(min=0).byte()
@@ -81,7 +81,7 @@ def cumsum_by_length(values: torch.Tensor, offsets: torch.Tensor, reverse: bool,
     starts, lengths = starts.index_select(0, order), lengths.index_select(0, order)
     for first, stop in itertools.pairwise(itertools.accumulate(counts)):
         while first < stop:
-            batch = slice(first, min(first + room_for(values) // int(lengths[first]), stop))
+            batch = slice(first, min(first + group_tokens(values) // int(lengths[first]), stop))
             _scan_similar_rows(values, out, starts[batch], lengths[batch], reverse, wide)
             first = batch.stop
     return out
@@ -144,7 +144,7 @@ def scan_fwd(
     max_len: int,
     memo: Any,
 ) -> list[torch.Tensor]:
-    if op == "sum" and repays_sorting(values, offsets, max_len):
+    if op == "sum" and worth_sorting(values, offsets, max_len):
         return [cumsum_by_length(values, offsets, reverse, dtype)]
     _, position, remaining = token_positions(offsets, values.size(0), memo)
     is_extreme = op in ("argmax", *MINIMA)

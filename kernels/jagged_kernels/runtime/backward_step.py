@@ -11,7 +11,7 @@ from jagged_kernels.runtime.packets import load_packets, store_packets
 
 
 class Backward(NamedTuple):
-    """The arguments that lead each kernel's own. Tensors are matrices with unit stride along the features."""
+    """The first arguments of each of those kernels. Tensors are matrices with unit stride along the features."""
 
     inputs: tuple[
         torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor

@@ -66,15 +66,17 @@ class Kernel:
     A pointer or a number may be a tuple, and a pointer a `TensorDescriptor`. The constants must determine the
     tuple's length and the descriptor's block. Parameters named in `bits` hold data that is only copied: such a
     pointer is read as integers of its item size, which is bit-exact and serves every dtype, and such an integer
-    always has 64 bits. So has every float. The pointers named in `loose` are never read in wide accesses, so where
-    they start neither narrows the others' accesses nor makes a new variant.
+    always has 64 bits. So has every float. The pointers named in `unaligned` are never read in wide accesses, so
+    where they start neither narrows the others' accesses nor makes a new variant.
 
-    A true constant named EARLY lets the kernel start before the previous one ends; it must then call `gdc_wait`.
+    A true constant named EARLY asks for programmatic dependent launch: the kernel may start before the previous one
+    ends, and must call `gdc_wait` before it reads that one's results. The previous kernel allows this by calling
+    `gdc_launch_dependents`, under a constant named LEADS.
     """
 
-    def __init__(self, function: Any, bits: tuple[str, ...] = (), loose: tuple[str, ...] = ()) -> None:
+    def __init__(self, function: Any, bits: tuple[str, ...] = (), unaligned: tuple[str, ...] = ()) -> None:
         self.function = function
-        self.bits, self.loose = bits, loose
+        self.bits, self.unaligned = bits, unaligned
         self.compiled: dict[tuple[int, Variant], CompiledKernel] = {}
         self._by_call: dict[tuple[Any, ...], CompiledKernel] = {}
         self._failures: dict[tuple[int, Variant], tuple[type[CannotRun], str]] = {}
@@ -118,7 +120,7 @@ class Kernel:
                 low_bits |= address
             addresses.append(address)
             key.append(dtype)
-        if low_bits % _WIDEST_ACCESS and self.loose:
+        if low_bits % _WIDEST_ACCESS and self.unaligned:
             low_bits = self._low_bits(addresses)
         alignment = low_bits & -low_bits
         compiled = self._by_call.get((alignment, *key))
@@ -134,10 +136,10 @@ class Kernel:
             run(programs, 1, 1, stream, binary, metadata, None, None, None, *addresses, *numbers, *constants)
 
     def _low_bits(self, addresses: list[Any]) -> int:
-        """As in `launch`, without the loose pointers."""
+        """As in `launch`, without the unaligned pointers."""
         low_bits = _WIDEST_ACCESS
         for name, address in zip(self.function.arg_names, addresses, strict=False):
-            if name not in self.loose:
+            if name not in self.unaligned:
                 for each in address if type(address) is tuple else (address or 0,):
                     low_bits |= each
         return low_bits
@@ -163,7 +165,7 @@ class Kernel:
         for index, kind in enumerate(variant.signature):
             if kind == "constexpr":
                 constants[names[index]] = None
-            elif kind[0][0] == "*" and names[index] not in self.loose:
+            elif kind[0][0] == "*" and names[index] not in self.unaligned:
                 paths = [(index, slot) for slot in range(len(kind))] if isinstance(kind, tuple) else [(index,)]
                 aligned |= {path: [["tt.divisibility", variant.alignment]] for path in paths}
         source = ASTSource(self.function, dict(zip(names, types, strict=True)), constants, aligned)
@@ -295,6 +297,6 @@ def extent_of(*tensors: torch.Tensor | None) -> int:
     return extent
 
 
-def kernel(*bits: str, loose: str = "") -> Callable[[Any], Kernel]:
-    """Decorate a `triton.jit` function as a `Kernel`, which explains `bits` and the words of `loose`."""
-    return lambda function: Kernel(function, bits, tuple(loose.split()))
+def kernel(*bits: str, unaligned: str = "") -> Callable[[Any], Kernel]:
+    """Decorate a `triton.jit` function as a `Kernel`, which explains `bits` and the words of `unaligned`."""
+    return lambda function: Kernel(function, bits, tuple(unaligned.split()))

@@ -95,7 +95,7 @@ def in_range(index: tl.tensor, limit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def divide_span(first: tl.tensor, divisor: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+def divmod_block(first: tl.tensor, divisor: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     """Quotients and remainders of `first + arange(BLOCK)`, for one true division per program.
 
     Within a block the quotient grows by less than BLOCK, so the growth fits a 32-bit multiplication
@@ -118,7 +118,7 @@ def split_packets(first: tl.tensor, width: tl.tensor, SCALAR: tl.constexpr, BLOC
         token = first + tl.arange(0, BLOCK)
         packet = tl.full((BLOCK,), 0, first.dtype)
     else:
-        token, packet = divide_span(first, width, BLOCK)
+        token, packet = divmod_block(first, width, BLOCK)
     return token, packet
 
 
@@ -134,10 +134,10 @@ def feature_offset(packet: tl.tensor, sizes: tl.tuple, strides: tl.tuple, RANK: 
 
 
 @triton.jit
-def load_span(
+def load_block(
     ptr: tl.tensor, first: tl.tensor, count: tl.tensor, VECTOR: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """BLOCK packets of a contiguous array of `count`. Whole spans go unmasked, which vectorises them."""
+    """BLOCK packets of a contiguous array of `count`. Whole blocks go unmasked, which vectorises them."""
     packet = first + tl.arange(0, BLOCK)
     if _padded(VECTOR) == VECTOR and first + BLOCK <= count:
         data = tl.load(packet_lanes(ptr, packet * VECTOR, VECTOR))
@@ -147,10 +147,10 @@ def load_span(
 
 
 @triton.jit
-def store_span(
+def store_block(
     ptr: tl.tensor, first: tl.tensor, count: tl.tensor, data: tl.tensor, VECTOR: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """The counterpart of `load_span`."""
+    """The counterpart of `load_block`."""
     packet = first + tl.arange(0, BLOCK)
     if _padded(VECTOR) == VECTOR and first + BLOCK <= count:
         tl.store(packet_lanes(ptr, packet * VECTOR, VECTOR), data)
@@ -172,7 +172,7 @@ def _padded(lanes: int) -> int:
 
 @triton.jit
 def _flat_pointers(ptr: tl.tensor, offset: tl.tensor, mask: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
-    """Triton deals threads along the axes that it can prove contiguous, and then along the first ones.
+    """Triton distributes threads along the axes that it can prove contiguous, and then along the first ones.
 
     That would scatter a warp over the rows of a tile. Along one flat axis, neighbouring threads take neighbouring
     packets, and reshaping the data back costs nothing. If LANES is no power of two, no wide access is aligned. The

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from jagged_kernels.common import tuning
 from jagged_kernels.runtime.launch import kernel
-from jagged_kernels.runtime.packets import store_span
+from jagged_kernels.runtime.packets import store_block
 
 
 @triton.jit
@@ -81,7 +81,7 @@ def bracket_rows(
 def _inverse_offsets_fwd_kernel(
     offsets_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, count: tl.tensor, step: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """`offsets [B + 1]` to `out [count]`. A program owns BLOCK entries, however many rows they span.
+    """`offsets [B + 1]` to `out [count]`. A program owns BLOCK entries, however many rows they cover.
 
     It searches all rows for its two ends, then only the rows between them for each entry.
     """
@@ -89,7 +89,7 @@ def _inverse_offsets_fwd_kernel(
     step = step.to(tl.int64)
     low, high = bracket_rows(offsets_ptr, first * step, (first + BLOCK - 1) * step, rows, 64)
     row = find_rows(offsets_ptr, (first + tl.arange(0, BLOCK)) * step, low, high)
-    store_span(out_ptr, first, count, row[:, None], 1, BLOCK)
+    store_block(out_ptr, first, count, row[:, None], 1, BLOCK)
 
 
 def inverse_offsets_fwd(offsets: torch.Tensor, count: int, step: int = 1) -> torch.Tensor:

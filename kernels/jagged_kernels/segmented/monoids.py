@@ -28,8 +28,8 @@ from jagged_kernels.runtime.launch import TRITON_DTYPES
 
 
 @dataclasses.dataclass(frozen=True, eq=False)  # hashed by identity, as part of the key of every launch
-class Fold:
-    """A kernel's constant. `plan_fold` makes each one once."""
+class Reducer:
+    """A kernel's constant: the monoid, with what is done before and after it. `plan_reducer` makes each one once."""
 
     monoid: str
     identity: tuple[float, ...]
@@ -50,7 +50,7 @@ _MONOIDS = {"mean": "sum", "min": "max", "argmin": "argmax", "max_ties": "ties",
 
 
 @functools.cache
-def plan_fold(op: str, source: torch.dtype, result: torch.dtype, term: str | None, reverse: bool) -> Fold:
+def plan_reducer(op: str, source: torch.dtype, result: torch.dtype, term: str | None, reverse: bool) -> Reducer:
     """`op` is a monoid, or one of the variants that `_MONOIDS` lists."""
     monoid, negated, wide = _MONOIDS.get(op, op), op in MINIMA, accumulator_for(source, result)
     lowest = -math.inf
@@ -66,7 +66,7 @@ def plan_fold(op: str, source: torch.dtype, result: torch.dtype, term: str | Non
         "affine": (0, 1),
     }[monoid]
     dtypes = (wide, torch.int64 if monoid == "argmax" else wide)[: len(identity)]
-    return Fold(monoid, identity, dtypes, TRITON_DTYPES[wide], term, negated, op == "mean", reverse)
+    return Reducer(monoid, identity, dtypes, TRITON_DTYPES[wide], term, negated, op == "mean", reverse)
 
 
 @triton.jit
@@ -112,7 +112,7 @@ def _compose(shift: tl.tensor, scale: tl.tensor, later_shift: tl.tensor, later_s
 
 
 @triton.constexpr_function
-def _monoid(fold: Fold) -> Any:
+def _monoid(reducer: Reducer) -> Any:
     """Triton takes a function from an attribute, but not from a constant. Named here, each is in its cache key."""
     joins = {
         "sum": _add,
@@ -123,25 +123,27 @@ def _monoid(fold: Fold) -> Any:
         "logsumexp": _add_exponentials,
         "affine": _compose,
     }
-    return types.SimpleNamespace(join=joins[fold.monoid])
+    return types.SimpleNamespace(join=joins[reducer.monoid])
 
 
 @triton.jit
-def join(earlier: tl.tuple, later: tl.tuple, FOLD: tl.constexpr) -> tl.tuple:
+def join(earlier: tl.tuple, later: tl.tuple, REDUCER: tl.constexpr) -> tl.tuple:
     if len(earlier) == 1:
-        return (_monoid(FOLD).join(earlier[0], later[0]),)
+        return (_monoid(REDUCER).join(earlier[0], later[0]),)
     else:
-        return _monoid(FOLD).join(earlier[0], earlier[1], later[0], later[1])
+        return _monoid(REDUCER).join(earlier[0], earlier[1], later[0], later[1])
 
 
 @triton.jit
-def identity(like: tl.tensor, FOLD: tl.constexpr) -> tl.tuple:
+def identity(like: tl.tensor, REDUCER: tl.constexpr) -> tl.tuple:
     """The state of no values, in the shape of `like`, whose dtype is that of positions."""
-    first = tl.full(like.shape, FOLD.identity[0], FOLD.compute)
-    if len(FOLD.identity) == 1:
+    first = tl.full(like.shape, REDUCER.identity[0], REDUCER.compute)
+    if len(REDUCER.identity) == 1:
         return (first,)
     else:
-        return first, tl.full(like.shape, FOLD.identity[1], like.dtype if FOLD.monoid == "argmax" else FOLD.compute)
+        return first, tl.full(
+            like.shape, REDUCER.identity[1], like.dtype if REDUCER.monoid == "argmax" else REDUCER.compute
+        )
 
 
 @triton.jit
@@ -161,45 +163,45 @@ def _reverse_order(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def lift(term: tl.tensor, factor: tl.tensor, position: tl.tensor, FOLD: tl.constexpr) -> tl.tuple:
+def lift(term: tl.tensor, factor: tl.tensor, position: tl.tensor, REDUCER: tl.constexpr) -> tl.tuple:
     """The state of single values."""
-    if FOLD.negated:
+    if REDUCER.negated:
         term = _reverse_order(term)
-    if len(FOLD.identity) == 1:
+    if len(REDUCER.identity) == 1:
         return (term,)
-    elif FOLD.monoid == "argmax":
+    elif REDUCER.monoid == "argmax":
         return tl.broadcast(term, tl.expand_dims(position, -1))
-    elif FOLD.monoid == "affine":
+    elif REDUCER.monoid == "affine":
         return term, factor
     else:
         return term, tl.full(term.shape, 1, term.dtype)
 
 
 @triton.jit
-def finish(state: tl.tuple, length: tl.tensor, FOLD: tl.constexpr) -> tl.tuple:
+def finish(state: tl.tuple, length: tl.tensor, REDUCER: tl.constexpr) -> tl.tuple:
     """The results that a state stands for, in a row of `length` values."""
     value, length = state[0], tl.expand_dims(length, -1)
-    if FOLD.negated:
+    if REDUCER.negated:
         value = _reverse_order(value)
-    if FOLD.averaged:
+    if REDUCER.averaged:
         empty = length == 0  # 0 / 0 would take the slow path of a division
         value = tl.where(empty, float("nan"), divide(tl.where(empty, 1, value), tl.maximum(length, 1).to(value.dtype)))
-    if FOLD.monoid == "logsumexp":
+    if REDUCER.monoid == "logsumexp":
         return (value + tl.log(state[1]),)
-    elif FOLD.monoid == "argmax" and FOLD.reverse:
+    elif REDUCER.monoid == "argmax" and REDUCER.reverse:
         return value, tl.where(state[1] < 0, -1, length - 1 - state[1])
-    elif FOLD.monoid == "argmax" or FOLD.monoid == "ties":
+    elif REDUCER.monoid == "argmax" or REDUCER.monoid == "ties":
         return value, state[1]
     else:
         return (value,)
 
 
 @triton.jit
-def scan_tokens(state: tl.tuple, FOLD: tl.constexpr) -> tl.tuple:
+def scan_tokens(state: tl.tuple, REDUCER: tl.constexpr) -> tl.tuple:
     if state[0].shape[1] == 1:
         return state
     else:
-        return tl.associative_scan(state, 1, _monoid(FOLD).join)
+        return tl.associative_scan(state, 1, _monoid(REDUCER).join)
 
 
 @triton.jit
@@ -239,43 +241,45 @@ def _add_many_exponentials(running: tl.tuple, tops: tl.tensor, sums: tl.tensor) 
 
 
 @triton.jit
-def accumulate(running: tl.tuple, later: tl.tuple, real: tl.tensor, FOLD: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+def accumulate(
+    running: tl.tuple, later: tl.tuple, real: tl.tensor, REDUCER: tl.constexpr, TILE: tl.constexpr
+) -> tl.tuple:
     """Take in a tile, whose other tokens were read as 0. Threads keep their own states, unless the order matters."""
-    if FOLD.monoid == "logsumexp" and TILE.depth > 1:
-        tops = tl.where(tl.expand_dims(real, -1), later[0], FOLD.identity[0])
+    if REDUCER.monoid == "logsumexp" and TILE.depth > 1:
+        tops = tl.where(tl.expand_dims(real, -1), later[0], REDUCER.identity[0])
         return _add_many_exponentials(running, _by_thread(tops, TILE), _by_thread(later[1], TILE))
     else:
-        if not FOLD.ignores_zeros:
-            later = select(real, later, identity(later[len(later) - 1], FOLD))
-        if FOLD.monoid == "affine":
-            later = last_token(scan_tokens(later, FOLD))
+        if not REDUCER.ignores_zeros:
+            later = select(real, later, identity(later[len(later) - 1], REDUCER))
+        if REDUCER.monoid == "affine":
+            later = last_token(scan_tokens(later, REDUCER))
         elif TILE.depth > 1 and len(later) == 1:
-            later = (tl.reduce(_by_thread(later[0], TILE), 1, _monoid(FOLD).join),)
+            later = (tl.reduce(_by_thread(later[0], TILE), 1, _monoid(REDUCER).join),)
         elif TILE.depth > 1:
-            later = tl.reduce((_by_thread(later[0], TILE), _by_thread(later[1], TILE)), 1, _monoid(FOLD).join)
-        return join(running, later, FOLD)
+            later = tl.reduce((_by_thread(later[0], TILE), _by_thread(later[1], TILE)), 1, _monoid(REDUCER).join)
+        return join(running, later, REDUCER)
 
 
 @triton.jit
-def start_accumulating(index: tl.tensor, FOLD: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+def start_accumulating(index: tl.tensor, REDUCER: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     """An empty state for `accumulate`. `index` gives the dtype of positions."""
-    TOKENS: tl.constexpr = 1 if FOLD.monoid == "affine" else TILE.tokens // TILE.depth
-    return identity(tl.full((TILE.rows, TOKENS, TILE.packets, TILE.lanes), 0, index.dtype), FOLD)
+    TOKENS: tl.constexpr = 1 if REDUCER.monoid == "affine" else TILE.tokens // TILE.depth
+    return identity(tl.full((TILE.rows, TOKENS, TILE.packets, TILE.lanes), 0, index.dtype), REDUCER)
 
 
 @triton.jit
-def no_tokens(index: tl.tensor, FOLD: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+def no_tokens(index: tl.tensor, REDUCER: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     """The identity, once for each row of a tile."""
-    return identity(tl.full((TILE.rows, 1, TILE.packets, TILE.lanes), 0, index.dtype), FOLD)
+    return identity(tl.full((TILE.rows, 1, TILE.packets, TILE.lanes), 0, index.dtype), REDUCER)
 
 
 @triton.jit
-def reduce_tokens(running: tl.tuple, FOLD: tl.constexpr) -> tl.tuple:
+def reduce_tokens(running: tl.tuple, REDUCER: tl.constexpr) -> tl.tuple:
     """Join all that `accumulate` took in."""
     if running[0].shape[1] == 1:
         return running
-    elif FOLD.monoid == "logsumexp":
+    elif REDUCER.monoid == "logsumexp":
         top = tl.reduce(running[0], 1, _larger, keep_dims=True)
         return top, tl.sum(running[1] * exp(running[0] - _finite(top)), 1, keep_dims=True)
     else:
-        return tl.reduce(running, 1, _monoid(FOLD).join, keep_dims=True)
+        return tl.reduce(running, 1, _monoid(REDUCER).join, keep_dims=True)

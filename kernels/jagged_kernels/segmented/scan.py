@@ -8,46 +8,46 @@ from jagged_kernels.common.operands import Memo
 from jagged_kernels.common.reduction_dtypes import result_dtypes
 from jagged_kernels.runtime.launch import extent_of, kernel
 from jagged_kernels.runtime.packets import as_matrix
-from jagged_kernels.segmented.monoids import finish, join, last_token, lift, no_tokens, plan_fold, scan_tokens
+from jagged_kernels.segmented.monoids import finish, join, last_token, lift, no_tokens, plan_reducer, scan_tokens
 from jagged_kernels.segmented.partials import load_prefix
 from jagged_kernels.segmented.reduce import launch_reduce
 from jagged_kernels.segmented.segments import (
-    Spans,
+    Segments,
     has_work,
     is_for_short_rows,
     load_tile,
     longest,
-    plan_spans,
-    program_spans,
-    short_spans,
+    plan_segments,
+    program_segments,
+    short_segments,
     store_tiles,
     tile_tokens,
 )
 
 
 @triton.jit
-def _scan_spans(
+def _scan_segments(
     values_ptr: tl.tensor,
     factors_ptr: tl.tensor,
     outs: tl.tuple,
     nodes: tl.tuple,
-    spans: Spans,
+    segments: Segments,
     width: tl.tensor,
     strides: tl.tuple,
-    FOLD: tl.constexpr,
+    REDUCER: tl.constexpr,
     TILE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    active = spans.count > 0
+    active = segments.count > 0
     if EARLY:
         tl.extra.cuda.gdc_wait()
-    carry = no_tokens(width, FOLD, TILE) if nodes is None else load_prefix(nodes, width, spans, FOLD, TILE)
-    for done in tl.range(0, longest(spans, active), TILE.tokens, num_stages=TILE.stages):
-        token, position, real = tile_tokens(spans, active, done, FOLD.reverse, TILE)
-        values = load_tile(values_ptr, token, strides[0], spans, real, FOLD.compute, TILE)
-        factors = load_tile(factors_ptr, token, strides[1], spans, real, FOLD.compute, TILE)
-        running = join(carry, scan_tokens(lift(values, factors, position, FOLD), FOLD), FOLD)
-        store_tiles(outs, token, width, spans, real, finish(running, spans.stop - spans.start, FOLD), TILE)
+    carry = no_tokens(width, REDUCER, TILE) if nodes is None else load_prefix(nodes, width, segments, REDUCER, TILE)
+    for done in tl.range(0, longest(segments, active), TILE.tokens, num_stages=TILE.stages):
+        token, position, real = tile_tokens(segments, active, done, REDUCER.reverse, TILE)
+        values = load_tile(values_ptr, token, strides[0], segments, real, REDUCER.compute, TILE)
+        factors = load_tile(factors_ptr, token, strides[1], segments, real, REDUCER.compute, TILE)
+        running = join(carry, scan_tokens(lift(values, factors, position, REDUCER), REDUCER), REDUCER)
+        store_tiles(outs, token, width, segments, real, finish(running, segments.stop - segments.start, REDUCER), TILE)
         carry = last_token(running)
 
 
@@ -58,26 +58,26 @@ def _scan_kernel(
     factors_ptr: tl.tensor,
     outs: tl.tuple,
     nodes: tl.tuple,
-    piece_rows_ptr: tl.tensor,
+    chunk_rows_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     shape: tl.tuple,
     strides: tl.tuple,
-    FOLD: tl.constexpr,
+    REDUCER: tl.constexpr,
     TILE: tl.constexpr,
     SHORT: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """`values [T, D]` to `outs [T, D]`. A span starts from the state of those before it, which its row's tree gives.
+    """`values [T, D]` to `outs [T, D]`. A segment starts from the state of those before it, which its row's tree gives.
 
-    Tokens past a span's end come last, so they reach only results that are not stored.
+    Tokens past a segment's end come last, so they reach only results that are not stored.
     """
     if SHORT is not None and is_for_short_rows(shape):
-        short = short_spans(offsets_ptr, shape, TILE, SHORT)
-        _scan_spans(values_ptr, factors_ptr, outs, None, short, shape[2], strides, FOLD, SHORT, False)
+        short = short_segments(offsets_ptr, shape, TILE, SHORT)
+        _scan_segments(values_ptr, factors_ptr, outs, None, short, shape[2], strides, REDUCER, SHORT, False)
     else:
-        spans = program_spans(offsets_ptr, piece_rows_ptr, shape, TILE)
-        if SHORT is None or has_work(spans):
-            _scan_spans(values_ptr, factors_ptr, outs, nodes, spans, shape[2], strides, FOLD, TILE, EARLY)
+        segments = program_segments(offsets_ptr, chunk_rows_ptr, shape, TILE)
+        if SHORT is None or has_work(segments):
+            _scan_segments(values_ptr, factors_ptr, outs, nodes, segments, shape[2], strides, REDUCER, TILE, EARLY)
 
 
 def scan_fwd(
@@ -90,7 +90,7 @@ def scan_fwd(
     max_len: int,
     memo: Memo,
 ) -> list[torch.Tensor]:
-    """Scan each row of `values [T, *F]`, from its end if `reverse`. `twins.monoids` lists the ops and their results.
+    """Scan each row of `values [T, *F]`, from its end if `reverse`. `common.reduction_dtypes` lists the ops.
 
     "affine" gives `h[t] = factors[t] * h[t - 1] + values[t]`, from an `h` of 0 before the row.
     """
@@ -99,17 +99,17 @@ def scan_fwd(
     if rows and values.numel():
         values, factors = as_matrix(values, shape[:1]), None if factors is None else as_matrix(factors, shape[:1])
         strides = values.stride(0), 0 if factors is None else factors.stride(0), 0
-        fold, extent = plan_fold(op, values.dtype, dtype, None, reverse), extent_of(values, factors) | rows
-        plan = plan_spans("scan", fold, rows, max_len, values, *strides)
+        reducer, extent = plan_reducer(op, values.dtype, dtype, None, reverse), extent_of(values, factors) | rows
+        plan = plan_segments("scan", reducer, rows, max_len, values, *strides)
         *tree, early = launch_reduce(
-            plan, fold, (values, factors, None, None, None), strides, None, offsets, memo, extent
+            plan, reducer, (values, factors, None, None, None), strides, None, offsets, memo, extent
         )
         pointers = values, factors, outs, *tree, offsets
         _scan_kernel.launch(
             plan.programs,
             pointers,
             (plan.shape, strides),
-            (fold, plan.tile, plan.short, early),
+            (reducer, plan.tile, plan.short, early),
             plan.tile.warps,
             extent,
         )

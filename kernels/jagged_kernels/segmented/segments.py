@@ -1,15 +1,19 @@
-"""Divide rows among programs, so that none has much more work than another.
+"""Divide rows among programs in segments, so that none has much more work than another.
 
-The tokens are cut into pieces at the multiples of one length. A row that holds no cut is one span. Any other has a
-span for each cut, from it to the next cut or the row's end; the first also takes the tokens before it. So a span is
-shorter than two pieces, and a span with a cut has a number, its slot, under which it can leave a partial result.
-Where sharing a row costs a second read, a row with only two cuts is left whole, to the span of its first.
+    chunk      the batch's tokens are divided into chunks of one length, without regard to rows
+    cut        the first token of a chunk
+    segment    consecutive tokens of one row, which one program takes
+    slot       the number of a cut, under which its segment can leave a partial result
 
-A program owns a tile of features for a few spans. Those with cuts come first, since they are the longest.
+A row that holds no cut is one segment. Any other has a segment for each cut, from it to the next cut or the row's end;
+the first also takes the tokens before it. So a segment is shorter than two chunks. Where dividing a row costs a second
+read, a row with only two cuts is left whole, as the segment of its first.
 
-Where most rows are short or empty, no one tile suits them and the few long ones. Marks, much closer together than
-cuts, then find the long rows: each belongs to the program of its first mark, or to those of its cuts if it is shared.
-The last programs have a tile of their own, for the rows no longer than the distance between marks.
+A program owns a tile of features for a few segments. Those with cuts come first, since they are the longest.
+
+Where most rows are short or empty, no one tile suits them and the few long ones. Every `TILE.mark`-th token, far more
+than the cuts, is then a mark that finds the long rows: each belongs to the program of its first mark, or to those of
+its cuts if it is divided. The last programs have a tile of their own, for rows no longer than `TILE.mark`.
 """
 
 import functools
@@ -24,48 +28,50 @@ from jagged_kernels.common.operands import Memo, inverse_key
 from jagged_kernels.common.tuning import ceil_div
 from jagged_kernels.runtime.packets import in_range, load_packets, packet_vector, store_packets
 from jagged_kernels.runtime.row_search import inverse_offsets_fwd, row_bounds
-from jagged_kernels.segmented.monoids import Fold
-from jagged_kernels.segmented.tiles import SpanTile, choose_spans
+from jagged_kernels.segmented.monoids import Reducer
+from jagged_kernels.segmented.tiles import SegmentTile, choose_segments
 
 
-class SpanPlan(NamedTuple):
-    # Tokens, rows, packets in a token, tokens in a piece, pieces, cuts in a whole row, and `cut_programs`.
+class SegmentPlan(NamedTuple):
+    # Tokens, rows, packets in a token, tokens in a chunk, chunks, cuts in a whole row, and `cut_programs`.
     shape: tuple[int, ...]
-    cut_programs: int  # how many programs reach the spans with cuts or marks
+    cut_programs: int  # how many programs reach the segments with cuts or marks
     programs: int
-    tile: SpanTile
-    short: SpanTile | None  # the tile for short rows, if there are marks
+    tile: SegmentTile
+    short: SegmentTile | None  # the tile for short rows, if there are marks
     feature_tiles: int
 
     @property
-    def pieces(self) -> int:
-        """0 if every row is one span."""
+    def chunks(self) -> int:
+        """0 if every row is one segment."""
         return self.shape[4]
 
-    def piece_rows(self, offsets: torch.Tensor, memo: Memo) -> torch.Tensor | None:
+    def chunk_rows(self, offsets: torch.Tensor, memo: Memo) -> torch.Tensor | None:
         """The row that holds each mark, or else each cut."""
         mark = self.tile.mark
-        piece, pieces = (mark, ceil_div(self.shape[0], mark)) if mark else self.shape[3:5]
-        return memo(inverse_key(pieces, piece), lambda: inverse_offsets_fwd(offsets, pieces, piece)) if pieces else None
+        chunk, chunks = (mark, ceil_div(self.shape[0], mark)) if mark else self.shape[3:5]
+        return memo(inverse_key(chunks, chunk), lambda: inverse_offsets_fwd(offsets, chunks, chunk)) if chunks else None
 
 
-def plan_spans(kind: str, fold: Fold, rows: int, max_len: int, matrix: torch.Tensor, *strides: int) -> SpanPlan:
-    """For operands shaped like `matrix`, with these leading strides. `span_tiles.py` lists the kinds."""
-    return plan_matrix(kind, fold, rows, max_len, matrix.shape, matrix.itemsize, strides, tuning.active)
+def plan_segments(
+    kind: str, reducer: Reducer, rows: int, max_len: int, matrix: torch.Tensor, *strides: int
+) -> SegmentPlan:
+    """For operands shaped like `matrix`, with these leading strides. `tiles.py` lists the kinds."""
+    return plan_matrix(kind, reducer, rows, max_len, matrix.shape, matrix.itemsize, strides, tuning.active)
 
 
 @functools.lru_cache(maxsize=256)
 def plan_matrix(
     kind: str,
-    fold: Fold,
+    reducer: Reducer,
     rows: int,
     max_len: int,
     shape: tuple[int, ...],
     itemsize: int,
     strides: tuple[int, ...],
     settings: tuning.Tuning,
-) -> SpanPlan:
-    itemsize = max(itemsize, fold.dtypes[0].itemsize // 2)  # bounds the registers that a packet's state takes
+) -> SegmentPlan:
+    itemsize = max(itemsize, reducer.dtypes[0].itemsize // 2)  # bounds the registers that a packet's state takes
     vector = packet_vector(itemsize, shape[1], *strides)
     return plan_packets(kind, rows, shape[0], max_len, shape[1] // vector, vector, itemsize, settings)
 
@@ -73,29 +79,29 @@ def plan_matrix(
 @functools.lru_cache(maxsize=256)
 def plan_packets(
     kind: str, rows: int, total: int, max_len: int, width: int, vector: int, itemsize: int, settings: tuning.Tuning
-) -> SpanPlan:
-    tile, short, piece, whole_cuts = choose_spans(kind, rows, total, max_len, width, vector, itemsize, settings)
-    tiles, pieces = ceil_div(width, tile.packets), ceil_div(total, piece) if piece else 0
+) -> SegmentPlan:
+    tile, short, chunk, whole_cuts = choose_segments(kind, rows, total, max_len, width, vector, itemsize, settings)
+    tiles, chunks = ceil_div(width, tile.packets), ceil_div(total, chunk) if chunk else 0
     if short:
         cut_programs = ceil_div(total, tile.mark * tile.rows) * tiles
         programs = cut_programs + ceil_div(rows, short.rows) * ceil_div(width, short.packets)
     else:
-        programs, cut_programs = (ceil_div(spans, tile.rows) * tiles for spans in (pieces + rows, pieces))
-    shape = total, rows, width, piece, pieces, whole_cuts, cut_programs
-    return SpanPlan(shape, cut_programs, programs, tile, short, tiles)
+        programs, cut_programs = (ceil_div(segments, tile.rows) * tiles for segments in (chunks + rows, chunks))
+    shape = total, rows, width, chunk, chunks, whole_cuts, cut_programs
+    return SegmentPlan(shape, cut_programs, programs, tile, short, tiles)
 
 
-class Spans(NamedTuple):
-    """A program's share. Each field but the last two is `[spans, 1, 1]`."""
+class Segments(NamedTuple):
+    """The segments that a program owns. Each field but the last two is `[segments, 1, 1]`."""
 
     row: tl.tensor
     start: tl.tensor  # of the row
     stop: tl.tensor
-    begin: tl.tensor  # of the span
+    begin: tl.tensor  # of the segment
     end: tl.tensor
     first_slot: tl.tensor  # of the row
-    index: tl.tensor  # of the span within its row
-    count: tl.tensor  # of the row's spans; 0 where there is no work
+    index: tl.tensor  # of the segment within its row
+    count: tl.tensor  # of the row's segments; 0 where there is no work
     packet: tl.tensor  # [1, 1, packets]
     owned: tl.tensor  # [1, 1, packets]: whether the packet exists
 
@@ -109,80 +115,82 @@ def _place(program: tl.tensor, width: tl.tensor, TILE: tl.constexpr) -> tl.tuple
 
 
 @triton.jit
-def program_spans(offsets_ptr: tl.tensor, piece_rows_ptr: tl.tensor, shape: tl.tuple, TILE: tl.constexpr) -> Spans:
-    total, rows, width, piece, pieces, whole_cuts, _ = shape
+def program_segments(
+    offsets_ptr: tl.tensor, chunk_rows_ptr: tl.tensor, shape: tl.tuple, TILE: tl.constexpr
+) -> Segments:
+    total, rows, width, chunk, chunks, whole_cuts, _ = shape
     slot, packet = _place(tl.program_id(0), width, TILE)
-    if piece_rows_ptr is None:
+    if chunk_rows_ptr is None:
         start, stop = row_bounds(offsets_ptr, slot, slot < rows, total)
         count = (slot < rows).to(total.dtype)
-        return Spans(slot, start, stop, start, stop, slot * 0, slot * 0, count, packet, packet < width)
+        return Segments(slot, start, stop, start, stop, slot * 0, slot * 0, count, packet, packet < width)
     elif TILE.mark:
         mark = slot * TILE.mark
-        row = tl.load(piece_rows_ptr + slot, mask=mark < total, other=-1).to(total.dtype)
+        row = tl.load(chunk_rows_ptr + slot, mask=mark < total, other=-1).to(total.dtype)
         start, stop = row_bounds(offsets_ptr, row, in_range(row, rows), total)
         is_long = stop - start > TILE.mark
         count = (is_long & (mark - start < TILE.mark)).to(total.dtype)
         first_slot, index, begin, end = slot * 0, slot * 0, start, stop
-        if pieces > 0:
-            first_slot = (start + piece - 1) // piece
-            cuts = (stop + piece - 1) // piece - first_slot
+        if chunks > 0:
+            first_slot = (start + chunk - 1) // chunk
+            cuts = (stop + chunk - 1) // chunk - first_slot
             shared = cuts > whole_cuts
-            index = tl.where(shared, mark // piece - first_slot, 0)
-            count = tl.where(shared, tl.where((mark % piece == 0) & in_range(index, cuts), cuts, 0), count)
+            index = tl.where(shared, mark // chunk - first_slot, 0)
+            count = tl.where(shared, tl.where((mark % chunk == 0) & in_range(index, cuts), cuts, 0), count)
             begin = tl.where(index == 0, start, mark)
-            end = tl.where(index + 1 < count, mark + piece, stop)
-        return Spans(row, start, stop, begin, end, first_slot, index, count, packet, packet < width)
+            end = tl.where(index + 1 < count, mark + chunk, stop)
+        return Segments(row, start, stop, begin, end, first_slot, index, count, packet, packet < width)
     else:
-        has_cut = slot < pieces
-        row = tl.where(has_cut, tl.load(piece_rows_ptr + slot, mask=has_cut), slot - pieces)
+        has_cut = slot < chunks
+        row = tl.where(has_cut, tl.load(chunk_rows_ptr + slot, mask=has_cut), slot - chunks)
         start, stop = row_bounds(offsets_ptr, row, in_range(row, rows), total)
-        first_slot = (start + piece - 1) // piece
-        cuts = (stop + piece - 1) // piece - first_slot
+        first_slot = (start + chunk - 1) // chunk
+        cuts = (stop + chunk - 1) // chunk - first_slot
         cuts = tl.where(cuts <= whole_cuts, tl.minimum(cuts, 1), cuts)
         index = tl.where(has_cut, slot - first_slot, 0)
         count = tl.where(has_cut, tl.where(in_range(index, cuts), cuts, 0), (cuts == 0) & (row < rows))
-        begin = tl.where(index == 0, start, slot * piece)
-        end = tl.where(index + 1 < count, (slot + 1) * piece, stop)
-        return Spans(row, start, stop, begin, end, first_slot, index, count, packet, packet < width)
+        begin = tl.where(index == 0, start, slot * chunk)
+        end = tl.where(index + 1 < count, (slot + 1) * chunk, stop)
+        return Segments(row, start, stop, begin, end, first_slot, index, count, packet, packet < width)
 
 
 @triton.jit
 def is_for_short_rows(shape: tl.tuple) -> tl.tensor:
-    """Whether this program, of a launch with marks, takes `short_spans`."""
+    """Whether this program, of a launch with marks, takes `short_segments`."""
     return tl.program_id(0) >= shape[6]
 
 
 @triton.jit
-def short_spans(offsets_ptr: tl.tensor, shape: tl.tuple, TILE: tl.constexpr, SHORT: tl.constexpr) -> Spans:
+def short_segments(offsets_ptr: tl.tensor, shape: tl.tuple, TILE: tl.constexpr, SHORT: tl.constexpr) -> Segments:
     total, rows, width = shape[:3]
     row, packet = _place(tl.program_id(0) - shape[6].to(tl.int32), width, SHORT)
     start, stop = row_bounds(offsets_ptr, row, row < rows, total)
     count = ((row < rows) & (stop - start <= TILE.mark)).to(total.dtype)
-    return Spans(row, start, stop, start, stop, row * 0, row * 0, count, packet, packet < width)
+    return Segments(row, start, stop, start, stop, row * 0, row * 0, count, packet, packet < width)
 
 
 @triton.jit
-def has_work(spans: Spans) -> tl.tensor:
+def has_work(segments: Segments) -> tl.tensor:
     """The first program never idles, so a launch that starts early waits for the one before it, and ends after it."""
-    return (tl.max(spans.count) > 0) | (tl.program_id(0) == 0)
+    return (tl.max(segments.count) > 0) | (tl.program_id(0) == 0)
 
 
 @triton.jit
-def longest(spans: Spans, active: tl.tensor) -> tl.tensor:
-    return tl.max(tl.where(active, spans.end - spans.begin, 0))
+def longest(segments: Segments, active: tl.tensor) -> tl.tensor:
+    return tl.max(tl.where(active, segments.end - segments.begin, 0))
 
 
 @triton.jit
 def tile_tokens(
-    spans: Spans, active: tl.tensor, done: tl.tensor, REVERSE: tl.constexpr, TILE: tl.constexpr
+    segments: Segments, active: tl.tensor, done: tl.tensor, REVERSE: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
-    """The tokens that follow the first `done` of each span, how far each is into the walk of its row, and a mask."""
-    step, first = tl.arange(0, TILE.tokens)[None, :, None], spans.begin + done
+    """The tokens that follow the first `done` of each segment, how far each is into the walk of its row, and a mask."""
+    step, first = tl.arange(0, TILE.tokens)[None, :, None], segments.begin + done
     # `done` stays out of the choice. LLVM would copy the caller's loop for the idle threads, and ptxas 12.8 to 13.1,
     # in dropping that copy, can send them into the other one, where they store.
-    real = step < tl.where(active & spans.owned, spans.end - spans.begin, 0) - done
-    position = first - spans.start + step
-    return spans.stop - 1 - position if REVERSE else first + step, position, real
+    real = step < tl.where(active & segments.owned, segments.end - segments.begin, 0) - done
+    position = first - segments.start + step
+    return segments.stop - 1 - position if REVERSE else first + step, position, real
 
 
 @triton.jit
@@ -199,7 +207,7 @@ def load_tile(
     ptr: tl.tensor,
     at: tl.tensor,
     stride: tl.tensor,
-    spans: Spans,
+    segments: Segments,
     mask: tl.tensor,
     DTYPE: tl.constexpr,
     TILE: tl.constexpr,
@@ -210,7 +218,7 @@ def load_tile(
 
     A LAST read gives up its place in the cache.
     """
-    offset, mask = tl.broadcast(at * stride + spans.packet * TILE.vector, mask)
+    offset, mask = tl.broadcast(at * stride + segments.packet * TILE.vector, mask)
     offsets, masks = _thread_order(offset, TILE), _thread_order(mask, TILE)
     data = load_packets(ptr, offsets, masks, DTYPE, TILE.vector, FRESH, TILE.once or LAST)
     if ptr is not None and offset.shape[1] > 1 and TILE.depth > 1:
@@ -230,10 +238,16 @@ def look_up(table_ptr: tl.tensor, at: tl.tensor, mask: tl.tensor, DTYPE: tl.cons
 
 @triton.jit
 def store_tiles(
-    ptrs: tl.tuple, at: tl.tensor, width: tl.tensor, spans: Spans, mask: tl.tensor, tiles: tl.tuple, TILE: tl.constexpr
+    ptrs: tl.tuple,
+    at: tl.tensor,
+    width: tl.tensor,
+    segments: Segments,
+    mask: tl.tensor,
+    tiles: tl.tuple,
+    TILE: tl.constexpr,
 ) -> None:
     """Store a tile in each of several contiguous matrices."""
-    offset, mask = tl.broadcast((at * width + spans.packet) * TILE.vector, mask)
+    offset, mask = tl.broadcast((at * width + segments.packet) * TILE.vector, mask)
     for part in tl.static_range(len(ptrs)):
         data = tiles[part]
         if offset.shape[1] > 1 and TILE.depth > 1:

@@ -1,4 +1,4 @@
-"""The tile and the length of a piece for each kernel that works along rows, by rule. Swept on an H100 80GB."""
+"""The tile and the length of a chunk for each kernel that works along rows, by rule. Swept on an H100 80GB."""
 
 import dataclasses
 import functools
@@ -8,8 +8,8 @@ from jagged_kernels.common.tuning import Tuning, ceil_div, power_of_two
 
 
 @dataclasses.dataclass(frozen=True, eq=False)  # hashed by identity, as part of the key of every launch
-class SpanTile:
-    """What a program takes at one step. `span_tile` makes each one once."""
+class SegmentTile:
+    """What a program takes at one step. `segment_tile` makes each one once."""
 
     rows: int
     tokens: int
@@ -28,7 +28,7 @@ class SpanTile:
         return power_of_two(self.vector, 16)
 
 
-span_tile = functools.cache(SpanTile)
+segment_tile = functools.cache(SegmentTile)
 
 
 class _Choice(NamedTuple):
@@ -37,7 +37,7 @@ class _Choice(NamedTuple):
     warps: int
     loads: int  # for each thread and step
     stages: int
-    programs: int  # about how many the pieces should make
+    programs: int  # about how many the chunks should make
     once: bool = False
     twice: bool = False
 
@@ -98,7 +98,7 @@ _CHOICES = {
     "real entries": {"odd": _Choice(1, 64, 1, 2, 1, 4000)},
 }
 _CHOICES["select"] = _CHOICES["reduce"]
-_CHOICES["share"] = _CHOICES["gradient"] | {  # it only writes
+_CHOICES["reduce_bwd"] = _CHOICES["gradient"] | {  # it only writes
     "wide": _Choice(32, 32, 2, 4, 1, 50000),
     "straddling": _Choice(32, 32, 8, 4, 1, 2400),
     "unaligned": _Choice(256, 4, 2, 16, 1, 16000),
@@ -125,14 +125,14 @@ def _packet_class(width: int, vector: int, itemsize: int) -> str:
     return "unaligned" if width > 32 else "narrow"
 
 
-def _tile(choice: _Choice, kind: str, vector: int, settings: Tuning, is_marked: bool = False) -> SpanTile:
+def _tile(choice: _Choice, kind: str, vector: int, settings: Tuning, is_marked: bool = False) -> SegmentTile:
     capacity = 32 * choice.warps * choice.loads // choice.packets
-    tokens = min(capacity, choice.tokens, settings.max_span_tokens)
+    tokens = min(capacity, choice.tokens, settings.max_segment_tile_tokens)
     rows = capacity // tokens
     # Threads pass a scan to each other for every token that they hold, unless each holds a row's whole tile.
     depth = 1 if kind == "scan" and choice.loads < tokens and rows > 1 else min(choice.loads, tokens)
     shape, reads = (rows, tokens, choice.packets, vector), (choice.once, choice.twice)
-    return span_tile(*shape, choice.warps, choice.stages, settings.fan_in, depth, *reads, tokens * is_marked)
+    return segment_tile(*shape, choice.warps, choice.stages, settings.fan_in, depth, *reads, tokens * is_marked)
 
 
 def _for_mean_length(choice: _Choice, kind: str, size: str, mean: int, settings: Tuning) -> _Choice:
@@ -145,7 +145,7 @@ def _for_mean_length(choice: _Choice, kind: str, size: str, mean: int, settings:
         loads = max(min(choice.loads, slots), 2)
         return choice._replace(loads=loads, warps=max(min(choice.warps, slots // loads), 1))
     if mean >= _LONG_ROW:
-        if size == "odd" and kind in ("gradient", "share"):
+        if size == "odd" and kind in ("gradient", "reduce_bwd"):
             return choice._replace(tokens=128, warps=4)
         return choice if kind in ("scan", "columns") else choice._replace(tokens=128, loads=max(choice.loads, 4))
     if mean >= _MEDIUM_ROW and (size, choice.packets) == ("narrow", 1) and kind in ("gradient", *_READ_TWICE):
@@ -153,8 +153,8 @@ def _for_mean_length(choice: _Choice, kind: str, size: str, mean: int, settings:
     return choice
 
 
-def _shortest_piece(kind: str, size: str, warps: int) -> int:
-    """In multiples of `Tuning.min_piece`."""
+def _shortest_chunk(kind: str, size: str, warps: int) -> int:
+    """In multiples of `Tuning.min_segment_chunk`."""
     if kind == "columns":
         return 1
     if size in _NARROW:
@@ -164,10 +164,10 @@ def _shortest_piece(kind: str, size: str, warps: int) -> int:
     return warps + 1
 
 
-def choose_spans(
+def choose_segments(
     kind: str, rows: int, total: int, max_len: int, width: int, vector: int, itemsize: int, settings: Tuning
-) -> tuple[SpanTile, SpanTile | None, int, int]:
-    """The tile, and any for short rows; a piece's length, or 0 to leave rows whole; the cuts in a whole row."""
+) -> tuple[SegmentTile, SegmentTile | None, int, int]:
+    """The tile, and any for short rows; a chunk's length, or 0 to leave rows whole; the most cuts in a whole row."""
     size, mean = _packet_class(width, vector, itemsize), total // rows
     choice = _CHOICES[kind][size]
     choice = choice._replace(packets=power_of_two(width, choice.packets))
@@ -182,7 +182,11 @@ def choose_spans(
         choice = choice._replace(stages=1, once=True)
 
     short = None
-    if mean < settings.short_row and max_len > min(_LONGEST_MARK, settings.max_span_tokens) and kind not in _UNMARKED:
+    if (
+        mean < settings.short_row
+        and max_len > min(_LONGEST_MARK, settings.max_segment_tile_tokens)
+        and kind not in _UNMARKED
+    ):
         loads, stages = 8 if size in ("narrow", "unaligned") else 4, min(choice.stages, 2)
         choice = _Choice(power_of_two(width, 16), _LONGEST_MARK, 2, loads, stages, choice.programs, choice.once)
         short = _tile(choice._replace(tokens=4, loads=4, stages=1), kind, vector, settings)
@@ -191,16 +195,16 @@ def choose_spans(
     tile = _tile(choice, kind, vector, settings, short is not None)
 
     work = total * ceil_div(width, tile.packets) // tile.rows
-    piece = max(work // choice.programs, _shortest_piece(kind, size, tile.warps) * settings.min_piece)
+    chunk = max(work // choice.programs, _shortest_chunk(kind, size, tile.warps) * settings.min_segment_chunk)
     if short:
-        piece = ceil_div(piece, tile.mark) * tile.mark
+        chunk = ceil_div(chunk, tile.mark) * tile.mark
     if kind not in _READ_TWICE:
-        return tile, short, piece if 2 * max_len > 3 * piece else 0, 1
-    if max_len <= 3 * piece or work >= max_len * _ENOUGH_PROGRAMS:
+        return tile, short, chunk if 2 * max_len > 3 * chunk else 0, 1
+    if max_len <= 3 * chunk or work >= max_len * _ENOUGH_PROGRAMS:
         if kind in _SOFTMAXES and size not in _SMALL_PACKETS:  # for those it is slower
             tile = _tile(choice._replace(twice=True), kind, vector, settings, short is not None)
         return tile, short, 0, 1
-    if kind in _SOFTMAXES and size == "wide" and not short:  # a piece is too short to repay a reduction across warps
+    if kind in _SOFTMAXES and size == "wide" and not short:  # a chunk is too short to be worth a reduction across warps
         warps = 1 if 2 * max_len > total else max(tile.warps // 2, 1)
         tile = _tile(choice._replace(warps=warps), kind, vector, settings)
-    return tile, short, piece, 2
+    return tile, short, chunk, 2

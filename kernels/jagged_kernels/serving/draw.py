@@ -13,18 +13,18 @@ from jagged_kernels.serving.groups import (
     Distributions,
     Row,
     load_groups,
-    load_notes,
+    load_summary,
     locate,
     locate_group,
     open_row,
+    read_logit_scale,
     read_setting,
-    read_sharpness,
     read_top_k,
-    tally,
+    sum_above,
     weigh,
 )
 from jagged_kernels.serving.lines import dense_lines
-from jagged_kernels.serving.truncate import find_top_k_cut
+from jagged_kernels.serving.truncate import find_top_k_cutoff
 
 _LEAST_UNIFORM = tl.constexpr(LEAST_UNIFORM)
 
@@ -34,19 +34,19 @@ def _draw(
     row: Row,
     sums: tl.tensor,
     point: tl.tensor,
-    cut: tl.tensor,
+    cutoff: tl.tensor,
     top: tl.tensor,
-    sharpness: tl.tensor,
+    logit_scale: tl.tensor,
     PLAN: tl.constexpr,
 ) -> tl.tuple:
-    """The entry above `cut` on whose weight `point` falls: its column and its value. `sums` are of those weights."""
+    """The entry above `cutoff` on whose weight `point` falls: its column and its value. `sums` are of those weights."""
     group, point = locate_group(sums, point)
     x = load_groups(row.data, row, group, PLAN)
-    place = locate(tl.where(x > cut, weigh(x, top, sharpness, PLAN), 0.0), point)
+    place = locate(tl.where(x > cutoff, weigh(x, top, logit_scale, PLAN), 0.0), point)
     return group * PLAN.group + place, tl.sum(tl.where(tl.arange(0, PLAN.group) == place, x, 0.0))
 
 
-@kernel(loose="uniforms_ptr top_k_ptr top_p_ptr min_p_ptr temperature_ptr")
+@kernel(unaligned="uniforms_ptr top_k_ptr top_p_ptr min_p_ptr temperature_ptr")
 @triton.jit
 def _draw_kernel(
     uniforms_ptr: tl.tensor,
@@ -58,7 +58,7 @@ def _draw_kernel(
     success_ptr: tl.tensor,
     scores_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
-    notes_ptr: tl.tensor,
+    summary_ptr: tl.tensor,
     shape: tl.tuple,
     rounds: tl.tensor,
     settings: tl.tuple,
@@ -69,52 +69,52 @@ def _draw_kernel(
 ) -> None:
     """`uniforms [rounds, B]` to `tokens [B]` and `success [B]`, in float32. A program owns a row.
 
-    A round draws among the entries above the cut, and the candidate becomes the cut. So the entries that decide
-    whether it is allowed are the ones that the next round draws from, and one tally serves both.
+    A round draws among the entries above the cutoff, and the candidate becomes the cutoff. So the entries that decide
+    whether it is allowed are the ones that the next round draws from, and one `sum_above` serves both.
     """
     if EARLY:
         tl.extra.cuda.gdc_wait()
-    row, every = open_row(scores_ptr, offsets_ptr, notes_ptr, shape, PLAN), tl.arange(0, PLAN.groups)
+    row, every = open_row(scores_ptr, offsets_ptr, summary_ptr, shape, PLAN), tl.arange(0, PLAN.groups)
     k = read_top_k(top_k_ptr, settings[0], row)
     top_p = read_setting(top_p_ptr, settings[1], row, tl.float32)
     min_p = read_setting(min_p_ptr, settings[2], row, tl.float32)
-    sharpness = read_sharpness(temperature_ptr, settings[3], row)
+    logit_scale = read_logit_scale(temperature_ptr, settings[3], row)
     uniform = tl.load(uniforms_ptr + row.index)
 
-    sums = load_notes(row, SUMS, every, True, 0.0)
-    maxima = load_notes(row, MAXIMA, every, True, PLAN.floor) if PLAN.logits or PLAN.filtered else sums
-    cut, top, mass = tl.full((), PLAN.floor, tl.float32), tl.max(maxima), tl.full((), 1, tl.float32)
+    sums = load_summary(row, SUMS, every, True, 0.0)
+    maxima = load_summary(row, MAXIMA, every, True, PLAN.floor) if PLAN.logits or PLAN.filtered else sums
+    cutoff, top, mass = tl.full((), PLAN.floor, tl.float32), tl.max(maxima), tl.full((), 1, tl.float32)
     if PLAN.logits:
-        sums = tl.where(maxima > cut, sums * weigh(maxima, top, sharpness, PLAN), 0.0)
+        sums = tl.where(maxima > cutoff, sums * weigh(maxima, top, logit_scale, PLAN), 0.0)
         mass = tl.sum(sums)
     if SAMPLE:
         k = tl.where(k > 0, k, row.length)
     if TOP_K_FIRST:
         if (k > 0) & (k < row.length):
-            cut = find_top_k_cut(row, maxima, k, PLAN)
-            sums, count = tally(row, maxima > cut, cut, top, sharpness, PLAN)
+            cutoff = find_top_k_cutoff(row, maxima, k, PLAN)
+            sums, count = sum_above(row, maxima > cutoff, cutoff, top, logit_scale, PLAN)
             if count >= k:
                 mass = tl.sum(sums)
             k = row.length
     mass_limit = top_p * mass
-    least_weight = min_p * weigh(top, top, sharpness, PLAN)
+    least_weight = min_p * weigh(top, top, logit_scale, PLAN)
 
     token, accepted, done = tl.full((), 0, tl.int32), tl.full((), 0, tl.int1), tl.full((), 0, rounds.dtype)
-    while ~accepted & (cut < top) & (done < rounds):
+    while ~accepted & (cutoff < top) & (done < rounds):
         point = uniform.to(tl.float32)
         done += 1
         uniform = tl.load(uniforms_ptr + done.to(tl.int64) * tl.num_programs(0) + row.index, mask=done < rounds)
         if SAMPLE:
             # 0 takes the first token of any weight. That is for a greedy row, where only the largest have one.
-            point = tl.where(sharpness == float("inf"), 0.0, tl.where(point > 0, point, _LEAST_UNIFORM))
-        token, cut = _draw(row, sums, point * mass, cut, top, sharpness, PLAN)
+            point = tl.where(logit_scale == float("inf"), 0.0, tl.where(point > 0, point, _LEAST_UNIFORM))
+        token, cutoff = _draw(row, sums, point * mass, cutoff, top, logit_scale, PLAN)
         if PLAN.filtered:
-            live = maxima > cut
-            accepted = (weigh(cut, top, sharpness, PLAN) >= least_weight) | (min_p <= 0)
+            live = maxima > cutoff
+            accepted = (weigh(cutoff, top, logit_scale, PLAN) >= least_weight) | (min_p <= 0)
             # If the live groups would fit the limits whole, they need not be read.
             fits = (tl.sum(tl.where(live, sums, 0.0)) < mass_limit) | (top_p >= 1)
             if ~(accepted & fits & (k >= row.length)):
-                sums, count = tally(row, live, cut, top, sharpness, PLAN)
+                sums, count = sum_above(row, live, cutoff, top, logit_scale, PLAN)
                 mass = tl.sum(sums)
                 accepted &= ((mass < mass_limit) | (top_p >= 1)) & (count < k)
         else:

@@ -15,8 +15,8 @@ from jagged_kernels.common.serving import GELU_CUBIC, GELU_LINEAR
 from jagged_kernels.matmul.dot import multiple
 from jagged_kernels.runtime.arithmetic import compute_type, exp
 from jagged_kernels.runtime.launch import Kernel, extent_of, kernel
-from jagged_kernels.runtime.packets import divide_span
-from jagged_kernels.serving.lines import dense_lines, form_of, load_lines, store_lines
+from jagged_kernels.runtime.packets import divmod_block
+from jagged_kernels.serving.lines import dense_lines, layout_of, load_lines, store_lines
 
 _LINEAR, _CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
 
@@ -28,10 +28,10 @@ def plan_block(vector: int, settings: tuning.Tuning) -> tuple[int, int]:
 
 
 @triton.jit
-def _locate(count: tl.tensor, width: tl.tensor, FORM: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+def _locate(count: tl.tensor, width: tl.tensor, LAYOUT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """The lines, columns and mask of a program's packets. They run on from line to line, so no lane idles."""
-    line, packet = divide_span(tl.program_id(0).to(count.dtype) * BLOCK, width // FORM.vector, BLOCK)
-    return line, packet[:, None] * FORM.vector + tl.arange(0, FORM.vector)[None, :], (line < count)[:, None]
+    line, packet = divmod_block(tl.program_id(0).to(count.dtype) * BLOCK, width // LAYOUT.vector, BLOCK)
+    return line, packet[:, None] * LAYOUT.vector + tl.arange(0, LAYOUT.vector)[None, :], (line < count)[:, None]
 
 
 @triton.jit
@@ -51,15 +51,15 @@ def _gated_fwd_kernel(
     out_strides: tl.tuple,
     ACTIVATION: tl.constexpr,
     WIDE: tl.constexpr,
-    FORM: tl.constexpr,
+    LAYOUT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """`x [..., 2 * width]` to `out [..., width]`, of `count` lines. A program computes BLOCK packets in WIDE."""
-    width = multiple(shape[FORM.rank], FORM.vector)
-    line, column, mask = _locate(count, width, FORM, BLOCK)
-    a = load_lines(x_ptr, line, column, mask, shape, x_strides, FORM).to(WIDE)
-    b = load_lines(x_ptr, line, column + width, mask, shape, x_strides, FORM).to(WIDE)
-    store_lines(out_ptr, line, column, mask, a * _gate(a, ACTIVATION) * b, shape, out_strides, FORM)
+    width = multiple(shape[LAYOUT.rank], LAYOUT.vector)
+    line, column, mask = _locate(count, width, LAYOUT, BLOCK)
+    a = load_lines(x_ptr, line, column, mask, shape, x_strides, LAYOUT).to(WIDE)
+    b = load_lines(x_ptr, line, column + width, mask, shape, x_strides, LAYOUT).to(WIDE)
+    store_lines(out_ptr, line, column, mask, a * _gate(a, ACTIVATION) * b, shape, out_strides, LAYOUT)
 
 
 @kernel()
@@ -74,15 +74,15 @@ def _gated_bwd_kernel(
     x_strides: tl.tuple,
     ACTIVATION: tl.constexpr,
     WIDE: tl.constexpr,
-    FORM: tl.constexpr,
+    LAYOUT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """`grad [..., width]` to the contiguous `x_grad [..., 2 * width]`. A program owns BLOCK packets of each half."""
-    width = multiple(shape[FORM.rank], FORM.vector)
-    line, column, mask = _locate(count, width, FORM, BLOCK)
-    grad = load_lines(grad_ptr, line, column, mask, shape, grad_strides, FORM).to(WIDE)
-    a = load_lines(x_ptr, line, column, mask, shape, x_strides, FORM).to(WIDE)
-    b = load_lines(x_ptr, line, column + width, mask, shape, x_strides, FORM).to(WIDE)
+    width = multiple(shape[LAYOUT.rank], LAYOUT.vector)
+    line, column, mask = _locate(count, width, LAYOUT, BLOCK)
+    grad = load_lines(grad_ptr, line, column, mask, shape, grad_strides, LAYOUT).to(WIDE)
+    a = load_lines(x_ptr, line, column, mask, shape, x_strides, LAYOUT).to(WIDE)
+    b = load_lines(x_ptr, line, column + width, mask, shape, x_strides, LAYOUT).to(WIDE)
     gate = _gate(a, ACTIVATION)
     bend = a * gate * (1 - gate)
     if ACTIVATION != "silu":
@@ -97,13 +97,13 @@ def _launch(chosen: Kernel, pointers: tuple[torch.Tensor, ...], shape: torch.Siz
     first, second = pointers[:2]
     if size := shape.numel():
         strides = first.stride(), second.stride()
-        form = form_of(shape[-1], first.itemsize, *strides)
-        block, warps = plan_block(form.vector, tuning.active)
+        layout = layout_of(shape[-1], first.itemsize, *strides)
+        block, warps = plan_block(layout.vector, tuning.active)
         chosen.launch(
-            tuning.ceil_div(size, block * form.vector),
+            tuning.ceil_div(size, block * layout.vector),
             pointers,
             (size // shape[-1], tuple(shape), *strides),
-            (activation, compute_type(first.dtype), form, block),
+            (activation, compute_type(first.dtype), layout, block),
             warps,
             extent_of(first, second),
         )

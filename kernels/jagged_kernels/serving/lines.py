@@ -1,4 +1,4 @@
-"""Address tensors `[..., width]` as a list of lines along the last axis, whatever their strides."""
+"""Address a tensor `[..., width]` as a matrix of `width` columns, whatever its strides. A line is one vector of it."""
 
 import functools
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from jagged_kernels.matmul.dot import multiple
 from jagged_kernels.runtime.packets import common_vector, feature_offset
 
 
-class Form(NamedTuple):
+class Layout(NamedTuple):
     """What a kernel knows of its operands when it is compiled. No count of lines changes it."""
 
     rank: int  # of the leading axes
@@ -20,14 +20,14 @@ class Form(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def form_of(width: int, itemsize: int, *strides: tuple[int, ...]) -> Form:
+def layout_of(width: int, itemsize: int, *strides: tuple[int, ...]) -> Layout:
     """For operands with these strides, whose lines are accessed in runs of `width` elements."""
     bits, is_dense = width, True
     for *leading, last in strides:
         is_dense &= last == 1
         for stride in leading:
             bits |= stride
-    return Form(len(strides[0]) - 1, common_vector(itemsize, bits) if is_dense else 1, is_dense)
+    return Layout(len(strides[0]) - 1, common_vector(itemsize, bits) if is_dense else 1, is_dense)
 
 
 def dense_lines(x: torch.Tensor) -> torch.Tensor:
@@ -37,10 +37,10 @@ def dense_lines(x: torch.Tensor) -> torch.Tensor:
 
 @triton.jit
 def _pointers(
-    ptr: tl.tensor, line: tl.tensor, column: tl.tensor, shape: tl.tuple, strides: tl.tuple, FORM: tl.constexpr
+    ptr: tl.tensor, line: tl.tensor, column: tl.tensor, shape: tl.tuple, strides: tl.tuple, LAYOUT: tl.constexpr
 ) -> tl.tensor:
-    start = multiple(feature_offset(line, shape, strides, FORM.rank), FORM.vector)
-    return ptr + start[:, None] + (column if FORM.is_dense else column * strides[FORM.rank])
+    start = multiple(feature_offset(line, shape, strides, LAYOUT.rank), LAYOUT.vector)
+    return ptr + start[:, None] + (column if LAYOUT.is_dense else column * strides[LAYOUT.rank])
 
 
 @triton.jit
@@ -51,10 +51,10 @@ def load_lines(
     mask: tl.tensor,
     shape: tl.tuple,
     strides: tl.tuple,
-    FORM: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> tl.tensor:
     """The elements `column [L or 1, C]` of the lines `line [L]`, as `[L, C]`, and 0 where masked."""
-    return tl.load(_pointers(ptr, line, column, shape, strides, FORM), mask=mask, other=0)
+    return tl.load(_pointers(ptr, line, column, shape, strides, LAYOUT), mask=mask, other=0)
 
 
 @triton.jit
@@ -66,7 +66,7 @@ def store_lines(
     data: tl.tensor,
     shape: tl.tuple,
     strides: tl.tuple,
-    FORM: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> None:
     """The counterpart of `load_lines`."""
-    tl.store(_pointers(ptr, line, column, shape, strides, FORM), data, mask=mask)
+    tl.store(_pointers(ptr, line, column, shape, strides, LAYOUT), data, mask=mask)

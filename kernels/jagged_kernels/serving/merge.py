@@ -20,7 +20,7 @@ from jagged_kernels.common.tuning import ceil_div, power_of_two
 from jagged_kernels.matmul.dot import extent_of_geometry, multiple
 from jagged_kernels.runtime.devices import describe_device
 from jagged_kernels.runtime.launch import kernel
-from jagged_kernels.runtime.packets import common_vector, divide_span
+from jagged_kernels.runtime.packets import common_vector, divmod_block
 from jagged_kernels.runtime.row_search import row_bounds
 
 _EMPTY = tl.constexpr(-math.inf)
@@ -39,7 +39,7 @@ class Block(NamedTuple):
     parts: int = 1  # a head counts as this many narrower ones, if a tile of its size would have idle lanes
 
 
-class Share(NamedTuple):
+class Heads(NamedTuple):
     """A program's heads, each field `[heads, 1]`, and the states that they merge."""
 
     token: tl.tensor
@@ -52,33 +52,33 @@ class Share(NamedTuple):
 
 
 @triton.jit
-def _share(offsets_ptr: tl.tensor, mask_ptr: tl.tensor, shape: tl.tuple, BLOCK: tl.constexpr) -> Share:
+def _owned_heads(offsets_ptr: tl.tensor, mask_ptr: tl.tensor, shape: tl.tuple, BLOCK: tl.constexpr) -> Heads:
     tokens, states, heads = shape
-    token, head = divide_span(tl.program_id(0).to(tokens.dtype) * BLOCK.heads, heads * BLOCK.parts, BLOCK.heads)
+    token, head = divmod_block(tl.program_id(0).to(tokens.dtype) * BLOCK.heads, heads * BLOCK.parts, BLOCK.heads)
     token, head, part = token[:, None], head[:, None] // BLOCK.parts, head[:, None] % BLOCK.parts
     exists = token < tokens
     if mask_ptr is not None:
         exists &= tl.load(mask_ptr + token, mask=exists, other=0) != 0
     if offsets_ptr is not None:
         start, stop = row_bounds(offsets_ptr, token, exists, states)
-        return Share(token, head, part, exists, start, stop - start, tl.max(stop - start))
+        return Heads(token, head, part, exists, start, stop - start, tl.max(stop - start))
     else:
-        return Share(token, head, part, exists, token * 0, tl.where(exists, states, 0), 2 if BLOCK.is_pair else states)
+        return Heads(token, head, part, exists, token * 0, tl.where(exists, states, 0), 2 if BLOCK.is_pair else states)
 
 
 @triton.jit
-def _states(share: Share, done: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+def _states(owned: Heads, done: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     """The next states, and which of them exist."""
     state = done + tl.arange(0, BLOCK.states)[None, :]
-    return share.first_state + state, state < share.states
+    return owned.first_state + state, state < owned.states
 
 
 @triton.jit
-def _starts(ptrs: tl.tuple, strides: tl.tuple, share: Share, state: tl.tensor, VECTOR: tl.constexpr = 1) -> tl.tensor:
+def _starts(ptrs: tl.tuple, strides: tl.tuple, owned: Heads, state: tl.tensor, VECTOR: tl.constexpr = 1) -> tl.tensor:
     """Where these states of each head lie, in a stack `[n, K, H, ...]` or in a pair of tensors."""
     for index in tl.static_range(len(ptrs)):
         steps = strides[index]
-        own = ptrs[index] + multiple(share.token * steps[0] + state * steps[1] + share.head * steps[2], VECTOR)
+        own = ptrs[index] + multiple(owned.token * steps[0] + state * steps[1] + owned.head * steps[2], VECTOR)
         if index == 0:
             starts = own
         else:
@@ -90,7 +90,7 @@ def _starts(ptrs: tl.tuple, strides: tl.tuple, share: Share, state: tl.tensor, V
 def _window(
     ptrs: tl.tuple,
     strides: tl.tuple,
-    share: Share,
+    owned: Heads,
     state: tl.tensor,
     first: tl.tensor,
     real: tl.tensor,
@@ -101,7 +101,7 @@ def _window(
     exists = real[:, :, None] & (feature < BLOCK.size)
     if not BLOCK.vector:
         feature *= tl.where(state == 0, strides[0][3], strides[len(ptrs) - 1][3])[:, :, None]
-    starts = _starts(ptrs, strides, share, state, max(BLOCK.vector, 1)) + share.part * BLOCK.size
+    starts = _starts(ptrs, strides, owned, state, max(BLOCK.vector, 1)) + owned.part * BLOCK.size
     return starts[:, :, None] + feature, exists
 
 
@@ -120,7 +120,7 @@ def _weighted(v: tl.tensor, weight: tl.tensor, s: tl.tensor) -> tl.tensor:
     return tl.where((s == _EMPTY)[:, :, None], 0, weight[:, :, None] * v.to(weight.dtype))
 
 
-@kernel(loose="s_ptrs offsets_ptr mask_ptr s_out_ptr")
+@kernel(unaligned="s_ptrs offsets_ptr mask_ptr s_out_ptr")
 @triton.jit
 def _merge_fwd_kernel(
     v_ptrs: tl.tuple,
@@ -142,23 +142,23 @@ def _merge_fwd_kernel(
     Without a state that has weight the result is (0, -inf).
     """
     WIDE: tl.constexpr = s_out_ptr.dtype.element_ty
-    share, only = _share(offsets_ptr, mask_ptr, shape, BLOCK), tl.full((1, 1), 0, tl.int32)
+    owned, only = _owned_heads(offsets_ptr, mask_ptr, shape, BLOCK), tl.full((1, 1), 0, tl.int32)
     for first in range(0, max(BLOCK.size, 1), BLOCK.features):
         top, total = tl.full((BLOCK.heads,), _EMPTY, WIDE), tl.full((BLOCK.heads,), 0, WIDE)
         sums = tl.full((BLOCK.heads, 1, BLOCK.features), 0, WIDE)
-        for done in range(0, share.most_states, BLOCK.states):
-            state, real = _states(share, done, BLOCK)
-            v = tl.load(*_window(v_ptrs, v_strides, share, state, first, real, BLOCK))
-            s = tl.load(_starts(s_ptrs, s_strides, share, state), real, _EMPTY)
+        for done in range(0, owned.most_states, BLOCK.states):
+            state, real = _states(owned, done, BLOCK)
+            v = tl.load(*_window(v_ptrs, v_strides, owned, state, first, real, BLOCK))
+            s = tl.load(_starts(s_ptrs, s_strides, owned, state), real, _EMPTY)
             top, total, weight, decay = _include(s, top, total)
             sums = sums * decay[:, None, None] + tl.sum(_weighted(v, weight, s), 1, keep_dims=True)
 
         tl.debug_barrier()  # other warps may not yet have read what these stores overwrite
-        v_at, exists = _window((v_out_ptr,), v_out_strides, share, only, first, share.exists, BLOCK)
+        v_at, exists = _window((v_out_ptr,), v_out_strides, owned, only, first, owned.exists, BLOCK)
         tl.store(v_at, sums * tl.where(total == 0, 0, 1 / total)[:, None, None], exists)
-        s_at = _starts((s_out_ptr,), s_out_strides, share, only)
-        is_last = (share.part == BLOCK.parts - 1) & (first + BLOCK.features >= BLOCK.size)
-        tl.store(s_at, (top + tl.log2(total))[:, None], share.exists & is_last)
+        s_at = _starts((s_out_ptr,), s_out_strides, owned, only)
+        is_last = (owned.part == BLOCK.parts - 1) & (first + BLOCK.features >= BLOCK.size)
+        tl.store(s_at, (top + tl.log2(total))[:, None], owned.exists & is_last)
 
 
 @kernel()
@@ -186,35 +186,37 @@ def _merge_bwd_kernel(
     A program owns whole heads, and reads each v once. It does not use the rounded results. Deterministic.
     """
     WIDE: tl.constexpr = s_grad_ptr.dtype.element_ty
-    share, only = _share(offsets_ptr, None, shape, BLOCK), tl.full((1, 1), 0, tl.int32)
-    shift = tl.load(_starts((s_out_grad_ptr,), s_out_strides, share, only), share.exists)
+    owned, only = _owned_heads(offsets_ptr, None, shape, BLOCK), tl.full((1, 1), 0, tl.int32)
+    shift = tl.load(_starts((s_out_grad_ptr,), s_out_strides, owned, only), owned.exists)
     top, total = tl.full((BLOCK.heads,), _EMPTY, WIDE), tl.full((BLOCK.heads,), 0, WIDE)
-    for done in range(0, share.most_states, BLOCK.states):
-        state, real = _states(share, done, BLOCK)
-        top, total, _, _ = _include(tl.load(_starts(s_ptrs, s_strides, share, state), real, _EMPTY), top, total)
+    for done in range(0, owned.most_states, BLOCK.states):
+        state, real = _states(owned, done, BLOCK)
+        top, total, _, _ = _include(tl.load(_starts(s_ptrs, s_strides, owned, state), real, _EMPTY), top, total)
 
-    for done in range(0, share.most_states, BLOCK.states):
-        state, real = _states(share, done, BLOCK)
-        s = tl.load(_starts(s_ptrs, s_strides, share, state), real, _EMPTY)
-        weight, pull = tl.exp2(s - top[:, None]) / total[:, None], tl.full(s.shape, 0, WIDE)
+    for done in range(0, owned.most_states, BLOCK.states):
+        state, real = _states(owned, done, BLOCK)
+        s = tl.load(_starts(s_ptrs, s_strides, owned, state), real, _EMPTY)
+        weight, weight_grad = tl.exp2(s - top[:, None]) / total[:, None], tl.full(s.shape, 0, WIDE)
         for first in range(0, BLOCK.size, BLOCK.features):
-            v = tl.load(*_window(v_ptrs, v_strides, share, state, first, real, BLOCK), 0)
-            grad = tl.load(*_window((v_out_grad_ptr,), v_out_strides, share, only, first, share.exists, BLOCK), 0)
-            pull += _LN_2 * tl.sum(v.to(WIDE) * grad.to(WIDE), 2)
-            v_at, exists = _window((v_grad_ptr,), v_grad_strides, share, state, first, real, BLOCK)
+            v = tl.load(*_window(v_ptrs, v_strides, owned, state, first, real, BLOCK), 0)
+            grad = tl.load(*_window((v_out_grad_ptr,), v_out_strides, owned, only, first, owned.exists, BLOCK), 0)
+            weight_grad += _LN_2 * tl.sum(v.to(WIDE) * grad.to(WIDE), 2)
+            v_at, exists = _window((v_grad_ptr,), v_grad_strides, owned, state, first, real, BLOCK)
             tl.store(v_at, _weighted(grad, weight, s), exists)
-        shift -= tl.sum(tl.where(s == _EMPTY, 0, weight * pull), 1, keep_dims=True)
-        tl.store(_starts((s_grad_ptr,), s_grad_strides, share, state), pull, real)
+        shift -= tl.sum(tl.where(s == _EMPTY, 0, weight * weight_grad), 1, keep_dims=True)
+        tl.store(_starts((s_grad_ptr,), s_grad_strides, owned, state), weight_grad, real)
 
     # Each p has waited in the place of its gradient until their mean was known.
-    for done in range(0, share.most_states, BLOCK.states):
-        state, real = _states(share, done, BLOCK)
-        s = tl.load(_starts(s_ptrs, s_strides, share, state), real, _EMPTY)
-        s_at = _starts((s_grad_ptr,), s_grad_strides, share, state)
+    for done in range(0, owned.most_states, BLOCK.states):
+        state, real = _states(owned, done, BLOCK)
+        s = tl.load(_starts(s_ptrs, s_strides, owned, state), real, _EMPTY)
+        s_at = _starts((s_grad_ptr,), s_grad_strides, owned, state)
         tl.debug_barrier()
-        pull = tl.load(s_at, real)
+        weight_grad = tl.load(s_at, real)
         tl.debug_barrier()
-        tl.store(s_at, tl.where(s == _EMPTY, 0, tl.exp2(s - top[:, None]) / total[:, None] * (pull + shift)), real)
+        tl.store(
+            s_at, tl.where(s == _EMPTY, 0, tl.exp2(s - top[:, None]) / total[:, None] * (weight_grad + shift)), real
+        )
 
 
 _WARPS, _MAX_WARPS = 4, 8
@@ -229,7 +231,7 @@ def choose_block(
     """The tile and the warps, for this many heads in all, which typically merge this many states. Swept on an H100.
 
     A thread walks through the states of its own features. Only if there are too few heads to keep the device busy does
-    a program take one head and share out its states, as their sums must then cross threads at every step.
+    a program take one head and divide its states among threads, as their sums must then cross threads at every step.
     """
     lanes = max(vector, 1)
     packets, depth = power_of_two(ceil_div(size, lanes), widest), power_of_two(max(states, 2), _MOST_LOADS)

@@ -50,7 +50,7 @@ def _pack_segments(
     return _pack(words, BIG) & (0xFF00 >> flags if BIG else (1 << flags) - 1)
 
 
-@kernel("x_ptr", loose="indptr_ptr")
+@kernel("x_ptr", unaligned="indptr_ptr")
 @triton.jit
 def _packbits_fwd_kernel(
     x_ptr: tl.tensor,

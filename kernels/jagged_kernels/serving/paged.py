@@ -12,7 +12,7 @@ from jagged_kernels.common.operands import Geometry
 from jagged_kernels.common.serving import PageTable
 from jagged_kernels.matmul.dot import extent_of_geometry
 from jagged_kernels.runtime.launch import kernel
-from jagged_kernels.runtime.packets import divide_span, feature_offset, in_range, packet_lanes, plan_walk
+from jagged_kernels.runtime.packets import divmod_block, feature_offset, in_range, packet_lanes, plan_walk
 from jagged_kernels.runtime.row_search import bracket_rows, find_rows
 
 
@@ -47,7 +47,7 @@ def _destination(
     "value_ptr",
     "k_cache_ptr",
     "v_cache_ptr",
-    loose="append_indptr_ptr indices_ptr indptr_ptr last_page_len_ptr",
+    unaligned="append_indptr_ptr indices_ptr indptr_ptr last_page_len_ptr",
 )
 @triton.jit
 def _append_fwd_kernel(
@@ -74,7 +74,7 @@ def _append_fwd_kernel(
     """
     total, width = shape[0], shape[5]
     first = tl.program_id(0).to(total.dtype) * BLOCK
-    token, packet = divide_span(first, width, BLOCK)
+    token, packet = divmod_block(first, width, BLOCK)
     key_strides, value_strides, k_strides, v_strides = strides
     key_at = token * key_strides[0] + feature_offset(packet, sizes, key_strides[1:], RANK)
     value_at = token * value_strides[0] + feature_offset(packet, sizes, value_strides[1:], RANK)

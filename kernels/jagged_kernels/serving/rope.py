@@ -9,18 +9,18 @@ import triton
 import triton.language as tl
 
 from jagged_kernels.common import tuning
-from jagged_kernels.common.serving import Spectrum
+from jagged_kernels.common.serving import Frequencies
 from jagged_kernels.common.tuning import ceil_div, power_of_two
 from jagged_kernels.matmul.dot import multiple
 from jagged_kernels.runtime.arithmetic import compute_type
 from jagged_kernels.runtime.launch import extent_of, kernel
 from jagged_kernels.runtime.row_search import bracket_rows, find_rows
-from jagged_kernels.serving.lines import form_of
+from jagged_kernels.serving.lines import layout_of
 
 _TURN = tl.constexpr(math.tau)
 
 
-class Share(NamedTuple):
+class RopeTile(NamedTuple):
     """The tile of one program. Its heads share the angles, which cost far more than one head's rotation."""
 
     tokens: int
@@ -31,7 +31,7 @@ class Share(NamedTuple):
 
 
 @functools.cache
-def plan_share(q_heads: int, k_heads: int, pairs: int, itemsize: int, settings: tuning.Tuning) -> Share:
+def plan_tile(q_heads: int, k_heads: int, pairs: int, itemsize: int, settings: tuning.Tuning) -> RopeTile:
     """As many heads as fit, and then as many tokens. Swept on an H100."""
     room = 12 * settings.tile_packets // max(itemsize, 2)  # in pairs
     pairs = power_of_two(pairs, settings.tile_packets)
@@ -39,7 +39,7 @@ def plan_share(q_heads: int, k_heads: int, pairs: int, itemsize: int, settings: 
     while (q_heads + k_heads) * pairs > room and q_heads + k_heads > 2:
         q_heads, k_heads = ceil_div(q_heads, 2), ceil_div(k_heads, 2)
     tokens = power_of_two(room // ((q_heads + k_heads) * pairs) // 2 + 1, 1 << 30)
-    return Share(tokens, q_heads, k_heads, pairs, 2)
+    return RopeTile(tokens, q_heads, k_heads, pairs, 2)
 
 
 @triton.jit
@@ -55,9 +55,9 @@ def _positions(
 
 
 @triton.jit
-def _angles(position: tl.tensor, pair: tl.tensor, spectrum: tl.tuple) -> tl.tensor:
+def _angles(position: tl.tensor, pair: tl.tensor, frequencies: tl.tuple) -> tl.tensor:
     """`[tokens, pairs]`, within half a turn of 0. Whole turns go in float64: float32 is 0.003 out at position 2^17."""
-    decay, slope, shift, slow, fast = spectrum
+    decay, slope, shift, slow, fast = frequencies
     frequency = tl.exp2(pair.to(tl.float64) * decay)
     blend = tl.minimum(tl.maximum(frequency * slope - shift, 0), 1)
     turns = position.to(tl.float64)[:, None] * (frequency * (slow + blend * (fast - slow)))[None, :]
@@ -65,23 +65,23 @@ def _angles(position: tl.tensor, pair: tl.tensor, spectrum: tl.tuple) -> tl.tens
 
 
 @triton.jit
-def _pointers(ptr: tl.tensor, strides: tl.tuple, index: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
+def _pointers(ptr: tl.tensor, strides: tl.tuple, index: tl.tuple, LAYOUT: tl.constexpr) -> tl.tensor:
     token, head, column = index
-    start = token * multiple(strides[0], FORM.vector) + head * multiple(strides[1], FORM.vector)
-    return ptr + start + (column if FORM.is_dense else column * strides[2])
+    start = token * multiple(strides[0], LAYOUT.vector) + head * multiple(strides[1], LAYOUT.vector)
+    return ptr + start + (column if LAYOUT.is_dense else column * strides[2])
 
 
 @triton.jit
 def _load_pairs(
-    ptr: tl.tensor, strides: tl.tuple, index: tl.tuple, mask: tl.tensor, half: tl.tensor, FORM: tl.constexpr
+    ptr: tl.tensor, strides: tl.tuple, index: tl.tuple, mask: tl.tensor, half: tl.tensor, LAYOUT: tl.constexpr
 ) -> tl.tuple:
     """The two members of each pair, which lie `half` apart, or side by side if that is None."""
     token, head, column = index
-    data = tl.load(_pointers(ptr, strides, index, FORM), mask=mask)
+    data = tl.load(_pointers(ptr, strides, index, LAYOUT), mask=mask)
     if half is None:
         return data.reshape(data.shape[0], data.shape[1], data.shape[2] // 2, 2).split()
     else:
-        return data, tl.load(_pointers(ptr, strides, (token, head, column + half), FORM), mask=mask)
+        return data, tl.load(_pointers(ptr, strides, (token, head, column + half), LAYOUT), mask=mask)
 
 
 @triton.jit
@@ -92,15 +92,15 @@ def _store_pairs(
     mask: tl.tensor,
     half: tl.tensor,
     data: tl.tuple,
-    FORM: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> None:
     """The counterpart of `_load_pairs`."""
     token, head, column = index
     if half is None:
-        tl.store(_pointers(ptr, strides, index, FORM), tl.join(data[0], data[1]).reshape(mask.shape), mask=mask)
+        tl.store(_pointers(ptr, strides, index, LAYOUT), tl.join(data[0], data[1]).reshape(mask.shape), mask=mask)
     else:
-        tl.store(_pointers(ptr, strides, index, FORM), data[0], mask=mask)
-        tl.store(_pointers(ptr, strides, (token, head, column + half), FORM), data[1], mask=mask)
+        tl.store(_pointers(ptr, strides, index, LAYOUT), data[0], mask=mask)
+        tl.store(_pointers(ptr, strides, (token, head, column + half), LAYOUT), data[1], mask=mask)
 
 
 @triton.jit
@@ -116,7 +116,7 @@ def _shared(table: tl.tensor) -> tl.tensor:
     return tl.gather(table, pair, 1)[:, None, :]
 
 
-@kernel(loose="indptr_ptr starts_ptr")
+@kernel(unaligned="indptr_ptr starts_ptr")
 @triton.jit
 def _rope_fwd_kernel(
     q_ptr: tl.tensor,
@@ -131,11 +131,11 @@ def _rope_fwd_kernel(
     k_strides: tl.tuple,
     q_out_strides: tl.tuple,
     k_out_strides: tl.tuple,
-    spectrum: tl.tuple,
+    frequencies: tl.tuple,
     INTERLEAVE: tl.constexpr,
     WIDE: tl.constexpr,
-    FORM: tl.constexpr,
-    SHARE: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """`q [total, q_heads, size]` and `k [total, k_heads, size]` to outputs that may be the inputs.
 
@@ -145,32 +145,32 @@ def _rope_fwd_kernel(
     total, rows, q_heads, k_heads, size = sizes
     groups, blocks = grid
     program = tl.program_id(0).to(total.dtype)
-    first, group, block = program // (groups * blocks) * SHARE.tokens, program // blocks % groups, program % blocks
+    first, group, block = program // (groups * blocks) * TILE.tokens, program // blocks % groups, program % blocks
 
-    COLUMNS: tl.constexpr = 2 * SHARE.pairs if INTERLEAVE else SHARE.pairs
-    width = multiple(size if INTERLEAVE else size // 2, FORM.vector)
+    COLUMNS: tl.constexpr = 2 * TILE.pairs if INTERLEAVE else TILE.pairs
+    width = multiple(size if INTERLEAVE else size // 2, LAYOUT.vector)
     half = None if INTERLEAVE else width
-    token = first + tl.arange(0, SHARE.tokens)[:, None, None]
-    q_head = group * SHARE.q_heads + tl.arange(0, SHARE.q_heads)[None, :, None]
-    k_head = group * SHARE.k_heads + tl.arange(0, SHARE.k_heads)[None, :, None]
+    token = first + tl.arange(0, TILE.tokens)[:, None, None]
+    q_head = group * TILE.q_heads + tl.arange(0, TILE.q_heads)[None, :, None]
+    k_head = group * TILE.k_heads + tl.arange(0, TILE.k_heads)[None, :, None]
     column = block * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
     exists = (token < total) & (column < width)
     q_index, q_mask = (token, q_head, column), exists & (q_head < q_heads)
     k_index, k_mask = (token, k_head, column), exists & (k_head < k_heads)
 
     # The data is on its way while the positions are searched for.
-    q = _load_pairs(q_ptr, q_strides, q_index, q_mask, half, FORM)
-    k = _load_pairs(k_ptr, k_strides, k_index, k_mask, half, FORM)
-    position = _positions(indptr_ptr, starts_ptr, first, rows, SHARE.tokens)
-    angle = _angles(position, block * SHARE.pairs + tl.arange(0, SHARE.pairs), spectrum).to(WIDE)
+    q = _load_pairs(q_ptr, q_strides, q_index, q_mask, half, LAYOUT)
+    k = _load_pairs(k_ptr, k_strides, k_index, k_mask, half, LAYOUT)
+    position = _positions(indptr_ptr, starts_ptr, first, rows, TILE.tokens)
+    angle = _angles(position, block * TILE.pairs + tl.arange(0, TILE.pairs), frequencies).to(WIDE)
     cos, sin, moves = _shared(tl.cos(angle)), _shared(tl.sin(angle)), (position != 0)[:, None, None]
 
     tl.debug_barrier()  # in a small tile several warps read one pair, and all must do so before it is overwritten
     # A token that does not move keeps its bits, where a sine of 0 would spread a NaN across its pair.
-    _store_pairs(q_out_ptr, q_out_strides, q_index, q_mask & ~moves, half, q, FORM)
-    _store_pairs(k_out_ptr, k_out_strides, k_index, k_mask & ~moves, half, k, FORM)
-    _store_pairs(q_out_ptr, q_out_strides, q_index, q_mask & moves, half, _rotate(q, cos, sin), FORM)
-    _store_pairs(k_out_ptr, k_out_strides, k_index, k_mask & moves, half, _rotate(k, cos, sin), FORM)
+    _store_pairs(q_out_ptr, q_out_strides, q_index, q_mask & ~moves, half, q, LAYOUT)
+    _store_pairs(k_out_ptr, k_out_strides, k_index, k_mask & ~moves, half, k, LAYOUT)
+    _store_pairs(q_out_ptr, q_out_strides, q_index, q_mask & moves, half, _rotate(q, cos, sin), LAYOUT)
+    _store_pairs(k_out_ptr, k_out_strides, k_index, k_mask & moves, half, _rotate(k, cos, sin), LAYOUT)
 
 
 def rope_fwd(
@@ -181,19 +181,19 @@ def rope_fwd(
     q_out: torch.Tensor,
     k_out: torch.Tensor,
     interleave: bool,
-    spectrum: Spectrum,
+    frequencies: Frequencies,
 ) -> None:
     """Rotate into outputs that may be the inputs. Row b begins at position `starts[b]`; there is at least one."""
     (total, q_heads, size), k_heads = q.shape, k.size(1)
     if not (total and size and q_heads + k_heads):
         return
     strides = q.stride(), k.stride(), q_out.stride(), k_out.stride()
-    share = plan_share(q_heads, k_heads, size // 2, q.itemsize, tuning.active)
-    groups = max(ceil_div(q_heads, share.q_heads), ceil_div(k_heads, share.k_heads))
-    blocks = ceil_div(size // 2, share.pairs)
-    theta, slope, shift, slow, fast = spectrum
+    tile = plan_tile(q_heads, k_heads, size // 2, q.itemsize, tuning.active)
+    groups = max(ceil_div(q_heads, tile.q_heads), ceil_div(k_heads, tile.k_heads))
+    blocks = ceil_div(size // 2, tile.pairs)
+    theta, slope, shift, slow, fast = frequencies
     _rope_fwd_kernel.launch(
-        ceil_div(total, share.tokens) * groups * blocks,
+        ceil_div(total, tile.tokens) * groups * blocks,
         (q, k, indptr.contiguous(), starts.contiguous(), q_out, k_out),
         (
             (total, starts.size(0), q_heads, k_heads, size),
@@ -201,7 +201,7 @@ def rope_fwd(
             *strides,
             (-2 * math.log2(theta) / size, slope, shift, slow / math.tau, fast / math.tau),
         ),
-        (interleave, compute_type(q.dtype), form_of(size if interleave else size // 2, q.itemsize, *strides), share),
-        share.warps,
+        (interleave, compute_type(q.dtype), layout_of(size if interleave else size // 2, q.itemsize, *strides), tile),
+        tile.warps,
         extent_of(q, k, q_out, k_out) | starts.size(0),
     )

@@ -9,21 +9,21 @@ from jagged_kernels.matmul.dot import multiple
 from jagged_kernels.runtime.launch import kernel
 from jagged_kernels.runtime.packets import in_range
 from jagged_kernels.serving.groups import (
-    MARKS,
+    SCRATCH,
     SUMS,
     Distributions,
     Row,
     load_groups,
-    load_notes,
+    load_summary,
     locate,
     locate_group,
     open_chunk,
     open_row,
-    store_notes,
+    store_summary,
 )
 from jagged_kernels.serving.lines import dense_lines
 
-_LINKS = tl.constexpr(32)  # of a chain, judged at a time
+_DRAFT_BLOCK = tl.constexpr(32)  # draft tokens verified at a time
 
 
 @triton.jit
@@ -34,19 +34,19 @@ def _first_rejection(
 
     A row stride below 0 says that the draft is jagged, like the target.
     """
-    links, draft_row_stride, draft_stride, target_stride = chain
+    drafts, draft_row_stride, draft_stride, target_stride = chain
     draft_ptr += multiple(tl.where(draft_row_stride < 0, row.start, row.index * draft_row_stride), PLAN.vector)
-    accepted, first = links, tl.zeros_like(links)
+    accepted, first = drafts, tl.zeros_like(drafts)
     while first < accepted:
-        link = first + tl.arange(0, _LINKS)
-        token = tl.load(ids_ptr + row.index * links + link, mask=link < links, other=-1)
-        uniform = tl.load(uniforms_ptr + row.index * (links + 1) + link, mask=link < links).to(tl.float32)
-        exists = (link < links) & in_range(token.to(tl.int64), row.length)
-        draft = tl.load(draft_ptr + link * draft_stride + token, mask=exists, other=0).to(tl.float32)
-        target = tl.load(row.data + link * target_stride + token, mask=exists, other=0).to(tl.float32)
+        position = first + tl.arange(0, _DRAFT_BLOCK)
+        token = tl.load(ids_ptr + row.index * drafts + position, mask=position < drafts, other=-1)
+        uniform = tl.load(uniforms_ptr + row.index * (drafts + 1) + position, mask=position < drafts).to(tl.float32)
+        exists = (position < drafts) & in_range(token.to(tl.int64), row.length)
+        draft = tl.load(draft_ptr + position * draft_stride + token, mask=exists, other=0).to(tl.float32)
+        target = tl.load(row.data + position * target_stride + token, mask=exists, other=0).to(tl.float32)
         passes = (uniform * draft < target) & (target > 0)
-        accepted = tl.minimum(accepted, tl.min(tl.where(passes, links, link)))
-        first += _LINKS
+        accepted = tl.minimum(accepted, tl.min(tl.where(passes, drafts, position)))
+        first += _DRAFT_BLOCK
     draft_ptr += multiple(accepted * draft_stride, PLAN.vector)
     return accepted, draft_ptr, row.data + multiple(accepted * target_stride, PLAN.vector)
 
@@ -61,7 +61,7 @@ def _weights(
     return tl.where((excess > 0) & (target > 0), excess, 0.0), tl.where(target > 0, target, 0.0)
 
 
-@kernel("chain", loose="ids_ptr uniforms_ptr")
+@kernel("chain", unaligned="ids_ptr uniforms_ptr")
 @triton.jit
 def _excess_kernel(
     draft_ptr: tl.tensor,
@@ -69,23 +69,23 @@ def _excess_kernel(
     uniforms_ptr: tl.tensor,
     target_ptr: tl.tensor,
     chunks_ptr: tl.tensor,
-    notes_ptr: tl.tensor,
+    summary_ptr: tl.tensor,
     shape: tl.tuple,
     chain: tl.tuple,
     LEADS: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> None:
-    """Note the float32 sums of both `_weights` for a chunk's groups. Each program judges the chain for itself."""
+    """Store the float32 sums of both `_weights` for a chunk's groups. Each program verifies the drafts for itself."""
     if LEADS:
         tl.extra.cuda.gdc_launch_dependents()
-    row, group = open_chunk(target_ptr, chunks_ptr, notes_ptr, shape, PLAN)
+    row, group = open_chunk(target_ptr, chunks_ptr, summary_ptr, shape, PLAN)
     accepted, draft, target = _first_rejection(row, draft_ptr, ids_ptr, uniforms_ptr, chain, PLAN)
     excess, whole = _weights(row, draft, target, group, accepted < chain[0], PLAN)
-    store_notes(row, SUMS, group, tl.sum(excess, 1))
-    store_notes(row, MARKS, group, tl.sum(whole, 1))
+    store_summary(row, SUMS, group, tl.sum(excess, 1))
+    store_summary(row, SCRATCH, group, tl.sum(whole, 1))
 
 
-@kernel("chain", loose="ids_ptr uniforms_ptr")
+@kernel("chain", unaligned="ids_ptr uniforms_ptr")
 @triton.jit
 def _verify_kernel(
     draft_ptr: tl.tensor,
@@ -94,7 +94,7 @@ def _verify_kernel(
     out_ptr: tl.tensor,
     target_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
-    notes_ptr: tl.tensor,
+    summary_ptr: tl.tensor,
     shape: tl.tuple,
     chain: tl.tuple,
     EARLY: tl.constexpr,
@@ -103,19 +103,27 @@ def _verify_kernel(
     """`out [B, n + 1]`: the accepted tokens, one that is drawn, then -1. A program owns a row."""
     if EARLY:
         tl.extra.cuda.gdc_wait()
-    row, every, links = open_row(target_ptr, offsets_ptr, notes_ptr, shape, PLAN), tl.arange(0, PLAN.groups), chain[0]
+    row, every, drafts = (
+        open_row(target_ptr, offsets_ptr, summary_ptr, shape, PLAN),
+        tl.arange(0, PLAN.groups),
+        chain[0],
+    )
     accepted, draft, target = _first_rejection(row, draft_ptr, ids_ptr, uniforms_ptr, chain, PLAN)
-    uniform = tl.load(uniforms_ptr + row.index * (links + 1) + tl.minimum(accepted + 1, links)).to(tl.float32)
-    sums = load_notes(row, SUMS, every, True, 0.0)
+    uniform = tl.load(uniforms_ptr + row.index * (drafts + 1) + tl.minimum(accepted + 1, drafts)).to(tl.float32)
+    sums = load_summary(row, SUMS, every, True, 0.0)
     has_excess = tl.sum(sums) > 0
-    sums = tl.where(has_excess, sums, load_notes(row, MARKS, every, True, 0.0))
+    sums = tl.where(has_excess, sums, load_summary(row, SCRATCH, every, True, 0.0))
     group, point = locate_group(sums, uniform * tl.sum(sums))
-    excess, whole = _weights(row, draft, target, group, accepted < links, PLAN)
+    excess, whole = _weights(row, draft, target, group, accepted < drafts, PLAN)
     drawn = group * PLAN.group + locate(tl.where(has_excess, excess, whole), point)
-    for first in range(0, links + 1, _LINKS):
-        link = first + tl.arange(0, _LINKS)
-        token = tl.load(ids_ptr + row.index * links + link, mask=link < accepted, other=-1).to(tl.int32)
-        tl.store(out_ptr + row.index * (links + 1) + link, tl.where(link == accepted, drawn, token), mask=link <= links)
+    for first in range(0, drafts + 1, _DRAFT_BLOCK):
+        position = first + tl.arange(0, _DRAFT_BLOCK)
+        token = tl.load(ids_ptr + row.index * drafts + position, mask=position < accepted, other=-1).to(tl.int32)
+        tl.store(
+            out_ptr + row.index * (drafts + 1) + position,
+            tl.where(position == accepted, drawn, token),
+            mask=position <= drafts,
+        )
 
 
 def verify_fwd(

@@ -1,4 +1,4 @@
-"""Find, exactly and without sorting, the cut above which lie a row's top k entries, or its top p of the mass.
+"""Find, exactly and without sorting, the cutoff above which lie a row's top k entries, or its top p of the mass.
 
 The search is over keys: integers in the order of the floats. It keeps a bracket, `(low, high]`, such that what lies
 above `low` reaches the target, and what lies above `high` does not. Every step but a first guess shrinks the bracket
@@ -12,8 +12,8 @@ import triton.language as tl
 from jagged_kernels.common.operands import Ragged
 from jagged_kernels.runtime.launch import kernel
 from jagged_kernels.serving.groups import (
-    MARKS,
     MAXIMA,
+    SCRATCH,
     SUMS,
     Distributions,
     Row,
@@ -22,15 +22,15 @@ from jagged_kernels.serving.groups import (
     list_live,
     listed,
     load_groups,
-    load_notes,
+    load_summary,
     open_chunk,
     open_row,
     open_stream,
     read_setting,
     read_top_k,
-    store_notes,
+    store_summary,
+    sum_above,
     sum_in_threads,
-    tally,
 )
 from jagged_kernels.serving.lines import dense_lines
 
@@ -99,9 +99,9 @@ def _narrow(
     target: tl.tensor,
     PLAN: tl.constexpr,
 ) -> tl.tuple:
-    """Read the listed groups, split the bracket into bins of this width around `middle`, and keep the cut's bin.
+    """Read the listed groups, split the bracket into bins of this width around `middle`, and keep the cutoff's bin.
 
-    The outer bins take what is left. Each group is marked with a bit for every bin in which it has an entry, so that
+    The outer bins take what is left. Each group gets a bit for every bin in which it has an entry, so that
     the next step can skip the others. Returns the bin's bit, its bracket, and the amounts above its two ends.
     """
     edges, amounts = (low,), (tl.full((PLAN.threads,), 0, target.dtype),)
@@ -120,7 +120,9 @@ def _narrow(
             amount = passes if target.dtype.is_int() else passes * x
             added += (amounts[index] + sum_in_threads(amount, PLAN).to(target.dtype),)  # type: ignore[assignment]
         amounts = added  # type: ignore[assignment]
-        store_notes(row, MARKS, group, tl.reduce_or(bits.to(tl.int32, bitcast=True), 1).to(tl.float32, bitcast=True))
+        store_summary(
+            row, SCRATCH, group, tl.reduce_or(bits.to(tl.int32, bitcast=True), 1).to(tl.float32, bitcast=True)
+        )
 
     bit, bin_low, bin_high = tl.full((), 1, tl.int32), low, high
     reached, bin_beyond = beyond + tl.sum(amounts[0]), beyond
@@ -135,7 +137,7 @@ def _narrow(
 
 
 @triton.jit
-def _guess_cut(row: Row, low: tl.tensor, high: tl.tensor, spare: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def _guess_cutoff(row: Row, low: tl.tensor, high: tl.tensor, spare: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """The key up to which the entries hold the mass `spare`, judging by evenly spaced groups.
 
     That is a sum of many small terms, so a sample estimates it well, as it would not the mass above.
@@ -147,13 +149,13 @@ def _guess_cut(row: Row, low: tl.tensor, high: tl.tensor, spare: tl.tensor, PLAN
 
 
 @triton.jit
-def find_cut(row: Row, maxima: tl.tensor, target: tl.tensor, spare: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
-    """A cut, and the amount above it. An entry is above the cut if the amount above that entry is under `target`.
+def find_cutoff(row: Row, maxima: tl.tensor, target: tl.tensor, spare: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
+    """A cutoff, and the amount above it. An entry is above the cutoff if the amount above that entry is under `target`.
 
     The target is positive: a count; or a mass, beyond which the row holds a positive `spare`.
     """
     high, beyond = _key_of(tl.max(maxima)), tl.zeros_like(target)
-    # The maxima are some of the entries, so their own cut is a bound, and for a peaked row a close one.
+    # The maxima are some of the entries, so their own cutoff is a bound, and for a peaked row a close one.
     if spare is None:
         low = _key_of(tl.full((), PLAN.floor, tl.float32))
         low, reached = _bisect(maxima, beyond, low, high, target, tl.maximum(target + target // 8, PLAN.step), 1)
@@ -165,13 +167,13 @@ def find_cut(row: Row, maxima: tl.tensor, target: tl.tensor, spare: tl.tensor, P
     if spare is not None:
         if count > PLAN.step:
             width = tl.minimum(width, tl.where(reached < target, _BINADE // 3, _BINADE))
-            middle = _guess_cut(row, low, high, spare, PLAN) if reached < target else low + width * (_BINS // 2)
+            middle = _guess_cutoff(row, low, high, spare, PLAN) if reached < target else low + width * (_BINS // 2)
 
     undecided = count > 0
     while undecided & (count > PLAN.step):
         bit, low, high, reached, beyond = _narrow(row, count, beyond, low, high, middle, width, target, PLAN)
-        marks = load_notes(row, MARKS, tl.arange(0, PLAN.groups), live, 0.0).to(tl.int32, bitcast=True)
-        live, width = (marks & bit) != 0, tl.cdiv(high - low, _BINS)
+        bins = load_summary(row, SCRATCH, tl.arange(0, PLAN.groups), live, 0.0).to(tl.int32, bitcast=True)
+        live, width = (bins & bit) != 0, tl.cdiv(high - low, _BINS)
         middle, count = low + width * (_BINS // 2), list_live(row, live, PLAN)
         undecided = (high - low > 1) & (reached > target)
     if undecided:
@@ -182,58 +184,58 @@ def find_cut(row: Row, maxima: tl.tensor, target: tl.tensor, spare: tl.tensor, P
 
 
 @triton.jit
-def find_top_k_cut(row: Row, maxima: tl.tensor, k: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    cut = tl.where(k > 0, PLAN.floor, float("inf")).to(tl.float32)
+def find_top_k_cutoff(row: Row, maxima: tl.tensor, k: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    cutoff = tl.where(k > 0, PLAN.floor, float("inf")).to(tl.float32)
     if (k > 0) & (k < row.length):
-        cut, _ = find_cut(row, maxima, k, None, PLAN)
-    return cut
+        cutoff, _ = find_cutoff(row, maxima, k, None, PLAN)
+    return cutoff
 
 
-@kernel(loose="limit_ptr")
+@kernel(unaligned="limit_ptr")
 @triton.jit
-def _cut_kernel(
+def _cutoff_kernel(
     limit_ptr: tl.tensor,
-    cuts_ptr: tl.tensor,
+    cutoffs_ptr: tl.tensor,
     scores_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
-    notes_ptr: tl.tensor,
+    summary_ptr: tl.tensor,
     shape: tl.tuple,
     limit: tl.tensor,
     BY_MASS: tl.constexpr,
     EARLY: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> None:
-    """`cuts [B, 2]`: each row's cut, and the divisor of the probabilities above it. A program owns a row."""
+    """`cutoffs [B, 2]`: each row's cutoff, and the divisor of the probabilities above it. A program owns a row."""
     if EARLY:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
-    row, every = open_row(scores_ptr, offsets_ptr, notes_ptr, shape, PLAN), tl.arange(0, PLAN.groups)
-    maxima = load_notes(row, MAXIMA, every, True, PLAN.floor)
+    row, every = open_row(scores_ptr, offsets_ptr, summary_ptr, shape, PLAN), tl.arange(0, PLAN.groups)
+    maxima = load_summary(row, MAXIMA, every, True, PLAN.floor)
     if BY_MASS:
         top_p = read_setting(limit_ptr, limit, row, tl.float32)
-        divisor = tl.sum(load_notes(row, SUMS, every, True, 0.0))
-        cut = tl.where(top_p > 0, 0.0, float("inf")).to(tl.float32)
+        divisor = tl.sum(load_summary(row, SUMS, every, True, 0.0))
+        cutoff = tl.where(top_p > 0, 0.0, float("inf")).to(tl.float32)
         if (top_p > 0) & (top_p < 1) & (top_p < divisor):
-            cut, divisor = find_cut(row, maxima, top_p, divisor - top_p, PLAN)
+            cutoff, divisor = find_cutoff(row, maxima, top_p, divisor - top_p, PLAN)
     else:
         k = read_top_k(limit_ptr, limit, row)
-        cut, divisor = find_top_k_cut(row, maxima, k, PLAN), tl.full((), 1, tl.float32)
+        cutoff, divisor = find_top_k_cutoff(row, maxima, k, PLAN), tl.full((), 1, tl.float32)
         if not PLAN.logits:
             if k < row.length:
-                sums, count = tally(row, maxima > cut, cut, None, None, PLAN)
+                sums, count = sum_above(row, maxima > cutoff, cutoff, None, None, PLAN)
                 divisor = tl.where(count >= k, tl.sum(sums), divisor)
-    tl.store(cuts_ptr + 2 * row.index, cut)
-    tl.store(cuts_ptr + 2 * row.index + 1, divisor)
+    tl.store(cutoffs_ptr + 2 * row.index, cutoff)
+    tl.store(cutoffs_ptr + 2 * row.index + 1, divisor)
 
 
 @kernel()
 @triton.jit
 def _truncate_kernel(
-    cuts_ptr: tl.tensor,
+    cutoffs_ptr: tl.tensor,
     out_ptr: tl.tensor,
     scores_ptr: tl.tensor,
     chunks_ptr: tl.tensor,
-    notes_ptr: tl.tensor,
+    summary_ptr: tl.tensor,
     shape: tl.tuple,
     EARLY: tl.constexpr,
     PLAN: tl.constexpr,
@@ -241,11 +243,11 @@ def _truncate_kernel(
     """Write a chunk of the float32 result, reading only its live groups."""
     if EARLY:
         tl.extra.cuda.gdc_wait()
-    row, group = open_chunk(scores_ptr, chunks_ptr, notes_ptr, shape, PLAN)
-    cut, divisor = tl.load(cuts_ptr + 2 * row.index), tl.load(cuts_ptr + 2 * row.index + 1)
-    live = load_notes(row, MAXIMA, group, True, PLAN.floor) > cut
+    row, group = open_chunk(scores_ptr, chunks_ptr, summary_ptr, shape, PLAN)
+    cutoff, divisor = tl.load(cutoffs_ptr + 2 * row.index), tl.load(cutoffs_ptr + 2 * row.index + 1)
+    live = load_summary(row, MAXIMA, group, True, PLAN.floor) > cutoff
     x = load_groups(row.data, row, tl.where(live, group, row.groups), PLAN)
-    kept = x > cut
+    kept = x > cutoff
     if not PLAN.logits:
         x = tl.div_rn(tl.where(kept, x, divisor), divisor)  # a numerator of 0 would take the slow path
     column = columns_of(group, PLAN)
@@ -263,8 +265,8 @@ def truncate_fwd(
     out = scores.new_empty(scores.shape, dtype=torch.float32)
     if out.numel():
         rows = Distributions(dense_lines(scores), axis, mode == "logits", "many" if mode == "top_p" else "few")
-        cuts = out.new_empty(rows.count, 2)
+        cutoffs = out.new_empty(rows.count, 2)
         rows.summarize()
-        rows.launch_rows(_cut_kernel, (limits, cuts), (limit,), mode == "top_p")
-        rows.launch_chunks(_truncate_kernel, (cuts, out), ())
+        rows.launch_rows(_cutoff_kernel, (limits, cutoffs), (limit,), mode == "top_p")
+        rows.launch_chunks(_truncate_kernel, (cutoffs, out), ())
     return out

@@ -92,7 +92,7 @@ def check_side_stream(workload, form):
     """While the default stream is held up, another must give the same bits, in memory of its own.
 
     A launch on the default stream would come too late. That stream has already built all that is kept with the
-    offsets, which the other must not borrow. This needs the caching allocator, since freeing waits for every stream.
+    offsets, which the other must not use. This needs the caching allocator, since freeing waits for every stream.
     """
     used = set()
 

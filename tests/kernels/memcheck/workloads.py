@@ -12,7 +12,7 @@ from jagged._ops.backend import launchers_for
 from jagged._ops.serving.rope import rope
 from jagged._ops.serving.segments import segment_product
 from jagged_kernels.common import tuning
-from jagged_kernels.common.serving import PageTable, Spectrum
+from jagged_kernels.common.serving import Frequencies, PageTable
 from tests.oracle import DEVICE, TINY_TILES
 from tests.serving.sampling_oracle import TINY_GROUPS
 
@@ -201,7 +201,7 @@ def layers(batch):
 def caches(batch):
     """These go below the public functions, which on a CPU refuse bad indices."""
     q, k = (batch.dense(batch.total, heads, 2 * batch.width).detach() for heads in (2, 1))
-    yield from rope(q, k, batch.offsets(), batch.index([5, 0, 0, 9, 2]), False, Spectrum(1e4, 0.0, 0.0, 1.0, 1.0))
+    yield from rope(q, k, batch.offsets(), batch.index([5, 0, 0, 9, 2]), False, Frequencies(1e4, 0.0, 0.0, 1.0, 1.0))
 
     key, cache = batch.dense(7, 2, batch.width).detach(), batch.dense(8, 2, 2, 2, batch.width).detach()
     table = PageTable(batch.index([4, 0, 2, 5, 7]), batch.offsets([2, 1, 2]), batch.index([1, 2, 2]))

@@ -1,1 +1,1 @@
-"""The twins of `jagged_kernels.serving`."""
+"""The references for `jagged_kernels.serving`."""

@@ -1,3 +1,5 @@
+"""The reference for `jagged_kernels.serving.draw`."""
+
 import math
 
 import torch
@@ -40,11 +42,11 @@ def _draw(
             break
         token = locate(weights, uniform * mass).where(searching, token)
         is_likely = (weights.gather(1, token) >= least_weight) | (min_p <= 0)
-        cut = x.gather(1, token)
-        weights = weights.where(x > cut, 0)
-        mass, count = weights.sum(1, keepdim=True), (x > cut).sum(1, keepdim=True)
+        cutoff = x.gather(1, token)
+        weights = weights.where(x > cutoff, 0)
+        mass, count = weights.sum(1, keepdim=True), (x > cutoff).sum(1, keepdim=True)
         accepted |= searching & is_likely & ((mass < mass_limit) | (top_p >= 1)) & (count < k)
-        searching &= ~accepted & (cut < top)
+        searching &= ~accepted & (cutoff < top)
     return token, accepted
 
 

@@ -1,4 +1,4 @@
-"""Twin of `jagged_kernels.serving.merge`. Its backward pass is differentiable."""
+"""The reference for `jagged_kernels.serving.merge`. Its backward pass is differentiable."""
 
 import math
 from collections.abc import Sequence
@@ -22,17 +22,17 @@ class _States:
             self.owner = inverse_offsets_fwd(offsets, scores.size(0)).long().clamp_(max=self.tokens - 1)
             top = scores.new_full((self.tokens, scores.size(1)), -math.inf)
             top.scatter_reduce_(0, self.owner[:, None].expand_as(scores), scores.detach(), "amax")
-        weight = (scores - self.spread(top.masked_fill(top == -math.inf, 0))).exp2()
+        weight = (scores - self.broadcast(top.masked_fill(top == -math.inf, 0))).exp2()
         total = self.sum(weight)
         self.is_empty = scores == -math.inf
         self.v = values.masked_fill(self.is_empty[..., None], 0)
-        self.weight = weight / self.spread(total.masked_fill(total == 0, 1))
+        self.weight = weight / self.broadcast(total.masked_fill(total == 0, 1))
         self.merged_s = top + total.log2()
 
     def sum(self, terms: torch.Tensor) -> torch.Tensor:
         return terms.sum(self.dim) if self.owner is None else sum_at(self.owner, terms, self.tokens)
 
-    def spread(self, merged: torch.Tensor) -> torch.Tensor:
+    def broadcast(self, merged: torch.Tensor) -> torch.Tensor:
         return merged.unsqueeze(self.dim) if self.owner is None else merged[self.owner]
 
 
@@ -58,9 +58,9 @@ def merge_bwd(
     if not (s[0].numel() and out_grads[1].numel()):
         return empty_gradients(v, s)
     states = _States(v, s, offsets)
-    v_out_grad, s_out_grad = (states.spread(grad.to(s[0].dtype)) for grad in out_grads)
+    v_out_grad, s_out_grad = (states.broadcast(grad.to(s[0].dtype)) for grad in out_grads)
     v_out_grad = torch.where(states.is_empty[..., None], 0, v_out_grad)
-    pull = math.log(2) * (states.v * v_out_grad).sum(-1)
-    shift = torch.where(states.is_empty, 0, s_out_grad - states.spread(states.sum(states.weight * pull)))
-    v_grad, s_grad = states.weight[..., None] * v_out_grad, states.weight * (pull + shift)
+    weight_grad = math.log(2) * (states.v * v_out_grad).sum(-1)
+    shift = torch.where(states.is_empty, 0, s_out_grad - states.broadcast(states.sum(states.weight * weight_grad)))
+    v_grad, s_grad = states.weight[..., None] * v_out_grad, states.weight * (weight_grad + shift)
     return v_grad.to(v[0].dtype).contiguous(), s_grad.contiguous()

@@ -1,4 +1,4 @@
-"""Twin of `jagged_kernels.serving.packbits`."""
+"""The reference for `jagged_kernels.serving.packbits`."""
 
 import torch
 

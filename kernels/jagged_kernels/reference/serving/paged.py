@@ -1,4 +1,4 @@
-"""Twin of `jagged_kernels.serving.paged`."""
+"""The reference for `jagged_kernels.serving.paged`."""
 
 import torch
 

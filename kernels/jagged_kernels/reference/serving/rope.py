@@ -5,7 +5,7 @@ import math
 import torch
 
 from jagged_kernels.common.precision import widest_float
-from jagged_kernels.common.serving import Spectrum, find_segments
+from jagged_kernels.common.serving import Frequencies, find_segments
 
 
 def _positions(indptr: torch.Tensor, starts: torch.Tensor, total: int) -> torch.Tensor:
@@ -14,18 +14,18 @@ def _positions(indptr: torch.Tensor, starts: torch.Tensor, total: int) -> torch.
     return torch.where(is_inside, torch.arange(total, device=indptr.device) - indptr[row] + starts[row], 0)
 
 
-def _frequencies(size: int, spectrum: Spectrum, device: torch.device | str) -> torch.Tensor:
-    theta, slope, shift, slow, fast = spectrum
+def _frequencies(size: int, frequencies: Frequencies, device: torch.device | str) -> torch.Tensor:
+    theta, slope, shift, slow, fast = frequencies
     frequency = theta ** (torch.arange(0, size, 2, dtype=torch.float64, device=device) / -size)
     return frequency * (slow + (frequency * slope - shift).clamp(0, 1) * (fast - slow))
 
 
-def _angles(position: torch.Tensor, size: int, spectrum: Spectrum) -> torch.Tensor:
+def _angles(position: torch.Tensor, size: int, frequencies: Frequencies) -> torch.Tensor:
     """Never a product in float32, which is 0.003 out at position 2^17."""
     if widest_float(position.device) is torch.float64:
-        return position * _frequencies(size, spectrum, position.device)
+        return position * _frequencies(size, frequencies, position.device)
     # In fixed point, where 2^64 is one turn, whole turns drop out as the product wraps.
-    turns = _frequencies(size, spectrum, "cpu") / math.tau
+    turns = _frequencies(size, frequencies, "cpu") / math.tau
     steps = (turns.frac() * 2.0**63).long() * 2
     return (position * steps.to(position.device)).float() * (math.tau / 2**64)
 
@@ -38,11 +38,11 @@ def rope_fwd(
     q_out: torch.Tensor,
     k_out: torch.Tensor,
     interleave: bool,
-    spectrum: Spectrum,
+    frequencies: Frequencies,
 ) -> None:
     total, _, size = q.shape
     position = _positions(indptr, starts, total)[:, None, None]
-    angle, moves = _angles(position, size, spectrum), position != 0
+    angle, moves = _angles(position, size, frequencies), position != 0
     cos, sin = (part.to(torch.promote_types(q.dtype, torch.float32)) for part in (angle.cos(), angle.sin()))
 
     first, second = (slice(0, None, 2), slice(1, None, 2)) if interleave else (slice(size // 2), slice(size // 2, None))

@@ -1,4 +1,4 @@
-"""Twin of `jagged_kernels.serving.segments`."""
+"""The reference for `jagged_kernels.serving.segments`."""
 
 import torch
 
