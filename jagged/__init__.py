@@ -3,18 +3,19 @@
 import importlib
 from types import ModuleType
 
-from jagged import _rules, _serialization, functional, serving  # noqa: F401  (hooks, rules)
+from jagged import _rules, _serialization, functional, serving  # noqa: F401  (they register their rules)
 from jagged._api.constructors import from_dense, from_lengths, from_position_ids, from_row_ids, from_rows
 from jagged._api.map_rows import map_rows
 from jagged._api.per_row import keep_where, slice_rows, split_rows
 from jagged._api.segment_matmul import segment_matmul
-from jagged._compile import aliases  # noqa: F401  (hooks, rules)
+from jagged._compile import patches as _patches
 from jagged._data import from_arrow, from_nested, from_packed
 from jagged._data.collate import collate
 from jagged._data.sampler import TokenBudgetSampler
 from jagged._ops.backend import backend
-from jagged._tensor import custom_functions  # noqa: F401  (hooks, rules)
 from jagged._tensor.tensor import JaggedTensor
+
+_patches.apply()
 
 __version__ = "0.2.0.dev0"
 __all__ = [

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from jagged._base import torch_private
+from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import integer_vector
 from jagged._structure import layout as _layout
 from jagged._structure import offsets_cache
@@ -28,7 +28,7 @@ _REFUSED = -1  # the digest of a rank whose own arguments are wrong
 _EVERY_ROW = object()  # in the place of `rows_per_rank`
 
 
-@torch.compiler.disable
+@dynamo_private.disable
 def all_gather(x: JaggedTensor, group: dist.ProcessGroup | None = None) -> JaggedTensor:
     """The rows of every rank's `x [B_r, j, *F]`, in the order of the ranks: `[sum(B_r), j, *F]`.
 
@@ -39,7 +39,7 @@ def all_gather(x: JaggedTensor, group: dist.ProcessGroup | None = None) -> Jagge
         return _send_rows("all_gather", x, _EVERY_ROW, group)[0]
 
 
-@torch.compiler.disable
+@dynamo_private.disable
 def all_to_all(
     x: JaggedTensor, rows_per_rank: torch.Tensor | Sequence[int], group: dist.ProcessGroup | None = None
 ) -> tuple[JaggedTensor, list[int]]:

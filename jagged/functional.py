@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from jagged._api.hstu import hstu_mha
-from jagged._base import torch_private
+from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import require_memory_for, require_same_device, require_side, require_size, require_tensor
 from jagged._ops import backend
 from jagged._ops import cat as _cat
@@ -61,7 +61,7 @@ def _require_room(offsets: torch.Tensor, name: str, room: int, source: str) -> N
         raise ValueError(f"{name} end at {total}, but {source} is only {room}")
 
 
-@torch.compiler.allow_in_graph
+@dynamo_private.allow_in_graph
 def pack_sequence(
     inputs: Sequence[torch.Tensor],
     cu_seqlens: torch.Tensor,
@@ -93,7 +93,7 @@ def pack_sequence(
     return packed
 
 
-@torch.compiler.allow_in_graph
+@dynamo_private.allow_in_graph
 def unpack_sequence(
     inputs: Sequence[torch.Tensor],
     cu_seqlens: torch.Tensor,
@@ -125,7 +125,7 @@ def unpack_sequence(
     return unpacked
 
 
-@torch.compiler.allow_in_graph
+@dynamo_private.allow_in_graph
 def dense_to_jagged(
     dense: torch.Tensor,
     offsets: torch.Tensor,
@@ -165,7 +165,7 @@ def dense_to_jagged(
     return _padding.from_dense(dense, offsets, total, "right", inverse=inverse)
 
 
-@torch.compiler.allow_in_graph
+@dynamo_private.allow_in_graph
 def jagged_dense_elementwise_mul_jagged_out(
     x: torch.Tensor,
     y: torch.Tensor,
@@ -227,7 +227,7 @@ def _require_squares(lengths: torch.Tensor, offsets: torch.Tensor, y_shape: torc
         raise ValueError(f"y has shape {list(y_shape)} but must be at least [{needed}, {needed}]")
 
 
-@torch.compiler.allow_in_graph
+@dynamo_private.allow_in_graph
 def cat(tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
     """`torch.cat` on this library's kernel. The result is always new, contiguous memory.
 

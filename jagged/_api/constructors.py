@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from jagged._api.row_lists import join_rows
-from jagged._base import torch_private
+from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import (
     as_host_array,
     integer_vector,
@@ -50,7 +50,7 @@ def from_rows(
     return _from_any_rows(rows, dtype, device, requires_grad)
 
 
-@torch.compiler.disable
+@dynamo_private.disable
 def _from_any_rows(rows: Iterable[Any], dtype: torch.dtype | None, device: Any, requires_grad: bool) -> JaggedTensor:
     if isinstance(rows, Mapping) or hasattr(rows, "columns"):  # iterating would give the names
         raise TypeError(f"from_rows: expected rows, not a {type(rows).__name__}; pass one column, as in rows[name]")
@@ -60,7 +60,7 @@ def _from_any_rows(rows: Iterable[Any], dtype: torch.dtype | None, device: Any, 
     return x
 
 
-@torch.compiler.allow_in_graph
+@dynamo_private.allow_in_graph
 def _from_rows(rows: Any, dtype: torch.dtype | None, device: Any) -> JaggedTensor:
     values, lengths = join_rows(rows, dtype)
     values = values.to(device=device)
@@ -100,7 +100,7 @@ def _host_layout(lengths: torch.Tensor, total: int | None, device: torch.device,
     return _layout.from_host(host, int(host[-1]), device, max_len, "lengths")
 
 
-@torch.compiler.allow_in_graph
+@dynamo_private.allow_in_graph
 def from_lengths(values: torch.Tensor, lengths: Lengths, max_len: int | None = None) -> JaggedTensor:
     """Cut `values [total, *F]` into rows of these lengths, sharing its memory and history.
 
@@ -115,7 +115,7 @@ def from_lengths(values: torch.Tensor, lengths: Lengths, max_len: int | None = N
     return wrap_alias(values, _layout_of(lengths, values, values.size(0), max_len)[0])
 
 
-@torch.compiler.disable
+@dynamo_private.disable
 def from_row_ids(values: torch.Tensor, row_ids: torch.Tensor | Sequence[int], rows: int | None = None) -> JaggedTensor:
     """Copy each of `values [total, *F]` into the row that `row_ids [total]` names, keeping their order in a row.
 
@@ -143,7 +143,7 @@ def from_row_ids(values: torch.Tensor, row_ids: torch.Tensor | Sequence[int], ro
     )  # it may be flattened
 
 
-@torch.compiler.disable
+@dynamo_private.disable
 def from_position_ids(values: torch.Tensor, position_ids: torch.Tensor | Sequence[int]) -> JaggedTensor:
     """Cut packed `values [total, *F]` into rows, one starting wherever `position_ids [total]` do not go up by one.
 
@@ -233,7 +233,7 @@ def from_dense(
     return (_from_lengths if isinstance(lengths, (list, tuple)) else _from_read_lengths)(dense, lengths, padding_side)
 
 
-@torch.compiler.allow_in_graph
+@dynamo_private.allow_in_graph
 def _from_like(dense: torch.Tensor, like: JaggedTensor, side: str) -> JaggedTensor:
     if not isinstance(like, JaggedTensor):
         raise TypeError(f"like must be a JaggedTensor, not {type(like).__name__}")
@@ -245,13 +245,13 @@ def _from_like(dense: torch.Tensor, like: JaggedTensor, side: str) -> JaggedTens
     return _gather(layout.standardize(dense), layout, like._offsets, like._values.size(0), side)
 
 
-@torch.compiler.allow_in_graph
+@dynamo_private.allow_in_graph
 def _from_lengths(dense: torch.Tensor, lengths: Lengths, side: str) -> JaggedTensor:
     layout, total = _layout_of(lengths, dense, None, None)
     return _gather(dense, layout, layout.offsets, total, side)
 
 
-@torch.compiler.disable
+@dynamo_private.disable
 def _from_read_lengths(dense: torch.Tensor, lengths: Lengths, side: str) -> JaggedTensor:
     return _from_lengths(dense, lengths, side)
 
@@ -272,7 +272,7 @@ def _gather(dense: torch.Tensor, layout: _layout.Layout, offsets: torch.Tensor, 
     return wrap(padding.from_dense(dense, offsets, total, side), layout)
 
 
-@torch.compiler.disable
+@dynamo_private.disable
 def _from_mask(dense: torch.Tensor, mask: torch.Tensor) -> JaggedTensor:
     if require_tensor(mask, "mask", 0).shape != dense.shape[:2]:
         raise ValueError(f"mask must have the shape {list(dense.shape[:2])}, not {list(mask.shape)}")

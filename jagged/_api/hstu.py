@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from jagged._base import torch_private
+from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import require_same_device, require_size, require_tensor
 from jagged._ops import attention as fused
 from jagged._ops.library import FLOAT_DTYPES, wide_dtype
@@ -15,7 +15,7 @@ from jagged._tensor.tensor import JaggedTensor
 from jagged_kernels.common.operands import Weighting
 
 
-@torch.compiler.allow_in_graph
+@dynamo_private.allow_in_graph
 def hstu_mha(
     max_seq_len: int,
     alpha: float,

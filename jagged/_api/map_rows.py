@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from jagged._api.row_groups import RowGroups
-from jagged._base import torch_private
+from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import positive_dim
 from jagged._structure import offsets_cache
 from jagged._tensor.tensor import JaggedTensor
@@ -23,7 +23,7 @@ _SHORT = 8
 _CONFIRMATIONS = 12
 
 
-@torch.compiler.disable
+@dynamo_private.disable
 def map_rows(
     fn: Callable[..., Any],
     /,

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jagged._base import torch_private
+from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import integer_vector, require_tensor
 from jagged._rules.generic.lengths import host_offsets, measured_layout, one_for_each_value
 from jagged._rules.indexing.masks import marked_tokens
@@ -19,7 +19,7 @@ from jagged._tensor.tensor import JaggedTensor
 Positions = torch.Tensor | Sequence[int] | int
 
 
-@torch.compiler.disable
+@dynamo_private.disable
 def keep_where(x: JaggedTensor, mask: torch.Tensor) -> JaggedTensor:
     """A copy of the values that `mask` marks, each still in its row. The bound is the longest row that is left.
 
@@ -44,7 +44,7 @@ def keep_where(x: JaggedTensor, mask: torch.Tensor) -> JaggedTensor:
         return wrap(unwrap(x).index_select(0, tokens), layout)
 
 
-@torch.compiler.disable
+@dynamo_private.disable
 def slice_rows(x: JaggedTensor, start: Positions | None = None, stop: Positions | None = None) -> JaggedTensor:
     """A copy whose row i is `x[i][start[i] : stop[i]]` along the ragged axis. The bound is its longest row.
 
@@ -61,7 +61,7 @@ def slice_rows(x: JaggedTensor, start: Positions | None = None, stop: Positions 
         return cut(x, first, *measured_layout(x, count))
 
 
-@torch.compiler.disable
+@dynamo_private.disable
 def split_rows(x: JaggedTensor, at: Positions) -> tuple[JaggedTensor, JaggedTensor]:
     """`slice_rows(x, None, at)` and `slice_rows(x, at, None)`, which `torch.cat` along the ragged axis joins again.
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from jagged._base import torch_private
+from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import integer_vector, require_tensor
 from jagged._rules.generic.lengths import upload
 from jagged._rules.matmul.matmul import by_own_matrix
@@ -34,7 +34,7 @@ def segment_matmul(
     return _segment_matmul(x, weights, None if indices is None else integer_vector(indices, "indices"))
 
 
-@torch.compiler.allow_in_graph
+@dynamo_private.allow_in_graph
 def _segment_matmul(x: JaggedTensor, weights: torch.Tensor, indices: torch.Tensor | None) -> JaggedTensor:
     with torch_private.no_torch_function():
         if type(x) is not JaggedTensor or x.dim() != 3 or x._layout.axes != STANDARD_AXES:

@@ -1,47 +1,102 @@
-"""The private APIs of `torch.compile` that the package relies on. `tests/test_compile*.py` pin their behaviour."""
+"""What the package asks of `torch.compile` through its private APIs. `tests/compile/` pins their behaviour.
 
-import functools
+Nothing here loads Dynamo or sympy unless it is given a symbolic size or a fake tensor.
+"""
+
 import operator
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.backends.distributed import DDPOptimizer
-from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.types import FrameAction, FrameExecStrategy
-from torch._functorch._aot_autograd import runtime_wrappers
-from torch._higher_order_ops.auto_functionalize import get_base
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
-from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true, sym_eq
-from torch.utils._pytree import tree_leaves
 
+from jagged._base import compiler_names
+from jagged._base.compiler_names import FakeTensor, FunctionalTensor
 from jagged._base.torch_private import stream_of
 
-# Makes what Dynamo runs for a graph, given a function that compiles the graph.
-Finish = Callable[[Callable[[], Any]], Any]
+F = TypeVar("F", bound=Callable[..., Any])
 
 _FRAMES_TO_NODE = 12
-assume = torch._check
-is_packed = torch._prims_common.is_contiguous_or_false  # `is_contiguous`, for sizes that a compiler cannot know
+_awaiting_dynamo: list[Callable[..., Any]] = []
+
+
+def _is_dynamo_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def allow_in_graph(function: F) -> F:
+    """`torch.compiler.allow_in_graph`, put off until `flush_allow_in_graph` if it would load Dynamo."""
+    _awaiting_dynamo.append(function)
+    if _is_dynamo_loaded():
+        flush_allow_in_graph()
+    return function
+
+
+def flush_allow_in_graph() -> None:
+    while _awaiting_dynamo:
+        torch.compiler.allow_in_graph(_awaiting_dynamo.pop())
+
+
+def disable(function: F) -> F:
+    """Like `torch.compiler.disable`, but it marks the function itself, and so neither loads Dynamo nor slows a call."""
+    run_eagerly(function)
+    vars(function)["_torchdynamo_disable"] = True
+    return function
+
+
+def run_eagerly(function: Any, recursive: bool = True) -> None:
+    """After a graph break, keep Dynamo out of `function`, and if `recursive` out of all that it calls."""
+    action, strategy = compiler_names.FrameAction, compiler_names.FrameExecStrategy
+    if action and strategy and compiler_names.set_code_exec_strategy:
+        for_callees = action.SKIP if recursive else action.DEFAULT
+        compiler_names.set_code_exec_strategy(function.__code__, strategy(action.SKIP, for_callees))
+
+
+def refuse_tracing(values: torch.Tensor) -> None:
+    """For when a name is missing: raise if `values` are fake. That name may be `FakeTensor`, so go by the storage."""
+    if type(values) is not torch.Tensor and values.untyped_storage().device.type == "meta":
+        raise compiler_names.unsupported_torch()
+
+
+def assume(condition: Any) -> None:
+    """Tell the compiler what it may be unable to prove. Its graph checks it."""
+    if condition is not True:
+        compiler_names.check(condition)
 
 
 def assume_equal(first: int, second: int) -> None:
-    """Tell a compiler what it may be unable to see, as of the totals of two slices. Its graph checks it."""
+    """`assume` for two sizes, such as the totals of two slices, if either is symbolic."""
     if type(first) is not int or type(second) is not int:
         assume(first == second)
 
 
 def known_equal(first: Sequence[int], second: Sequence[int]) -> bool:
     """Whether these sizes are equal for every input of a graph. Unlike `==`, it adds no guard."""
-    return statically_known_true(sym_eq(first, second))
+    return len(first) == len(second) and all(map(_is_known, map(operator.eq, first, second)))
+
+
+def _is_known(condition: Any) -> bool:
+    return condition if type(condition) is bool else compiler_names.statically_known_true(condition)
+
+
+def guard_or_false(condition: Any) -> bool:
+    """The condition, with a guard on it if it is symbolic; False if it depends on data."""
+    return condition if type(condition) is bool else compiler_names.guard_or_false(condition)
+
+
+def guard_or_true(condition: Any) -> bool:
+    """The condition, with a guard on it if it is symbolic; True if it depends on data."""
+    return condition if type(condition) is bool else compiler_names.guard_or_true(condition)
+
+
+def is_packed(tensor: torch.Tensor) -> bool:
+    """`is_contiguous`, but False if that depends on data."""
+    is_static = all(type(size) is int for size in (*tensor.shape, *tensor.stride()))
+    return tensor.is_contiguous() if is_static else compiler_names.is_contiguous_or_false(tensor)
 
 
 def read_size(size: torch.Tensor) -> Any:
-    """The value of a compiler's stand-in, as a size. The operator that reads it need not show it in its result."""
+    """The value of a fake tensor, as a size. The operator that reads it need not show it in its result."""
     symbol: Any = size.item()
     assume(symbol >= 0)
     if isinstance(symbol, torch.SymInt):
@@ -61,7 +116,7 @@ def fix_if_tiny(size: int) -> None:
 
 
 def expect_varying(cls: type, axes_of: Callable[[Any], Iterable[tuple[torch.Tensor, Iterable[int]]]]) -> None:
-    """Have the compiler take these axes of a wrapper, and of the tensors within it, as dynamic at first sight.
+    """Have the compiler take these axes of a wrapper, and of its inner tensors, as dynamic at first sight.
 
     It asks the wrapper first, which marks the others then, so eager code pays nothing. `dynamic=False` prevails.
     """
@@ -70,7 +125,8 @@ def expect_varying(cls: type, axes_of: Callable[[Any], Iterable[tuple[torch.Tens
 
     class Marker:  # unlike a property, it gives way to the mark that it sets
         def __get__(self, wrapper: Any, owner: type | None = None) -> set[int]:
-            if wrapper is None or not torch._dynamo.config.automatic_dynamic_shapes:
+            can_compile = wrapper is not None and _is_dynamo_loaded() and not compiler_names.missing
+            if not (can_compile and compiler_names.dynamo_config.automatic_dynamic_shapes):
                 return set()
             for tensor, axes in axes_of(wrapper):
                 vars(tensor).setdefault(mark, set()).update(axes)
@@ -80,20 +136,22 @@ def expect_varying(cls: type, axes_of: Callable[[Any], Iterable[tuple[torch.Tens
 
 
 def compilation_of(tensor: torch.Tensor) -> object | None:
-    """What all of Dynamo's stand-ins in one compilation share, if this is one."""
+    """The fake mode, which all of Dynamo's fake tensors in one compilation share; None for any other tensor."""
     return tensor.fake_mode if type(tensor) is FakeTensor else None
 
 
 def is_compiler_asking() -> bool:
     """Whether a compilation is under way on this thread, which may be looking at real tensors."""
-    return torch._guards.CompileContext.try_get() is not None
+    return compiler_names.current_compile_context() is not None
 
 
 def compiled_node() -> Any:
     """The autograd node of the compiled graph whose outputs the caller is rebuilding, or None if it has no history."""
+    if compiler_names.missing or not _is_dynamo_loaded():
+        return None
     frame = sys._getframe(1)
     for _ in range(_FRAMES_TO_NODE):
-        if frame.f_code.co_name == "forward" and frame.f_code.co_filename == runtime_wrappers.__file__:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_filename == compiler_names.runtime_wrappers_file:
             return frame.f_locals.get("ctx")  # the Function that refuses a second derivative has none
         frame = frame.f_back or frame
     return None
@@ -139,16 +197,16 @@ def is_misplaced(tensor: torch.Tensor) -> bool:
     """
     if type(tensor) is not FunctionalTensor:
         return False
-    if (base := get_base(tensor)) is None:
+    if (base := compiler_names.get_base(tensor)) is None:
         return _may_be_copy(tensor)
     is_added_twice = torch.__version__ < "2.13" and base.storage_offset() != 0
     return isinstance(tensor.storage_offset(), torch.SymInt) or bool(is_added_twice) or _may_be_copy(base)
 
 
-def _may_be_copy(tensor: FunctionalTensor) -> bool:
+def _may_be_copy(tensor: Any) -> bool:
     """Whether the traced operator that made `tensor` had an operand of its shape."""
-    mode = get_proxy_mode()
-    slot = None if mode is None else get_proxy_slot(tensor.from_functional(), mode.tracer, None)
+    mode = compiler_names.get_proxy_mode()
+    slot = None if mode is None else compiler_names.get_proxy_slot(tensor.from_functional(), mode.tracer, None)
     operands = [] if slot is None else [node.meta.get("val") for node in slot.proxy.node.all_input_nodes]
     return any(torch.is_tensor(x) and known_equal(x.shape, tensor.shape) for x in operands)
 
@@ -162,90 +220,28 @@ def _graph_manager(tensor: torch.Tensor) -> Any:
 
 
 def is_warming_up(tensor: torch.Tensor) -> bool:
-    """Whether new memory comes from the pool of the compiler's CUDA graphs, which hands out again all that is kept."""
-    manager = _graph_manager(tensor)
-    return manager is not None and manager.stream.cuda_stream == stream_of(tensor)
+    """Whether new memory may come from the pool of the compiler's CUDA graphs, which reuses all that is kept."""
+    try:
+        manager = _graph_manager(tensor)
+        return manager is not None and manager.stream.cuda_stream == stream_of(tensor)
+    except AttributeError:  # a name has moved, and eager code is right without its caches
+        return True
 
 
 def is_replay_output(tensor: torch.Tensor) -> bool:
     """Whether this may be an output of the compiler's CUDA graphs, which each replay fills and returns again."""
-    return _graph_manager(tensor) is not None and not torch._C._has_Standard_Deleter(tensor.untyped_storage()._cdata)
+    try:
+        manager = _graph_manager(tensor)
+        return manager is not None and not torch._C._has_Standard_Deleter(tensor.untyped_storage()._cdata)
+    except AttributeError:  # as above
+        return True
 
 
 def example_of(node: torch.fx.Node) -> Any:
-    """The stand-in that Dynamo got from this node."""
+    """The fake value that Dynamo got from this node."""
     return node.meta.get("example_value")
 
 
 def runs_subgraph(node: torch.fx.Node) -> bool:
     """Whether this is a checkpoint, an autograd Function, a `cond` or the like."""
-    return isinstance(node.target, torch._ops.HigherOrderOperator)
-
-
-def _holds(graph: torch.fx.Graph, subclass: type[torch.Tensor]) -> bool:
-    return any(isinstance(example, subclass) for example in tree_leaves(list(map(example_of, graph.nodes))))
-
-
-def _remove_unused_but_inner_sizes(output: OutputGraph, subclass: Any) -> None:
-    """Keep the sizes of the tensors within a wrapper, such as its total, among the graph's arguments.
-
-    Dynamo would drop them, but what follows takes every symbolic size for an argument. Inductor's caches keep guards
-    only on those, so a kernel with 32-bit indices would serve any total; and CUDA graphs are told apart by them.
-    """
-    inputs = {node: example_of(node) for node in output.graph.find_nodes(op="placeholder")}
-    wrappers = [example for node, example in inputs.items() if isinstance(example, subclass) and node.users]
-    symbols = free_symbols([getattr(each, name) for each in wrappers for name in each.__tensor_flatten__()[0]])
-    sizes = [node for node, size in inputs.items() if isinstance(size, torch.SymInt) and size.node.expr in symbols]
-    user = output.graph.call_function(tuple, (sizes,))
-    OutputGraph.remove_unused_graphargs(output)
-    output.graph.erase_node(user)
-
-
-def prepare_graphs_with(
-    subclass: type[torch.Tensor],
-    prepare: Callable[[torch.fx.GraphModule, Sequence[Any], Collection[torch.fx.Node]], Finish],
-) -> None:
-    """Before the back end, `prepare` gets each graph that holds such a tensor, its inputs, and those that it edits."""
-    hand_over = OutputGraph.compile_and_call_fx_graph
-
-    @functools.wraps(hand_over)
-    def compile_and_call_fx_graph(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.export or not _holds(self.graph, subclass):
-            return hand_over(self, *args, **kwargs)
-        # The versions match the inputs only now, as the unused ones are about to go.
-        tensors = [node for node in self.graph.find_nodes(op="placeholder") if torch.is_tensor(example_of(node))]
-        versions = zip(tensors, self.root_tracer._input_versions_at_beginning, strict=True)
-        edited = {node for node, version in versions if example_of(node)._version != version}
-        finishes: dict[torch.fx.GraphModule, Finish] = {}  # `mark_dynamic(specialize_on=...)` compiles one again
-
-        def call_user_compiler(module: torch.fx.GraphModule, inputs: Any) -> Any:
-            if module not in finishes:
-                finishes[module] = prepare(module, inputs, edited)
-            return finishes[module](lambda: OutputGraph.call_user_compiler(self, module, inputs))
-
-        self.call_user_compiler = call_user_compiler
-        self.remove_unused_graphargs = functools.partial(_remove_unused_but_inner_sizes, self, subclass)
-        return hand_over(self, *args, **kwargs)
-
-    OutputGraph.compile_and_call_fx_graph = compile_and_call_fx_graph  # type: ignore[method-assign]
-
-
-def keep_graphs_whole_under_ddp(subclass: type[torch.Tensor]) -> None:
-    """Stop the compiler from cutting a graph at DistributedDataParallel's buckets if it holds such a tensor.
-
-    It would compile each later piece for the tensor's inner tensors, and then call it with the tensor itself.
-    """
-    cut_and_compile = DDPOptimizer.compile_fn
-
-    @functools.wraps(cut_and_compile)
-    def compile_fn(self: DDPOptimizer, module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        if _holds(module.graph, subclass):
-            return self.backend_compile_fn(module, *args, **kwargs)
-        return cut_and_compile(self, module, *args, **kwargs)
-
-    DDPOptimizer.compile_fn = compile_fn  # type: ignore[method-assign, assignment]
-
-
-def run_eagerly(method: Any) -> None:
-    """After a graph break, keep Dynamo out of `method` and all that it calls, at no cost to a call."""
-    set_code_exec_strategy(method.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return isinstance(node.target, compiler_names.HigherOrderOperator)

@@ -1,9 +1,10 @@
-"""The private PyTorch APIs in use, but for those in `dynamo_private.py`. Tests pin their behaviour."""
+"""The private PyTorch APIs in use, but for the compiler's. Tests pin their behaviour."""
 
 import functools
 import inspect
 import math
 import operator
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,18 +12,17 @@ from typing import Any
 import torch
 from torch._functorch import eager_transforms, vmap
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
-from torch.nn.attention.bias import CausalBias
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from jagged._base.advice import func_transform_refusal
+from jagged._base.compiler_names import FakeTensor, FunctionalTensor
 
 __all__ = ["OpOverload", "OpOverloadPacket", "tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
 
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
+FunctionBase: Any = _SingleLevelFunction  # the base of `autograd.Function`, through which its `apply` reaches C++
 
 _autograd: Any = torch._C._autograd
 _EDITABLE = _autograd.CreationMeta.DEFAULT
@@ -33,7 +33,6 @@ active_dispatch_modes = torch._C._len_torch_dispatch_stack
 any_autocast = torch._C._is_any_autocast_enabled
 assert_on_device = torch._assert_async
 safe_softmax = torch.ops.aten._safe_softmax  # gives 0 where every score is -inf
-attend_with_causal_bias = CausalBias._dispatch
 native_attention = torch._native_multi_head_attention
 share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 in_func_transform = torch._C._are_functorch_transforms_active  # always false below dispatch
@@ -56,12 +55,12 @@ id_of_storage: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cda
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
-    """Whether `tensor` is a compiler's stand-in, which has no data."""
+    """Whether `tensor` is a compiler's fake or functional tensor, which has no data."""
     return type(tensor) is not torch.Tensor and isinstance(tensor, TRACING_TENSORS)
 
 
 def is_functional(tensor: torch.Tensor) -> bool:
-    """Whether `tensor` is a stand-in of a trace that follows Dynamo's."""
+    """Whether `tensor` belongs to AOTAutograd's trace, which follows Dynamo's."""
     return type(tensor) is FunctionalTensor
 
 
@@ -136,7 +135,7 @@ def stored_grad(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
-    """Whether this is autograd's stand-in for zeros, which has no memory."""
+    """Whether this is autograd's ZeroTensor, which has no memory."""
     return tensor._is_zerotensor()
 
 
@@ -146,21 +145,21 @@ def sharing_versions(cls: type[torch.Tensor], tensor: torch.Tensor) -> Any:
 
 
 def with_versions_of(tensor: torch.Tensor, wrapper: torch.Tensor) -> Any:
-    """A twin of `wrapper` that shares the version counter of `tensor`."""
+    """An alias of `wrapper` that shares the version counter of `tensor`."""
     return _filled(sharing_versions(type(wrapper), tensor), wrapper)
 
 
 def as_view_of(base: torch.Tensor, wrapper: torch.Tensor) -> Any:
-    """A twin of `wrapper` that autograd takes for a view of `base`. It cannot be replayed, so ban its edits."""
+    """An alias of `wrapper` that autograd takes for a view of `base`. It cannot be replayed, so ban its edits."""
     with no_torch_function():
         return _filled(view_without_dispatch(base), wrapper)
 
 
-def _filled(twin: torch.Tensor, wrapper: torch.Tensor) -> Any:
+def _filled(alias: torch.Tensor, wrapper: torch.Tensor) -> Any:
     with no_torch_function():
-        twin.data = wrapper
-    twin.__dict__.update(wrapper.__dict__)
-    return twin
+        alias.data = wrapper
+    alias.__dict__.update(wrapper.__dict__)
+    return alias
 
 
 def in_functional_grad() -> bool:
@@ -193,7 +192,7 @@ def is_accumulating() -> bool:
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python preamble, which serves only `torch.func` and costs microseconds."""
-    apply = super(_SingleLevelFunction, function).apply  # type: ignore[misc]
+    apply = super(FunctionBase, function).apply
 
     def run(*arguments: Any) -> Any:
         if in_func_transform():  # or torch fails an internal assert
@@ -201,21 +200,6 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
         return apply(*arguments)
 
     return run
-
-
-def observe_functions(observer: Callable[[type, Sequence[Any], Any], None]) -> None:
-    """Call `observer(function, arguments, result)` after each `Function.apply`, even one that was bound earlier."""
-
-    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
-        observer(function, (*args, *kwargs.values()) if kwargs else args, result)
-        return result
-
-    frames = torch._C._dynamo.eval_frame
-    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-    frames.set_code_exec_strategy(apply.__code__, frames._FrameExecStrategy(skip, default))
-    frames.set_code_exec_strategy(observer.__code__, frames._FrameExecStrategy(skip, skip))
-    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
 
 
 def function_of(node: Any) -> type | None:
@@ -311,9 +295,10 @@ def implicit_softmax_dim(name: str, rank: int) -> int:
     return torch.nn.functional._get_softmax_dim(name, rank, 5)  # type: ignore[attr-defined, no-any-return]
 
 
-def take_over_causal_bias(function: Callable[..., torch.Tensor]) -> None:
-    """Have `function` stand in for `attend_with_causal_bias`, to which it must pass every call on dense tensors."""
-    CausalBias._dispatch = staticmethod(function)  # type: ignore[method-assign]
+def is_causal_bias(kind: type) -> bool:
+    """Whether this is torch's `CausalBias`, without importing it, which would load Dynamo."""
+    module = sys.modules.get("torch.nn.attention.bias")
+    return module is not None and issubclass(kind, module.CausalBias)
 
 
 def op_name(op: OpOverload | OpOverloadPacket) -> tuple[str, str]:

@@ -1,1 +1,1 @@
-"""What makes JaggedTensors right at the edges of a compiled graph."""
+"""The patches to torch, and what keeps aliases right at the edges of a compiled graph."""

@@ -37,7 +37,9 @@ class _Call(NamedTuple):
     kwargs: Any
 
 
-# For each input that a graph edits, by position: whether it edits the input, and each tensor within it.
+# Makes what Dynamo runs for a graph, given a function that compiles the graph.
+Finish = Callable[[Callable[[], Any]], Any]
+# For each input that a graph edits, by position: whether it edits the input, and each of its inner tensors.
 _Edits = dict[int, list[bool]]
 _EDITS_AN_ALIAS = (
     "edits memory that it is given both in a JaggedTensor and in another tensor; "
@@ -45,7 +47,8 @@ _EDITS_AN_ALIAS = (
 )
 
 
-def _prepare(module: fx.GraphModule, inputs: Sequence[Any], edited: Collection[fx.Node]) -> dynamo_private.Finish:
+def prepare(module: fx.GraphModule, inputs: Sequence[Any], edited: Collection[fx.Node]) -> Finish:
+    """Rewrite one of Dynamo's graphs for the backend, given its inputs and the nodes of those that it edits."""
     edits = _edits_of_inputs(module.graph, edited)
     try:
         if _edits_an_alias(inputs, edits):
@@ -94,7 +97,7 @@ def _run_both(compiled: Callable[..., Any], epilogue: fx.GraphModule, *inputs: A
 
 
 def _memory_of(tensor: torch.Tensor) -> int | None:
-    """A copy that stands for a view counts as part of its base."""
+    """A slice that had to be copied counts as part of its base."""
     origin = getattr(tensor, "_origin", None)
     base = origin.memory() if origin is not None and origin.memory is not None else None
     return torch_private.storage_id(Wrapper._plain(tensor)) if base is None else torch_private.id_of_storage(base)
@@ -260,6 +263,3 @@ def _move_views_out(module: fx.GraphModule) -> fx.GraphModule | None:
     end.args = (tuple(returned),)
     module.recompile()
     return fx.GraphModule({}, epilogue)
-
-
-dynamo_private.prepare_graphs_with(Wrapper, _prepare)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from jagged._base import optional, torch_private
+from jagged._base import dynamo_private, optional, torch_private
 from jagged._base.checks import MAX_DEPTH, require_size
 from jagged._data.export_checks import checked_offsets, misplaced_axes
 from jagged._structure import layout, offsets_cache
@@ -49,7 +49,7 @@ class _ReadOnly(ReadOnly):
             )
 
 
-@torch.compiler.disable
+@dynamo_private.disable
 def from_arrow(array: Any, *, features: int | Sequence[int] | None = None) -> JaggedTensor:
     """An Arrow array or chunked array of lists as a CPU tensor `[B, j, *F]`. Inner lists of one size are features.
 
@@ -253,7 +253,7 @@ def _numbers(column: Any) -> torch.Tensor:
     return torch.frombuffer(whole.buffers()[1], dtype=dtype, count=len(whole), offset=whole.offset * dtype.itemsize)
 
 
-@torch.compiler.disable
+@dynamo_private.disable
 def to_arrow(x: JaggedTensor) -> Any:
     pa = _pyarrow("to_arrow")
     if x._layout.axes != STANDARD_AXES:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from jagged._api.constructors import from_lengths, from_rows
-from jagged._base import torch_private
+from jagged._base import dynamo_private, torch_private
 from jagged._data.export_checks import checked_offsets, misplaced_axes
 from jagged._ops.copy_rows import Runs, copy_runs
 from jagged._structure import layout as _layout
@@ -22,7 +22,7 @@ _in_nested_use: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakVal
 _by_contents: weakref.WeakValueDictionary[Hashable, torch.Tensor] = weakref.WeakValueDictionary()
 
 
-@torch.compiler.disable
+@dynamo_private.disable
 def from_nested(nested: torch.Tensor) -> JaggedTensor:
     """A nested tensor of either layout as a JaggedTensor, with its axes in the same places and with its history.
 
@@ -81,7 +81,7 @@ def _from_strided(nested: torch.Tensor) -> JaggedTensor:
     return from_rows(row.movedim(dim, 0) for row in rows).movedim(1, dim + 1)  # type: ignore[return-value]
 
 
-@torch.compiler.disable
+@dynamo_private.disable
 def to_nested(x: JaggedTensor, layout: torch.layout) -> torch.Tensor:
     if layout not in (torch.jagged, torch.strided):
         raise ValueError(f"to_nested: layout must be torch.jagged or torch.strided, not {layout}")

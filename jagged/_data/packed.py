@@ -3,6 +3,7 @@
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from jagged._base import dynamo_private
 from jagged._data.export_checks import checked_offsets, misplaced_axes
 from jagged._rules.generic.lengths import upload
 from jagged._rules.nn.recurrent import in_place_order, packing
@@ -11,7 +12,7 @@ from jagged._tensor.autograd import wrap
 from jagged._tensor.tensor import JaggedTensor
 
 
-@torch.compiler.disable
+@dynamo_private.disable
 def from_packed(packed: PackedSequence) -> JaggedTensor:
     """Copy a `PackedSequence` into `[B, j, *F]`, with the rows in the order they had before packing.
 
@@ -40,7 +41,7 @@ def from_packed(packed: PackedSequence) -> JaggedTensor:
     return wrap(in_place_order([data], places, 0), layout.from_host(host, total, data.device, None, "lengths"))
 
 
-@torch.compiler.disable
+@dynamo_private.disable
 def to_packed(x: JaggedTensor) -> PackedSequence:
     if sorted(x._layout.axes) != [0, 1]:
         raise misplaced_axes("to_packed", x, "[B, j, *F] or [j, B, *F]")

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from jagged._base import dynamo_private, torch_private
+from jagged._base.dynamo_private import guard_or_false
 from jagged._tensor import rule_table
 
 IN_ORDER, MIXED = "in order", "mixed"

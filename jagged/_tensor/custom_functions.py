@@ -1,6 +1,6 @@
 """Make users' autograd Functions right on JaggedTensors, which torch takes for dense tensors of the padded shape.
 
-Torch calls no hook of a subclass around a Function, so its `apply` is wrapped. A call without JaggedTensors passes.
+Torch calls no hook of a subclass around a Function, so `_compile/patches.py` has `apply` call `after_apply`.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,8 @@ from jagged._tensor.inplace import mutate
 from jagged._tensor.tensor import JaggedTensor
 
 
-def _after_apply(function: type, args: Sequence[Any], result: Any) -> None:
+def after_apply(function: type, args: Sequence[Any], result: Any) -> None:
+    """Correct what autograd has recorded for this call. It does nothing for one without JaggedTensors."""
     outputs = result if isinstance(result, tuple) else (result,)
     if not any(isinstance(item, JaggedTensor) for item in (*args, *outputs)):
         return
@@ -80,6 +81,3 @@ def _keep_gradient_forms(node: Any, inputs: Sequence[torch.Tensor]) -> None:
 
 def _dense(grad: torch.Tensor) -> torch.Tensor:
     return grad.to_dense() if isinstance(grad, JaggedTensor) else grad
-
-
-torch_private.observe_functions(_after_apply)

@@ -24,12 +24,12 @@ def enter(wrapper: Any) -> None:
 
 
 def _versions_on_entry(compilation: object) -> list[tuple[torch.Tensor, int]]:
-    """Kept on the compilation, since its stand-ins would keep it alive as a key."""
+    """Kept on the compilation, since its fake tensors would keep it alive as a key."""
     return vars(compilation).setdefault("_jagged_versions_on_entry", [])  # type: ignore[no-any-return]
 
 
 def was_edited(inner: torch.Tensor) -> bool:
-    """Of the stand-in for a tensor within an input. If the input has history, that is an alias of what entered."""
+    """Of an input's fake inner tensor. If the input has history, that is an alias of what entered."""
     entries = _versions_on_entry(dynamo_private.compilation_of(inner))
     return any(
         torch_private.version_of(x) != version and torch_private.share_storage(x, inner) for x, version in entries
@@ -37,7 +37,7 @@ def was_edited(inner: torch.Tensor) -> bool:
 
 
 def refuse_export(values: torch.Tensor) -> None:
-    """Before a reading. When a wrapper enters, torch does not yet say that it is exporting."""
+    """Call before reading values. When a wrapper enters, torch does not yet say that it is exporting."""
     compilation = dynamo_private.compilation_of(values)
     if compilation is not None and compilation in _entered and torch.compiler.is_exporting():
         raise NotImplementedError(
@@ -46,7 +46,7 @@ def refuse_export(values: torch.Tensor) -> None:
 
 
 def require_editable(values: torch.Tensor) -> None:
-    """Before an edit that autograd is to record."""
+    """Call before an edit that autograd is to record."""
     compilation = dynamo_private.compilation_of(values)
     inputs = () if compilation is None else (reference() for reference in _entered.get(compilation, ()))
     if any(wrapper is not None and torch_private.share_storage(wrapper._values, values) for wrapper in inputs):

@@ -225,7 +225,7 @@ class JaggedTensor(Wrapper):
         cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         for kind in types:
-            if kind is not JaggedTensor and kind is not torch.Tensor:
+            if kind is not JaggedTensor and kind is not torch.Tensor and not _is_attention_mask(func, kind):
                 return NotImplemented
         rule = rule_table.front_rule_for[func]
         with torch_private.no_torch_function():
@@ -247,6 +247,10 @@ class JaggedTensor(Wrapper):
         return torch_private.below_autograd(dispatch.dispatch, func, args, kwargs or {}, torch.is_grad_enabled())
 
 
+def _is_attention_mask(func: Any, kind: type) -> bool:
+    return func is torch.nn.functional.scaled_dot_product_attention and torch_private.is_causal_bias(kind)
+
+
 def require_values(values: torch.Tensor) -> torch.Tensor:
     if isinstance(values, JaggedTensor):
         raise ValueError("values must be a plain tensor, not a JaggedTensor; pass its values()")
@@ -254,4 +258,4 @@ def require_values(values: torch.Tensor) -> torch.Tensor:
 
 
 autograd.serve(JaggedTensor)
-torch.compiler.allow_in_graph(JaggedTensor)
+dynamo_private.allow_in_graph(JaggedTensor)

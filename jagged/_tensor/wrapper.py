@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 import jagged_kernels
-from jagged._base import advice, dynamo_private, torch_private
+from jagged._base import advice, compiler_names, dynamo_private, torch_private
 from jagged._structure.layout import Layout
 from jagged._tensor import graph_inputs
 
@@ -33,6 +33,8 @@ class Wrapper(torch.Tensor):
     ) -> W:
         if torch_private.in_func_transform():
             raise advice.func_transform_refusal()
+        if compiler_names.missing:
+            dynamo_private.refuse_tracing(values)
         try:
             wrapper = torch_private.make_wrapper(
                 cls, shape, strides, None, None, values.dtype, torch.strided, values.device
@@ -60,7 +62,7 @@ class Wrapper(torch.Tensor):
         self._layout = self._layout._replace(offsets=offsets)
 
     def _is_entering_graph(self) -> bool:
-        """The compiler must then see a wrapper that stands alone, and so rebuild it from the tensors within.
+        """The compiler must then see a wrapper that stands alone, and so rebuild it from its inner tensors.
 
         It would make a view again from its base, whose inner sizes it does not guard, and it cannot meet the memory of
         one wrapper in another tensor.
@@ -80,7 +82,7 @@ class Wrapper(torch.Tensor):
         raise NotImplementedError
 
     def _varying_sizes(self) -> list[tuple[torch.Tensor, Sequence[int]]]:
-        """The axes, of the wrapper and of the tensors within it, whose sizes change with every batch."""
+        """The axes, of the wrapper and of its inner tensors, whose sizes change with every batch."""
         return [(self, self._layout.axes[1:]), (self._values, [0])]
 
     def _gradient_form(self) -> Callable[[Any], torch.Tensor]:
@@ -88,7 +90,7 @@ class Wrapper(torch.Tensor):
         raise NotImplementedError
 
     def _relate_sizes(self) -> None:
-        """The compiler gives the wrapper and each tensor within it symbols of their own."""
+        """The compiler gives the wrapper and each inner tensor symbols of their own."""
         features = self._layout.features(self.shape) if self.dim() > self._values.dim() else self.shape[1:]
         for own, inner in zip(features, self._values.shape[1:], strict=True):
             dynamo_private.assume_equal(own, inner)
@@ -117,9 +119,7 @@ class Wrapper(torch.Tensor):
         return hashlib.sha256(repr((type(self), parts, form, _source_hash())).encode()).hexdigest()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if torch_private.is_traced(
-            self._values
-        ):  # before torch 2.13, that key is the pickle of the compiler's stand-in
+        if torch_private.is_traced(self._values):  # before torch 2.13, that key is the pickle of the fake tensor
             return str, (self._stable_hash_for_caching(),)
         return super().__reduce_ex__(protocol)
 
@@ -135,6 +135,3 @@ def _source_hash() -> str:
         for path in sorted(package.rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()
-
-
-dynamo_private.keep_graphs_whole_under_ddp(Wrapper)

@@ -47,7 +47,7 @@ def entry(**indptr_of: str) -> Callable[[Function], Function]:
                 return function(*args, **kwargs)
 
         dynamo_private.run_eagerly(run)
-        node = torch.compiler.allow_in_graph(run)
+        node = dynamo_private.allow_in_graph(run)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:  # gives `torch.compile(function)` a frame to compile

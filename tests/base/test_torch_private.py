@@ -5,11 +5,9 @@ from typing import ClassVar
 
 import pytest
 import torch
-from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from jagged import from_lengths
 from jagged._base import torch_private
 
 
@@ -156,18 +154,8 @@ def test_what_the_shortcut_reads_from_autograd():
             ctx.form = "kept"
             return x * 2
 
-    piece = torch.ones(4, requires_grad=True).chunk(2)[1]
-    result = torch_private.direct_apply(Double)(piece)
+    chunk = torch.ones(4, requires_grad=True).chunk(2)[1]
+    result = torch_private.direct_apply(Double)(chunk)
     edge = torch_private.first_input_edge(result.grad_fn)
-    assert edge.node is piece.grad_fn and edge.output_nr == 1 and result.grad_fn.form == "kept"
+    assert edge.node is chunk.grad_fn and edge.output_nr == 1 and result.grad_fn.form == "kept"
     assert torch_private.stored_grad(result) is None
-
-
-@pytest.mark.parametrize(("rows", "graphs"), [(torch.clone, 2), (lambda values: from_lengths(values, [1, 2]), 1)])
-def test_only_dense_graphs_are_cut_at_the_buckets_of_ddp(rows, graphs):
-    compiled = []
-    cutter = DDPOptimizer(64, lambda graph, _: compiled.append(graph) or graph, first_bucket_cap=64)
-    torch.compiler.reset()
-    layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
-    torch.compile(layers, backend=cutter.compile_fn)(rows(torch.ones(3, 4)))
-    assert len(compiled) == graphs

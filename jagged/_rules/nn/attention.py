@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from jagged._base import torch_private
+from jagged._base import dynamo_private, torch_private
 from jagged._ops import attention as fused
 from jagged._ops.library import FLOAT_DTYPES, needs_history
 from jagged._rules.generic.broadcasting import align, per_value, values_at_rank
@@ -49,41 +48,33 @@ def scaled_dot_product_attention(
     causal = "start" if is_causal else None
     if attn_mask is None and 0 <= dropout_p < 1 and (size := _plain_head_size(query, key, value, enable_gqa)):
         return _on_rows(query, key, value, Weighting(size**-0.5 if scale is None else float(scale), causal, dropout_p))
+    if torch_private.is_causal_bias(type(attn_mask)):
+        return attend_with_causal_bias(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     return _in_general(func, (query, key, value, attn_mask), dropout_p, causal, None, scale, enable_gqa)
 
 
-def _with_causal_bias(
+def attend_with_causal_bias(
     query: Any,
     key: Any,
     value: Any,
-    attn_mask: CausalBias,
+    attn_mask: Any,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """Left to itself that class goes by the bounds: if they are equal, it takes the lower right for the upper left.
-
-    The front could claim such a call, but the compiler hands it to the class without asking.
-    """
-    if not (isinstance(query, JaggedTensor) or isinstance(key, JaggedTensor) or isinstance(value, JaggedTensor)):
-        return torch_private.attend_with_causal_bias(
-            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-        )
+    """Align a `CausalBias` in each row, where torch would go by the bounds. Dynamo traces this function."""
     if is_causal:
         raise ValueError(f"{OP}: pass either a CausalBias or is_causal=True, not both")
-    causal = "end" if attn_mask.variant == CausalVariant.LOWER_RIGHT else "start"
+    causal = "end" if attn_mask.variant.name == "LOWER_RIGHT" else "start"
     shape = attn_mask.seq_len_q, attn_mask.seq_len_kv
     return _in_each_row((query, key, value, None), dropout_p, causal, shape, scale, enable_gqa)
 
 
-@torch.compiler.allow_in_graph
+@dynamo_private.allow_in_graph
 def _in_each_row(*arguments: Any) -> torch.Tensor:
     with torch_private.no_torch_function():
         return _in_general(torch.nn.functional.scaled_dot_product_attention, *arguments)
-
-
-torch_private.take_over_causal_bias(_with_causal_bias)
 
 
 def _in_general(

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from jagged._base import torch_private
 from jagged._base.checks import require_memory_for
+from jagged._base.dynamo_private import guard_or_false, guard_or_true
 from jagged._ops.copy_rows import Runs, copy_runs
 from jagged._ops.taps import Taps
 from jagged._rules.generic.lengths import derived_layout, lengths_to_measure, measured_layout

@@ -1,0 +1,86 @@
+"""Where torch keeps each private name of its compiler that the package uses.
+
+A new torch may move any of them, so none is imported directly. One that cannot be found is noted in `missing`: eager
+code goes on without it, and tracing a JaggedTensor raises.
+"""
+
+import pkgutil
+from typing import Any
+
+import torch
+
+missing: set[str] = set()
+
+
+class _Absent:
+    """Takes the place of a missing class. It has no instances."""
+
+
+def _find(path: str, default: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        missing.add(path.replace(":", "."))
+        return default
+
+
+# Eager code uses these, and copes with the default. `import torch` has loaded their modules.
+FakeTensor = _find("torch._subclasses.fake_tensor:FakeTensor", _Absent)
+FunctionalTensor = _find("torch._subclasses.functional_tensor:FunctionalTensor", _Absent)
+TracingContext = _find("torch._guards:TracingContext")
+current_compile_context = _find("torch._guards:CompileContext.try_get", lambda: None)
+set_code_exec_strategy = _find("torch._C._dynamo.eval_frame:set_code_exec_strategy")
+FrameAction = _find("torch._C._dynamo.eval_frame:_FrameAction")
+FrameExecStrategy = _find("torch._C._dynamo.eval_frame:_FrameExecStrategy")
+
+# Only tracing uses these. Most would load Dynamo or sympy, so each becomes an attribute of this module on first use.
+_DEFERRED = {
+    "check": "torch:_check",
+    "is_contiguous_or_false": "torch._prims_common:is_contiguous_or_false",
+    "free_symbols": "torch.fx.experimental.symbolic_shapes:free_symbols",
+    "guard_or_false": "torch.fx.experimental.symbolic_shapes:guard_or_false",
+    "guard_or_true": "torch.fx.experimental.symbolic_shapes:guard_or_true",
+    "statically_known_true": "torch.fx.experimental.symbolic_shapes:statically_known_true",
+    "get_proxy_mode": "torch.fx.experimental.proxy_tensor:get_proxy_mode",
+    "get_proxy_slot": "torch.fx.experimental.proxy_tensor:get_proxy_slot",
+    "get_base": "torch._higher_order_ops.auto_functionalize:get_base",
+    "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    "runtime_wrappers_file": "torch._functorch._aot_autograd.runtime_wrappers:__file__",
+    "dynamo_config": "torch._dynamo:config",
+    "DDPOptimizer": "torch._dynamo.backends.distributed:DDPOptimizer",
+    "OutputGraph": "torch._dynamo.output_graph:OutputGraph",
+    "call_user_compiler": "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+    "compile_and_call_fx_graph": "torch._dynamo.output_graph:OutputGraph.compile_and_call_fx_graph",
+    "remove_unused_graphargs": "torch._dynamo.output_graph:OutputGraph.remove_unused_graphargs",
+    "CausalBias": "torch.nn.attention.bias:CausalBias",
+    "causal_bias_dispatch": "torch.nn.attention.bias:CausalBias._dispatch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _DEFERRED:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if not _load(name):
+        raise unsupported_torch()
+    return globals()[name]
+
+
+def _load(name: str) -> bool:
+    if name not in globals() and (found := _find(_DEFERRED[name])) is not None:
+        globals()[name] = found
+    return name in globals()
+
+
+def load_all() -> None:
+    """Look for every name, which loads Dynamo. After this, `missing` is complete."""
+    for name in _DEFERRED:
+        _load(name)
+    if not hasattr(torch.compiler.disable(lambda: None), "_torchdynamo_disable"):
+        missing.add("the attribute _torchdynamo_disable")
+
+
+def unsupported_torch() -> RuntimeError:
+    return RuntimeError(
+        f"jagged cannot be compiled with torch {torch.__version__}, which lacks {', '.join(sorted(missing))}; "
+        "run this code without torch.compile, or install versions of jagged and torch that match"
+    )

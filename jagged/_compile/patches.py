@@ -1,0 +1,144 @@
+"""Every global change that the package makes to torch. Each leaves calls on dense tensors as they were.
+
+| Patched                                 | When                     | Why                                          |
+| --------------------------------------- | ------------------------ | -------------------------------------------- |
+| `autograd.Function.apply`               | On import                | A subclass gets no hook around a Function    |
+| `TracingContext.__init__`               | On import                | To do the rest without loading Dynamo sooner |
+| Dynamo's `allow_in_graph` list          | At the first compilation | Dynamo cannot trace the constructors         |
+| `OutputGraph.compile_and_call_fx_graph` | At the first compilation | Aliases, the total's guards, DDP's buckets   |
+| `CausalBias._dispatch`                  | At the first compilation | Dynamo skips our `__torch_function__` for it |
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import fx
+
+from jagged._base import compiler_names, dynamo_private, torch_private
+from jagged._base.dynamo_private import example_of
+from jagged._compile import aliases
+from jagged._rules.nn.attention import attend_with_causal_bias
+from jagged._tensor import custom_functions, graph_inputs
+from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.wrapper import Wrapper
+
+
+@functools.cache
+def apply() -> None:
+    """Patch autograd now, and the compiler when it first runs."""
+    _patch_function_apply()
+    _patch_tracing_context()
+    if dynamo_private.is_compiler_asking():  # imported by a function that Dynamo is tracing
+        _patch_compiler()
+
+
+def _patch_function_apply() -> None:
+    """Torch takes a JaggedTensor in a custom Function for a padded tensor, and calls no hook that could correct it.
+
+    The patch lies on a base class, so it also reaches an `apply` that was bound before the import.
+    """
+    base = torch_private.FunctionBase
+
+    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = super(base, function).apply(*args, **kwargs)
+        custom_functions.after_apply(function, (*args, *kwargs.values()) if kwargs else args, result)
+        return result
+
+    dynamo_private.run_eagerly(apply, recursive=False)
+    dynamo_private.run_eagerly(custom_functions.after_apply)
+    base.apply = classmethod(apply)
+
+
+def _patch_tracing_context() -> None:
+    """Dynamo is slow to load. It makes a TracingContext before it traces anything, and that class loads with torch."""
+    if (context := compiler_names.TracingContext) is None:
+        return
+    original = context.__init__
+
+    @functools.wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        _patch_compiler()
+        original(self, *args, **kwargs)
+
+    context.__init__ = __init__
+
+
+@functools.cache
+def _patch_compiler() -> None:
+    """If a name is missing, dense graphs compile unpatched, and `Wrapper` refuses to be traced."""
+    dynamo_private.flush_allow_in_graph()
+    compiler_names.load_all()
+    if not compiler_names.missing:
+        _patch_output_graph()
+        _patch_causal_bias()
+
+
+def _patch_output_graph() -> None:
+    """Adjust each graph that holds a wrapper on its way from Dynamo to the backend. Torch has no hook there."""
+    original = compiler_names.compile_and_call_fx_graph
+
+    @functools.wraps(original)
+    def compile_and_call_fx_graph(output: Any, *args: Any, **kwargs: Any) -> Any:
+        examples = torch_private.tree_leaves([example_of(node) for node in output.graph.nodes])
+        if not output.export and any(isinstance(example, Wrapper) for example in examples):
+            _keep_aliases(output)
+            _keep_whole_under_ddp(output)
+            output.remove_unused_graphargs = functools.partial(_remove_unused_but_inner_sizes, output)
+        return original(output, *args, **kwargs)
+
+    compiler_names.OutputGraph.compile_and_call_fx_graph = compile_and_call_fx_graph
+
+
+def _keep_aliases(output: Any) -> None:
+    """The backend takes a wrapper for independent of all that shares its memory, so `aliases` sees the graph first."""
+    # The versions match the inputs only now, as the unused ones are about to go.
+    tensors = [node for node in output.graph.find_nodes(op="placeholder") if torch.is_tensor(example_of(node))]
+    versions = zip(tensors, output.root_tracer._input_versions_at_beginning, strict=True)
+    edited = {node for node, version in versions if torch_private.version_of(example_of(node)) != version}
+    finishes: dict[fx.GraphModule, aliases.Finish] = {}  # `mark_dynamic(specialize_on=...)` compiles one again
+
+    def call_user_compiler(module: fx.GraphModule, inputs: Any) -> Any:
+        if module not in finishes:
+            finishes[module] = aliases.prepare(module, inputs, edited)
+        return finishes[module](lambda: compiler_names.call_user_compiler(output, module, inputs))
+
+    output.call_user_compiler = call_user_compiler
+
+
+def _keep_whole_under_ddp(output: Any) -> None:
+    """Dynamo would split the graph at DDP's buckets, compile each later part for the inner tensors of a wrapper, and
+    then call it with the wrapper itself.
+    """
+    splitter = getattr(output.compiler_fn, "__self__", None)
+    if isinstance(splitter, compiler_names.DDPOptimizer):
+        output.compiler_fn = splitter.backend_compile_fn
+
+
+def _remove_unused_but_inner_sizes(output: Any) -> None:
+    """Keep the sizes of a wrapper's inner tensors, such as its total, among the graph's arguments.
+
+    Dynamo would drop them, but what follows takes every symbolic size for an argument. Inductor's caches keep guards
+    only on those, so a kernel with 32-bit indices would serve any total; and CUDA graphs are told apart by them.
+    """
+    inputs = {node: example_of(node) for node in output.graph.find_nodes(op="placeholder")}
+    wrappers = [example for node, example in inputs.items() if isinstance(example, Wrapper) and node.users]
+    symbols = compiler_names.free_symbols([inner for x in wrappers for inner in graph_inputs.inner_tensors(x)])
+    sizes = [node for node, size in inputs.items() if isinstance(size, torch.SymInt) and size.node.expr in symbols]
+    user = output.graph.call_function(tuple, (sizes,))
+    compiler_names.remove_unused_graphargs(output)
+    output.graph.erase_node(user)
+
+
+def _patch_causal_bias() -> None:
+    """Dynamo hands attention with a CausalBias straight to that class, which goes by the bounds: if they are equal,
+    it takes the lower right for the upper left. In eager code `JaggedTensor.__torch_function__` is asked first.
+    """
+    original = compiler_names.causal_bias_dispatch
+
+    def dispatch(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(query, JaggedTensor) or isinstance(key, JaggedTensor) or isinstance(value, JaggedTensor):
+            return attend_with_causal_bias(query, key, value, *args, **kwargs)
+        return original(query, key, value, *args, **kwargs)
+
+    compiler_names.CausalBias._dispatch = staticmethod(dispatch)
