@@ -28,6 +28,10 @@ class Function(torch.autograd.Function):
         return super().apply(*arguments)
 
 
+# After a graph break Dynamo would compile this frame by itself, and in torch 2.11 it fails on the `super()`.
+_compiler.run_eagerly(vars(Function)["apply"].__func__)
+
+
 def _declining_zeros(forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def run(ctx: Any, *arguments: Any) -> Any:
