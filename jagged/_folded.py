@@ -24,6 +24,7 @@ from jagged._token_axis import BLANK, IN_ORDER, MIXED, TokenAxis
 from jagged._wrapper import Wrapper
 
 _RESHAPES = frozenset({"view", "reshape", "unflatten", "view_as", "reshape_as"})
+_LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div", "nll_loss_nd")  # how their names end
 _ORDERS = (IN_ORDER, MIXED, BLANK)
 # These reach for memory without passing through dispatch, and refuse a subclass.
 _NEED_MEMORY = frozenset(
@@ -81,6 +82,8 @@ class FoldedTensor(Wrapper):
         cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = _routing.name_of(func), kwargs or {}
+        if name.endswith(_LOSSES):
+            _relate_totals(name, (*args, *kwargs.values()))
         if func is torch.nn.functional.l1_loss:
             kwargs = {"weight": _torch.l1_loss_weight(), **kwargs}
         if name == "data.__set__" and isinstance(args[0], FoldedTensor):
@@ -190,6 +193,15 @@ def _require_same_tokens(
         if other._axis.order is IN_ORDER and other._axis.dim == dim:
             layout.require_same_rows(other._layout, name)
             _compiler.assume_equal(first._axis.total, other._axis.total)
+
+
+def _relate_totals(name: str, operands: Sequence[Any]) -> None:
+    """A loss compares sizes before dispatch, where a compiler may not know yet that two slices have the same total."""
+    flats = [x for x in operands if isinstance(x, FoldedTensor) and x._axis.order is IN_ORDER and x._axis.dim == 0]
+    for other in flats[1:]:
+        if _torch.is_traced(other._values):
+            flats[0]._layout.require_same_rows(other._layout, name)
+            _compiler.assume_equal(flats[0]._axis.total, other._axis.total)
 
 
 def _require_same_shapes(name: str, outs: Iterable[Any]) -> None:
