@@ -219,3 +219,12 @@ def test_position_ids_of_a_batch():
 def test_bad_position_ids(values, positions, message):
     with pytest.raises(ValueError, match=message):
         from_position_ids(values, positions)
+
+
+def test_dispatch_alone_selects_a_row_as_a_view():
+    x = jagged.from_lengths(torch.arange(5.0), [2, 3])
+    with torch._C.DisableTorchFunctionSubclass():
+        row = torch.ops.aten.select.int(x, 0, 1)
+    assert row.tolist() == [2, 3, 4]
+    row.neg_()
+    assert x.tolist() == [[0, 1], [-2, -3, -4]]

@@ -220,7 +220,8 @@ def slice_(
 @view_rule("select")
 def select(func: Any, x: JaggedTensor, dim: int, index: int) -> torch.Tensor:
     if positive_dim(dim, x.dim(), "select") == x._layout.axes[0] and type(x) is JaggedTensor:
-        return row_of(x, index)
+        # Torch is about to make this a view of `x`, so it must not be one of the values already.
+        return row_of(x, index).data
     dim, values_dim = feature_dim(func, x, dim)
     return view_of(x, x._values.select(values_dim, index), x._layout.removing([dim]))
 
