@@ -137,6 +137,11 @@ class PairLayout(NamedTuple):
         return self.moved(*(axis - sum(dim < axis for dim in dims) for axis in self.axes))
 
     def require_current(self) -> None:
+        if not _torch.is_traced(self.pair_offsets) and _torch.is_capturing(self.pair_offsets):
+            raise NotImplementedError(
+                "a captured graph cannot use a JaggedTensor with two ragged axes, as a replay may have other lengths "
+                "and so another number of pairs; use it outside the capture, or pass its to_dense()"
+            )
         for axis in (self.lines, self.columns):
             if axis.version is not None and _torch.version_of(axis.offsets) != axis.version:
                 raise ValueError(

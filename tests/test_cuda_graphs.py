@@ -181,3 +181,12 @@ def test_every_case_replays_with_new_offsets_or_is_refused(family, side_stream):
             assert case.reads or waits_on_plain_tensors(case), case
         else:
             torch.testing.assert_close(*results, equal_nan=True, msg=lambda text, case=case: f"{case}: {text}")
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("use", [torch.exp, lambda s: s.softmax(-1), lambda s: s.values(), lambda s: s.to_dense()])
+def test_two_ragged_axes_from_before_a_capture_are_refused(use):
+    x = jagged.from_lengths(torch.randn(5, 4, device="cuda"), [2, 3])
+    scores = x @ x.mT
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(NotImplementedError, match=r"captured graph .* two"):
+        use(scores)
