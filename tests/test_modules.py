@@ -144,6 +144,26 @@ def test_a_poisoned_row_leaves_its_neighbours_alone(layer, poison):
     torch.testing.assert_close(*outcomes)
 
 
+@pytest.mark.parametrize("stride", [1, 2, 3, 4])
+@pytest.mark.parametrize("dilation", [1, 2, 3])
+def test_a_nan_that_no_window_covers_stays_out_of_the_weights_gradient(stride, dilation):
+    for size, padding in ((1, 0), (2, 0), (2, 1), (3, 0), (3, 2)):
+        weight, rows = randn(1, 1, size).requires_grad_(), [randn(length, 1) for length in range(12)]
+        expected = torch.zeros_like(weight)
+        for row in rows:
+            if len(row) + 2 * padding > dilation * (size - 1):
+                padded = F.pad(row.requires_grad_().T, (padding, padding))
+                total = F.conv1d(padded, weight, None, stride, 0, dilation).sum()
+                of_weight, of_row = torch.autograd.grad(total, [weight, row])
+                expected += of_weight
+                row.detach()[of_row == 0] = math.nan
+            else:
+                row.fill_(math.nan)
+        x = jagged.from_rows([row.detach() for row in rows]).mT
+        (found,) = torch.autograd.grad(F.conv1d(x, weight, None, stride, padding, dilation).sum(), weight)
+        torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize("layer", [*WINDOWED, nn.BatchNorm1d(4)], ids=str)
 def test_half_precision_and_no_rows(layer):
     layer, x = exact(copy.deepcopy(layer)), random_rows([40, 3, 5], 4).bfloat16().mT

@@ -8,6 +8,7 @@ import torch
 from jagged._arguments import require_memory_for
 from jagged._bridge import unwrap, wrap
 from jagged._ops.convolution import Options, convolve
+from jagged._ops.library import needs_history
 from jagged._ops.taps import Taps, tap_product
 from jagged._routing import implements, name_of, unsupported
 from jagged._rules.dtypes import autocast, autocast_off, is_autocast
@@ -80,8 +81,11 @@ def conv1d(
     layout, total = window.result(func, x)
     if taps := window.taps(x, layout, total, dilation):
         return wrap(_by_taps(func, x, weight, bias, groups, taps, transposed=False), layout)
-    line = window.line(x)
-    laid, weight, bias = autocast(line.lay(unwrap(x), window.before, span), weight, bias)
+    line, values = window.line(x), unwrap(x)
+    if needs_history(weight) and not window.covers_all(dilation):
+        # The windows that are left out have a gradient of 0, which times a NaN would still reach the weight.
+        values = values.masked_fill(window.uncovered(x, dilation)[:, None], 0)
+    laid, weight, bias = autocast(line.lay(values, window.before, span), weight, bias)
     outputs = convolve(laid, weight, bias, Options(stride, dilation, groups))
     return wrap(line.pick(outputs, layout, total), layout)
 

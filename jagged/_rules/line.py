@@ -11,11 +11,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
-from jagged import _torch
+from jagged import _offsets, _torch
 from jagged._arguments import require_memory_for
 from jagged._layout import Layout, larger
+from jagged._ops.indices import inverse_offsets
 from jagged._ops.runs import Runs, copy_runs
 from jagged._ops.taps import Taps
 from jagged._routing import name_of
@@ -123,6 +125,30 @@ class Window(NamedTuple):
         require_memory_for(total, x._values)
         size = (self.span - 1) // dilation + 1
         return taps_between((x._layout, x._values.size(0)), (layout, total), size, self.stride, dilation, self.before)
+
+    def covers_all(self, dilation: int) -> bool:
+        """Whether one tap is sure to read every value of every row."""
+        return self.stride == 1 and self.before // dilation * dilation + self.after >= self.span - 1
+
+    def uncovered(self, x: JaggedTensor, dilation: int) -> torch.Tensor:
+        """Bool `[total]`: the values that no tap of any window reads."""
+        offsets, total = x._offsets, x._values.size(0)
+        stride, dilation, span = int(self.stride), int(dilation), int(self.span)
+        common = math.gcd(stride, dilation)
+        period = stride // common  # taps this far apart read the same values
+        inverse = pow(dilation // common, -1, period)
+
+        def build() -> torch.Tensor:
+            row = inverse_offsets(offsets, total)
+            bounds = F.pad(offsets.long(), (0, 1))  # one more row takes the values that unchecked offsets leave over
+            place = torch.arange(self.before, self.before + total, device=row.device) - bounds.index_select(0, row)
+            last_start = ((self.number(bounds.diff()) - 1) * stride).index_select(0, row)
+            # The first tap that the last window brings far enough, then the next one that is in step with the stride.
+            tap = ((place - last_start).clamp(min=0) + dilation - 1) // dilation
+            reach = (tap + (place // common * inverse + tap * (period - 1)) % period) * dilation
+            return (place % common != 0) | (reach > place) | (reach >= span)
+
+        return build() if _torch.is_traced(x._values) else _offsets.cached(offsets, (self, dilation, total), build)
 
     def number(self, length: Any) -> Any:
         """How many windows a row has, for a length or a tensor of them. Below 1 if it is too short."""
