@@ -36,6 +36,7 @@ def by_row(op, rows, dense, kind):
 @given(st.data(), testing.jagged_tensors(device=DEVICE, slack=st.integers(0, 1)), ops, st.integers(0, 2), tunings)
 def test_values_and_gradients(kind, broadcast, data, x, op, extra, settings):
     features = [data.draw(st.sampled_from([1, size])) if broadcast else size for size in x.shape[2:]]
+    extra += kind == "table" and x.max_len < x.max_len + extra == len(x)  # or it could be a table of rows
     shape = (*LEADING[kind](len(x), x.max_len + extra), *features)
     dense = data.draw(testing.tensors(shape, x.dtype, device=DEVICE))
     grad = data.draw(testing.tensors(x.values().shape, x.dtype, device=DEVICE))
