@@ -1,5 +1,7 @@
 """Under autocast, every case of the table gives the dtypes of the dense call on the same device."""
 
+import re
+
 import pytest
 import torch
 
@@ -12,6 +14,7 @@ from tests.oracle import DEVICE
 LOW = torch.bfloat16
 # The dtype of the jagged operands, and that of the dense ones and the parameters.
 DTYPES = [(torch.float32, torch.float32), (LOW, torch.float32), (LOW, LOW)]
+REFUSALS = (RuntimeError, TypeError, ValueError, AttributeError, IndexError)
 
 
 def dtypes_of(case, expression, names):
@@ -36,15 +39,26 @@ def dense_forms(case, operands):
     return [*forms, (case.expected, operands.as_lists())] if case.expected else forms
 
 
+def is_out_of_range(case, form):
+    """Ask the CPU, since on a GPU such an index trips an assertion that ends all later CUDA calls."""
+    try:
+        case.evaluate(*dense_forms(case, Operands(case, case.fit([4, 4, 4]), device="cpu"))[form])
+    except REFUSALS as error:
+        return re.search("out of (bounds|range)", str(error)) is not None
+    return False
+
+
 def compare(case):
     """The dtypes that the library gives, and those that torch does, for each pair of dtypes that torch takes."""
     for form in range(2 + bool(case.expected)):
         operands, found, expected = Operands(case, case.fit([4, 4, 4])), {}, {}
+        if DEVICE != "cpu" and is_out_of_range(case, form):
+            continue
         for dtypes in DTYPES:
             convert(operands, *dtypes)
             try:
                 expected[dtypes] = dtypes_of(case, *dense_forms(case, operands)[form])
-            except (RuntimeError, TypeError, ValueError, AttributeError, IndexError):
+            except REFUSALS:
                 continue
             found[dtypes] = dtypes_of(case, case.expression, operands.as_jagged())
         if expected:

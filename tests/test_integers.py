@@ -75,9 +75,10 @@ def means_the_same_to_torch(case, alone, integer):
 def test_every_case(integer):
     compared = 0
     for case in CASES:
-        operands = Operands(case, case.fit([5, 3, 4]))
-        names, alone = operands.as_jagged(), next(operands.each_row())
-        if means_the_same_to_torch(case, alone, integer):
+        lengths = case.fit([5, 3, 4])
+        # On a GPU, an index past a batch of one would trip an assertion that ends all later CUDA calls.
+        if means_the_same_to_torch(case, next(Operands(case, lengths, device="cpu").each_row()), integer):
+            names = Operands(case, lengths).as_jagged()
             for found, expected in zip(results(case, names, integer), results(case, names, int), strict=True):
                 testing.assert_close(found, expected, equal_nan=True, msg=str(case))
                 if isinstance(found, JaggedTensor):
