@@ -13,7 +13,7 @@ from jagged._pairs import PairTensor
 from tests.cases import TABLE, each
 from tests.cases._check import results_of
 from tests.cases._operands import Operands
-from tests.oracle import random_rows
+from tests.oracle import DEVICE, random_rows
 
 MORE = each("""
     F.max_pool1d(xt, 2, 1, 1, 2, return_indices=True); F.lp_pool1d(xt, 2, 2, 1); F.adaptive_max_pool1d(xt, 2, True)
@@ -76,8 +76,9 @@ def test_every_case(integer):
     compared = 0
     for case in CASES:
         lengths = case.fit([5, 3, 4])
-        # On a GPU, an index past a batch of one would trip an assertion that ends all later CUDA calls.
-        if means_the_same_to_torch(case, next(Operands(case, lengths, device="cpu").each_row()), integer):
+        # The CPU first: on a GPU, an index past a batch of one trips an assertion that ends all later CUDA calls.
+        dense = (next(Operands(case, lengths, device=device).each_row()) for device in dict.fromkeys(["cpu", DEVICE]))
+        if all(means_the_same_to_torch(case, alone, integer) for alone in dense):
             names = Operands(case, lengths).as_jagged()
             for found, expected in zip(results(case, names, integer), results(case, names, int), strict=True):
                 testing.assert_close(found, expected, equal_nan=True, msg=str(case))
