@@ -27,6 +27,7 @@ from jagged._tensor.tensor import JaggedTensor
 from jagged._tensor.wrapper import Wrapper
 
 _RESHAPES = frozenset({"view", "reshape", "unflatten", "view_as", "reshape_as"})
+_LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div", "nll_loss_nd")  # how their names end
 _ORDERS = (IN_ORDER, MIXED, BLANK)
 # These reach for memory without passing through dispatch, and refuse a subclass.
 _NEED_MEMORY = frozenset(
@@ -64,7 +65,7 @@ class FlattenedTensor(Wrapper):
     def _offsets(self) -> torch.Tensor:
         return self._layout.offsets
 
-    @_offsets.setter
+    @offsets_cache.setter
     def _offsets(self, offsets: torch.Tensor) -> None:
         self._layout = self._layout._replace(offsets=offsets)
 
@@ -84,6 +85,8 @@ class FlattenedTensor(Wrapper):
         cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = rule_table.name_of(func), kwargs or {}
+        if name.endswith(_LOSSES):
+            _relate_totals(name, (*args, *kwargs.values()))
         if func is torch.nn.functional.l1_loss:
             kwargs = {"weight": torch_private.l1_loss_weight(), **kwargs}
         if name == "data.__set__" and isinstance(args[0], FlattenedTensor):
@@ -195,6 +198,15 @@ def _require_same_tokens(
         if other._axis.order is IN_ORDER and other._axis.dim == dim:
             layout.require_same_rows(other._layout, name)
             dynamo_private.assume_equal(first._axis.total, other._axis.total)
+
+
+def _relate_totals(name: str, operands: Sequence[Any]) -> None:
+    """A loss compares sizes before dispatch, where a compiler may not know yet that two slices have the same total."""
+    flats = [x for x in operands if isinstance(x, FlattenedTensor) and x._axis.order is IN_ORDER and x._axis.dim == 0]
+    for other in flats[1:]:
+        if torch_private.is_traced(other._values):
+            flats[0]._layout.require_same_rows(other._layout, name)
+            dynamo_private.assume_equal(flats[0]._axis.total, other._axis.total)
 
 
 def _require_same_shapes(name: str, outs: Iterable[Any]) -> None:

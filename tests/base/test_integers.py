@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from jagged import JaggedTensor, testing
 from jagged._tensor.pairs import PairTensor
-from tests.oracle import random_rows
+from tests.oracle import DEVICE, random_rows
 from tests.rules.cases import TABLE, each
 from tests.rules.cases._check import results_of
 from tests.rules.cases._operands import Operands
@@ -75,9 +75,11 @@ def means_the_same_to_torch(case, alone, integer):
 def test_every_case(integer):
     compared = 0
     for case in CASES:
-        operands = Operands(case, case.fit([5, 3, 4]))
-        names, alone = operands.as_jagged(), next(operands.each_row())
-        if means_the_same_to_torch(case, alone, integer):
+        lengths = case.fit([5, 3, 4])
+        # The CPU first: on a GPU, an index past a batch of one trips an assertion that ends all later CUDA calls.
+        dense = (next(Operands(case, lengths, device=device).each_row()) for device in dict.fromkeys(["cpu", DEVICE]))
+        if all(means_the_same_to_torch(case, alone, integer) for alone in dense):
+            names = Operands(case, lengths).as_jagged()
             for found, expected in zip(results(case, names, integer), results(case, names, int), strict=True):
                 testing.assert_close(found, expected, equal_nan=True, msg=str(case))
                 if isinstance(found, JaggedTensor):
