@@ -65,7 +65,7 @@ class FlattenedTensor(Wrapper):
     def _offsets(self) -> torch.Tensor:
         return self._layout.offsets
 
-    @offsets_cache.setter
+    @_offsets.setter
     def _offsets(self, offsets: torch.Tensor) -> None:
         self._layout = self._layout._replace(offsets=offsets)
 
