@@ -49,6 +49,7 @@ _EDITS_AN_ALIAS = (
 
 def prepare(module: fx.GraphModule, inputs: Sequence[Any], edited: Collection[fx.Node]) -> Finish:
     """Rewrite one of Dynamo's graphs for the backend, given its inputs and the nodes of those that it edits."""
+    _require_no_lost_edits(module.graph)
     edits = _edits_of_inputs(module.graph, edited)
     try:
         if _edits_an_alias(inputs, edits):
@@ -73,6 +74,13 @@ def prepare(module: fx.GraphModule, inputs: Sequence[Any], edited: Collection[fx
 
 def _outputs(graph: fx.Graph) -> Sequence[fx.Node]:
     return graph.find_nodes(op="output")[0].args[0]  # type: ignore[no-any-return]
+
+
+def _require_no_lost_edits(graph: fx.Graph) -> None:
+    """Eager code reports an edit of a column when its base is next read, but after the graph no trace of it is left."""
+    for node in (*graph.find_nodes(op="placeholder"), *_outputs(graph)):
+        if isinstance(x := example_of(node), JaggedTensor):
+            copied_views.require_no_lost_edit(x)
 
 
 def _run_apart(compiled: Callable[..., Any], memories: Sequence[int | None], *inputs: Any) -> list[Any]:

@@ -80,6 +80,11 @@ def test_an_edit_of_a_column_is_not_lost_in_silence(use):
         torch.compile(model, backend="aot_eager", fullgraph=True)(random_rows([3, 2], 2)).sum()
 
 
+def test_an_edit_of_a_column_of_an_input_is_not_lost_in_silence():
+    with pytest.raises(RuntimeError, match="did not reach this JaggedTensor"):
+        torch.compile(lambda x: x[:, 0].zero_(), backend="aot_eager", fullgraph=True)(random_rows([3, 2], 2))
+
+
 def test_a_slice_enters_and_leaves_a_graph():
     x = random_rows([3, 2], 2, requires_grad=True)
     half, tripled = torch.compile(lambda y: (y.mT[:, 0], y * 3), fullgraph=True, backend="aot_eager")(x[:, 1:])
@@ -92,7 +97,7 @@ def test_a_slice_enters_and_leaves_a_graph():
 
 def test_a_slice_whose_base_stays_in_the_graph_refuses_edits():
     tail = torch.compile(lambda x: (x * 2)[:, 1:], fullgraph=True, backend="aot_eager")(random_rows([3, 2], 2))
-    with pytest.raises(NotImplementedError, match="its base is outside the compiled graph"):
+    with pytest.raises(NotImplementedError, match="base is outside the compiled graph"):
         tail.zero_()
 
 
