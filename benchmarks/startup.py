@@ -44,7 +44,9 @@ _OPERATORS: dict[str, Callable[[JaggedTensor], torch.Tensor]] = {
 
 def _batch(lengths: list[int], device: str) -> JaggedTensor:
     values = torch.empty(sum(lengths), _FEATURES, dtype=torch.bfloat16, device=device)
-    return jagged.from_lengths(values, lengths).requires_grad_()
+    x = jagged.from_lengths(values, lengths)
+    x.requires_grad_()
+    return x
 
 
 def stream(count: int) -> Iterator[list[int]]:

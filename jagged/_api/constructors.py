@@ -228,8 +228,9 @@ def from_dense(
     require_side(padding_side)
     if like is not None:
         return _from_like(dense, like, padding_side)
-    if lengths is None:
+    if mask is not None:
         return _from_mask(dense, mask)
+    assert lengths is not None
     return (_from_lengths if isinstance(lengths, (list, tuple)) else _from_read_lengths)(dense, lengths, padding_side)
 
 

@@ -135,7 +135,7 @@ def expect_varying(cls: type, axes_of: Callable[[Any], Iterable[tuple[torch.Tens
     setattr(cls, mark, Marker())
 
 
-def compilation_of(tensor: torch.Tensor) -> object | None:
+def compilation_of(tensor: Any) -> object | None:
     """The fake mode, which all of Dynamo's fake tensors in one compilation share; None for any other tensor."""
     return tensor.fake_mode if type(tensor) is FakeTensor else None
 
