@@ -16,10 +16,9 @@ import torch.distributed as dist
 
 from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import integer_vector
-from jagged._structure import layout as _layout
 from jagged._structure import offsets_cache
+from jagged._structure.validation import layout_from_host
 from jagged._tensor.autograd import is_recorded, make_current, unwrap, wrap
-from jagged._tensor.pairs import PairTensor
 from jagged._tensor.tensor import JaggedTensor
 
 __all__ = ["all_gather", "all_to_all"]
@@ -87,7 +86,7 @@ def _send_rows(
         lengths, values = (part.expand(ranks, *part.shape).flatten(0, 1) for part in (lengths, values))
     offsets = offsets_cache.running_sums(channel.swap(lengths, sent_rows, rows))
     total, max_len = sum(totals), max(header.max_len for header in headers)
-    layout = _layout.from_host(offsets, total, x.device, max_len, "lengths", offsets_cache.dtype_for(x._offsets, total))
+    layout = layout_from_host(offsets, total, x.device, max_len, "lengths", offsets_cache.dtype_for(x._offsets, total))
     return wrap(_Exchange.apply(values, sent_totals, totals, group), layout.moved(*x._layout.axes)), rows
 
 
@@ -102,13 +101,15 @@ def _checked_offsets(x: JaggedTensor, kinds: list[str]) -> torch.Tensor:
     """The host's copy of the offsets, checked even if they were trusted, since other ranks allocate by them."""
     if not isinstance(x, JaggedTensor):
         raise ValueError(f"x must be a JaggedTensor, not {type(x).__name__}; build one with jagged.from_dense")
-    if isinstance(x, PairTensor):
-        raise ValueError("x must have one ragged axis, but it has two; send the tensors that it was made from")
+    if not x._layout.is_sequences:
+        raise ValueError(
+            "x must have one ragged axis and one batch axis that is not merged; send the tensors that it was made from"
+        )
     if x.device.type not in kinds:
         raise ValueError(f"x is on {x.device}, but the group serves {' and '.join(kinds)}; move it with .to()")
     make_current(x)
     knowledge = offsets_cache.known(x._offsets)
-    _layout.check_rows(x._offsets, x._values.size(0), x.max_len, "offsets", knowledge)
+    offsets_cache.check_rows(x._offsets, x._values.size(0), x.max_len, "offsets", knowledge)
     return offsets_cache.host_copy(x._offsets, knowledge)
 
 

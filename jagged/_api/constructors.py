@@ -19,12 +19,11 @@ from jagged._base.checks import (
     require_tensor,
 )
 from jagged._ops import padding
-from jagged._structure import layout as _layout
 from jagged._structure import offsets_cache
-from jagged._structure.layout import STANDARD_AXES
-from jagged._structure.pairs_layout import needs_one_axis
+from jagged._structure.layout import STANDARD_AXES, Layout, sequences
+from jagged._structure.size import larger
+from jagged._structure.validation import layout_from_host
 from jagged._tensor.autograd import wrap, wrap_alias
-from jagged._tensor.pairs import PairTensor
 from jagged._tensor.tensor import JaggedTensor, require_values
 
 Lengths = torch.Tensor | Sequence[int]
@@ -67,28 +66,26 @@ def _from_rows(rows: Any, dtype: torch.dtype | None, device: Any) -> JaggedTenso
     return wrap(values, _layout_of(lengths, values, values.size(0), None)[0])
 
 
-def _layout_of(
-    lengths: Lengths, data: torch.Tensor, total: int | None, max_len: int | None
-) -> tuple[_layout.Layout, int]:
+def _layout_of(lengths: Lengths, data: torch.Tensor, total: int | None, max_len: int | None) -> tuple[Layout, int]:
     """The layout and total of rows of `data`. Under the compiler the lengths must be numbers, symbolic or not."""
     if not torch_private.is_traced(JaggedTensor._plain(data)):
         layout = _host_layout(integer_vector(lengths, "lengths"), total, data.device, max_len)
         return layout, offsets_cache.summarize(layout.offsets, "lengths")[0]
     sums = [0, *itertools.accumulate(require_size(length, "each length") for length in lengths)]
-    longest = functools.reduce(_layout.larger, lengths, 0)
+    longest = functools.reduce(larger, lengths, 0)
     if total is not None and sums[-1] != total:
         raise _wrong_sum(total, sums[-1])
     if max_len is not None and max_len < longest:
         raise ValueError(f"max_len is {max_len} but the lengths describe a row of length {longest}")
     offsets = torch.stack([torch.full((), end, dtype=torch.int64, device=data.device) for end in sums])
-    return _layout.Layout(offsets, len(lengths), longest if max_len is None else max_len), sums[-1]
+    return sequences(offsets, len(lengths), longest if max_len is None else max_len), sums[-1]
 
 
 def _wrong_sum(total: int, found: int) -> ValueError:
     return ValueError(f"lengths must add up to the number of values, {total}, but their sum is {found}")
 
 
-def _host_layout(lengths: torch.Tensor, total: int | None, device: torch.device, max_len: int | None) -> _layout.Layout:
+def _host_layout(lengths: torch.Tensor, total: int | None, device: torch.device, max_len: int | None) -> Layout:
     """Reads `lengths` if they are on a device. A total of None is whatever they add up to."""
     lengths = lengths.cpu()
     if (negative := (lengths < 0).nonzero()).numel():
@@ -97,7 +94,7 @@ def _host_layout(lengths: torch.Tensor, total: int | None, device: torch.device,
     host = offsets_cache.running_sums(lengths)
     if total is not None and host[-1] != total:
         raise _wrong_sum(total, int(host[-1]))
-    return _layout.from_host(host, int(host[-1]), device, max_len, "lengths")
+    return layout_from_host(host, int(host[-1]), device, max_len, "lengths")
 
 
 @dynamo_private.allow_in_graph
@@ -136,7 +133,7 @@ def from_row_ids(values: torch.Tensor, row_ids: torch.Tensor | Sequence[int], ro
     if host[0] != 0 or host[-1] != total:
         stray = 0 if host[0] != 0 else -1
         raise IndexError(f"from_row_ids: value {int(order[stray])} has row id {int(ids[stray])}, outside [0, {rows})")
-    layout = _layout.from_host(host, total, values.device, None, "row ids")
+    layout = layout_from_host(host, total, values.device, None, "row ids")
     grouped = values.index_select(0, order.to(values.device))
     return (
         wrap(grouped, layout) if type(grouped) is torch.Tensor else wrap_alias(grouped, layout)
@@ -185,7 +182,7 @@ def breaks_in(positions: torch.Tensor) -> torch.Tensor:
 def _as_batch(x: Any, name: str) -> JaggedTensor:
     if not isinstance(x, JaggedTensor):
         return from_equal_rows(require_tensor(x, name, 2))
-    if isinstance(x, PairTensor) or x._layout.axes != STANDARD_AXES:
+    if not x._layout.is_sequences or x._layout.axes != STANDARD_AXES:
         raise ValueError(f"from_position_ids: {name} must be like [B, j, *F], with the batch and ragged axes first")
     return x
 
@@ -238,8 +235,8 @@ def from_dense(
 def _from_like(dense: torch.Tensor, like: JaggedTensor, side: str) -> JaggedTensor:
     if not isinstance(like, JaggedTensor):
         raise TypeError(f"like must be a JaggedTensor, not {type(like).__name__}")
-    if isinstance(like, PairTensor):
-        raise needs_one_axis("from_dense", "as `like`", "dense.expand_as(like) takes the real pairs.")
+    if isinstance(like, JaggedTensor) and not like._layout.is_sequences:
+        raise like._layout.refusal("from_dense", "as `like`", "dense.expand_as(like) takes the real pairs.")
     require_same_device("from_dense", (dense, like._values))
     # As in `with_values`: `like.to_dense()` comes back with its axes where they were.
     layout = like._layout if dense.dim() == like._values.dim() + 1 else like._layout.moved(*STANDARD_AXES)
@@ -257,7 +254,7 @@ def _from_read_lengths(dense: torch.Tensor, lengths: Lengths, side: str) -> Jagg
     return _from_lengths(dense, lengths, side)
 
 
-def _gather(dense: torch.Tensor, layout: _layout.Layout, offsets: torch.Tensor, total: int, side: str) -> JaggedTensor:
+def _gather(dense: torch.Tensor, layout: Layout, offsets: torch.Tensor, total: int, side: str) -> JaggedTensor:
     rows, columns = dense.shape[:2]
     if rows != layout.rows:
         raise ValueError(f"from_dense: dense has {rows} rows, but {layout.rows} lengths were given")

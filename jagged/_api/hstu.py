@@ -8,8 +8,8 @@ from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import require_same_device, require_size, require_tensor
 from jagged._ops import attention as fused
 from jagged._ops.library import FLOAT_DTYPES, wide_dtype
-from jagged._structure import layout as _layout
 from jagged._structure import offsets_cache
+from jagged._structure.layout import STANDARD_AXES, Layout
 from jagged._tensor.autograd import unwrap, wrap
 from jagged._tensor.tensor import JaggedTensor
 from jagged_kernels.common.operands import Weighting
@@ -90,9 +90,9 @@ def hstu_mha(
     return out if layout is None else wrap(out, layout)
 
 
-def _unwrapped(q: Any, k: Any, v: Any, attn_scale: Any) -> tuple[_layout.Layout, torch.Tensor, list[Any]]:
+def _unwrapped(q: Any, k: Any, v: Any, attn_scale: Any) -> tuple[Layout, torch.Tensor, list[Any]]:
     for x in (q, k, v, *([attn_scale] if isinstance(attn_scale, JaggedTensor) else [])):
-        if type(x) is not JaggedTensor or x._layout.axes != _layout.STANDARD_AXES:
+        if type(x) is not JaggedTensor or not x._layout.is_sequences or x._layout.axes != STANDARD_AXES:
             raise ValueError("hstu_mha: pass seq_offsets, or else q, k and v as JaggedTensors [B, j, H, D]")
         q._layout.require_same_rows(x._layout, "hstu_mha")
     return q._layout, q._offsets, [unwrap(x) if isinstance(x, JaggedTensor) else x for x in (q, k, v, attn_scale)]
@@ -126,7 +126,7 @@ def _checked_offsets(given: torch.Tensor, q: torch.Tensor, check: bool) -> torch
     if offsets.size(0) == 0:
         raise ValueError("seq_offsets need one entry more than there are rows, so at least [0]")
     if check and offsets_cache.is_readable(offsets):
-        _layout.check_rows(offsets, q.size(0), None, "seq_offsets", offsets_cache.known(offsets))
+        offsets_cache.check_rows(offsets, q.size(0), None, "seq_offsets", offsets_cache.known(offsets))
     elif check:
         offsets_cache.assert_valid(offsets, offsets[-1] == q.size(0), "seq_offsets must rise from 0 to the length of q")
     return offsets

@@ -11,9 +11,7 @@ from jagged._base.checks import integer_vector, require_tensor
 from jagged._rules.generic.lengths import host_offsets, measured_layout, one_for_each_value
 from jagged._rules.indexing.masks import marked_tokens
 from jagged._rules.shape.slicing import Bound, cut, span_in_rows
-from jagged._structure.pairs_layout import needs_one_axis
 from jagged._tensor.autograd import unwrap, wrap
-from jagged._tensor.pairs import PairTensor
 from jagged._tensor.tensor import JaggedTensor
 
 Positions = torch.Tensor | Sequence[int] | int
@@ -30,8 +28,8 @@ def keep_where(x: JaggedTensor, mask: torch.Tensor) -> JaggedTensor:
     [[1, 3], [], [5]]
     """
     _require_jagged("keep_where", x)
-    if isinstance(mask, PairTensor):
-        raise needs_one_axis("keep_where", "as its mask")
+    if isinstance(mask, JaggedTensor) and not mask._layout.is_sequences:
+        raise mask._layout.refusal("keep_where", "as its mask")
     if require_tensor(mask, "mask", 0).dtype is not torch.bool:
         raise ValueError(f"keep_where: the mask must be bool, not {mask.dtype}; compare it, as in mask != 0")
     if mask.dim() < 2:
@@ -81,8 +79,8 @@ def split_rows(x: JaggedTensor, at: Positions) -> tuple[JaggedTensor, JaggedTens
 def _require_jagged(op: str, x: object) -> None:
     if not isinstance(x, JaggedTensor):
         raise TypeError(f"x must be a JaggedTensor, not {type(x).__name__}")
-    if isinstance(x, PairTensor):
-        raise needs_one_axis(op)
+    if not x._layout.is_sequences:
+        raise x._layout.refusal(op)
 
 
 def _bound(x: JaggedTensor, given: Any, name: str) -> Bound:

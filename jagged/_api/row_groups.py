@@ -10,10 +10,10 @@ import torch
 
 from jagged._base import torch_private
 from jagged._rules.generic.lengths import require_readable, upload
-from jagged._structure import layout, offsets_cache
-from jagged._structure.layout import STANDARD_AXES, Layout
+from jagged._structure import levels, offsets_cache
+from jagged._structure.layout import Layout
+from jagged._structure.validation import layout_from_host
 from jagged._tensor.autograd import unwrap, wrap
-from jagged._tensor.pairs import PairTensor, pair_layout, wrap_pairs
 from jagged._tensor.tensor import JaggedTensor
 
 
@@ -76,7 +76,7 @@ class RowGroups:
         with torch_private.no_torch_function():
             if len(layouts) == 1:
                 return wrap(values, layouts[0].moved(*axes))
-            return wrap_pairs(values, pair_layout(self._op, layouts[0], layouts[1]).moved(*axes))
+            return wrap(values, levels.crossing(self._op, layouts, axes))
 
     def _lengths(self, axis: Layout) -> torch.Tensor:
         return offsets_cache.host_copy(require_readable(self._op, axis.offsets)).diff()
@@ -88,17 +88,18 @@ class RowGroups:
                 return axis
         host = offsets_cache.running_sums(lengths)
         total = int(host[-1])
-        return layout.from_host(
+        return layout_from_host(
             host, total, device, None, "lengths", offsets_cache.dtype_for(self._axes[0].offsets, total)
         )
 
 
 def _ragged_axes(x: JaggedTensor) -> list[Layout]:
     """Each as the layout of a tensor that has only that one, in the order of `x._layout.axes`."""
-    if isinstance(x, PairTensor):
-        x._layout.require_current()
-        return [x._layout.lines.layout(), x._layout.columns.layout()]
-    return [Layout(x._offsets, x._layout.rows, x._layout.max_len, STANDARD_AXES)]
+    layout = x._layout
+    if layout.groups or layout.merged:
+        raise layout.refusal("map_rows")
+    layout.require_current(x._values)
+    return [levels.only(layout, dim) for dim in layout.ragged_dims]
 
 
 def _reordered(values: torch.Tensor, lengths: torch.Tensor, order: torch.Tensor) -> torch.Tensor:

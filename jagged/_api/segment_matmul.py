@@ -37,7 +37,7 @@ def segment_matmul(
 @dynamo_private.allow_in_graph
 def _segment_matmul(x: JaggedTensor, weights: torch.Tensor, indices: torch.Tensor | None) -> JaggedTensor:
     with torch_private.no_torch_function():
-        if type(x) is not JaggedTensor or x.dim() != 3 or x._layout.axes != STANDARD_AXES:
+        if type(x) is not JaggedTensor or not x._layout.is_sequences or x.dim() != 3 or x._layout.axes != STANDARD_AXES:
             raise ValueError(f"segment_matmul: x must be [B, j, K], in that order, but its shape is {list(x.shape)}")
         if isinstance(weights, Wrapper) or weights.dim() != 3 or weights.size(1) != x.size(2):
             raise ValueError(

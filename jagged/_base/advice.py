@@ -19,6 +19,8 @@ PADDED = (
     "keep what x.mask() marks."
 )
 MOVE_BATCH = "Move the batch axis out of those that it acts on, as with x.transpose(0, 1)."
+ONE_BATCH_AXIS = "Take one group at a time, as with x.unbind()."
+SPLIT_BATCH_AXIS = "Split the batch from the features again, as with x.unflatten(0, (B, -1)), or loop over x.unbind()."
 LOOP = "Apply it to each row of x.unbind()."
 NO_OUT = "Call it without `out`."
 OTHER_REDUCTION = "Use reduction='sum', and divide by the count that you mean."
@@ -40,7 +42,7 @@ _BY_NAMES = {
 }
 _BY_NAME = {name: advice for names, advice in _BY_NAMES.items() for name in names.split()}
 _BY_CASE = {"along the batch axis": ACROSS_ROWS, "along the batch and ragged axes": ALL_VALUES}
-_BY_CASE_ON_PAIRS = {"along the batch axis": PADDED, "without `dim`": ALL_VALUES}
+_BY_CASE_WITH_SEVERAL_AXES = {"along the batch axis": PADDED, "without `dim`": ALL_VALUES}
 # Along the batch axis these go by the numbers of rows, which the row of a position does not preserve.
 _BY_ROW_NUMBER = {
     **dict.fromkeys(
@@ -51,10 +53,10 @@ _BY_ROW_NUMBER = {
 }
 
 
-def refusal(name: str, case: str = "", advice: str | None = None, *, on_pairs: bool = False) -> NotImplementedError:
+def refusal(name: str, case: str = "", advice: str | None = None, *, kind: str = "") -> NotImplementedError:
     """The error for an unsupported call. Without `advice`, that follows from the operator and the axes it names."""
-    what = " ".join(filter(None, [name, REFUSED, "with two ragged axes" * on_pairs, case]))
-    return NotImplementedError(f"{what}. {advice or _advice_for(name, case, on_pairs)}")
+    what = " ".join(filter(None, [name, REFUSED + kind, case]))
+    return NotImplementedError(f"{what}. {advice or _advice_for(name, case, bool(kind))}")
 
 
 def func_transform_refusal() -> NotImplementedError:
@@ -66,10 +68,10 @@ def func_transform_refusal() -> NotImplementedError:
     )
 
 
-def _advice_for(name: str, case: str, on_pairs: bool) -> str:
+def _advice_for(name: str, case: str, has_several_axes: bool) -> str:
     if name in _BY_NAME:
         return _BY_NAME[name]
-    if advice := (_BY_CASE_ON_PAIRS if on_pairs else _BY_CASE).get(case):
+    if advice := (_BY_CASE_WITH_SEVERAL_AXES if has_several_axes else _BY_CASE).get(case):
         return _BY_ROW_NUMBER.get(name.removesuffix("_"), advice) if advice is ACROSS_ROWS else advice
     if name.endswith("_") and not name.endswith("__"):
         return _IN_PLACE

@@ -266,6 +266,19 @@ def parameter_defaults(op: OpOverload) -> dict[str, Any]:
     return {arg.name: arg.default_value for arg in op._schema.arguments}
 
 
+def overloads_of(name: str) -> list[OpOverload]:
+    """Those of the ATen operator of this name, if there is one, the main one first."""
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    names = packet.overloads() if isinstance(packet, OpOverloadPacket) else []
+    ops = [getattr(packet, overload) for overload in sorted(names, key=lambda overload: overload != "default")]
+    return [op for op in ops if torch._C._dispatch_has_kernel(op.name())]  # the others are TorchScript's
+
+
+def shares_symbol(size: torch.SymInt, others: Sequence[int]) -> bool:
+    symbols = size.node.expr.free_symbols
+    return any(isinstance(other, torch.SymInt) and symbols & other.node.expr.free_symbols for other in others)
+
+
 def overload_parameters(name: str) -> list[list[tuple[str, str, bool]]]:
     """For each overload of an ATen operator: each parameter's name, its type, and whether it may be positional."""
     schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}") if name.isidentifier() else []

@@ -13,8 +13,9 @@ import torch
 from jagged._base import dynamo_private, optional, torch_private
 from jagged._base.checks import MAX_DEPTH, require_size
 from jagged._data.export_checks import checked_offsets, misplaced_axes
-from jagged._structure import layout, offsets_cache
+from jagged._structure import offsets_cache
 from jagged._structure.layout import STANDARD_AXES
+from jagged._structure.validation import layout_from_host
 from jagged._tensor.autograd import build
 from jagged._tensor.copied_views import ReadOnly
 from jagged._tensor.tensor import JaggedTensor
@@ -74,7 +75,7 @@ def from_arrow(array: Any, *, features: int | Sequence[int] | None = None) -> Ja
         raise ValueError(f"from_arrow: features is {list(shape)}, but the array's are {list(values.shape[1:])}")
     is_narrow = _pyarrow().types.is_list(stored.type) and values.size(0) < 2**31
     dtype = torch.int32 if is_narrow else torch.int64
-    x = build(values, layout.from_host(host, values.size(0), values.device, None, "Arrow offsets", dtype))
+    x = build(values, layout_from_host(host, values.size(0), values.device, None, "Arrow offsets", dtype))
     x._origin = origin = _ReadOnly("it may share the memory of an immutable Arrow array")
     origin.values = values
     return x

@@ -3,14 +3,16 @@
 import torch
 
 from jagged._rules.generic.lengths import host_offsets
-from jagged._structure import layout, offsets_cache
+from jagged._structure import offsets_cache
 from jagged._tensor.tensor import JaggedTensor
 
 
 def checked_offsets(op: str, x: JaggedTensor) -> torch.Tensor:
     """The offsets on the CPU. Even with `check=False` they must be valid, as other libraries index with them."""
     host, offsets = host_offsets(op, x), x._offsets
-    layout.check_rows(offsets, x._values.size(0), x.max_len, f"offsets given to {op}", offsets_cache.known(offsets))
+    offsets_cache.check_rows(
+        offsets, x._values.size(0), x.max_len, f"offsets given to {op}", offsets_cache.known(offsets)
+    )
     return host
 
 

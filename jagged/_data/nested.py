@@ -11,8 +11,9 @@ from jagged._api.constructors import from_lengths, from_rows
 from jagged._base import dynamo_private, torch_private
 from jagged._data.export_checks import checked_offsets, misplaced_axes
 from jagged._ops.copy_rows import Runs, copy_runs
-from jagged._structure import layout as _layout
 from jagged._structure import offsets_cache
+from jagged._structure.layout import sequences
+from jagged._structure.validation import layout_from_host, with_visible_edits
 from jagged._tensor.autograd import wrap, wrap_alias
 from jagged._tensor.tensor import JaggedTensor
 
@@ -39,7 +40,7 @@ def from_nested(nested: torch.Tensor) -> JaggedTensor:
 def _from_jagged(nested: Any) -> JaggedTensor:
     ragged = next(dim for dim, size in enumerate(nested.shape) if isinstance(size, torch.SymInt))
     values, lengths = nested.values().movedim(ragged - 1, 0), nested.lengths()
-    offsets = _layout.with_visible_edits(offsets_cache.usable(nested.offsets(), values.device, "offsets"))
+    offsets = with_visible_edits(offsets_cache.usable(nested.offsets(), values.device, "offsets"))
     # Its offsets need not span its values, and with lengths of its own a row may stop short of the next.
     host = offsets_cache.host_copy(offsets)
     starts, sizes = host[:-1], host.diff() if lengths is None else lengths.to("cpu", torch.int64)
@@ -54,8 +55,8 @@ def _from_jagged(nested: Any) -> JaggedTensor:
     if lengths is None and first == 0 and total == values.size(0):
         _in_nested_use[id(offsets)] = offsets
         longest = offsets_cache.summarize(offsets, "offsets")[1]
-        return wrap_alias(values, _layout.Layout(offsets, len(sizes), longest, (0, ragged)))
-    layout = _layout.from_host(packed, total, values.device, None, "lengths").moved(0, ragged)
+        return wrap_alias(values, sequences(offsets, len(sizes), longest, (0, ragged)))
+    layout = layout_from_host(packed, total, values.device, None, "lengths").moved(0, ragged)
     if torch.equal(starts - first, packed[:-1]):
         return wrap_alias(values[first : first + total], layout)
     return wrap(copy_runs(values, Runs(total, layout.offsets, offsets[:-1].long()), None), layout)

@@ -7,7 +7,8 @@ from jagged._base import dynamo_private
 from jagged._data.export_checks import checked_offsets, misplaced_axes
 from jagged._rules.generic.lengths import upload
 from jagged._rules.nn.recurrent import in_place_order, packing
-from jagged._structure import layout, offsets_cache
+from jagged._structure import offsets_cache
+from jagged._structure.validation import layout_from_host
 from jagged._tensor.autograd import wrap
 from jagged._tensor.tensor import JaggedTensor
 
@@ -38,7 +39,7 @@ def from_packed(packed: PackedSequence) -> JaggedTensor:
             raise ValueError(f"from_packed: sorted_indices must name each of {len(falling)} rows once, but are {rows}")
     host = offsets_cache.running_sums(in_place_order([falling], rows, 0))
     places, _ = packing(host[rows], falling, data.device)
-    return wrap(in_place_order([data], places, 0), layout.from_host(host, total, data.device, None, "lengths"))
+    return wrap(in_place_order([data], places, 0), layout_from_host(host, total, data.device, None, "lengths"))
 
 
 @dynamo_private.disable

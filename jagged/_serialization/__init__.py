@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from jagged._rules.registry import ANY, FUNCTION, implements
 from jagged._serialization import copies, formats, processes, structure  # noqa: F401  (`processes` registers itself)
-from jagged._tensor.rule_table import implements
 from jagged._tensor.tensor import JaggedTensor
 
 
-@implements("__reduce_ex__", dispatch=False)
+@implements("__reduce_ex__", route=FUNCTION, takes=ANY)
 def reduce(func: Any, x: JaggedTensor, protocol: int) -> tuple[Any, ...]:
     return rebuild, (formats.VERSION, formats.encode(structure.take_apart(x), copies.attributes_of(x)))
 

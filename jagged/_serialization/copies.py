@@ -1,16 +1,15 @@
 """Deep copies, and the Python attributes that a copy or a file keeps."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from jagged._base import torch_private
+from jagged._rules.registry import ANY, FUNCTION, implements
 from jagged._serialization.structure import as_leaf
-from jagged._structure import layout, offsets_cache
+from jagged._structure import levels, offsets_cache
 from jagged._tensor.autograd import build, make_current
-from jagged._tensor.rule_table import implements
 from jagged._tensor.tensor import JaggedTensor
 
 
@@ -29,24 +28,17 @@ def set_attributes(x: JaggedTensor, attributes: dict[str, Any]) -> None:
     vars(x).update(attributes)
 
 
-@implements("__deepcopy__", dispatch=False)
+@implements("__deepcopy__", route=FUNCTION, takes=ANY)
 def deepcopy(func: Any, x: JaggedTensor, memo: dict[int, Any]) -> JaggedTensor:
-    def copy_layout(x: JaggedTensor) -> layout.Layout:
-        return x._layout._replace(
-            offsets=offsets_cache.copied(x._offsets, lambda offsets: copy.deepcopy(offsets, memo))
-        )
-
-    return copy_leaf(x, memo, copy_layout)
-
-
-def copy_leaf(x: JaggedTensor, memo: dict[int, Any], copy_layout: Callable[[Any], Any]) -> JaggedTensor:
     if not x.is_leaf:
         raise RuntimeError("only a JaggedTensor that is a graph leaf can be deep-copied; detach() it first")
     make_current(x)
+    x._layout.require_current(x._values)
+    layout = levels.with_offsets(x._layout, lambda own: offsets_cache.copied(own, lambda _: copy.deepcopy(own, memo)))
     if isinstance(x, torch.nn.Parameter):  # as in `Parameter.__deepcopy__`: a clone, with no gradient or attributes
         clone: Any = x.detach().clone()
-        return as_leaf(build(clone._values, copy_layout(x), clone.stride()), x.requires_grad, is_parameter=True)
-    result = memo[id(x)] = build(copy.deepcopy(x._values, memo), copy_layout(x), x.stride())
+        return as_leaf(build(clone._values, layout, clone.stride()), x.requires_grad, is_parameter=True)
+    result = memo[id(x)] = build(copy.deepcopy(x._values, memo), layout, x.stride())
     result.requires_grad_(x.requires_grad)
     with torch_private.torch_function_on():  # or the JaggedTensors among these would get torch's own deep copy
         grad, attributes = copy.deepcopy(x.grad, memo), copy.deepcopy(attributes_of(x), memo)

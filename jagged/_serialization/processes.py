@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 import torch
 
 from jagged._serialization import formats, structure
-from jagged._tensor.pairs import PairTensor
 from jagged._tensor.tensor import JaggedTensor
 
 
@@ -51,5 +50,4 @@ def _raise(error: Exception) -> NoReturn:
     raise error
 
 
-for _kind in (JaggedTensor, PairTensor):  # a pickler looks up the exact type
-    ForkingPickler.register(_kind, _send)
+ForkingPickler.register(JaggedTensor, _send)

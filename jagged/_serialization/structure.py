@@ -1,8 +1,4 @@
-"""A JaggedTensor as plain parts, and back. Files and multiprocessing both carry this description.
-
-It can describe more than a layout can hold, such as rows of rows or heads merged into the batch, so that the file
-format need not change when layouts do.
-"""
+"""A JaggedTensor as plain parts, and back. Files and multiprocessing both carry this description."""
 
 import math
 from collections.abc import Sequence
@@ -11,10 +7,10 @@ from typing import NamedTuple
 import torch
 
 from jagged._base import torch_private
-from jagged._structure import layout, offsets_cache
-from jagged._structure.pairs_layout import pair_layout
+from jagged._structure import factors, levels, offsets_cache
+from jagged._structure import layout as layouts
+from jagged._structure.layout import Layout, sequences
 from jagged._tensor.autograd import build, unwrap
-from jagged._tensor.pairs import PairTensor, build_pairs
 from jagged._tensor.tensor import JaggedTensor
 
 Factor = tuple[str, int]  # "batch", "ragged" or "feature", and which of those
@@ -48,13 +44,13 @@ def take_apart(x: JaggedTensor) -> Parts:
     with torch_private.no_torch_function(), torch.no_grad():
         values = unwrap(x).detach()  # without the marks that torch.compile leaves on its inputs
         # Sizes become ints, since a NumPy integer would fail a `weights_only` load.
-        if isinstance(x, PairTensor):
-            x._layout.require_current()
-            ragged = tuple(Ragged(axis.offsets, int(axis.max_len)) for axis in (x._layout.lines, x._layout.columns))
-        else:
-            ragged = (Ragged(x._offsets, int(x.max_len)),)
-        axes = unmerged_axes(x._layout.axes, x.dim())
-        parts = Parts(values, (int(x._layout.rows),), ragged, axes, x.requires_grad, isinstance(x, torch.nn.Parameter))
+        layout = x._layout
+        layout.require_current(x._values)
+        ragged = tuple(Ragged(axis.offsets, int(axis.bound), axis.parent) for axis in layout.ragged)
+        batch = tuple(map(int, layout.groups or (layout.rows,)))
+        structural = [*(("batch", k) for k in range(len(batch))), *(("ragged", k) for k in range(len(ragged)))]
+        axes = tuple(map(tuple, layout.factors(structural, [("feature", k) for k in range(values.dim() - 1)])))
+        parts = Parts(values, batch, ragged, axes, x.requires_grad, isinstance(x, torch.nn.Parameter))
     try:
         _check_rows(parts)
     except ValueError as error:
@@ -64,16 +60,18 @@ def take_apart(x: JaggedTensor) -> Parts:
 
 def assemble(parts: Parts) -> JaggedTensor:
     """Raises ValueError if the parts contradict each other, and NotImplementedError if no layout can hold them."""
-    values, positions = parts.values.detach(), _positions(parts)
+    values = parts.values.detach()
+    _check_axes(parts)
     if parts.requires_grad and not (values.is_floating_point() or values.is_complex()):
         raise ValueError(f"values of {values.dtype} cannot require gradients")
-    _check_rows(parts)
-    first, *others = (layout.Layout(axis.offsets, parts.batch[0], axis.bound) for axis in parts.ragged)
-    if others:
-        x: JaggedTensor = build_pairs(values, pair_layout("load", first, others[0]).moved(*positions))
-    else:
-        x = build(values, first.moved(*positions))
-    return as_leaf(x, parts.requires_grad, parts.is_parameter)
+    layout = _check_rows(parts)
+    sizes = {"batch": parts.batch, "ragged": [axis.bound for axis in parts.ragged], "feature": values.shape[1:]}
+    axes = [[factors.Factor(kind, sizes[kind][k], (k,)) for kind, k in axis] for axis in parts.axes]
+    layout, features = factors.with_factors(layout, axes)
+    order = [0, *(k + 1 for axis in parts.axes for kind, k in axis if kind == "feature")]
+    if order != sorted(order) or list(values.shape[1:]) != features:
+        values = values.permute(order).reshape(values.size(0), *features)
+    return as_leaf(build(values, layout), parts.requires_grad, parts.is_parameter)
 
 
 def as_leaf(x: JaggedTensor, requires_grad: bool, is_parameter: bool) -> JaggedTensor:
@@ -83,8 +81,7 @@ def as_leaf(x: JaggedTensor, requires_grad: bool, is_parameter: bool) -> JaggedT
     return x
 
 
-def _positions(parts: Parts) -> list[int]:
-    """The logical positions of the batch axis and of each ragged axis."""
+def _check_axes(parts: Parts) -> None:
     counts = {"batch": len(parts.batch), "ragged": len(parts.ragged), "feature": parts.values.dim() - 1}
     expected = sorted((kind, k) for kind, count in counts.items() for k in range(count))
     if sorted(factor for axis in parts.axes for factor in axis) != expected:
@@ -92,29 +89,30 @@ def _positions(parts: Parts) -> list[int]:
     parents = [axis.parent for axis in parts.ragged]
     if any(parent is not None and parent >= k for k, parent in enumerate(parents)):
         raise ValueError(f"the parent of a ragged axis must be an earlier one, but the parents are {parents}")
-    dims = {factor: dim for dim, axis in enumerate(parts.axes) for factor in axis}
-    positions = [dims[factor] for factor in expected if factor[0] != "feature"]
-    is_plain = len(parts.batch) == 1 and parents in ([None], [None, None])
-    if not (is_plain and parts.axes == unmerged_axes(positions, len(expected))):
+    is_merged = any(len(axis) > 1 and any(kind == "ragged" for kind, _ in axis) for axis in parts.axes)
+    if is_merged or any(parent not in (None, k - 1) for k, parent in enumerate(parents)):
         raise NotImplementedError(
             f"this JaggedTensor was saved with a structure that this release cannot build (batch {parts.batch}, "
             f"ragged axes with parents {parents}, axes {parts.axes}); upgrade jagged-tensor"
         )
-    return positions
 
 
-def _check_rows(parts: Parts) -> None:
-    """Check ragged axes that lie side by side against the batch, their bounds and the number of values."""
-    (rows,), (count, *features), bounds = parts.batch, parts.values.shape, [axis.bound for axis in parts.ragged]
+def _check_rows(parts: Parts) -> Layout:
+    """Check the ragged axes against the batch, each other, their bounds and the number of values."""
+    rows, (count, *features), bounds = math.prod(parts.batch), parts.values.shape, [axis.bound for axis in parts.ragged]
     if math.prod(max(size, 1) for size in (rows, *bounds, *features)) >= 2**63:
         raise ValueError(f"the bounds {bounds} give a shape too large for 64-bit sizes")
-    for offsets, bound, _ in parts.ragged:
-        if offsets.size(0) != rows + 1:
-            raise ValueError(f"{rows} rows need {rows + 1} offsets, not {offsets.size(0)}")
+    layout, items = sequences(parts.ragged[0].offsets, rows, bounds[0]), rows
+    ragged = [layouts.Ragged(offsets, bound, parent=parent) for offsets, bound, parent in parts.ragged]
+    for k, (offsets, bound, parent) in enumerate(parts.ragged):
+        if offsets.size(0) != (needed := rows if parent is None else items) + 1:
+            raise ValueError(f"{needed} rows need {needed + 1} offsets, not {offsets.size(0)}")
         knowledge = offsets_cache.known(offsets)
-        total = count if len(bounds) == 1 else offsets_cache.summarize(offsets, "offsets", knowledge)[0]
-        layout.check_rows(offsets, total, bound, "offsets", knowledge)
-    if len(bounds) > 1:
-        held = int(torch.stack([offsets_cache.host_copy(axis.offsets).diff() for axis in parts.ragged]).prod(0).sum())
-        if held != count:
-            raise ValueError(f"the rows hold {held} values, but there are {count}")
+        items = count if len(bounds) == 1 else offsets_cache.summarize(offsets, "offsets", knowledge)[0]
+        offsets_cache.check_rows(offsets, items, bound, "offsets", knowledge)
+        if k:
+            layout = levels.with_ragged("load", layout, ragged[: k + 1], range(1, k + 2))
+            items = layout.count
+    if items != count:
+        raise ValueError(f"the rows hold {items} values, but there are {count}")
+    return layout

@@ -1,12 +1,12 @@
-"""How flat values `[total, *F]` appear as a tensor with a batch axis and a ragged axis."""
+"""How flat values `[count, *F]` appear as a tensor with batch axes and ragged axes."""
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 
-from jagged._base import torch_private
+from jagged._base import advice, torch_private
 from jagged._base.checks import require_same_device
 from jagged._structure import offsets_cache
 
@@ -15,155 +15,223 @@ T = TypeVar("T")
 STANDARD_AXES = (0, 1)
 
 
-class Layout(NamedTuple):
-    """The row structure of a JaggedTensor. Results share their operand's Layout object whenever they can.
-
-    Axis 0 of the values stands for all the structural axes, whose logical positions are `axes`; the other
-    axes of the values are the remaining logical ones, in order. A further ragged axis, or rows of rows,
-    would add a position there and its own offsets.
-    """
+class Ragged(NamedTuple):
+    """One ragged axis: a length for each row, or for each item of its parent."""
 
     offsets: torch.Tensor
-    rows: int
-    max_len: int
-    axes: tuple[int, int] = STANDARD_AXES  # the batch axis, then the ragged axis
+    bound: int
+    total: int | None = None  # None if it is the only one, whose total is the number of values
+    parent: int | None = None  # for rows of rows, the ragged axis before it
+    version: int | None = None  # of the offsets, when the values of several axes were counted
+    blank: torch.Tensor | None = None  # `[total, 0]`: a graph can take the total as symbolic only if it is a size
+
+
+class _OnlyForSequences:
+    """An attribute that other layouts lack, so that code for sequences cannot mistake them."""
+
+    def __get__(self, layout: "Layout", owner: type | None = None) -> NoReturn:
+        raise layout.refusal("this call")
+
+
+class Layout:
+    """The structure of a JaggedTensor. It is immutable, and results share their operand's whenever they can.
+
+    Axis 0 of the values runs over the `rows`, and within each over the `ragged` axes, outermost first. The other axes
+    of the values are the feature axes, in their logical order.
+
+    - `groups` are the sizes of the batch's factors, outermost first, if it is split, as into `[K, B]`.
+    - `axes` are the logical positions of those factors, and then of the ragged axes.
+    - `merged` lists the logical axes that are products, as `B * H` is: each factor is the number of a batch factor, or
+      None for a feature axis.
+    - `starts` are the offsets of the rows in the values, and `count` is their end if there are several ragged axes.
+
+    The common case, one batch axis and one ragged axis, `is_sequences`. Only it has `offsets` and `max_len`.
+    """
+
+    offsets: torch.Tensor = _OnlyForSequences()  # type: ignore[assignment]
+    max_len: int = _OnlyForSequences()  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        rows: int,
+        ragged: tuple[Ragged, ...],
+        axes: tuple[int, ...] = STANDARD_AXES,
+        groups: tuple[int, ...] = (),
+        merged: tuple[tuple[int | None, ...], ...] = (),
+        starts: torch.Tensor | None = None,
+        count: int = 0,
+    ) -> None:
+        self.rows, self.ragged, self.axes, self.groups, self.merged = rows, ragged, axes, groups, merged
+        self.starts, self.count = ragged[0][0] if starts is None else starts, count
+        self.is_sequences = len(axes) == 2 and not merged
+        if self.is_sequences:
+            self.offsets, self.max_len = ragged[0][:2]
+
+    def replace(self, **changes: Any) -> "Layout":
+        ragged = changes.get("ragged", self.ragged)
+        own = {"rows": self.rows, "axes": self.axes, "groups": self.groups, "merged": self.merged, "count": self.count}
+        return Layout(**{**own, "ragged": ragged, "starts": self.starts if len(ragged) > 1 else None, **changes})
+
+    @property
+    def batch_dims(self) -> tuple[int, ...]:
+        return self.axes[: -len(self.ragged)]
+
+    @property
+    def ragged_dims(self) -> tuple[int, ...]:
+        return self.axes[-len(self.ragged) :]
+
+    @property
+    def bounds(self) -> list[int]:
+        return [axis.bound for axis in self.ragged]
+
+    @property
+    def is_nested(self) -> bool:
+        return any(axis.parent is not None for axis in self.ragged)
+
+    def axis_at(self, dim: int) -> Ragged:
+        return self.ragged[self.ragged_dims.index(dim)]
+
+    def with_bound(self, bound: int, which: int = 0) -> "Layout":
+        axis = self.ragged[which]._replace(bound=bound)
+        return self.replace(ragged=(*self.ragged[:which], axis, *self.ragged[which + 1 :]))
+
+    def refusal(self, name: str, case: str = "", way_out: str | None = None) -> NotImplementedError:
+        if len(self.ragged) > 1:
+            kind = " with two ragged axes" if len(self.ragged) == 2 else " with several ragged axes"
+        else:
+            kind = " whose batch is split into groups" if self.groups else " whose batch is merged with features"
+            way_out = way_out or (advice.ONE_BATCH_AXIS if self.groups else advice.SPLIT_BATCH_AXIS)
+        return advice.refusal(name, case, way_out, kind=kind)
 
     def arrange(self, batch: T, ragged: T, features: Iterable[T]) -> list[T]:
-        """Put one item for each axis, such as its size, into logical order."""
+        """For sequences: put one item for each axis, such as its size, into logical order."""
         items, (batch_dim, ragged_dim) = list(features), self.axes
         items.insert(batch_dim - (ragged_dim < batch_dim), batch)
         items.insert(ragged_dim, ragged)
         return items
 
-    def features(self, items: Sequence[T]) -> list[T]:
-        """Of one item for each logical axis, those of the feature axes."""
-        return [item for position, item in enumerate(items) if position not in self.axes]
+    def factors(self, structural: Sequence[T], features: Sequence[T]) -> list[list[T]]:
+        """Given an item for each of `axes` and for each feature axis: the items of each logical axis."""
+        placed: dict[int, Sequence[int | None]] = {dim: (which,) for which, dim in enumerate(self.axes)}
+        placed |= self._merged_by_dim()
+        rank = len(features) + len(placed) - sum(axis.count(None) for axis in self.merged)
+        rest = iter(features)
+        return [[next(rest) if k is None else structural[k] for k in placed.get(dim, (None,))] for dim in range(rank)]
+
+    def _merged_by_dim(self) -> dict[int, tuple[int | None, ...]]:
+        return {self.axes[next(k for k in axis if k is not None)]: axis for axis in self.merged}
+
+    def factor_sizes(self, features: Sequence[int]) -> list[list[int]]:
+        return self.factors([*(self.groups or (self.rows,)), *self.bounds], features)
+
+    def shape(self, features: Sequence[int]) -> list[int]:
+        if self.is_sequences:
+            return self.arrange(self.rows, self.max_len, features)
+        return [math.prod(sizes[1:], start=sizes[0]) for sizes in self.factor_sizes(features)]
+
+    def features(self, items: Sequence[T], merged: Any = None) -> list[T]:
+        """Of one item for each logical axis, those of the feature axes; `merged` for one that is part of a product."""
+        if not self.merged:
+            return [item for position, item in enumerate(items) if position not in self.axes]
+        counts = dict.fromkeys(self.axes, 0) | {dim: axis.count(None) for dim, axis in self._merged_by_dim().items()}
+        return [
+            each for dim, item in enumerate(items) for each in ([merged] * counts[dim] if dim in counts else [item])
+        ]
 
     def values_dim(self, dim: int) -> int:
         """The axis of the values that holds logical axis `dim`."""
-        batch, ragged = self.axes
-        return 0 if dim in self.axes else 1 + dim - (batch < dim) - (ragged < dim)
+        if self.is_sequences:
+            batch, ragged = self.axes
+            return 0 if dim in self.axes else 1 + dim - (batch < dim) - (ragged < dim)
+        return 0 if dim in self.axes else 1 + len(self.features(range(dim)))
 
     def feature_dims(self, dims: Iterable[int]) -> list[int]:
         """The axes of the values that hold the feature axes among logical `dims`."""
         return [self.values_dim(dim) for dim in dims if dim not in self.axes]
 
-    def moved(self, batch: int, ragged: int) -> "Layout":
-        return self if self.axes == (batch, ragged) else Layout(self.offsets, self.rows, self.max_len, (batch, ragged))
+    def moved(self, *axes: int) -> "Layout":
+        if axes == self.axes:
+            return self
+        return Layout(self.rows, self.ragged, axes, self.groups, self.merged, self.starts, self.count)
 
     def inserting(self, dim: int, count: int = 1) -> "Layout":
         """The layout after `count` feature axes appear at logical position `dim`."""
-        return self.moved(*(axis + count * (axis >= dim) for axis in self.axes))
+        return self.moved(*[axis + count * (axis >= dim) for axis in self.axes])
 
     def removing(self, dims: Sequence[int]) -> "Layout":
         """The layout after these feature axes disappear."""
-        return self.moved(*(axis - sum(dim < axis for dim in dims) for axis in self.axes))
+        return self.moved(*[axis - sum(dim < axis for dim in dims) for axis in self.axes])
 
-    def standardize(self, dense: torch.Tensor) -> torch.Tensor:
-        """View a dense tensor with this layout's axes as `[B, S, *F]`."""
-        return dense if self.axes == STANDARD_AXES else dense.movedim(self.axes, STANDARD_AXES)
+    def unmerged(self, features: int) -> "Layout":
+        """The same values, which have this many feature axes, with a logical axis for each factor."""
+        if not self.merged:
+            return self
+        order = [k for axis in self.factors(range(len(self.axes)), [-1] * features) for k in axis]
+        return self.replace(axes=tuple(map(order.index, range(len(self.axes)))), merged=())
+
+    def standardize(self, dense: torch.Tensor, features: Sequence[int] = ()) -> torch.Tensor:
+        """A dense tensor with this layout's axes as `[rows, *ragged, *F]`. Merged axes need the sizes of `features`."""
+        if self.is_sequences:
+            return dense if self.axes == STANDARD_AXES else dense.movedim(self.axes, STANDARD_AXES)
+        if self.merged:
+            sizes = zip(dense.shape, self.factor_sizes(features), strict=True)
+            dense = dense.reshape([size for own, parts in sizes for size in (parts if len(parts) > 1 else [own])])
+        dense = dense.movedim(self.unmerged(len(features)).axes, tuple(range(len(self.axes))))
+        return dense.flatten(0, len(self.groups) - 1) if self.groups else dense
 
     def restore(self, dense: torch.Tensor) -> torch.Tensor:
         """The inverse of `standardize`."""
-        return dense if self.axes == STANDARD_AXES else dense.movedim(STANDARD_AXES, self.axes)
+        if self.is_sequences:
+            return dense if self.axes == STANDARD_AXES else dense.movedim(STANDARD_AXES, self.axes)
+        dense, count = dense.unflatten(0, self.groups) if self.groups else dense, len(self.axes)
+        shape = map(math.prod, self.factors(dense.shape[:count], dense.shape[count:]))
+        dense = dense.movedim(tuple(range(count)), self.unmerged(dense.dim() - count).axes)
+        return dense.reshape(*shape) if self.merged else dense
 
     def current_offsets(self, values: torch.Tensor) -> torch.Tensor:
-        """The offsets, checked again if they were edited in place."""
-        knowledge = offsets_cache.known(self.offsets, False)  # a capture changes nothing here
-        if knowledge.edited and not knowledge.trusted and offsets_cache.is_readable(self.offsets):
-            if self.offsets.shape != (self.rows + 1,):
+        """The offsets of sequences, checked again if they were edited in place."""
+        offsets = self.offsets
+        knowledge = offsets_cache.known(offsets, False)  # a capture changes nothing here
+        if knowledge.edited and not knowledge.trusted and offsets_cache.is_readable(offsets):
+            if offsets.shape != (self.rows + 1,):
                 raise ValueError("offsets were resized in place; build a new JaggedTensor on them")
-            check_rows(self.offsets, values.size(0), self.max_len, "offsets, which were edited in place,", knowledge)
-        return self.offsets
+            name = "offsets, which were edited in place,"
+            offsets_cache.check_rows(offsets, values.size(0), self.max_len, name, knowledge)
+        return offsets
+
+    def require_current(self, values: torch.Tensor) -> None:
+        """Raise if offsets were edited in place and no longer fit."""
+        if len(self.ragged) == 1:
+            Layout(self.rows, self.ragged).current_offsets(values)
+        elif not torch_private.is_traced(self.starts) and torch_private.is_capturing(self.starts):
+            raise NotImplementedError(
+                "a captured graph cannot use a JaggedTensor with two ragged axes, as a replay may have other lengths "
+                "and so another number of values; use it outside the capture, or pass its to_dense()"
+            )
+        elif any(a.version is not None and a.version != torch_private.version_of(a.offsets) for a in self.ragged):
+            raise ValueError(
+                "offsets were edited in place after this JaggedTensor with several ragged axes was computed from "
+                "them, which fixed its number of values; compute it again"
+            )
 
     def require_same_rows(self, other: "Layout", op: str) -> None:
-        if self.offsets is other.offsets:
-            return
-        require_same_device(op, (self.offsets, other.offsets))
-        if self.rows != other.rows:
-            raise ValueError(f"{op}: the left has {self.rows} rows and the right {other.rows}; both need the same")
-        offsets_cache.require_equal(self.offsets, other.offsets, op)
+        """For sequences."""
+        if self.offsets is not other.offsets:
+            require_same_lengths(op, self.ragged[0], other.ragged[0])
 
 
-def larger(first: int, second: int) -> int:
-    """`max`, without fixing the order of two symbolic sizes."""
-    return max(first, second) if type(first) is type(second) is int else torch.sym_max(first, second)
+def sequences(offsets: torch.Tensor, rows: int, max_len: int, axes: tuple[int, ...] = STANDARD_AXES) -> Layout:
+    """The layout with one batch axis and one ragged axis."""
+    return Layout(rows, (Ragged(offsets, max_len),), axes)
 
 
-def smaller(first: int, second: int) -> int:
-    return min(first, second) if type(first) is type(second) is int else torch.sym_min(first, second)
-
-
-def contiguous_strides(shape: Sequence[int]) -> list[int]:
-    strides = [1]
-    for size in shape[:0:-1]:
-        strides.append(strides[-1] * larger(size, 1))
-    return strides[::-1]
-
-
-def resolve_sizes(sizes: Sequence[int], count: int) -> list[int] | None:
-    """`sizes`, with any -1 worked out, if they can hold exactly `count` elements."""
-    known = math.prod(size for size in sizes if size != -1)
-    if -1 in sizes and known != 0 and count % known == 0:
-        return [count // known if size == -1 else size for size in sizes]
-    return list(sizes) if -1 not in sizes and known == count else None
-
-
-def check_rows(
-    offsets: torch.Tensor, total: int, max_len: int | None, name: str, knowledge: offsets_cache.Knowledge
-) -> int:
-    """Check `offsets` against the number of values and the bound, and return the longest row."""
-    end, longest = offsets_cache.summarize(offsets, name, knowledge)
-    if end != total:
-        raise ValueError(f"{name} must end at the number of values, {total}, but the rows add up to {end}")
-    if max_len is not None and max_len < longest:
-        raise ValueError(
-            f"max_len is {max_len} but the {name} describe a row of length {longest}; "
-            "build the tensor with a larger max_len, or leave it out"
-        )
-    return longest
-
-
-def describe(values: torch.Tensor, offsets: torch.Tensor, max_len: int | None, check: bool) -> Layout:
-    """The layout of a user's offsets. Costs one read, or none with `max_len` and no `check`."""
-    offsets = with_visible_edits(offsets_cache.usable(offsets, values.device, "offsets"))
-    if offsets.size(0) == 0:
-        raise ValueError("offsets need one entry more than there are rows, so at least [0]")
-    total = values.size(0)
-    if not offsets_cache.is_readable(offsets):
-        if max_len is None:
-            raise ValueError("inside a compiled or captured graph the longest row cannot be read; pass max_len")
-        if check:
-            fits = (offsets[-1] == total) & (offsets.diff() <= max_len).all()
-            offsets_cache.assert_valid(
-                offsets, fits, "offsets must rise from 0 to the total in steps of at most max_len"
-            )
-    elif check or max_len is None:
-        knowledge = offsets_cache.reread(offsets)
-        longest = check_rows(offsets, total, max_len, "offsets", knowledge)
-        knowledge.trusted, max_len = False, longest if max_len is None else max_len
-    else:
-        offsets_cache.track(offsets).trusted = True
-    return Layout(offsets, offsets.size(0) - 1, max_len)
-
-
-def with_visible_edits(offsets: torch.Tensor) -> torch.Tensor:
-    """Tracked `offsets`; or a copy of an inference tensor, whose edits would go unseen and leave caches stale."""
-    if not torch_private.is_traced(offsets) and offsets.is_inference():
-        return offsets_cache.copied(offsets, torch.clone)
-    offsets_cache.track(offsets)
-    return offsets
-
-
-def from_host(
-    host: torch.Tensor,
-    total: int,
-    device: torch.device,
-    max_len: int | None,
-    name: str,
-    dtype: torch.dtype = torch.int64,
-) -> Layout:
-    """The checked layout of offsets that the host already has, as int64. Reads nothing from the device."""
-    offsets = offsets_cache.from_host(host, device, dtype)
-    longest = check_rows(offsets, total, max_len, name, offsets_cache.known(offsets))
-    return Layout(offsets, host.size(0) - 1, longest if max_len is None else max_len)
+def require_same_lengths(op: str, left: Ragged, right: Ragged) -> None:
+    if left.offsets is right.offsets:
+        return
+    require_same_device(op, (left.offsets, right.offsets))
+    rows, others = left.offsets.size(0) - 1, right.offsets.size(0) - 1
+    if rows != others:
+        raise ValueError(f"{op}: the left has {rows} rows and the right {others}; both need the same")
+    if (left.parent is None) != (right.parent is None):
+        raise ValueError(f"{op}: one operand has a length for each row there, and the other one for each item")
+    offsets_cache.require_equal(left.offsets, right.offsets, op)

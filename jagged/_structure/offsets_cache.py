@@ -157,6 +157,19 @@ def summarize(offsets: torch.Tensor, name: str, knowledge: Knowledge | None = No
     return knowledge.summary
 
 
+def check_rows(offsets: torch.Tensor, total: int, max_len: int | None, name: str, knowledge: Knowledge) -> int:
+    """Check `offsets` against the number of values and the bound, and return the longest row."""
+    end, longest = summarize(offsets, name, knowledge)
+    if end != total:
+        raise ValueError(f"{name} must end at the number of values, {total}, but the rows add up to {end}")
+    if max_len is not None and max_len < longest:
+        raise ValueError(
+            f"max_len is {max_len} but the {name} describe a row of length {longest}; "
+            "build the tensor with a larger max_len, or leave it out"
+        )
+    return longest
+
+
 def assert_valid(offsets: torch.Tensor, fits: torch.Tensor, message: str) -> None:
     """The checks of `summarize`, and the caller's `fits`, as one assertion on the device."""
     torch_private.assert_on_device((offsets[0] == 0) & (offsets.diff() >= 0).all() & fits, message)

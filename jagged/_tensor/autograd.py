@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from jagged._base import dynamo_private, torch_private
-from jagged._ops import padding
+from jagged._ops import rearrange
 from jagged._ops.function import Function
 from jagged._structure import offsets_cache
 from jagged._structure.layout import STANDARD_AXES, Layout
+from jagged._structure.size import contiguous_strides
 from jagged._tensor import copied_views, graph_inputs, shortcut
 from jagged._tensor.plain_aliases import Source
 from jagged._tensor.wrapper import Wrapper
@@ -20,14 +21,6 @@ if TYPE_CHECKING:
     from jagged._tensor.tensor import JaggedTensor
 
 
-class Bridge(NamedTuple):
-    """`build` and `gradient_values` for another kind of layout. The rest of the bridge is shared."""
-
-    build: Callable[..., JaggedTensor]
-    gradient_values: Callable[..., torch.Tensor]
-
-
-bridges: dict[type, Bridge] = {}
 _kind: type[JaggedTensor]  # set by `serve`, since the class builds on this module
 
 
@@ -38,20 +31,27 @@ def serve(kind: type[JaggedTensor]) -> None:
 
 def build(values: torch.Tensor, layout: Layout, strides: Sequence[int] | None = None) -> JaggedTensor:
     """A wrapper with no history around values with none. Its strides mirror theirs, as if it were padded."""
+    if not layout.is_sequences:
+        return _kind._around(values, layout, layout.shape(values.shape[1:]), strides or _strides(values, layout))
     if layout.axes == STANDARD_AXES:
         shape = [layout.rows, layout.max_len, *values.shape[1:]]
         if strides is None and (
             values.is_contiguous() if type(values) is torch.Tensor else dynamo_private.is_packed(values)
         ):
             return _kind._around(values, layout, shape, None)
-    elif type(layout) is not Layout:
-        return bridges[type(layout)].build(values, layout, strides)
     else:
         shape = layout.arrange(layout.rows, layout.max_len, values.shape[1:])
     if strides is None:
         token_stride, *feature_strides = values.stride()
         strides = layout.arrange(token_stride * layout.max_len, token_stride, feature_strides)
     return _kind._around(values, layout, shape, strides)
+
+
+def _strides(values: torch.Tensor, layout: Layout) -> list[int]:
+    """A merged axis has no true stride, and takes that of its last factor."""
+    step, *features = values.stride()
+    structural = [step * stride for stride in contiguous_strides([*(layout.groups or (layout.rows,)), *layout.bounds])]
+    return [axis[-1] for axis in layout.factors(structural, features)]
 
 
 def is_recorded(x: torch.Tensor) -> bool:
@@ -78,7 +78,7 @@ def wrap_result(values: torch.Tensor, layout: Layout) -> JaggedTensor:
 
 def viewable_values(x: JaggedTensor) -> torch.Tensor | None:
     """The values to take a view of for `direct_view`, or None if a view of `x` must go through dispatch."""
-    if x._origin is not None or type(x._values) is not torch.Tensor or type(x._layout) is not Layout:
+    if x._origin is not None or type(x._values) is not torch.Tensor:
         return None
     if x.requires_grad:
         return shortcut.take(x)
@@ -123,17 +123,52 @@ def wrap_view(values: torch.Tensor, layout: Layout) -> JaggedTensor:
     """`wrap_alias`, for a new view with history that is used for nothing else."""
     with torch_private.no_torch_function():
         x = _apply_alias(values, layout)
-        if type(layout) is Layout and values.requires_grad:
+        if values.requires_grad:
             shortcut.offer(x, values)
     return x
 
 
+def view_of(
+    x: JaggedTensor, values: torch.Tensor, layout: Layout | None = None, strides: Sequence[int] | None = None
+) -> JaggedTensor:
+    if torch.is_inference_mode_enabled() and not x.is_inference():
+        # Torch makes a view share its base's version counter, which an inference tensor cannot.
+        with offsets_cache.counting_edits():
+            return view_of(x, values, layout, strides)
+    view = build(values, layout or x._layout, strides)
+    view._origin, view._source = x._origin, x._source
+    return view
+
+
+def aliases_of(x: JaggedTensor, values: Sequence[torch.Tensor], layout: Layout) -> list[JaggedTensor]:
+    """Wrap views of the values of `x` that torch cannot replay, and which therefore refuse an edit with history."""
+    if is_recorded(x):
+        aliases = [wrap_view(alias, layout) for alias in values]
+        for alias in aliases:
+            alias._origin = x._origin
+        return aliases
+    aliases = [view_of(x, alias, layout) for alias in values]
+    if torch_private.is_below_autograd():
+        return aliases
+    # An edit that needs gradients must be refused, since autograd cannot follow it between `x` and an alias.
+    if type(x._values) is torch.Tensor and not (x.is_inference() or torch.compiler.is_dynamo_compiling()):
+        views = [torch_private.as_view_of(x, alias) for alias in aliases]
+        return list(map(torch_private.ban_edits, views)) if torch.is_grad_enabled() else views
+    with torch.no_grad():
+        return [torch.ops.aten.alias.default(alias) for alias in aliases]
+
+
 def read_only(copy: JaggedTensor, base: torch.Tensor, reason: str) -> JaggedTensor:
     """Mark a new copy that stands for a view of `base`, and that can neither pass edits on nor take them in."""
-    if copy._values.is_inference():  # an edit through its values must be counted
+    counted(copy)._origin = copied_views.ReadOnly(reason, base)
+    return copy
+
+
+def counted(copy: JaggedTensor) -> JaggedTensor:
+    """A new copy, with values that count their edits even in inference mode."""
+    if copy._values.is_inference():
         with offsets_cache.counting_edits():
             copy._values = copy._values.clone()
-    copy._origin = copied_views.ReadOnly(reason, base)
     return copy
 
 
@@ -163,12 +198,12 @@ def make_current(x: JaggedTensor, forget: bool = True) -> None:
 
 def gradient_values(grad: torch.Tensor, layout: Layout, shape: torch.Size) -> torch.Tensor:
     """A gradient for a tensor of this layout, jagged or padded, as values of `shape`."""
-    if type(layout) is not Layout:
-        return bridges[type(layout)].gradient_values(grad, layout, shape)
     if not isinstance(grad, _kind):
-        return padding.from_dense(layout.standardize(grad), layout.offsets, shape[0], "right")
+        return rearrange.from_padded(grad, layout, shape)
     if grad._layout is layout:
         return unwrap(grad)
+    if not (layout.is_sequences and grad._layout.is_sequences and grad._layout.rows == layout.rows):
+        return rearrange.converted("backward", unwrap(grad), grad._layout, layout, shape)
     layout.require_same_rows(grad._layout, "backward")
     # Undoing a reshape may put a batch or ragged axis of size 1 on a neighbour of size 1.
     if grad._layout.axes != layout.axes and 1 not in (layout.rows, layout.max_len):

@@ -1,13 +1,13 @@
 """Carry out a call on either route, and refuse one whose gradient torch would get wrong."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from jagged._base import advice, torch_private
 from jagged._tensor import rule_table
-from jagged._tensor.rule_table import Builtin
+from jagged._tensor.rule_table import Builtin, Entry, Rule
 from jagged._tensor.wrapper import Wrapper
 
 _FIRST_OPERANDS = ("condition", "input", "self", "tensors", "A", "x")
@@ -17,16 +17,19 @@ UNSOUND_GRADIENTS = "with gradients inside another operator, or while __torch_fu
 
 def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: bool) -> Any:
     """Run an ATen operator below autograd. `recording` says whether autograd is on above."""
-    if torch_private.in_functional_grad():  # it hides the subclass from the front, and differentiates as if padded
+    if (
+        torch_private.in_functional_grad()
+    ):  # it hides the subclass from `__torch_function__`, and differentiates as if padded
         raise advice.func_transform_refusal()
-    entry = rule_table.dispatch_rule_for[func]
+    entry = rule_table.dispatch_rules[func]
     if entry is None:
         # Inference mode skips the autograd layer, where composite operators normally come apart.
         result = torch_private.decompose(func, *args, **kwargs)
         if result is NotImplemented:
-            raise rule_table.unsupported(func)
+            raise _refusal(func, args, kwargs)
         return result
-    result = run_rule(entry.rule, func, args, kwargs) if kwargs else entry.rule(func, *args)
+    rule = rule_of(entry, args, kwargs)
+    result = run_rule(rule, func, args, kwargs) if kwargs else rule(func, *args)
     # For an operator with no batching rule vmap takes the rows one by one, which autograd then fails to make views.
     if func is _SELECT and type(result) is torch.Tensor and torch_private.in_vmap():
         raise advice.func_transform_refusal()
@@ -37,10 +40,32 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: 
     return result
 
 
-def _is_plain_view(func: Any, entry: rule_table.DispatchRule, args: Sequence[Any], result: Any) -> bool:
+def rule_of(entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
+    """The entry's rule for the structures of these arguments."""
+    plain, general, _ = entry
+    if plain is not general:
+        for item in (*args, *kwargs.values()) if kwargs else args:
+            for operand in item if type(item) is list or type(item) is tuple else (item,):
+                if isinstance(operand, Wrapper) and not operand._layout.is_sequences:
+                    return general
+    return plain
+
+
+def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """From within a rule, call another operator's, on any structure."""
+    return rule_of(rule_table.function_rules[func], args, kwargs)(func, *args, **kwargs)
+
+
+def _refusal(func: Any, args: Sequence[Any], kwargs: dict[str, Any], case: str = "") -> NotImplementedError:
+    layouts = (x._layout for x in tensors_in((*args, *kwargs.values())) if isinstance(x, Wrapper))
+    layout = next((layout for layout in layouts if not layout.is_sequences), None)
+    return rule_table.unsupported(func, case) if layout is None else layout.refusal(rule_table.name_of(func), case)
+
+
+def _is_plain_view(func: Any, entry: Entry, args: Sequence[Any], result: Any) -> bool:
     """A view on the same rows, whose derivative is sound. Models make many, so this spares them the general test."""
     is_view = func.is_view and entry.derivative is Builtin.SOUND_WITHIN_ROWS and isinstance(result, Wrapper)
-    return is_view and result._layout.offsets is args[0]._layout.offsets
+    return is_view and result._layout.starts is args[0]._layout.starts
 
 
 def tensors_in(items: Sequence[Any]) -> list[torch.Tensor]:
@@ -49,9 +74,7 @@ def tensors_in(items: Sequence[Any]) -> list[torch.Tensor]:
     return [leaf for leaf in flat if isinstance(leaf, torch.Tensor)]
 
 
-def pass_through(
-    func: Any, args: Sequence[Any], kwargs: dict[str, Any], refusal: Callable[..., Exception] = rule_table.unsupported
-) -> Any:
+def pass_through(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Leave a call to dispatch. If a piece of it is unsupported, the error names what the user called."""
     try:
         result = func(*args, **kwargs)
@@ -60,13 +83,15 @@ def pass_through(
         if advice.REFUSED not in message or message.startswith(f"{rule_table.name_of(func)} "):
             raise
         # Other advice for a piece, such as a reshape, says nothing about the whole.
-        raise refusal(func, "along the batch axis" if message.endswith(advice.ACROSS_ROWS) else "") from error
+        raise _refusal(
+            func, args, kwargs, "along the batch axis" if message.endswith(advice.ACROSS_ROWS) else ""
+        ) from error
     if torch_private.in_func_transform() and isinstance(result, Wrapper):  # which dispatch could not tell
         raise advice.func_transform_refusal()
     return result
 
 
-def run_rule(rule: rule_table.Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def run_rule(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Spare rules three spellings: a first operand given by keyword, `axis=` for `dim=`, and `out=`."""
     kwargs = {"dim" if key == "axis" else key: value for key, value in kwargs.items()}
     first = None if args else next((key for key in _FIRST_OPERANDS if key in kwargs), None)
@@ -95,7 +120,7 @@ def _write(func: Any, result: torch.Tensor, out: torch.Tensor) -> Any:
             f"{rule_table.name_of(func)}: the result, {result.dtype} {list(result.shape)}, does not fit `out`, "
             f"{out.dtype} {list(out.shape)}"
         )
-    return rule_table.front_rules["copy_"](torch.Tensor.copy_, out, result)
+    return call(torch.Tensor.copy_, out, result)
 
 
 def _require_sound_derivative(func: Any, derivative: Builtin, tracked: list[torch.Tensor], result: Any) -> None:
@@ -104,13 +129,14 @@ def _require_sound_derivative(func: Any, derivative: Builtin, tracked: list[torc
     if not outputs:
         return
     if derivative is Builtin.SOUND_WITHIN_ROWS and all(isinstance(output, Wrapper) for output in outputs):
-        bound, ragged_dim = outputs[0]._layout.max_len, outputs[0]._layout.axes[1] - outputs[0].dim()
+        layout, rank = outputs[0]._layout, outputs[0].dim()
 
         def keeps_its_form(operand: torch.Tensor) -> bool:
-            if isinstance(operand, Wrapper):
-                return operand._layout.max_len == bound
+            if isinstance(operand, Wrapper):  # not sorted, which would tie a compiled graph to their order
+                return operand._layout.bounds in (layout.bounds, layout.bounds[::-1])
             # A dense operand's gradient turns dense only when autograd sums it over the ragged axis.
-            return operand.dim() < -ragged_dim or (operand.size(ragged_dim) == 1 and bound != 1)
+            dim = layout.axes[1] - rank
+            return layout.is_sequences and (operand.dim() < -dim or (operand.size(dim) == 1 and layout.max_len != 1))
 
         if all(map(keeps_its_form, tracked)):
             return

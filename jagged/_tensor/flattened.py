@@ -15,10 +15,11 @@ import torch
 from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import one_list
 from jagged._ops.function import Function
-from jagged._structure import layout as _layout
-from jagged._structure import offsets_cache, token_axis
-from jagged._structure.layout import Layout
+from jagged._structure import levels, offsets_cache, token_axis
+from jagged._structure.layout import Layout, sequences
+from jagged._structure.size import ragged_places, resolve_sizes
 from jagged._structure.token_axis import BLANK, IN_ORDER, MIXED, TokenAxis
+from jagged._structure.validation import with_visible_edits
 from jagged._tensor import graph_inputs, plain_aliases, rule_table
 from jagged._tensor.autograd import any_recorded, is_recorded, wrap_alias
 from jagged._tensor.dispatch import tensors_in
@@ -55,8 +56,8 @@ class FlattenedTensor(Wrapper):
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], form: Any, shape: Sequence[int], strides: Sequence[int]
     ) -> "FlattenedTensor":
-        offsets, blank, (axes, dim, order) = _layout.with_visible_edits(inner["_offsets"]), inner["_blank"], form
-        layout = Layout(offsets, offsets.size(0) - 1, blank.size(0), axes)
+        offsets, blank, (axes, dim, order) = with_visible_edits(inner["_offsets"]), inner["_blank"], form
+        layout = sequences(offsets, offsets.size(0) - 1, blank.size(0), axes)
         flat = FlattenedTensor._around(inner["_values"], layout, shape, strides)
         flat._blank, flat._axis = blank, TokenAxis(dim, *blank.shape[1:4], _ORDERS[order])  # type: ignore[call-arg]
         return flat._at_graph_edge()
@@ -67,7 +68,7 @@ class FlattenedTensor(Wrapper):
 
     @_offsets.setter
     def _offsets(self, offsets: torch.Tensor) -> None:
-        self._layout = self._layout._replace(offsets=offsets)
+        self._layout = levels.with_offsets(self._layout, lambda _: offsets)
 
     def _relate_sizes(self) -> None:
         for own, inner in zip(self.shape, self._values.shape, strict=True):
@@ -256,11 +257,17 @@ def _as_rows(name: str, flat: FlattenedTensor, shape: list[Any]) -> torch.Tensor
     # With -1 in front, a shape that is no longer than the tensor's is an ordinary reshape of the values.
     may_split = len(shape) > flat.dim() or (len(shape) > 1 and -1 not in shape[:2])
     splits = may_split and axis.dim == 0 and all(size in (-1, own) for size, own in zip(shape, leading, strict=False))
-    if splits and (found := _layout.resolve_sizes(shape[2:], math.prod(features))) is not None:
+    if splits and (found := resolve_sizes(shape[2:], math.prod(features))) is not None:
         _require_rows_in_order(name, flat, shape)
         return wrap_alias(flat.reshape(axis.total, *found), layout)
 
-    sizes = _layout.resolve_sizes(shape, flat.numel())
+    marks = ragged_places(shape, layout.bounds)
+    if len(marks) == 1 and marks[0] > 1 and axis.dim == 0 and math.prod(shape[: marks[0]]) == layout.rows:  # in groups
+        _require_rows_in_order(name, flat, shape)
+        with torch_private.torch_function_on():
+            return wrap_alias(flat.reshape(axis.total, *features), layout).reshape(shape)
+
+    sizes = resolve_sizes(shape, flat.numel())
     kept = None if sizes is None else token_axis.reshaped(axis, flat.shape, sizes)
     keeps_tokens = kept is not None
     if kept is not None and (len(shape) == 1 or shape[0] == -1 or 1 in leading or kept.dim > 1):

@@ -1,14 +1,13 @@
 """The repr of a JaggedTensor."""
 
 import textwrap
-from typing import cast
 
 import torch
 
 from jagged._base import torch_private
-from jagged._structure import offsets_cache
+from jagged._ops.rearrange import in_logical_order
 from jagged._structure.layout import STANDARD_AXES, Layout
-from jagged._structure.pairs_layout import PairLayout
+from jagged._tensor.rows import dense_rows
 from jagged._tensor.wrapper import Wrapper
 
 _EDGE_ROWS = 3
@@ -16,13 +15,15 @@ _PREFIX = "JaggedTensor("
 
 
 def describe(x: Wrapper) -> str:
-    values, layout = x._values, cast(Layout | PairLayout, x._layout)
+    values, layout = x._values, x._layout
     facts = [f"shape={tuple(x.shape)}"]
-    if isinstance(layout, PairLayout):
-        facts += [f"batch_dim={layout.axes[0]}"] * (layout.axes[0] != 0)
-        facts.append(f"ragged_dims={tuple(sorted(layout.axes[1:]))}")
-    elif layout.axes != STANDARD_AXES:
-        facts.append(f"batch_dim={layout.axes[0]}, ragged_dim={layout.axes[1]}")
+    batch, ragged = (tuple(sorted(set(dims))) for dims in (layout.batch_dims, layout.ragged_dims))
+    if len(batch) > 1:
+        facts.append(f"batch_dims={batch}")
+    elif batch != (0,) or (len(ragged) == 1 and (*batch, *ragged) != STANDARD_AXES):
+        facts.append(f"batch_dim={batch[0]}")
+    if (*batch, *ragged) != STANDARD_AXES:
+        facts.append(f"ragged_dims={ragged}" if len(ragged) > 1 else f"ragged_dim={ragged[0]}")
     if values.dtype != torch.get_default_dtype():
         facts.append(f"dtype={values.dtype}")
     if not values.is_cpu:
@@ -31,27 +32,14 @@ def describe(x: Wrapper) -> str:
         facts.append(f"grad_fn=<{type(x.grad_fn).__name__}>")
     elif x.requires_grad:
         facts.append("requires_grad=True")
-    has_data = not (torch_private.is_traced(values) or values.is_meta)
-    return f"{_PREFIX}{_rows(values, layout) if has_data else '...'}, {', '.join(facts)})"
+    has_rows = not (torch_private.is_traced(values) or values.is_meta or layout.is_nested)
+    return f"{_PREFIX}{_rows(*in_logical_order('repr', values, layout)) if has_rows else '...'}, {', '.join(facts)})"
 
 
-def _row(values: torch.Tensor, layout: Layout | PairLayout, row: int) -> torch.Tensor:
-    """With its ragged axes first."""
-
-    def span(offsets: torch.Tensor) -> list[int]:
-        return offsets_cache.host_copy(offsets)[row : row + 2].tolist()
-
-    if isinstance(layout, Layout):
-        return values[slice(*span(layout.offsets))]
-    sizes = [stop - start for start, stop in (span(layout.lines.offsets), span(layout.columns.offsets))]
-    matrix = values[slice(*span(layout.pair_offsets))].unflatten(0, sizes)
-    return matrix.transpose(0, 1) if layout.is_transposed else matrix
-
-
-def _rows(values: torch.Tensor, layout: Layout | PairLayout) -> str:
+def _rows(values: torch.Tensor, layout: Layout) -> str:
     count = layout.rows
     shown = range(count) if count <= 2 * _EDGE_ROWS else [*range(_EDGE_ROWS), *range(count - _EDGE_ROWS, count)]
-    texts = [torch_private.tensor_contents(_row(values, layout, row)) for row in shown]
+    texts = list(map(torch_private.tensor_contents, dense_rows(values, layout, shown)))
     if count > len(texts):
         texts.insert(_EDGE_ROWS, "...")
     return "[" + textwrap.indent(",\n".join(texts), " " * (len(_PREFIX) + 1)).lstrip() + "]"

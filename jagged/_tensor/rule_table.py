@@ -1,11 +1,10 @@
-"""Find the rule for a torch function or an ATen operator.
+"""The table of rules, and how a torch function or an ATen operator finds its own.
 
-There are two routes. The front, `__torch_function__`, runs above autograd: a rule unwraps its operands
-differentiably, so torch differentiates plain values and no derivative sees a padded size. Dispatch,
-`__torch_dispatch__`, runs below autograd and takes whatever the front lets pass: views, copies, the pieces
-of composite operators, and what the autograd engine issues.
+There are two routes. `__torch_function__` runs above autograd: a rule unwraps its operands differentiably, so torch
+differentiates plain values and no derivative sees a padded size. `__torch_dispatch__` runs below autograd and takes
+the rest: views, copies, the parts of composite operators, and what the autograd engine issues.
 
-A rule is registered by operator name, and so serves the function, the method and every ATen overload.
+A rule is entered by operator name, and so serves the function, the method and every ATen overload.
 It is called as `rule(func, *args, **kwargs)`, with `__torch_function__` off.
 """
 
@@ -16,14 +15,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jagged._base import advice as _advice
-from jagged._base import torch_private
+from jagged._base import advice, torch_private
 from jagged._base.integers import with_plain_integers
 
 Rule = Callable[..., Any]
 
 # Stand-ins for the name of any operator that ATen tags as pointwise and that has no rule of its own.
-POINTWISE, POINTWISE_IN_PLACE = "<pointwise>", "<pointwise in place>"
+POINTWISE, POINTWISE_IN_PLACE = "<pointwise>", "<pointwise_>"
+
+
+class Route(enum.Flag):
+    FUNCTION = enum.auto()
+    DISPATCH = enum.auto()
+    BOTH = FUNCTION | DISPATCH
 
 
 class Builtin(enum.Enum):
@@ -34,46 +38,13 @@ class Builtin(enum.Enum):
     ABSENT = enum.auto()
 
 
-class DispatchRule(NamedTuple):
-    rule: Rule
+class Entry(NamedTuple):
+    on_sequences: Rule
+    in_general: Rule  # for a call in which some operand has another structure
     derivative: Builtin
 
 
-front_rules: dict[str, Rule] = {}
-dispatch_rules: dict[str, DispatchRule] = {}
-shortcut_rules: set[str] = set()
-
-
-def register_in(
-    fronts: dict[str, Rule],
-    dispatches: dict[str, DispatchRule],
-    *names: str,
-    front: bool = True,
-    dispatch: bool = True,
-    derivative: Builtin = Builtin.WRONG,
-) -> Callable[[Rule], Rule]:
-    """Register a rule for the operators of these names."""
-
-    def register(rule: Rule) -> Rule:
-        for name in names:
-            if (front and name in fronts) or (dispatch and name in dispatches):
-                raise RuntimeError(f"{name} already has a rule")
-            if front:
-                fronts[name] = rule
-            if dispatch:
-                dispatches[name] = DispatchRule(rule, derivative)
-        return rule
-
-    return register
-
-
-implements = functools.partial(register_in, front_rules, dispatch_rules)
-
-
-def serves_shortcut(*names: str) -> Callable[[Rule], Rule]:
-    """Register a front rule that only `_shortcut.py` needs, so that tensors without one may go past it."""
-    shortcut_rules.update(names)
-    return implements(*names, dispatch=False)
+table: dict[tuple[str, Route], Entry] = {}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -101,32 +72,26 @@ def is_pointwise(name: str) -> bool:
     return False
 
 
-class RulesByFunction(dict[Any, Any]):
-    """Rules by function object, looked up by name on first sight."""
+class Lookup(dict[Any, Any]):
+    """One route's entries by function object, each found by its name at first sight."""
 
-    def __init__(self, by_name: dict[str, Any]) -> None:
-        self.by_name = by_name
+    def __init__(self, route: Route) -> None:
+        self.route = route
 
-    def __missing__(self, func: Any) -> Any:
-        name = name_of(func)
-        if name not in front_rules and name not in dispatch_rules and is_pointwise(name):
-            name = POINTWISE_IN_PLACE if name.endswith("_") and not name.endswith("__") else POINTWISE
-        self[func] = self.by_name.get(name)
-        return self[func]
-
-
-class FrontRules(RulesByFunction):
-    """Dispatch gets its integers from torch's parser, but `__torch_function__` gets whatever the caller wrote."""
-
-    def __missing__(self, func: Any) -> Any:
-        if (rule := super().__missing__(func)) is not None:
-            self[func] = with_plain_integers(rule, func, name_of(func))
-        return self[func]
+    def __missing__(self, func: Any) -> Entry | None:
+        name = key = name_of(func)
+        if (name, Route.FUNCTION) not in table and (name, Route.DISPATCH) not in table and is_pointwise(name):
+            key = POINTWISE_IN_PLACE if name.endswith("_") and not name.endswith("__") else POINTWISE
+        entry = table.get((key, self.route))
+        if entry is not None and self.route is Route.FUNCTION:  # dispatch gets its integers from torch's parser
+            rules = {rule: with_plain_integers(rule, func, name) for rule in entry[:2]}
+            entry = Entry(rules[entry.on_sequences], rules[entry.in_general], entry.derivative)
+        self[func] = entry
+        return entry
 
 
-front_rule_for = FrontRules(front_rules)
-dispatch_rule_for = RulesByFunction(dispatch_rules)
+function_rules, dispatch_rules = Lookup(Route.FUNCTION), Lookup(Route.DISPATCH)
 
 
-def unsupported(func: Any, case: str = "", advice: str | None = None) -> NotImplementedError:
-    return _advice.refusal(name_of(func), case, advice)
+def unsupported(func: Any, case: str = "", way_out: str | None = None) -> NotImplementedError:
+    return advice.refusal(name_of(func), case, way_out)

@@ -1,6 +1,7 @@
 """The JaggedTensor class."""
 
 import functools
+import math
 import pickle
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,12 +11,23 @@ from torch.nn.utils.rnn import PackedSequence
 
 from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import require_memory, require_memory_for, require_side, require_size, require_tensor
-from jagged._ops import indices, padding
-from jagged._structure import layout as _layout
-from jagged._structure import offsets_cache
+from jagged._ops import indices, padding, rearrange
+from jagged._ops import levels as level_ops
+from jagged._structure import levels, offsets_cache
 from jagged._structure.ambiguity import mark_per_row
-from jagged._structure.layout import STANDARD_AXES, Layout
-from jagged._tensor import autograd, copied_views, dispatch, plain_aliases, printing, rule_table, shortcut
+from jagged._structure.layout import Layout
+from jagged._structure.size import smaller
+from jagged._structure.validation import layout_of_offsets
+from jagged._tensor import (
+    autograd,
+    copied_views,
+    dispatch,
+    inner_tensors,
+    plain_aliases,
+    printing,
+    rule_table,
+    shortcut,
+)
 from jagged._tensor.autograd import UnwrapView, build, gradient_in_form, is_recorded, make_current, unwrap, wrap_alias
 from jagged._tensor.copied_views import OUTSIDE_GRAPH, ReadOnly
 from jagged._tensor.wrapper import Wrapper
@@ -26,6 +38,7 @@ if TYPE_CHECKING:
 exporters: dict[str, Callable[..., Any]] = {}  # filled by `jagged._data`, which builds on this module
 
 
+@inner_tensors.with_properties
 class JaggedTensor(Wrapper):
     """A batch of rows of different lengths, shaped `[B, max_len, *F]` and stored without padding.
 
@@ -57,13 +70,28 @@ class JaggedTensor(Wrapper):
     ) -> "JaggedTensor":
         require_values(values)
         max_len = None if max_len is None else require_size(max_len, "max_len")
-        return wrap_alias(values, _layout.describe(values, offsets, max_len, check))
+        return wrap_alias(values, layout_of_offsets(values, offsets, max_len, check))
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
     def values(self) -> torch.Tensor:
-        """The rows end to end, `[total, *F]`. A view, through which gradients flow."""
+        """The rows end to end, `[total, *F]`. A view, through which gradients flow.
+
+        With several batch or ragged axes, the values come in the order of the shape. If they lie otherwise in memory,
+        as after `mT` or a merge of the batch with heads, this is a copy.
+        """
+        if not self._layout.is_sequences:
+            with torch_private.no_torch_function():
+                self._layout.require_current(self._values)
+                values, _ = rearrange.in_logical_order("values", unwrap(self), self._layout)
+                if not torch_private.share_storage(values, self._values):
+                    return copied_views.watch(self, values)
+            if self._layout.merged:
+                return self._stored_values().reshape(values.shape)
+        return self._stored_values()
+
+    def _stored_values(self) -> torch.Tensor:
         make_current(self)
         with torch_private.no_torch_function():
             if self._origin is not None and self._origin.memory is not None:
@@ -73,18 +101,53 @@ class JaggedTensor(Wrapper):
             values = shortcut.take(self)
         return UnwrapView.apply(self) if values is None else torch_private.ban_edits(values.view_as(values))
 
+    def _in_logical_order(self) -> Layout:
+        """The layout that `values()` has."""
+        layout = self._layout
+        layout.require_current(self._values)
+        if layout.groups or layout.merged:
+            layout = rearrange.AsRows("values", layout, self._values.shape).layout
+        return levels.in_order(layout, sorted(layout.ragged_dims))
+
+    def _rows(self, method: str) -> Layout:
+        """The rows of `values()` as sequences."""
+        if self._layout.is_sequences:
+            self._layout.current_offsets(self._values)
+            return self._layout
+        if len(self._layout.ragged) > 1:
+            raise NotImplementedError(
+                f"{method} is not defined for a JaggedTensor with two ragged axes; ask a tensor that has one of them, "
+                "such as x.sum(-1), or use x.shape, x.mask() or x.to_dense()"
+            )
+        layout = self._in_logical_order()
+        return Layout(layout.rows, layout.ragged)
+
+    def _total(self) -> int:
+        """How many values `values()` has."""
+        layout, shape = self._layout, self._values.shape
+        return shape[0] * rearrange.AsRows("values", layout, shape).times if layout.merged else shape[0]
+
     def offsets(self) -> torch.Tensor:
         """Where each row starts in `values()`, then the total: `[B + 1]`."""
-        return self._offsets
+        if len(self._layout.ragged) > 1:
+            return self._in_logical_order().starts.clone()  # other tensors on these rows rely on the original
+        return self._rows("offsets").offsets
 
     def lengths(self) -> torch.Tensor:
-        """The length of each row, `[B]`."""
-        return mark_per_row(self._offsets.diff(), self._layout.rows, self._layout.max_len)
+        """The length of each row: `[B]`, or with an axis for each axis of a batch that is split into groups."""
+        rows = self._rows("lengths")
+        lengths = mark_per_row(rows.offsets.diff(), rows.rows, rows.max_len)
+        return lengths.view(self._batch_shape()) if self._layout.groups else lengths
+
+    def _batch_shape(self) -> list[int]:
+        shape = self._layout.shape(self._values.shape[1:])
+        return [shape[dim] for dim in sorted(set(self._layout.batch_dims))]
 
     @property
     def max_len(self) -> int:
         """The size of the ragged axis: a bound on the lengths, which no row needs to reach."""
-        return self._layout.max_len
+        layout = self._layout
+        return layout.ragged[0].bound if len(layout.ragged) == 1 else self._rows("max_len").max_len
 
     def inverse_offsets(self) -> torch.Tensor:
         """The row of each value, int32 `[total]`. Built on first use, and shared by all tensors on these offsets.
@@ -92,7 +155,7 @@ class JaggedTensor(Wrapper):
         >>> jagged.from_rows([[5, 6], [], [7]]).inverse_offsets().tolist()
         [0, 0, 2]
         """
-        return indices.inverse_offsets(self._offsets, self._values.size(0))
+        return indices.inverse_offsets(self._rows("inverse_offsets").offsets, self._total())
 
     def positions(self) -> "JaggedTensor":
         """0, 1, 2, ... in each row, as int64 `[B, j]`.
@@ -100,20 +163,24 @@ class JaggedTensor(Wrapper):
         >>> jagged.from_rows([[5, 6], [], [7]]).positions().tolist()
         [[0, 1], [], [0]]
         """
-        total = self._values.size(0)
-        columns = self.max_len if torch.compiler.is_compiling() else _layout.smaller(self.max_len, total)
+        rows, total = self._rows("positions"), self._total()
+        columns = rows.max_len if torch.compiler.is_compiling() else smaller(rows.max_len, total)
         table = torch.arange(columns, device=self._values.device)[None]
-        values = padding.from_dense(table, self._offsets, total, "column")
-        return build(values, self._layout.moved(*STANDARD_AXES))
+        values = padding.from_dense(table, rows.offsets, total, "column")
+        return build(values, _in_front(self._layout if self._layout.is_sequences else self._in_logical_order()))
 
     def mask(self) -> torch.Tensor:
-        """Bool `[B, max_len]`: true where `to_dense()` holds a real value.
+        """Bool `[B, max_len]`, or all the batch axes and then the ragged ones: true where `to_dense()` holds a value.
 
         >>> jagged.from_rows([[5, 6], [7]]).mask().tolist()
         [[True, True], [True, False]]
         """
-        require_memory((self._layout.rows, self.max_len), self._values, torch.bool)
-        return torch.arange(self.max_len, device=self._values.device) < self.lengths()[:, None]
+        layout = self._layout if self._layout.is_sequences else self._in_logical_order()
+        require_memory((layout.rows, *layout.bounds), self._values, torch.bool)
+        if len(layout.ragged) == 1:
+            return torch.arange(self.max_len, device=self._values.device) < self.lengths()[..., None]
+        real = self._values.new_ones(layout.count, dtype=torch.bool)
+        return _in_front(layout).restore(level_ops.to_dense(real, layout, layout.bounds, "right", 0))
 
     def with_values(self, values: torch.Tensor) -> "JaggedTensor":
         """The same rows around other values `[total, *G]`, whose memory and history the result shares.
@@ -124,32 +191,41 @@ class JaggedTensor(Wrapper):
         >>> x.with_values(x.values().flip(0)).tolist()
         [[7, 6], [5]]
         """
-        own = self._values
-        if require_values(values).size(0) != own.size(0):
-            raise ValueError(f"with_values: the rows hold {own.size(0)} values, but {values.size(0)} were given")
+        own, layout, total = self._values, self._layout, self._total()
+        if require_values(values).size(0) != total:
+            raise ValueError(f"with_values: the rows hold {total} values, but {values.size(0)} were given")
         if values.device != own.device:
             raise ValueError(f"with_values: the rows are on {own.device} but the values on {values.device}")
-        return wrap_alias(values, self._layout if values.dim() == own.dim() else self._layout.moved(*STANDARD_AXES))
+        keeps_rank = values.dim() == own.dim() - sum(axis.count(None) for axis in layout.merged)
+        layout = layout if layout.is_sequences else self._in_logical_order()
+        return wrap_alias(values, layout if keeps_rank else _in_front(layout))
 
     def to_dense(  # type: ignore[override]
-        self, padding_value: complex | torch.Tensor = 0, length: int | None = None, *, padding_side: str = "right"
+        self,
+        padding_value: complex | torch.Tensor = 0,
+        length: int | Sequence[int] | None = None,
+        *,
+        padding_side: str = "right",
     ) -> torch.Tensor:
         """Pad every row to `length`, by default `max_len`. A longer row loses values on the padding's side.
 
-        A tensor as `padding_value` broadcasts against the result, and gets its gradient.
+        Several ragged axes take one `length`, or one each in the order of the shape. A tensor as `padding_value`
+        broadcasts against the result, and gets its gradient.
 
         >>> jagged.from_rows([[1, 2, 3], [4]]).to_dense(-1, 2, padding_side="left").tolist()
         [[2, 3], [-1, 4]]
         """
         with torch_private.no_torch_function():
             layout, values, side = self._layout, unwrap(self), require_side(padding_side)
-        columns = layout.max_len if length is None else require_size(length, "length")
-        if length is not None:
-            require_memory_for(layout.rows * columns, values)
+        layout.require_current(self._values)
+        sizes = layout.bounds if length is None else _padded_sizes(layout, length)
+        if length is not None or len(sizes) > 1:
+            require_memory_for(layout.rows * math.prod(sizes), values)
         if isinstance(padding_value, (int, float, complex)):
-            return layout.restore(padding.to_dense(values, self._offsets, columns, side, 0, padding_value))
+            return layout.restore(level_ops.to_dense(values, layout, sizes, side, padding_value))
+        dense = level_ops.to_dense(values, layout, sizes, side, 0)
         real = values.new_ones((values.size(0), *[1] * (values.dim() - 1)), dtype=torch.bool)
-        real, dense = (layout.restore(padding.to_dense(t, self._offsets, columns, side)) for t in (real, values))
+        real, dense = map(layout.restore, (level_ops.to_dense(real, layout, sizes, side, 0).expand_as(dense), dense))
         return torch.where(real, dense, torch.as_tensor(padding_value).to(dense).expand_as(dense))
 
     def cu_seqlens(self) -> tuple[torch.Tensor, int]:
@@ -158,7 +234,7 @@ class JaggedTensor(Wrapper):
         >>> jagged.from_rows([[5, 6], [], [7]]).cu_seqlens()
         (tensor([0, 2, 2, 3], dtype=torch.int32), 2)
         """
-        return offsets_cache.as_int32(self._offsets, self._values.size(0), "cu_seqlens"), self.max_len
+        return offsets_cache.as_int32(self._rows("cu_seqlens").offsets, self._total(), "cu_seqlens"), self.max_len
 
     def to_arrow(self) -> Any:
         """`[B, j, *F]` copied into an Arrow array of lists.
@@ -166,7 +242,7 @@ class JaggedTensor(Wrapper):
         >>> jagged.from_rows([[5, 6], [], [7]]).to_arrow().to_pylist()
         [[5, 6], [], [7]]
         """
-        return exporters["arrow"](self)
+        return exporters["arrow"](self._as_sequences("to_arrow"))
 
     def to_nested(self, layout: torch.layout = torch.jagged) -> torch.Tensor:
         """A nested tensor with the same rows and history. The jagged layout shares the values; the strided one copies.
@@ -174,7 +250,7 @@ class JaggedTensor(Wrapper):
         >>> jagged.from_rows([[5, 6], [7]]).to_nested().unbind()
         (tensor([5, 6]), tensor([7]))
         """
-        return exporters["nested"](self, layout)
+        return exporters["nested"](self._as_sequences("to_nested"), layout)
 
     def to_packed(self) -> PackedSequence:
         """Copy the rows, of which none may be empty, into a `PackedSequence`. Gradients flow back.
@@ -182,7 +258,15 @@ class JaggedTensor(Wrapper):
         >>> jagged.from_rows([[5], [6, 7]]).to_packed().data
         tensor([6, 5, 7])
         """
-        return exporters["packed"](self)
+        return exporters["packed"](self._as_sequences("to_packed"))
+
+    def _as_sequences(self, method: str) -> "JaggedTensor":
+        if self._layout.is_sequences:
+            return self
+        rows, layout = self._rows(method), self._in_logical_order()
+        if layout.groups:
+            raise layout.refusal(method)
+        return wrap_alias(self.values(), rows.moved(*layout.axes))
 
     def __copy__(self) -> "JaggedTensor":
         """A new leaf on the same memory, as for a dense tensor."""
@@ -200,18 +284,27 @@ class JaggedTensor(Wrapper):
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], form: Any, shape: Sequence[int], strides: Sequence[int]
     ) -> "JaggedTensor":
-        axes, is_linked = form
-        # The bound comes from the shape, where it can be symbolic; as metadata it would recompile each batch.
-        layout = Layout(_layout.with_visible_edits(inner["_offsets"]), shape[axes[0]], shape[axes[1]], axes)
-        dynamo_private.fix_if_tiny(layout.max_len)
-        x = JaggedTensor._around(inner["_values"], layout, shape, strides)
+        structure, is_linked = form
+        x = JaggedTensor._around(inner["_values"], inner_tensors.layout_from(inner, structure, shape), shape, strides)
         x._origin = OUTSIDE_GRAPH if is_linked else None
         return x._at_graph_edge()
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         if dynamo_private.compilation_of(self._values) is None:  # Dynamo asks its stand-ins in mid-graph too
             make_current(self, forget=False)  # a guard swallows the error, and then the compiler asks again
-        return ["_values", "_offsets"], (self._layout.axes, self._origin is not None)
+        if len(self._layout.ragged) > 1:
+            self._layout.require_current(self._values)
+        names, structure = inner_tensors.described(self._layout)
+        return names, (structure, self._origin is not None)
+
+    def _varying_sizes(self) -> list[tuple[torch.Tensor, Sequence[int]]]:
+        blanks = [getattr(self, name) for name in inner_tensors.described(self._layout)[0] if "blank" in name]
+        return [(self, self._layout.ragged_dims), *((inner, [0]) for inner in (self._values, *blanks))]
+
+    def _relate_sizes(self) -> None:
+        for own, derived in zip(self.shape, self._layout.shape(self._values.shape[1:]), strict=True):
+            if own is not derived:
+                dynamo_private.assume_equal(own, derived)
 
     def _gradient_form(self) -> Callable[[Any], torch.Tensor]:
         return functools.partial(gradient_in_form, self._layout, self._values.shape, self.dtype, self.device)
@@ -227,10 +320,11 @@ class JaggedTensor(Wrapper):
         for kind in types:
             if kind is not JaggedTensor and kind is not torch.Tensor and not _is_attention_mask(func, kind):
                 return NotImplemented
-        rule = rule_table.front_rule_for[func]
+        entry = rule_table.function_rules[func]
         with torch_private.no_torch_function():
-            if rule is None:
+            if entry is None:
                 return dispatch.pass_through(func, args, kwargs or {})
+            rule = dispatch.rule_of(entry, args, kwargs or {})
             if not kwargs:
                 return rule(func, *args)
             if args and "out" not in kwargs and "axis" not in kwargs:
@@ -249,6 +343,19 @@ class JaggedTensor(Wrapper):
 
 def _is_attention_mask(func: Any, kind: type) -> bool:
     return func is torch.nn.functional.scaled_dot_product_attention and torch_private.is_causal_bias(kind)
+
+
+def _in_front(layout: Layout) -> Layout:
+    """For a layout in logical order: with the batch axes first, and then the ragged ones."""
+    return layout.moved(*range(len(layout.axes)))
+
+
+def _padded_sizes(layout: Layout, length: int | Sequence[int]) -> list[int]:
+    dims = sorted(layout.ragged_dims)
+    sizes = length if isinstance(length, Sequence) and len(dims) > 1 else [length] * len(dims)
+    if len(sizes) != len(dims):
+        raise ValueError(f"length must be one integer, or one for each ragged axis, not {length}")
+    return [require_size(sizes[dims.index(dim)], "length") for dim in layout.ragged_dims]  # type: ignore[arg-type]
 
 
 def require_values(values: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ import torch
 
 import jagged_kernels
 from jagged._base import advice, compiler_names, dynamo_private, torch_private
+from jagged._structure import levels
 from jagged._structure.layout import Layout
 from jagged._tensor import graph_inputs
 
@@ -59,7 +60,7 @@ class Wrapper(torch.Tensor):
 
     @_offsets.setter
     def _offsets(self, offsets: torch.Tensor) -> None:
-        self._layout = self._layout._replace(offsets=offsets)
+        self._layout = levels.with_offsets(self._layout, lambda _: offsets)
 
     def _is_entering_graph(self) -> bool:
         """The compiler must then see a wrapper that stands alone, and so rebuild it from its inner tensors.
@@ -83,7 +84,7 @@ class Wrapper(torch.Tensor):
 
     def _varying_sizes(self) -> list[tuple[torch.Tensor, Sequence[int]]]:
         """The axes, of the wrapper and of its inner tensors, whose sizes change with every batch."""
-        return [(self, self._layout.axes[1:]), (self._values, [0])]
+        raise NotImplementedError
 
     def _gradient_form(self) -> Callable[[Any], torch.Tensor]:
         """What brings any gradient for this tensor, or None, to its type and layout, without keeping it alive."""
@@ -91,9 +92,7 @@ class Wrapper(torch.Tensor):
 
     def _relate_sizes(self) -> None:
         """The compiler gives the wrapper and each inner tensor symbols of their own."""
-        features = self._layout.features(self.shape) if self.dim() > self._values.dim() else self.shape[1:]
-        for own, inner in zip(features, self._values.shape[1:], strict=True):
-            dynamo_private.assume_equal(own, inner)
+        raise NotImplementedError
 
     def _at_graph_edge(self: W) -> W:
         """Note a tensor that enters a compiled graph. If it is leaving one, bring its gradient to the same form.

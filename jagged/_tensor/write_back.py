@@ -16,6 +16,7 @@ from jagged._structure import offsets_cache
 from jagged._structure.layout import Layout
 from jagged._tensor import copied_views
 from jagged._tensor.autograd import (
+    counted,
     gradient_values,
     is_recorded,
     make_current,
@@ -108,7 +109,11 @@ def linked_copy(
     values = unwrap(x)
     with offsets_cache.counting_edits():
         values = copy(values)
-    result = wrap(values, layout)
-    link = Link(x, result._values, tokens)
-    result._origin = link if link.depth <= _LONGEST_CHAIN else ReadOnly("it is a slice of too many slices", x)
-    return result
+    return linked(x, wrap(values, layout), tokens)
+
+
+def linked(x: JaggedTensor, copy: JaggedTensor, tokens: Callable[[], torch.Tensor]) -> JaggedTensor:
+    """Link a new copy of the values of `x` at `tokens()` to it."""
+    link = Link(x, counted(copy)._values, tokens)
+    copy._origin = link if link.depth <= _LONGEST_CHAIN else ReadOnly("it is a slice of too many slices", x)
+    return copy

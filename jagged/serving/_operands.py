@@ -77,7 +77,7 @@ def _own_offsets(x: JaggedTensor, given: torch.Tensor | None, op: str, name: str
 def values_of(x: torch.Tensor, op: str, name: str, dtypes: Collection[torch.dtype] | None = None) -> torch.Tensor:
     """A plain tensor as it is, or the values `[total, *F]` of a jagged `[B, j, *F]`, with their history, to read."""
     if isinstance(x, JaggedTensor):
-        if type(x) is not JaggedTensor or x._layout.axes != STANDARD_AXES:
+        if type(x) is not JaggedTensor or not x._layout.is_sequences or x._layout.axes != STANDARD_AXES:
             raise ValueError(
                 f"{op}: a jagged {name} must be [B, j, ...], with its batch axis and its one ragged axis first, "
                 f"but its shape is {list(x.shape)}"

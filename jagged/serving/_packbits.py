@@ -5,7 +5,8 @@ import torch
 from jagged._base import torch_private
 from jagged._base.checks import require_same_device
 from jagged._ops.serving.packbits import pack, pack_segments
-from jagged._structure import layout
+from jagged._structure.layout import sequences
+from jagged._structure.validation import with_visible_edits
 from jagged._tensor.autograd import build
 from jagged._tensor.tensor import JaggedTensor
 from jagged.serving._checks import count_segments
@@ -54,7 +55,7 @@ def segment_packbits(
     packed, new_indptr = pack_segments(_as_flags(values), indptr, _is_big(bitorder, op))
     if not isinstance(x, JaggedTensor):
         return packed, new_indptr
-    return build(packed, layout.Layout(layout.with_visible_edits(new_indptr), segments, (x.max_len + 7) // 8))
+    return build(packed, sequences(with_visible_edits(new_indptr), segments, (x.max_len + 7) // 8))
 
 
 def _as_flags(x: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 
 from jagged import JaggedTensor, testing
-from jagged._tensor.pairs import PairTensor
 from tests.oracle import DEVICE, random_rows
 from tests.rules.cases import TABLE, each
 from tests.rules.cases._check import results_of
@@ -59,7 +58,7 @@ def results(case, names, integer):
 
 
 def bounds_of(x):
-    return [x._layout.lines.max_len, x._layout.columns.max_len] if isinstance(x, PairTensor) else [x.max_len]
+    return x._layout.bounds
 
 
 def means_the_same_to_torch(case, alone, integer):

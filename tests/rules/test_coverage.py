@@ -5,8 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from jagged._rules.pairs.axes import along
-from jagged._tensor import pairs_routing, rule_table
+from jagged._tensor import rule_table
 from tests.rules.cases import TABLE, each
 from tests.rules.cases._check import run
 from tests.rules.cases._operands import Operands
@@ -22,12 +21,6 @@ EXCUSED = {
     ),
 }
 
-# These give no tensor, only raise, or are autograd's own calls.
-IN_TEST_PAIRS = """
-    tolist equal allclose detach_ __deepcopy__ new_empty new_zeros new_ones new_full
-    _local_scalar_dense _is_any_true _is_all_true
-"""
-
 
 class Recorder:
     """Stands in for a route's lookup, and notes the names under which it finds rules."""
@@ -40,11 +33,11 @@ class Recorder:
         if rule is not None:
             name = rule_table.name_of(func)
             by_tag = rule_table.POINTWISE_IN_PLACE if name.endswith("_") else rule_table.POINTWISE
-            self.reached.add(name if name in self.lookup.by_name else by_tag)
+            self.reached.add(name if (name, self.lookup.route) in rule_table.table else by_tag)
         return rule
 
 
-def reached_by(cases, routing=rule_table):
+def reached_by(cases):
     """Runs the cases itself, so the answer does not depend on which other tests this process ran."""
     reached = set()
     for case in cases:
@@ -53,29 +46,17 @@ def reached_by(cases, routing=rule_table):
             operands = Operands(case, case.fit([3, 1, 2]))
             names = operands.as_jagged()
             with pytest.MonkeyPatch.context() as patch, mode():
-                for route in ("front_rule_for", "dispatch_rule_for"):
-                    patch.setattr(routing, route, Recorder(getattr(routing, route), reached))
+                for route in ("function_rules", "dispatch_rules"):
+                    patch.setattr(rule_table, route, Recorder(getattr(rule_table, route), reached))
                 run(case, names, operands.leaves(operands.net))
     return reached
 
 
 def test_every_rule_has_a_case():
-    unreached = {*rule_table.front_rules, *rule_table.dispatch_rules} - reached_by(
-        case for case in TABLE if case.family != "pairs"
-    )
+    unreached = {name for name, _ in rule_table.table} - reached_by(TABLE)
     excused = {name for names in EXCUSED.values() for name in names.split()}
     assert unreached <= excused, f"add cases to tests/rules/cases/ for: {' '.join(sorted(unreached - excused))}"
     assert excused <= unreached, f"these need no excuse: {' '.join(sorted(excused - unreached))}"
-
-
-def test_every_rule_for_two_ragged_axes_has_a_case():
-    """Names that share a rule need one case between them, unless that rule must know where each takes its axes."""
-    rules = {name: entry.rule for name, entry in pairs_routing.dispatch_rules.items()} | pairs_routing.front_rules
-    rules = {name: rule for name, rule in rules.items() if rule is not rule_table.front_rules.get(name)}
-    reached = rules.keys() & reached_by([case for case in TABLE if case.pairs], pairs_routing)
-    shared = {rules[name] for name in reached if getattr(rules[name], "func", None) is not along}
-    unreached = {name for name, rule in rules.items() if name not in reached and rule not in shared}
-    assert sorted(unreached) == sorted(IN_TEST_PAIRS.split())
 
 
 def test_only_a_call_on_a_jagged_tensor_counts():

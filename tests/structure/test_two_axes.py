@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import jagged
 from jagged import JaggedTensor, functional, testing
 from jagged._ops import pairs
-from jagged._structure import pairs_layout
+from jagged._structure import levels
 from tests.oracle import DEVICE, assert_near, randn, random_rows, tensor
 from tests.rules.cases._check import check
 from tests.rules.cases.pairs import ALL, assigned, cases, outer, scores
@@ -254,11 +254,11 @@ def test_offsets_edited_in_place():
 
 def test_pairs_are_counted_once_and_forgotten_with_either_offsets():
     x, z = operands()
-    assert outer(x, z)._layout.pair_offsets is outer(x, z)._layout.pair_offsets
+    assert outer(x, z)._layout.starts is outer(x, z)._layout.starts
     gc.collect()
-    kept = len(pairs_layout._counts)
+    kept = len(levels._counts)
     del z
-    assert len(pairs_layout._counts) == kept - 1
+    assert len(levels._counts) == kept - 1
 
 
 def test_dropout_draws_once_for_each_pair():

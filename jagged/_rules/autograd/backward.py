@@ -11,9 +11,8 @@ import torch
 
 from jagged._base import torch_private
 from jagged._rules.autograd.hooks import gradient_edge, retain_grad, taken_shortcut
+from jagged._rules.registry import ANY, FUNCTION, implements
 from jagged._tensor.autograd import gradient_values, unwrap, wrap_gradient
-from jagged._tensor.pairs import implements_on_pairs
-from jagged._tensor.rule_table import implements
 from jagged._tensor.tensor import JaggedTensor
 
 
@@ -41,9 +40,9 @@ def _on_values(outputs: Any, grads: Any) -> tuple[list[Any], list[Any]]:
 def _require_fit(output: JaggedTensor, grad: torch.Tensor) -> None:
     shape = list(grad.shape)
     if isinstance(grad, JaggedTensor):
-        if type(grad) is not type(output):
+        if len(grad._layout.ragged) != len(output._layout.ragged):
             raise ValueError("backward: the output and its gradient differ in their number of ragged axes")
-        for dim in grad._layout.axes[1:] if len(shape) == output.dim() else ():
+        for dim in grad._layout.ragged_dims if len(shape) == output.dim() else ():
             shape[dim] = output.size(dim)
     if shape != list(output.shape) or grad.device != output.device:
         raise ValueError(
@@ -56,8 +55,7 @@ def _edges(inputs: Sequence[Any]) -> list[Any]:
     return [gradient_edge(tensor) if isinstance(tensor, JaggedTensor) else tensor for tensor in inputs]
 
 
-@implements_on_pairs("backward", dispatch=False)
-@implements("backward", dispatch=False)
+@implements("backward", route=FUNCTION, takes=ANY)
 def backward(func: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
     """`Tensor.backward` and `torch.autograd.backward`."""
     grads = args[0] if args else kwargs.pop("gradient", kwargs.pop("grad_tensors", None))
@@ -72,8 +70,7 @@ def backward(func: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
         torch.autograd.backward(outputs, grads, *args[1:], **kwargs)
 
 
-@implements_on_pairs("grad", dispatch=False)
-@implements("grad", dispatch=False)
+@implements("grad", route=FUNCTION, takes=ANY)
 def grad(
     func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, materialize_grads: bool = False, **kwargs: Any
 ) -> Any:

@@ -13,8 +13,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from jagged._base import torch_private
+from jagged._rules.registry import ANY, FUNCTION, implements
 from jagged._tensor.autograd import gradient_values, wrap_gradient
-from jagged._tensor.rule_table import serves_shortcut
 from jagged._tensor.shortcut import Shortcut
 from jagged._tensor.tensor import JaggedTensor
 
@@ -62,7 +62,7 @@ def _hook_values(name: str, shortcut: Shortcut, hook: Hook) -> RemovableHandle:
     return values.register_hook(on_values)
 
 
-@serves_shortcut("register_hook")
+@implements("register_hook", route=FUNCTION, takes=ANY)
 def register_hook(func: Any, x: JaggedTensor, hook: Hook) -> Any:
     if (shortcut := _close_unless_taken(x)) is None:
         return func(x, hook)
@@ -88,7 +88,7 @@ def _retain_last(x: JaggedTensor, shortcut: Shortcut) -> None:
     shortcut.retainer = _hook_values("retain_grad", shortcut, keep)
 
 
-@serves_shortcut("retain_grad")
+@implements("retain_grad", route=FUNCTION, takes=ANY)
 def retain_grad(func: Any, x: JaggedTensor) -> None:
     """Torch retains too, to take over once an edit gives `x` a new node. What it keeps at this one is undone."""
     if (shortcut := _close_unless_taken(x)) is not None and not x.retains_grad:
@@ -108,7 +108,7 @@ def retain_grad(func: Any, x: JaggedTensor) -> None:
     func(x)
 
 
-@serves_shortcut("detach_")
+@implements("detach_", route=FUNCTION, takes=ANY)
 def detach_in_place(func: Any, x: JaggedTensor) -> Any:
     """At the front, since autograd does not pass it on to dispatch."""
     func(x)
@@ -116,12 +116,12 @@ def detach_in_place(func: Any, x: JaggedTensor) -> Any:
     return x
 
 
-@serves_shortcut("grad_fn.__get__")
+@implements("grad_fn.__get__", route=FUNCTION, takes=ANY)
 def grad_fn(func: Any, x: JaggedTensor) -> Any:
     """A node that the whole gradient reaches, since the caller may hook it or ask for its input."""
     return func(x) if _close_unless_taken(x) is None else gradient_edge(x).node
 
 
-@serves_shortcut("output_nr.__get__")
+@implements("output_nr.__get__", route=FUNCTION, takes=ANY)
 def output_nr(func: Any, x: JaggedTensor) -> int:
     return func(x) if _close_unless_taken(x) is None else gradient_edge(x).output_nr

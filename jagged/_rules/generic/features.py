@@ -8,28 +8,31 @@ import torch
 
 from jagged._base import advice
 from jagged._base.checks import positive_dim
-from jagged._rules.generic.broadcasting import align, require_only_first, wrap_all
-from jagged._rules.generic.dims import DimArgument, implements_along, one_operand, several_operands
+from jagged._ops import levels as level_ops
+from jagged._rules.generic.dims import one_operand, several_operands
+from jagged._rules.lowering.broadcasting import align, require_only_first, wrap_all
+from jagged._rules.registry import DISPATCH, FUNCTION, RAGGED_AXES, SOUND, implements
+from jagged._tensor import dispatch
 from jagged._tensor.autograd import unwrap, wrap, wrap_result
-from jagged._tensor.rule_table import implements, unsupported
+from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor
 
 _FFTS = " ".join(f"fft_{name}" for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"))
-_ALONG = [
-    (one_operand, DimArgument(1, -1), "glu"),
-    (one_operand, DimArgument(2, -1), _FFTS),
-    (one_operand, DimArgument(2, (-2, -1)), "fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2"),
-    (one_operand, DimArgument(2), "fft_fftn fft_ifftn fft_rfftn fft_irfftn"),
-    (several_operands, DimArgument(2), "cross"),
-    (several_operands, DimArgument(2, -1), "linalg_cross"),
-]
-for _rule, _dim, _names in _ALONG:
-    implements_along(_names)(functools.partial(_rule, _dim))
+implements(
+    "glu",
+    _FFTS,
+    "fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2",
+    "fft_fftn fft_ifftn fft_rfftn fft_irfftn",
+    derivative=SOUND,
+    takes=RAGGED_AXES,
+)(one_operand)
+implements("cross linalg_cross", derivative=SOUND, takes=RAGGED_AXES)(several_operands)
 
 
 def trailing_features(x: JaggedTensor) -> int:
-    """How many of the last axes are feature axes."""
-    return x._values.dim() - max(x._layout.axes)
+    """How many of the last axes are feature axes, where none is merged."""
+    axes = x._layout.axes
+    return x._values.dim() + len(axes) - 2 - max(axes)
 
 
 def last_axes_advice(x: JaggedTensor, count: int) -> str:
@@ -40,19 +43,36 @@ def last_axes(count: int, func: Any, x: JaggedTensor, *args: Any, **kwargs: Any)
     """An operator that reads the last `count` axes, and may replace them."""
     require_only_first(func, x, args, kwargs)
     if count > trailing_features(x):
-        raise unsupported(
-            func,
-            "when the last axes, on which it acts, include the batch or the ragged axis",
-            last_axes_advice(x, count),
-        )
+        case = "when the last axes, on which it acts, include the batch or the ragged axis"
+        raise unsupported(func, case, last_axes_advice(x, count))
     return wrap_all(func(unwrap(x), *args, **kwargs), x._layout)
 
 
-for _count, _names in ((0, "one_hot bucketize isin"), (2, "tril triu")):
-    implements(*_names.split())(functools.partial(last_axes, _count))
+implements("one_hot bucketize isin", takes=RAGGED_AXES, acts_on=0)(functools.partial(last_axes, 0))
 
 
-@implements("diag_embed")
+@implements("tril triu", takes=RAGGED_AXES, acts_on=2, in_place=True)
+def triangle(func: Any, x: JaggedTensor, diagonal: int = 0) -> Any:
+    layout, last_two = x._layout, (x.dim() - 2, x.dim() - 1)
+    if len(layout.ragged) != 2 or layout.is_nested or max(layout.axes) < last_two[0] or layout.axes[0] in last_two:
+        return last_axes(2, func, x, diagonal)
+    if min(layout.ragged_dims) < last_two[0]:
+        kept = func(torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device), diagonal)
+        return dispatch.call(torch.Tensor.masked_fill, x, ~kept, 0)
+    # Each segment's marks are a window of one step function, which spares a position for each value.
+    is_transposed = layout.axes[1] > layout.axes[2]
+    keeps_first = (name_of(func) == "tril") != is_transposed
+    width, (positions,) = layout.bounds[1], level_ops.coordinates(layout, 0)[1]
+    step_at = positions + ((-diagonal if is_transposed else diagonal) + keeps_first)
+    place = torch.arange(2 * width, device=x.device)
+    dropped = level_ops.read_segments(
+        place >= width if keeps_first else place < width, width - step_at.clamp(0, width), layout
+    )
+    values = unwrap(x)
+    return wrap(values.masked_fill(dropped.view(layout.count, *[1] * (values.dim() - 1)), 0), layout)
+
+
+@implements("diag_embed", takes=RAGGED_AXES)
 def diag_embed(func: Any, x: JaggedTensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Any:
     dims = [positive_dim(dim, x.dim() + 1, "diag_embed") for dim in (dim1, dim2)]
     if min(dims) <= max(x._layout.axes):
@@ -60,7 +80,7 @@ def diag_embed(func: Any, x: JaggedTensor, offset: int = 0, dim1: int = -2, dim2
     return last_axes(1, func, x, offset, *(dim - x.dim() - 1 for dim in dims))
 
 
-@implements("linalg_vander", dispatch=False)
+@implements("linalg_vander", route=FUNCTION)
 def vander(func: Any, x: JaggedTensor, *, N: int | None = None) -> Any:
     """`N` is by default the size of the last axis, which along the ragged one differs by row."""
     if N is None and not trailing_features(x):
@@ -68,7 +88,7 @@ def vander(func: Any, x: JaggedTensor, *, N: int | None = None) -> Any:
     return wrap(func(unwrap(x), N=N), x._layout)
 
 
-@implements("embedding")
+@implements("embedding", takes=RAGGED_AXES, acts_on=0)
 def embedding(func: Any, *args: Any, **kwargs: Any) -> Any:
     """`F.embedding` takes the indices first, and ATen the table."""
     if func is torch.nn.functional.embedding:
@@ -79,7 +99,7 @@ def embedding(func: Any, *args: Any, **kwargs: Any) -> Any:
     return wrap(func(weight, unwrap(ids), *rest, **kwargs), ids._layout)
 
 
-@implements("pad", "constant_pad_nd", front=False)
+@implements("pad constant_pad_nd", route=DISPATCH, takes=RAGGED_AXES, acts_on=lambda call: len(call["pad"]) // 2)
 def pad_features(func: Any, x: JaggedTensor, pad: Sequence[int], *args: Any, **kwargs: Any) -> Any:
     pad = list(pad)
     while len(pad) > 2 and pad[-2:] == [0, 0]:
@@ -87,7 +107,7 @@ def pad_features(func: Any, x: JaggedTensor, pad: Sequence[int], *args: Any, **k
     return last_axes(len(pad) // 2, func, x, pad, *args, **kwargs)
 
 
-@implements("bilinear", dispatch=False)
+@implements("bilinear", route=FUNCTION, takes=RAGGED_AXES, acts_on=1)
 def bilinear(func: Any, first: torch.Tensor, second: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     if not all(isinstance(x, JaggedTensor) and trailing_features(x) for x in (first, second)):
         raise unsupported(func, "unless both inputs are jagged, with features last")

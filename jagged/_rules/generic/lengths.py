@@ -1,6 +1,5 @@
 """What the operators that index or rearrange rows share: new layouts, checks of lengths, and finding tokens."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,39 +9,13 @@ from jagged._base import dynamo_private, torch_private
 from jagged._ops import padding
 from jagged._ops.copy_rows import Runs
 from jagged._ops.indices import inverse_offsets
-from jagged._rules.generic.dims import DimArgument, in_place
-from jagged._structure import layout as _layout
-from jagged._structure import offsets_cache
-from jagged._structure.layout import Layout
-from jagged._tensor.autograd import unwrap
-from jagged._tensor.rule_table import Builtin, Rule, implements
+from jagged._structure import levels, offsets_cache
+from jagged._structure.layout import Layout, sequences
+from jagged._structure.validation import layout_from_host
+from jagged._tensor.autograd import build, unwrap
 from jagged._tensor.tensor import JaggedTensor
 
 ALL = slice(None)
-
-
-def implements_on_rows(names: str, dim: DimArgument, on_features: Rule) -> Callable[[Rule], Rule]:
-    """Register a rule for calls that name the batch or ragged axis, and `on_features` for all others.
-
-    Dispatch gets only the latter: a composite operator that indexes rows has counted with the padded size.
-    """
-    along_features = functools.partial(on_features, dim)
-
-    def register(rule: Rule) -> Rule:
-        def route(func: Any, *args: Any, **kwargs: Any) -> Any:
-            x = next(item for item in (*args, *kwargs.values()) if isinstance(item, JaggedTensor))
-            names_rows = any(axis in x._layout.axes for axis in dim.read(func, args, kwargs, x.dim()) or ())
-            return (rule if names_rows else along_features)(func, *args, **kwargs)
-
-        for name in names.split():
-            implements(name, dispatch=False)(route)
-            implements(name, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)(along_features)
-            if hasattr(torch.Tensor, f"{name}_"):
-                implements(f"{name}_", dispatch=False)(functools.partial(in_place, name, route))
-                implements(f"{name}_", front=False)(functools.partial(in_place, name, along_features))
-        return rule
-
-    return register
 
 
 def require_readable(op: str, offsets: torch.Tensor) -> torch.Tensor:
@@ -81,7 +54,7 @@ def measured_layout(x: JaggedTensor, lengths: torch.Tensor, max_len: int | None 
     host = offsets_cache.running_sums(lengths.cpu())
     total = int(host[-1])
     dtype = offsets_cache.dtype_for(x._layout.offsets, total)
-    return _layout.from_host(host, total, x.device, max_len, "lengths", dtype).moved(*x._layout.axes), total
+    return layout_from_host(host, total, x.device, max_len, "lengths", dtype).moved(*x._layout.axes), total
 
 
 def _traced_layout(x: JaggedTensor, lengths: torch.Tensor, max_len: int) -> tuple[Layout, int]:
@@ -89,7 +62,7 @@ def _traced_layout(x: JaggedTensor, lengths: torch.Tensor, max_len: int) -> tupl
     dynamo_private.fix_if_tiny(max_len)
     total = dynamo_private.read_size(offsets[-1])
     dynamo_private.assume(dtype is torch.int64 or total < 2**31)
-    return Layout(offsets.to(dtype), x._layout.rows, max_len, x._layout.axes), total
+    return sequences(offsets.to(dtype), x._layout.rows, max_len, x._layout.axes), total
 
 
 def derived_layout(x: JaggedTensor, change: Callable[[torch.Tensor], torch.Tensor], total: int, max_len: int) -> Layout:
@@ -100,7 +73,12 @@ def derived_layout(x: JaggedTensor, change: Callable[[torch.Tensor], torch.Tenso
         return offsets_cache.running_sums(change(parents[0].diff().long())).to(dtype)
 
     offsets = offsets_cache.derive(combine, [x._offsets], offsets_cache.dtype_for(x._layout.offsets, total))
-    return Layout(offsets, offsets.size(0) - 1, max_len, x._layout.axes)
+    return sequences(offsets, offsets.size(0) - 1, max_len, x._layout.axes)
+
+
+def only_axis(x: JaggedTensor, dim: int) -> JaggedTensor:
+    """Sequences with the lengths that `x` has along the ragged axis `dim`, for checks that read no values."""
+    return build(x._values if len(x._layout.ragged) == 1 else x._layout.axis_at(dim).blank, levels.only(x._layout, dim))  # type: ignore[arg-type]
 
 
 def require_lengths(op: str, x: JaggedTensor, least: int, need: str, rows: slice = ALL) -> None:

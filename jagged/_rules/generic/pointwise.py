@@ -6,32 +6,33 @@ from typing import Any
 import torch
 
 from jagged._base import torch_private
+from jagged._ops import levels as level_ops
+from jagged._ops import rearrange
 from jagged._ops.combine import combine, fused_dtype
-from jagged._rules.generic.broadcasting import (
-    CrossedAxes,
+from jagged._ops.library import ARITHMETIC_DTYPES
+from jagged._rules.generic.dtypes import autocast
+from jagged._rules.lowering import Declaration, lowered_call
+from jagged._rules.lowering.broadcasting import (
     align,
     align_call,
-    as_pairs,
+    aligned,
+    beside_segments,
     common_layout,
+    layout_at_rank,
     place_dense,
+    placement_of,
     wrap_all,
 )
-from jagged._rules.generic.dtypes import autocast
-from jagged._tensor.autograd import build, read_only, unwrap, wrap_alias, wrap_result
+from jagged._rules.registry import ANY, FUNCTION, RAGGED_AXES, SOUND, VIEWS, implements
+from jagged._structure import levels
+from jagged._tensor import dispatch
+from jagged._tensor.autograd import build, read_only, unwrap, wrap, wrap_alias, wrap_result
 from jagged._tensor.copied_views import ReadOnly
 from jagged._tensor.inplace import mutate
-from jagged._tensor.rule_table import (
-    POINTWISE,
-    POINTWISE_IN_PLACE,
-    Builtin,
-    front_rules,
-    implements,
-    name_of,
-    unsupported,
-)
+from jagged._tensor.rule_table import POINTWISE, POINTWISE_IN_PLACE, Builtin, name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor
 
-_SOUND = Builtin.SOUND_WITHIN_ROWS
+_ELEMENTWISE: dict[str, Any] = {"takes": RAGGED_AXES, "acts_on": 0, "broadcasts": True}
 
 # Aliases, composites, activations and random draws that some supported version of torch leaves untagged.
 _UNTAGGED = """
@@ -63,19 +64,16 @@ _FUSED = {
 }
 
 
-@implements(POINTWISE, *_UNTAGGED, *_DUNDERS, derivative=_SOUND)
+@implements(POINTWISE, *_UNTAGGED, *_DUNDERS, derivative=SOUND, **_ELEMENTWISE)
 def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
-    try:
-        if not kwargs:
-            layout, operands = align(func, args)
-            result = func(*operands)
-        elif kwargs.get("inplace"):
-            return pointwise_in_place(func, *args, **kwargs)
-        else:
-            layout, operands, options = align_call(func, args, kwargs)
-            result = func(*operands, **options)
-    except CrossedAxes:
-        return as_pairs(func, *args, **kwargs)
+    if not kwargs:
+        layout, operands = align(func, args)
+        result = func(*operands)
+    elif kwargs.get("inplace"):
+        return pointwise_in_place(func, *args, **kwargs)
+    else:
+        layout, operands, options = align_call(func, args, kwargs)
+        result = func(*operands, **options)
     if type(result) is not torch.Tensor:
         return wrap_all(result, layout)
     # Dropout in evaluation, for one, returns its operand; a second wrapper would hide that they alias.
@@ -89,7 +87,8 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     *(f"{name}_" for name in (*_UNTAGGED, "multiply", "subtract", "divide") if hasattr(torch.ops.aten, f"{name}_")),
     *_FILLS,
     *_IN_PLACE_DUNDERS,
-    derivative=_SOUND,
+    derivative=SOUND,
+    **_ELEMENTWISE,
 )
 def pointwise_in_place(func: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(target, JaggedTensor):
@@ -103,27 +102,61 @@ def pointwise_in_place(func: Any, target: Any, *args: Any, **kwargs: Any) -> Any
     for operand in (*args, *kwargs.values()):
         if isinstance(operand, torch.Tensor) and operand.dim() > target.dim():
             raise ValueError(f"{name_of(func)}: {list(operand.shape)} does not broadcast to {list(target.shape)}")
-    try:
-        _, (_, *operands), options = align_call(func, (frame, *args), kwargs)
-    except CrossedAxes:
-        return as_pairs(func, target, *args, **kwargs)
+    layout, (_, *operands), options = align_call(func, (frame, *args), kwargs)
+    if len(layout.ragged) > len(target._layout.ragged):
+        raise ValueError(
+            f"{name_of(func)}: a result with two ragged axes cannot be written into a tensor with fewer; "
+            "use the out-of-place operator"
+        )
     return mutate(target, lambda values: func(values, *operands, **options), (*operands, *options.values()))
 
 
 def arithmetic(ops: tuple[str, str], func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Fuse with a dense operand that varies by row or by position, rather than gather it first."""
-    if len(args) == 2 and type(args[0]) is not type(args[1]) and not kwargs:
-        reflected = type(args[0]) is not JaggedTensor
-        x, dense = args[::-1] if reflected else args
-        if isinstance(dense, torch.Tensor):
-            result = _fused(func, ops[reflected], x, dense)
-            if result is not None:
-                return result
+    """Fuse with an operand that varies by row or by position, rather than gather it first."""
+    if len(args) == 2 and not kwargs:
+        (left, right), result = args, None
+        if type(left) is not type(right):
+            x, dense = args if type(left) is JaggedTensor else (right, left)
+            if isinstance(dense, torch.Tensor):
+                result = (_fused if x._layout.is_sequences else _times_shared_matrix)(func, ops[x is right], x, dense)
+        elif left._layout is not right._layout and left._layout.axes != right._layout.axes:
+            result = _with_segments(ops, func, left, right)
+        if result is not None:
+            return result
     return pointwise(func, *args, **kwargs)
 
 
 for _ops, _names in _FUSED.items():
-    implements(*_names, derivative=_SOUND)(functools.partial(arithmetic, _ops))
+    implements(*_names, derivative=SOUND, **_ELEMENTWISE)(functools.partial(arithmetic, _ops))
+
+
+def _with_segments(ops: tuple[str, str], func: Any, *operands: JaggedTensor) -> JaggedTensor | None:
+    """Of two ragged axes, an operand with only the outer one is a dense operand of the inner one's segments."""
+    total, layout, rank = common_layout(func, operands)
+    outer = (place for place, x in enumerate(operands) if layout_at_rank(x, rank).axes == layout.axes[:2])
+    if len(layout.ragged) != 2 or layout.is_nested or (place := next(outer, None)) is None:
+        return None
+    lowered: list[Any] = [wrap(aligned(func, operands[1 - place], layout, total, rank), levels.segments(layout))]
+    lowered.insert(place, beside_segments(func, operands[place], layout, rank))
+    return wrap(unwrap(arithmetic(ops, func, *lowered)), layout)
+
+
+def _times_shared_matrix(func: Any, op: str, x: JaggedTensor, dense: torch.Tensor) -> JaggedTensor | None:
+    dtype, (total, layout, rank) = torch.promote_types(x.dtype, dense.dtype), common_layout(func, (x, dense))
+    if op != "mul" or dense.dim() < rank - min(layout.ragged_dims) or dtype not in ARITHMETIC_DTYPES:
+        return None
+    placed = place_dense(func, dense, layout, rank)
+    height, width = placed.shape[1:3]
+    if placed.numel() != height * width or 1 in (height, width) or not level_ops.is_square(layout):
+        return None
+    values = aligned(func, x, layout, total, rank)
+    matrix = placed.reshape(height, width)[: layout.bounds[0], : layout.bounds[1]]
+    matrix = matrix if matrix.dtype is torch.bool else matrix.to(dtype)
+    if all(size == 1 for size in values.shape[1:]):
+        return wrap(level_ops.times_matrix(values.flatten().to(dtype), matrix, layout).view(values.shape), layout)
+    # The kernel knows no heads, so it finds each value's factor once for all of them.
+    factors = level_ops.times_matrix(values.new_ones(total, dtype=dtype), matrix, layout)
+    return wrap(values * factors.view(total, *placed.shape[3:]), layout)
 
 
 def _fused(func: Any, op: str, x: JaggedTensor, dense: torch.Tensor) -> JaggedTensor | None:
@@ -131,8 +164,8 @@ def _fused(func: Any, op: str, x: JaggedTensor, dense: torch.Tensor) -> JaggedTe
     rank = len(shape) + 1
     if not rank - max(layout.axes) <= dense.dim() <= rank:
         return None
-    placed, placement = place_dense(func, dense, layout, rank)
-    dtype = fused_dtype(x._values.dtype, dense.dtype, op)
+    placed = place_dense(func, dense, layout, rank)
+    placement, dtype = placement_of(placed, layout), fused_dtype(x._values.dtype, dense.dtype, op)
     if placement is None or dtype is None:
         return None
     values, features = unwrap(x), placed.shape[2:]
@@ -141,42 +174,46 @@ def _fused(func: Any, op: str, x: JaggedTensor, dense: torch.Tensor) -> JaggedTe
     return wrap_result(combine(values, placed, x._offsets, op, placement, dtype, layout.max_len), layout)
 
 
-@implements("where", derivative=_SOUND)
+@implements("where", derivative=SOUND, takes=ANY)
 def where(func: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) + len(kwargs) == 1:
-        return front_rules["nonzero"](func, *args, *kwargs.values(), as_tuple=True)
-    return pointwise(func, *args, **kwargs)
+        return dispatch.call(torch.nonzero, *args, *kwargs.values(), as_tuple=True)
+    return lowered_call(Declaration(**_ELEMENTWISE), pointwise, func, *args, **kwargs)
 
 
-@implements("prelu", dispatch=False)
+@implements("prelu", route=FUNCTION)
 def prelu(func: Any, x: torch.Tensor, weight: torch.Tensor) -> Any:
     """The weight runs along axis 1, unlike an operand that broadcasts."""
     x, weight = autocast(x, weight)
     return pointwise(torch.ops.aten._prelu_kernel.default, x, weight.to(x.dtype).view(-1, *[1] * (x.dim() - 2)))
 
 
-@implements("equal", derivative=Builtin.ABSENT)
+@implements("equal", derivative=Builtin.ABSENT, takes=ANY)
 def equal(func: Any, left: torch.Tensor, other: torch.Tensor) -> bool:
     """The same rows with the same values, whatever the bounds. Reads the device."""
     if not (isinstance(left, JaggedTensor) and isinstance(other, JaggedTensor)):
         raise unsupported(func, "and a dense tensor")
-    same_rows = left._layout.axes == other._layout.axes and torch.equal(left._offsets, other._offsets)
-    return same_rows and torch.equal(unwrap(left), unwrap(other))
+    dims = sorted(left._layout.ragged_dims)
+    sizes = [[size for dim, size in enumerate(x.shape) if dim not in dims] for x in (left, other)]
+    if dims != sorted(other._layout.ragged_dims) or sizes[0] != sizes[1] or left.dim() != other.dim():
+        return False
+    try:
+        values = rearrange.converted("equal", unwrap(other), other._layout, left._layout, left._values.shape)
+    except ValueError:  # their lengths differ
+        return False
+    return torch.equal(unwrap(left), values)
 
 
-@implements("allclose", derivative=Builtin.ABSENT)
+@implements("allclose", derivative=Builtin.ABSENT, **_ELEMENTWISE)
 def allclose(func: Any, *args: Any, **kwargs: Any) -> bool:
     _, operands, options = align_call(func, args, kwargs)
     return bool(func(*operands, **options))
 
 
-@implements("broadcast_tensors", dispatch=False)
+@implements("broadcast_tensors", route=FUNCTION, effect=VIEWS, **_ELEMENTWISE)
 def broadcast_tensors(func: Any, *tensors: Any) -> tuple[JaggedTensor, ...]:
     tensors = tuple(tensors[0]) if isinstance(tensors[0], (list, tuple)) else tensors
-    try:
-        layout, operands = align(func, tensors)
-    except CrossedAxes:
-        return as_pairs(func, *tensors)
+    layout, operands = align(func, tensors)
     expanded = zip(tensors, torch.broadcast_tensors(*operands), strict=True)
     return tuple(standing_for(source, values, layout) for source, values in expanded)
 
@@ -190,13 +227,13 @@ def standing_for(source: torch.Tensor, values: torch.Tensor, layout: Any) -> Jag
     return read_only(x, source, "it is a copy that stands for an expansion")
 
 
-@implements("expand_as", dispatch=False)
+@implements("expand_as", route=FUNCTION, effect=VIEWS, **_ELEMENTWISE)
 def expand_as(func: Any, source: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     """A dense source turns jagged: expanded to the padded shape, it would count padding as values."""
     if isinstance(source, JaggedTensor):
-        sizes = list(other.shape)
-        if isinstance(other, JaggedTensor):
-            sizes[common_layout(func, (source, other))[1].axes[1]] = -1
-        return front_rules["expand"](torch.Tensor.expand, source, sizes)
-    layout, (values, target) = align(func, (source, other.detach()))
+        layout = common_layout(func, (source, other))[1] if isinstance(other, JaggedTensor) else None
+        if layout is None or len(layout.ragged) == len(source._layout.ragged):
+            sizes = [-1 if layout and dim in layout.ragged_dims else size for dim, size in enumerate(other.shape)]
+            return dispatch.call(torch.Tensor.expand, source, sizes)  # type: ignore[no-any-return]
+    layout, (target, values) = align(func, (other.detach(), source))
     return standing_for(source, values.expand_as(target), layout)

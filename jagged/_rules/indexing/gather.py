@@ -11,8 +11,9 @@ from jagged._base import torch_private
 from jagged._ops import padding
 from jagged._ops.copy_rows import Runs, copy_runs
 from jagged._ops.indices import inverse_offsets, uniform_offsets
-from jagged._rules.generic.dims import DimArgument, axis_name, several_operands
-from jagged._rules.generic.lengths import ALL, implements_on_rows, locate
+from jagged._rules.generic.dims import axis_name, several_operands
+from jagged._rules.generic.lengths import ALL, locate
+from jagged._rules.registry import SOUND, implements
 from jagged._structure import offsets_cache
 from jagged._structure.layout import Layout
 from jagged._tensor.autograd import unwrap, wrap
@@ -65,7 +66,7 @@ def _tokens(func: Any, offsets: torch.Tensor, index: torch.Tensor, own: torch.Te
     return locate(name_of(func), offsets, rows, distinct, wrap).expand(index.shape)
 
 
-@implements_on_rows("gather", DimArgument(1), several_operands)
+@implements("gather", derivative=SOUND, on_features=several_operands)
 def gather(func: Any, x: torch.Tensor, dim: int, index: torch.Tensor, **options: Any) -> torch.Tensor:
     """The result has the form of the index."""
     if options.get("sparse_grad"):
@@ -75,7 +76,7 @@ def gather(func: Any, x: torch.Tensor, dim: int, index: torch.Tensor, **options:
     return _like(index, values.gather(0, _tokens(func, offsets, *_as_rows(func, index, layout), wrap=False)), layout)
 
 
-@implements_on_rows("take_along_dim", DimArgument(2), several_operands)
+@implements("take_along_dim", derivative=SOUND, on_features=several_operands)
 def take_along_dim(func: Any, x: torch.Tensor, indices: torch.Tensor, dim: int) -> torch.Tensor:
     """As gather, but the other axes broadcast and negative positions count from the end of each row."""
     layout = _shared_layout(func, dim, [x, indices])
@@ -88,7 +89,7 @@ def take_along_dim(func: Any, x: torch.Tensor, indices: torch.Tensor, dim: int) 
     return _like(indices, values.expand(-1, *features).gather(0, tokens.expand(-1, *features)), layout)
 
 
-@implements_on_rows("scatter scatter_add scatter_reduce", DimArgument(1), several_operands)
+@implements("scatter scatter_add scatter_reduce", derivative=SOUND, in_place=True, on_features=several_operands)
 def scatter(func: Any, x: torch.Tensor, dim: int, index: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
     """The result has the form of the input."""
     source, *rest = args or [options.pop("src" if "src" in options else "value")]

@@ -9,9 +9,11 @@ import torch
 from jagged._base import torch_private
 from jagged._ops import padding
 from jagged._rules.generic.lengths import ALL
+from jagged._rules.indexing import by_axis
 from jagged._rules.indexing.index_tensors import AxisIndex, Selection, assign, of_tokens, select
 from jagged._rules.indexing.masks import coordinates, fitted_mask, marked_tokens
 from jagged._rules.indexing.parse import INDEX_DTYPES, Entries, as_entry, entries_of, is_integer, is_mask, one_row
+from jagged._rules.registry import ANY, FUNCTION, implements
 from jagged._rules.shape.slicing import checked_slice, is_whole, linked_rows, slice_axis
 from jagged._rules.shape.views import index_features
 from jagged._rules.shape.whole_rows import in_logical_order, pick_rows, row_of, span_of
@@ -20,7 +22,7 @@ from jagged._structure.layout import STANDARD_AXES
 from jagged._tensor import copied_views
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.inplace import mutate
-from jagged._tensor.rule_table import implements, name_of, unsupported
+from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor
 
 
@@ -89,7 +91,7 @@ def _masks_values(x: torch.Tensor, index: Any) -> bool:
     """Whether `index` is a jagged mask that can be applied to the values as they lie."""
     if not (isinstance(x, JaggedTensor) and isinstance(index, JaggedTensor) and is_mask(index)):
         return False
-    return x._layout.axes == index._layout.axes == STANDARD_AXES and index.dim() <= x.dim()
+    return x._layout.axes == index._layout.axes == STANDARD_AXES and not index._layout.merged and index.dim() <= x.dim()
 
 
 def _marks(func: Any, x: JaggedTensor, mask: JaggedTensor) -> torch.Tensor:
@@ -97,9 +99,9 @@ def _marks(func: Any, x: JaggedTensor, mask: JaggedTensor) -> torch.Tensor:
     return unwrap(mask)
 
 
-@implements("__getitem__", dispatch=False)
+@implements("__getitem__", route=FUNCTION, takes=ANY)
 def getitem(func: Any, x: torch.Tensor, index: Any) -> torch.Tensor:
-    if isinstance(x, JaggedTensor):
+    if isinstance(x, JaggedTensor) and x._layout.is_sequences:
         if x._layout.axes[0] == 0:
             if type(index) is int and x._origin is None:
                 return row_of(x, index)
@@ -108,8 +110,28 @@ def getitem(func: Any, x: torch.Tensor, index: Any) -> torch.Tensor:
         if _masks_values(x, index):
             return unwrap(x)[_marks(func, x, index)]
     entries = entries_of(name_of(func), x, index)
+    if not _are_sequences(x, entries):
+        return taken_by(x, entries, by_axis.getitem(func, x, entries, _pick))
+    result = _read(func, x, entries)
+    is_basic = not any(isinstance(entry, torch.Tensor) for _, entry in entries)
+    if is_basic and isinstance(x, JaggedTensor) and not isinstance(result, JaggedTensor):
+        if one_row(func, x, entries) is None:
+            result = mark_per_row(copied_views.watch(x, result), x._layout.rows, x._layout.max_len)
+        return taken_by(x, entries, result)
+    return result
+
+
+def _are_sequences(x: torch.Tensor, entries: Entries) -> bool:
+    return all(item._layout.is_sequences for item in (x, *(e for _, e in entries)) if isinstance(item, JaggedTensor))
+
+
+def _pick(func: Any, x: torch.Tensor, index: Any) -> torch.Tensor:
+    return _read(func, x, entries_of(name_of(func), x, index))
+
+
+def _read(func: Any, x: torch.Tensor, entries: Entries) -> torch.Tensor:
     if (picked := one_row(func, x, entries)) is not None:
-        return taken_by(x, entries, row_of(x, picked[0])[picked[1]])  # type: ignore[arg-type]
+        return row_of(x, picked[0])[picked[1]]  # type: ignore[arg-type]
     part, indices = _resolve(func, x, entries, to_assign=False)
     if indices is None:
         return part
@@ -117,10 +139,7 @@ def getitem(func: Any, x: torch.Tensor, index: Any) -> torch.Tensor:
         rows = indices[part._layout.axes[0]]
         if isinstance(rows, torch.Tensor) and rows.dim() == 1:
             return pick_rows(name_of(func), part, rows, wrap_negatives=True)
-    result = _selection(func, part, indices).read(part)
-    if isinstance(x, JaggedTensor) and not any(isinstance(index, torch.Tensor) for index in indices):
-        return mark_per_row(taken_by(x, entries, copied_views.watch(x, result)), x._layout.rows, x.max_len)
-    return result
+    return _selection(func, part, indices).read(part)
 
 
 def taken_by(x: torch.Tensor, entries: Entries, part: torch.Tensor) -> torch.Tensor:
@@ -141,13 +160,17 @@ def _settled(x: torch.Tensor, entries: Entries, value: Any) -> Any:
     return value.clone()  # a reading may refill the copy
 
 
-@implements("__setitem__", dispatch=False)
+@implements("__setitem__", route=FUNCTION, takes=ANY)
 def setitem(func: Any, x: torch.Tensor, index: Any, value: Any, accumulate: bool = False) -> None:
     entries = entries_of(name_of(func), x, index)
     if not any(isinstance(operand, JaggedTensor) for operand in (x, *(entry for _, entry in entries))):
         raise unsupported(func, "as the source of an assignment to a dense tensor")
     value = _settled(x, entries, value)
-    if (picked := one_row(func, x, entries)) is not None:
+    if not _are_sequences(x, entries):
+        if not isinstance(x, JaggedTensor) or x._layout.is_sequences:
+            raise unsupported(func, "as an index whose structure the target lacks")
+        by_axis.setitem(func, x, entries, value, accumulate)
+    elif (picked := one_row(func, x, entries)) is not None:
         if accumulate:
             raise unsupported(func, "with `accumulate` and a 0-D index of rows")
         _assign_in_row(func, x, *picked, value)  # type: ignore[arg-type]

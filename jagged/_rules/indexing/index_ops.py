@@ -7,16 +7,17 @@ from typing import Any
 import torch
 
 from jagged._base.checks import positive_dim
-from jagged._rules.generic.broadcasting import align, common_layout, per_value, require_only_first
-from jagged._rules.generic.dims import DimArgument, one_operand, require_features
+from jagged._rules.generic.dims import one_operand, require_features
 from jagged._rules.generic.dtypes import promoted
-from jagged._rules.generic.lengths import ALL, implements_on_rows
+from jagged._rules.generic.lengths import ALL
 from jagged._rules.indexing.getitem import getitem, setitem
 from jagged._rules.indexing.index_tensors import AxisIndex, select
 from jagged._rules.indexing.parse import INDEX_DTYPES, as_entry
+from jagged._rules.lowering.broadcasting import align_per_value, common_layout, require_only_first
+from jagged._rules.registry import ANY, FUNCTION, MOVES, SOUND, implements
 from jagged._rules.shape.whole_rows import pick_rows
 from jagged._tensor.autograd import unwrap, wrap
-from jagged._tensor.rule_table import implements, name_of, unsupported
+from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor
 
 
@@ -24,13 +25,13 @@ def _as_index(indices: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
     return tuple(ALL if index is None else index for index in indices)
 
 
-@implements("index", dispatch=False)
+@implements("index", route=FUNCTION, takes=ANY)
 def index_(func: Any, x: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> torch.Tensor:
     picked = getitem(func, x, _as_index(indices))
     return picked if any(index is not None and index.dim() for index in indices) else picked.clone()
 
 
-@implements("index_put_", dispatch=False)
+@implements("index_put_", route=FUNCTION, takes=ANY)
 def index_put_(func: Any, x: torch.Tensor, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
     index = _as_index(indices)
     if accumulate and not any(isinstance(item, torch.Tensor) and item.dim() for item in index):
@@ -39,26 +40,26 @@ def index_put_(func: Any, x: torch.Tensor, indices: Sequence[Any], values: Any, 
     return x
 
 
-@implements("index_put", dispatch=False)
+@implements("index_put", route=FUNCTION, takes=ANY)
 def index_put(func: Any, x: torch.Tensor, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
     x, values = promoted("index_put", x, values)
     return index_put_(func, x.clone(), indices, values, accumulate)
 
 
-@implements("select", dispatch=False)
+@implements("select", route=FUNCTION, takes=ANY)
 def select_(func: Any, x: JaggedTensor, dim: int, index: int) -> torch.Tensor:
     axis = positive_dim(dim, x.dim(), "select")
     return getitem(func, x, (*[ALL] * axis, operator.index(index))) if axis in x._layout.axes else func(x, dim, index)
 
 
-@implements("slice_scatter", dispatch=False)
+@implements("slice_scatter", route=FUNCTION, takes=ANY)
 def slice_scatter(
     func: Any, x: torch.Tensor, src: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> torch.Tensor:
     return _with_assigned(func, x, dim, slice(start, end, step), src)
 
 
-@implements("select_scatter", dispatch=False)
+@implements("select_scatter", route=FUNCTION, takes=ANY)
 def select_scatter(func: Any, x: torch.Tensor, src: torch.Tensor, dim: int, index: int) -> torch.Tensor:
     return _with_assigned(func, x, dim, index, src)
 
@@ -80,7 +81,7 @@ def _along(func: Any, x: JaggedTensor, dim: int, index: torch.Tensor) -> list[Ax
     return [index if axis == dim else None for axis in range(x.dim())]
 
 
-@implements_on_rows("index_select", DimArgument(1), one_operand)
+@implements("index_select", derivative=SOUND, effect=MOVES, on_features=one_operand)
 def index_select(func: Any, x: JaggedTensor, dim: int, index: torch.Tensor) -> torch.Tensor:
     """Along the ragged axis every row gives as many values, so the result is dense."""
     indices = _along(func, x, dim, index)
@@ -89,7 +90,7 @@ def index_select(func: Any, x: JaggedTensor, dim: int, index: torch.Tensor) -> t
     return select(func, x, indices, wrap_negatives=False).read(x)
 
 
-@implements_on_rows("index_fill", DimArgument(1), one_operand)
+@implements("index_fill", derivative=SOUND, in_place=True, on_features=one_operand)
 def index_fill(func: Any, x: JaggedTensor, dim: int, index: torch.Tensor, value: Any) -> torch.Tensor:
     require_only_first(func, x, [value], {})
     tokens: Any = select(func, x, _along(func, x, dim, index)).where[0]
@@ -97,18 +98,18 @@ def index_fill(func: Any, x: JaggedTensor, dim: int, index: torch.Tensor, value:
 
 
 def _update_features(
-    _: DimArgument, func: Any, x: torch.Tensor, dim: int, index: torch.Tensor, source: Any, *args: Any, **kwargs: Any
+    func: Any, x: torch.Tensor, dim: int, index: torch.Tensor, source: Any, *args: Any, **kwargs: Any
 ) -> torch.Tensor:
     """The index is shared by all values, so it must not be aligned with the rows."""
     if isinstance(index, JaggedTensor):
         raise unsupported(func, "as the index")
-    model, layout, rank = common_layout(func, (x, source))
+    _, layout, rank = common_layout(func, (x, source))
     (values_dim,) = require_features(func, layout, [positive_dim(dim, rank, name_of(func))])
-    values, source = (per_value(operand, model, rank) for operand in align(func, (x, source))[1])
+    values, source = align_per_value(func, (x, source))[1]
     return wrap(func(values, values_dim, index, source, *args, **kwargs), layout)
 
 
-@implements_on_rows("index_add index_copy index_reduce", DimArgument(1), _update_features)
+@implements("index_add index_copy index_reduce", derivative=SOUND, in_place=True, on_features=_update_features)
 def index_update(
     func: Any, x: JaggedTensor, dim: int, index: torch.Tensor, source: Any, *args: Any, **kwargs: Any
 ) -> Any:

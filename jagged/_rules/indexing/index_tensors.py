@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from jagged._base.checks import require_memory_for
-from jagged._rules.generic.broadcasting import align
 from jagged._rules.generic.lengths import ALL, for_each_token, locate, require_lengths
-from jagged._rules.generic.pointwise import pointwise_in_place
+from jagged._rules.lowering.broadcasting import align
 from jagged._rules.shape.whole_rows import plan_picks
 from jagged._structure.layout import Layout
+from jagged._tensor import dispatch
 from jagged._tensor.autograd import unwrap, wrap
 from jagged._tensor.inplace import mutate
 from jagged._tensor.rule_table import name_of, unsupported
@@ -64,10 +64,10 @@ class Selection(NamedTuple):
 def assign(target: torch.Tensor, value: Any) -> torch.Tensor:
     """`target[...] = value`."""
     if not isinstance(value, torch.Tensor):
-        return pointwise_in_place(torch.Tensor.fill_, target, value)
+        return dispatch.call(torch.Tensor.fill_, target, value)
     while value.dim() > target.dim() and value.size(0) == 1 and not isinstance(value, JaggedTensor):
         value = value[0]
-    return pointwise_in_place(torch.Tensor.copy_, target, value)
+    return dispatch.call(torch.Tensor.copy_, target, value)
 
 
 def of_tokens(x: JaggedTensor, tokens: torch.Tensor, layout: Layout) -> Selection:

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 
 from jagged._ops import padding
-from jagged._rules.generic.broadcasting import align
-from jagged._rules.generic.dims import implements_along
 from jagged._rules.generic.lengths import measured_layout, require_readable
+from jagged._rules.lowering.broadcasting import align
+from jagged._rules.registry import FUNCTION, implements
 from jagged._structure import offsets_cache
-from jagged._structure.layout import STANDARD_AXES, Layout, contiguous_strides
+from jagged._structure.layout import STANDARD_AXES, Layout
+from jagged._structure.size import contiguous_strides
 from jagged._tensor.autograd import build, unwrap, wrap
-from jagged._tensor.rule_table import Builtin, implements, name_of, unsupported
+from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor
 
 
@@ -62,7 +63,7 @@ def fitted_mask(func: Any, x: torch.Tensor, mask: torch.Tensor, start: int) -> t
     return build(padding.from_dense(layout.standardize(mask.to(x.device)), x._offsets, len(x._values), "right"), layout)
 
 
-@implements("nonzero", "argwhere", dispatch=False)
+@implements("nonzero", "argwhere", route=FUNCTION)
 def nonzero(func: Any, x: JaggedTensor, *, as_tuple: bool = False) -> Any:
     found = coordinates(name_of(func), x)
     return found.unbind(1) if as_tuple else found
@@ -81,13 +82,13 @@ def _in_logical_order(func: Any, x: torch.Tensor, mask: torch.Tensor) -> tuple[t
     return values, (layout.offsets[row] + position, *layout.features(columns)), layout
 
 
-@implements("masked_select", dispatch=False)
+@implements("masked_select", route=FUNCTION)
 def masked_select(func: Any, x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     values, where, _ = _in_logical_order(func, x, mask)
     return values.masked_select(where) if isinstance(where, torch.Tensor) else values[where]
 
 
-@implements_along("masked_scatter", derivative=Builtin.WRONG)
+@implements("masked_scatter", in_place=True)
 def masked_scatter(func: Any, x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """The marked elements take those of a dense `source` in turn, across all rows."""
     if isinstance(source, JaggedTensor):

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,14 +19,8 @@ from jagged._ops.library import wide_dtype
 from jagged._ops.product import Matrix, multiply
 from jagged._rules.generic.dtypes import autocast, is_inexact
 from jagged._rules.matmul.labels import Axes, Term, among, without
-from jagged._tensor.pairs import implements_on_pairs
-from jagged._tensor.rule_table import Rule, implements, name_of, unsupported
+from jagged._tensor.rule_table import name_of, unsupported
 from jagged_kernels.common.operands import Pairs
-
-
-def implements_product(*names: str, dispatch: bool = True) -> Callable[[Rule], Rule]:
-    """Register one rule for operands with one ragged axis or two."""
-    return lambda rule: implements_on_pairs(*names, dispatch=dispatch)(implements(*names, dispatch=dispatch)(rule))
 
 
 def in_one_dtype(op: str, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -174,7 +168,7 @@ def _of_matrices(axes: Axes, a: Term, b: Term, kept: str) -> Term:
         if not (first and second):
             return None
         layout = axes.pairs(stored)
-        return Pairs(layout.pair_offsets, layout.count, stored != first + second)
+        return Pairs(layout.starts, layout.count, stored != first + second)
 
     left = Matrix(data(a, (m, lines), (k, inner)), m_axis, k_axis, pairs(m, k, a.ragged))
     right = Matrix(data(b, (k, inner), (n, columns)), k_axis, n_axis, pairs(k, n, b.ragged))

@@ -8,8 +8,9 @@ from typing import Any
 from jagged._base import torch_private
 from jagged._base.checks import one_list, require_tensor
 from jagged._rules.generic.dtypes import autocast, autocast_off, is_autocast
-from jagged._rules.matmul.contraction import contract, implements_product
+from jagged._rules.matmul.contraction import contract
 from jagged._rules.matmul.labels import unnamed
+from jagged._rules.registry import RAGGED_AXES, implements
 
 _SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -46,7 +47,7 @@ def _labels(equation: str, ranks: tuple[int, ...]) -> tuple[Sequence[str], str]:
     return labels, before + stack * has_ellipsis + after
 
 
-@implements_product("einsum")
+@implements("einsum", takes=RAGGED_AXES)
 def einsum(func: Any, equation: str, *given: Any, path: Any = None) -> Any:
     """`contract` picks its own order, since a `path` was costed by the padded sizes."""
     operands = [require_tensor(operand, "einsum: each operand", 0) for operand in one_list(*given)]

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import torch
 
 from jagged._base import advice
+from jagged._ops import levels as level_ops
 from jagged._ops import padding
-from jagged._ops import pairs as _pairs_values
 from jagged._ops.library import ragged
 from jagged._ops.reduce import reduce
 from jagged._ops.segmented import Rows
-from jagged._structure.layout import Layout, larger
+from jagged._structure import levels
+from jagged._structure.layout import Layout
+from jagged._structure.size import larger
 from jagged._tensor.autograd import unwrap, wrap
-from jagged._tensor.pairs import PairLayout, pair_layout, wrap_pairs
 from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor
 from jagged._tensor.wrapper import Wrapper
@@ -79,27 +80,29 @@ class Axes:
         self.layouts: dict[str, Layout] = {}  # of the ragged labels
         self.totals: dict[str, int] = {}
         self.sizes: dict[str, int] = {}
-        self._pairs: dict[str, PairLayout] = {}
+        self._pairs: dict[str, Layout] = {}
         for operand, own in zip(operands, labels, strict=True):
-            if isinstance(pairs := getattr(operand, "_layout", None), PairLayout):
-                batch, line, column = pairs.axes
-                self._note_rows(own[batch], own[line], pairs.lines.layout(), pairs.lines.total)
-                self._note_rows(own[batch], own[column], pairs.columns.layout(), pairs.columns.total)
-                self._pairs[own[line] + own[column]] = pairs
-            elif isinstance(operand, JaggedTensor):
-                batch, axis = operand._layout.axes
-                operand._offsets  # noqa: B018  (checks them again if they were edited)
-                self._note_rows(own[batch], own[axis], operand._layout, operand._values.size(0))
+            if not isinstance(operand, JaggedTensor):
+                continue
+            layout = operand._layout
+            if layout.groups or layout.merged or layout.is_nested or len(layout.ragged) > 2:
+                raise layout.refusal(self.name)
+            layout.require_current(operand._values)
+            if layout.is_sequences:
+                self._note_rows(own[layout.axes[0]], own[layout.axes[1]], layout, operand._values.size(0))
+                continue
+            for dim, axis in zip(layout.ragged_dims, layout.ragged, strict=True):
+                self._note_rows(own[layout.axes[0]], own[dim], levels.only(layout, dim), axis.total)  # type: ignore[arg-type]
+            self._pairs["".join(own[dim] for dim in layout.ragged_dims)] = layout
         for operand, own in zip(operands, labels, strict=True):
             structural = operand._layout.axes if isinstance(operand, Wrapper) else ()
             for dim, (label, size) in enumerate(zip(own, operand.shape, strict=True)):
                 if dim not in structural:
                     self._note_size(operand, dim, label, size, label in exact)
         for own, pairs in self._pairs.items():  # another operand may have raised a bound
-            lines, columns, first, second = pairs.lines, pairs.columns, own[0], own[1]
-            if lines.max_len != self.sizes[first] or columns.max_len != self.sizes[second]:
-                lines, columns = lines._replace(max_len=self.sizes[first]), columns._replace(max_len=self.sizes[second])
-                self._pairs[own] = pairs._replace(lines=lines, columns=columns)
+            for which, label in enumerate(own):
+                if pairs.ragged[which].bound is not self.sizes[label]:
+                    self._pairs[own] = pairs = pairs.with_bound(self.sizes[label], which)
 
     def shapes(self) -> str:
         return " and ".join(str(list(operand.shape)) for operand in self.operands)
@@ -116,7 +119,7 @@ class Axes:
         if known is not layout:
             known.require_same_rows(layout, self.name)
             if known.max_len is not layout.max_len:
-                self.layouts[label] = known._replace(max_len=larger(known.max_len, layout.max_len))
+                self.layouts[label] = known.with_bound(larger(known.max_len, layout.max_len))
         self.totals.setdefault(label, total)
         self.sizes[label] = self.layouts[label].max_len
 
@@ -147,19 +150,21 @@ class Axes:
                 f"{size}, but meets {need}"
             )
 
-    def pairs(self, labels: str) -> PairLayout:
+    def pairs(self, labels: str) -> Layout:
         """For two ragged labels, of which the second varies fastest."""
         if labels not in self._pairs:
             other = self._pairs.get(labels[::-1])
-            lines, columns = (self.layouts[label] for label in labels)
-            self._pairs[labels] = pair_layout(self.name, lines, columns) if other is None else other.swapped()
+            if other is None:
+                self._pairs[labels] = levels.crossing(self.name, [self.layouts[label] for label in labels])
+            else:
+                self._pairs[labels] = levels.in_order(other, other.ragged_dims[::-1])
         return self._pairs[labels]
 
     def axis(self, labels: str) -> Ragged:
         """One ragged label; or two, taken for one long axis."""
         if len(labels) == 2:
             pairs = self.pairs(labels)
-            return ragged(pairs.pair_offsets, pairs.count, pairs.by_matrix().max_len)
+            return ragged(pairs.starts, pairs.count, pairs.bounds[0] * pairs.bounds[1])
         layout = self.layouts[labels]
         return ragged(layout.offsets, self.totals[labels], layout.max_len)
 
@@ -179,7 +184,7 @@ class Axes:
         values = dense.arranged(structure + features)
         if len(along) == 2:
             pairs = self.pairs(along)
-            values = _pairs_values.from_dense(values, pairs).expand(pairs.count, *values.shape[3:])
+            values = level_ops.from_dense(values, pairs).expand(pairs.count, *values.shape[3:])
         elif along:
             offsets, total, max_len, _ = self.axis(along)
             values = padding.from_dense(values, offsets, total, "right" if has_rows else "column", max_len)
@@ -215,10 +220,13 @@ class Axes:
             offsets, total, max_len, _ = self.axis(structure[1:])
             values = Rows(offsets, max_len).repeat(term.values, total)
         elif len(term.ragged) == 2:
-            values = _pairs_values.swap(term.values, self.pairs(term.ragged))
+            pairs = self.pairs(term.ragged)
+            values = level_ops.spread(term.values, pairs, levels.in_order(pairs, pairs.ragged_dims[::-1]))
         else:
-            repeat = _pairs_values.from_lines if term.ragged == structure[1] else _pairs_values.from_columns
-            values = repeat(term.values.unsqueeze(1), self.pairs(structure[1:]))
+            pairs = self.pairs(structure[1:])
+            values = level_ops.spread_dense_axis(
+                term.values.unsqueeze(1), pairs.axes[structure.index(term.ragged)], pairs
+            )
         return Term(values, structure, term.features)
 
     def summed(self, term: Term, kept: str) -> Term:
@@ -230,7 +238,7 @@ class Axes:
             return term
         if left := without(term.ragged, gone):
             term = self.spread(term, self.batch + left + gone)
-            rows = Rows(self.pairs(left + gone).line_starts(), self.sizes[gone])
+            rows = Rows(levels.offsets_of(self.pairs(left + gone), 1), self.sizes[gone])
         else:
             axis = self.axis(gone)
             rows = Rows(axis.offsets, axis.max_len)
@@ -243,5 +251,5 @@ class Axes:
             return values.contiguous() if contiguous else values
         values, places = term.arranged(without(labels, term.structure)), map(labels.index, term.structure)
         if len(term.ragged) == 2:
-            return wrap_pairs(values, self.pairs(term.ragged).moved(*places))
+            return wrap(values, self.pairs(term.ragged).moved(*places))
         return wrap(values.contiguous() if contiguous else values, self.layouts[term.ragged].moved(*places))

@@ -12,14 +12,17 @@ from jagged._ops.library import ragged
 from jagged._ops.product import Matrix, multiply
 from jagged._rules.generic.dtypes import autocast_off, is_autocast, promoted
 from jagged._rules.generic.features import last_axes, trailing_features
-from jagged._rules.matmul.contraction import contract, implements_product, in_one_dtype
+from jagged._rules.matmul.contraction import contract, in_one_dtype
 from jagged._rules.matmul.labels import unnamed
+from jagged._rules.registry import ANY, FUNCTION, RAGGED_AXES, implements
 from jagged._structure.layout import STANDARD_AXES
+from jagged._tensor import dispatch
 from jagged._tensor.autograd import is_recorded, unwrap, wrap_result
 from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor
 from jagged._tensor.wrapper import Wrapper
 
+_MATRICES: dict[str, Any] = {"takes": RAGGED_AXES, "acts_on": 2, "broadcasts": True}
 _LEAST_FLOAT16_FACTOR = 1 / 16  # under a smaller one, ordinary values become subnormal and lose their digits
 
 
@@ -35,7 +38,12 @@ def _has_own_matrix(x: torch.Tensor, other: torch.Tensor) -> bool:
     if type(x) is not JaggedTensor or isinstance(other, Wrapper) or other.dim() != 3 or x.dim() != 3:
         return False
     rows, width, _ = other.shape
-    return x._layout.axes == STANDARD_AXES and rows == x._layout.rows != 1 and width == x.size(2)
+    return (
+        x._layout.is_sequences
+        and x._layout.axes == STANDARD_AXES
+        and rows == x._layout.rows != 1
+        and width == x.size(2)
+    )
 
 
 def _sums_over_rows(x: torch.Tensor, y: torch.Tensor) -> bool:
@@ -51,7 +59,7 @@ def _summed_over_rows(x: JaggedTensor, y: JaggedTensor) -> torch.Tensor:
     return multiply(Matrix(left.unsqueeze(1), None, rows), Matrix(right.unsqueeze(1), rows)).squeeze(1)
 
 
-@implements_product("matmul", "__matmul__", "linalg_matmul")
+@implements("matmul", "__matmul__", "linalg_matmul", **_MATRICES)
 def matmul(func: Any, input: torch.Tensor, other: torch.Tensor) -> Any:
     require_tensor(input, "matmul: the left operand", 1)
     require_tensor(other, "matmul: the right operand", 1)
@@ -68,7 +76,7 @@ def matmul(func: Any, input: torch.Tensor, other: torch.Tensor) -> Any:
     return contract(func, (input, other), (f"{left}{m}k", f"{right}k{n}"), stack + m + n, exact="k", contiguous=True)
 
 
-@implements_product("__rmatmul__", dispatch=False)
+@implements("__rmatmul__", route=FUNCTION, **_MATRICES)
 def reflected_matmul(func: Any, right: torch.Tensor, other: torch.Tensor) -> Any:
     return matmul(torch.matmul, other, right)
 
@@ -87,28 +95,31 @@ def _require_own_dtype(func: Any, out_dtype: torch.dtype | None) -> None:
         raise unsupported(func, "with out_dtype")
 
 
-@implements_product("bmm")
+@implements("bmm", takes=ANY)
 def bmm(func: Any, input: torch.Tensor, mat2: torch.Tensor, out_dtype: torch.dtype | None = None) -> Any:
     _require_own_dtype(func, out_dtype)
+    is_split = any(isinstance(x, JaggedTensor) and (x._layout.groups or x._layout.merged) for x in (input, mat2))
+    if is_split and input.dim() == mat2.dim() == 3 and input.size(0) == mat2.size(0):
+        return dispatch.call(torch.matmul, input, mat2)
     if _has_own_matrix(input, mat2):
         return by_own_matrix(name_of(func), input, mat2)  # type: ignore[arg-type]
     return _of_fixed_ranks(func, (input, mat2), ("bmk", "bkn"), "bmn")
 
 
 # Not in dispatch: a composite operator that gets to these has flattened its operands by their padded sizes.
-@implements_product("mm", dispatch=False)
+@implements("mm", route=FUNCTION, takes=RAGGED_AXES)
 def mm(func: Any, input: torch.Tensor, mat2: torch.Tensor, out_dtype: torch.dtype | None = None) -> Any:
     _require_own_dtype(func, out_dtype)
     return _of_fixed_ranks(func, (input, mat2), ("mk", "kn"), "mn")
 
 
-@implements_product("mv", dispatch=False)
+@implements("mv", route=FUNCTION, takes=RAGGED_AXES)
 def mv(func: Any, input: torch.Tensor, vec: torch.Tensor) -> Any:
     with autocast_off(input.device, not is_autocast("mv", input.device)):
         return _of_fixed_ranks(func, (input, vec), ("mk", "k"), "m")
 
 
-@implements_product("baddbmm")
+@implements("baddbmm", takes=ANY)
 def baddbmm(
     func: Any,
     input: torch.Tensor,
@@ -143,7 +154,7 @@ def baddbmm(
         return product if alpha == 1 else product * alpha
 
 
-@implements_product("baddbmm_", dispatch=False)
+@implements("baddbmm_", route=FUNCTION, takes=ANY)
 def baddbmm_(func: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     result = baddbmm(torch.baddbmm, input, *args, **kwargs)
     with torch_private.torch_function_on():
@@ -152,16 +163,16 @@ def baddbmm_(func: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 
 def _require_addable(op: str, addend: torch.Tensor, product: torch.Tensor) -> None:
     """The addend may not enlarge the product. Ragged axes are checked when the two are added."""
-    exempt = {axis - t.dim() for t in (addend, product) if isinstance(t, Wrapper) for axis in t._layout.axes[1:]}
+    exempt = {axis - t.dim() for t in (addend, product) if isinstance(t, Wrapper) for axis in t._layout.ragged_dims}
     dims = (dim for dim in range(-addend.dim(), 0) if dim not in exempt)
     if addend.dim() > product.dim() or any(addend.size(dim) not in (1, product.size(dim)) for dim in dims):
         raise ValueError(f"{op}: {list(addend.shape)} does not broadcast to the product's shape, {list(product.shape)}")
 
 
-@implements_product("linear")
+@implements("linear", takes=RAGGED_AXES, acts_on=1)
 def linear(func: Any, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
     is_shared = not (isinstance(weight, Wrapper) or isinstance(bias, Wrapper))
-    if is_shared and type(input) is JaggedTensor and input._values.dim() > max(input._layout.axes):
+    if is_shared and type(input) is JaggedTensor and trailing_features(input):
         return wrap_result(func(unwrap(input), weight, bias), input._layout)
     if not isinstance(input, Wrapper) or not is_shared:
         raise unsupported(func, "other than as its first operand")
@@ -195,13 +206,13 @@ def _over_axes(func: Any, a: torch.Tensor, b: torch.Tensor, a_dims: Sequence[int
         return contract(func, operands, (left, "".join(right)), output, exact, contiguous=True)
 
 
-@implements_product("inner", dispatch=False)
+@implements("inner", route=FUNCTION, takes=RAGGED_AXES)
 def inner(func: Any, input: torch.Tensor, other: torch.Tensor) -> Any:
     dims = [-1] if input.dim() and other.dim() else []
     return _over_axes(func, input, other, dims, dims)
 
 
-@implements_product("tensordot", dispatch=False)
+@implements("tensordot", route=FUNCTION, takes=RAGGED_AXES)
 def tensordot(func: Any, a: torch.Tensor, b: torch.Tensor, dims: Any = 2, dims_other: Any = None) -> Any:
     """ATen takes the two lists of axes as two arguments."""
     if dims_other is not None:

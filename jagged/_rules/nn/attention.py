@@ -9,12 +9,14 @@ import torch
 from jagged._base import dynamo_private, torch_private
 from jagged._ops import attention as fused
 from jagged._ops.library import FLOAT_DTYPES, needs_history
-from jagged._rules.generic.broadcasting import align, per_value, values_at_rank
 from jagged._rules.generic.dtypes import autocast, autocast_dtype
 from jagged._rules.generic.features import trailing_features
+from jagged._rules.lowering import Declaration, lower
+from jagged._rules.lowering.broadcasting import align, common_layout, values_at_rank
 from jagged._rules.nn.attention_shapes import (
     OP,
     Shapes,
+    has_two_ragged_axes,
     padded_shape,
     require_mask_fits,
     require_operands,
@@ -22,17 +24,15 @@ from jagged._rules.nn.attention_shapes import (
     token_values,
 )
 from jagged._rules.nn.attention_unfused import attend_unfused
+from jagged._rules.registry import RAGGED_AXES, implements
 from jagged._tensor.autograd import unwrap, wrap, wrap_result
-from jagged._tensor.pairs import PairTensor, implements_on_pairs
-from jagged._tensor.rule_table import implements
 from jagged._tensor.tensor import JaggedTensor
 from jagged_kernels.common.operands import Weighting
 
 HEADS_FIRST = (0, 2)  # the batch and ragged axes of [B, H, j, D]
 
 
-@implements_on_pairs(OP)
-@implements(OP)
+@implements(OP, takes=RAGGED_AXES, acts_on=2, broadcasts=True)
 def scaled_dot_product_attention(
     func: Any,
     query: Any,
@@ -74,7 +74,13 @@ def attend_with_causal_bias(
 @dynamo_private.allow_in_graph
 def _in_each_row(*arguments: Any) -> torch.Tensor:
     with torch_private.no_torch_function():
-        return _in_general(torch.nn.functional.scaled_dot_product_attention, *arguments)
+        func, (operands, *options) = torch.nn.functional.scaled_dot_product_attention, arguments
+
+        def run(operands: Sequence[torch.Tensor], dims: Any) -> torch.Tensor:
+            return _in_general(func, (*operands, None), *options)
+
+        rank = max(x.dim() for x in operands[:3])
+        return lower(func, run, operands[:3], [rank - 2, rank - 1], Declaration(RAGGED_AXES))  # type: ignore[no-any-return]
 
 
 def _in_general(
@@ -153,13 +159,13 @@ def _is_within_features(x: Any) -> bool:
 def _for_each_value(func: Any, operands: Sequence[Any], mask: Any, *args: Any, **kwargs: Any) -> JaggedTensor:
     """Attention between feature axes, as in `[B, j, L, D]`, where each value is a batch entry of its own."""
     layout, aligned = align(func, [*operands, mask])
-    x = next(x for x in (*operands, mask) if isinstance(x, JaggedTensor))
+    total = common_layout(func, [*operands, mask])[0]
     query = aligned[0][(None,) * (max(part.dim() for part in aligned[:3]) - aligned[0].dim())]
-    return wrap(func(per_value(query, x, query.dim() + 1), *aligned[1:], *args, **kwargs), layout)
+    return wrap(func(query.expand(total, *query.shape[1:]), *aligned[1:], *args, **kwargs), layout)
 
 
 def _fits_kernel(mask: Any) -> bool:
-    return mask is None or not (needs_history(mask) or isinstance(mask, PairTensor))
+    return mask is None or not (needs_history(mask) or has_two_ragged_axes(mask))
 
 
 def _fused(func: Any, shapes: Shapes, operands: Sequence[Any], mask: Any, weighting: Weighting) -> torch.Tensor:

@@ -9,9 +9,10 @@ from jagged._base.checks import require_same_device, require_tensor
 from jagged._ops import padding
 from jagged._ops.indices import uniform_offsets
 from jagged._ops.library import FLOAT_DTYPES
-from jagged._rules.generic.broadcasting import place_dense, values_at_rank
-from jagged._structure.layout import Layout, larger
-from jagged._tensor.pairs import PairTensor
+from jagged._rules.lowering.broadcasting import place_dense, placement_of, values_at_rank
+from jagged._structure import levels
+from jagged._structure.layout import Layout, sequences
+from jagged._structure.size import larger
 from jagged._tensor.rule_table import unsupported
 from jagged._tensor.tensor import JaggedTensor
 
@@ -49,7 +50,7 @@ class Shapes(NamedTuple):
     def uniform(self, rows: int, length: int) -> Tokens:
         """A dense axis as rows of one length."""
         like = next(side for side in (self.queries, self.keys) if side is not None).layout.offsets
-        layout = Layout(uniform_offsets(like, rows, length), rows, length, (self.batch_dim, self.rank - 2))
+        layout = sequences(uniform_offsets(like, rows, length), rows, length, (self.batch_dim, self.rank - 2))
         return Tokens(layout, rows * length)
 
 
@@ -105,10 +106,14 @@ def shapes_of(func: Any, operands: Sequence[torch.Tensor], masks: Sequence[torch
 
 def _along(x: JaggedTensor, dim: int, axes: tuple[int, int]) -> Tokens:
     """The rows along a ragged axis. Offsets that were edited are checked on the way."""
-    if isinstance(x, PairTensor):
-        axis = x._layout.axis_at(dim + x.dim())
-        return Tokens(axis.layout(axes), axis.total)
-    return Tokens(Layout(x._offsets, x._layout.rows, x._layout.max_len, axes), x._values.size(0))
+    layout = x._layout
+    layout.require_current(x._values)
+    total = x._values.size(0) if layout.is_sequences else layout.axis_at(dim + x.dim()).total
+    return Tokens(levels.only(layout, dim + x.dim(), axes), total)  # type: ignore[arg-type]
+
+
+def has_two_ragged_axes(x: Any) -> bool:
+    return isinstance(x, JaggedTensor) and len(x._layout.ragged) > 1
 
 
 def _common(first: Tokens, second: Tokens, names: str) -> Tokens:
@@ -118,7 +123,7 @@ def _common(first: Tokens, second: Tokens, names: str) -> Tokens:
         raise ValueError(f"{OP}: {names} hold {first.total} and {second.total} tokens; both need the same lengths")
     if layout.max_len is other.max_len:
         return first
-    return Tokens(layout._replace(max_len=larger(layout.max_len, other.max_len)), first.total)
+    return Tokens(layout.with_bound(larger(layout.max_len, other.max_len)), first.total)
 
 
 def padded_shape(shape: Sequence[int], rank: int) -> list[int]:
@@ -165,7 +170,7 @@ def token_values(func: Any, x: torch.Tensor, tokens: Tokens, is_uniform: bool, r
     if isinstance(x, JaggedTensor):
         return values_at_rank(x, rank)
     layout, total = tokens
-    placed, placement = place_dense(func, x, layout, rank)
+    placement = placement_of(placed := place_dense(func, x, layout, rank), layout)
     if is_uniform:
         return placed.expand(layout.rows, *placed.shape[1:]).flatten(0, 1)
     if placement is None:

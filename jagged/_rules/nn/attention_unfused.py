@@ -51,8 +51,10 @@ def _with_all_heads(x: torch.Tensor, shapes: Shapes) -> torch.Tensor:
 
 def _cut_to(scores: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """A mask with one ragged axis may exceed the bound along the other, as a dense one may."""
-    if type(mask) is not JaggedTensor:
-        return mask if isinstance(mask, JaggedTensor) else mask[(None,) * (scores.dim() - mask.dim())]
+    if not isinstance(mask, JaggedTensor):
+        return mask[(None,) * (scores.dim() - mask.dim())]
+    if not mask._layout.is_sequences:
+        return mask
     dim = -2 if mask._layout.axes[1] == mask.dim() - 1 else -1
     return mask.narrow(dim, 0, scores.size(dim)) if mask.size(dim) > scores.size(dim) else mask
 

@@ -11,8 +11,9 @@ from jagged._ops.library import needs_history
 from jagged._ops.taps import Taps, tap_product
 from jagged._rules.generic.dtypes import autocast, autocast_off, is_autocast
 from jagged._rules.nn.windows import Line, Window, is_mostly_gaps, one_integer, resized, taps_between
+from jagged._rules.registry import FUNCTION, implements
 from jagged._tensor.autograd import unwrap, wrap
-from jagged._tensor.rule_table import implements, name_of, unsupported
+from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.signatures import Call
 from jagged._tensor.tensor import JaggedTensor
 
@@ -141,6 +142,6 @@ def convolution(func: Any, *args: Any, **kwargs: Any) -> JaggedTensor:
         return conv1d(func, *operands, call["dilation"], call["groups"])
 
 
-@implements("conv_tbc", dispatch=False)
+@implements("conv_tbc", route=FUNCTION)
 def conv_tbc(func: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, pad: int = 0) -> torch.Tensor:
     return conv1d(func, x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad).permute(2, 0, 1)

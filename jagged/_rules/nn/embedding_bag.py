@@ -4,16 +4,17 @@ from typing import Any
 
 import torch
 
-from jagged._rules.generic.broadcasting import align, per_value
+from jagged._rules.lowering.broadcasting import align_per_value
+from jagged._rules.registry import FUNCTION, implements
 from jagged._structure import offsets_cache
 from jagged._structure.layout import STANDARD_AXES
 from jagged._tensor.autograd import unwrap
-from jagged._tensor.rule_table import implements, unsupported
+from jagged._tensor.rule_table import unsupported
 from jagged._tensor.signatures import Call
 from jagged._tensor.tensor import JaggedTensor
 
 
-@implements("embedding_bag", dispatch=False)
+@implements("embedding_bag", route=FUNCTION)
 def embedding_bag(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     """The result is dense, `[B, D]`. An empty row gives zeros in every mode, as torch's empty bags do."""
     if func is not torch.nn.functional.embedding_bag:
@@ -31,7 +32,7 @@ def embedding_bag(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     if weights is not None:
         if weights.dim() != 2:
             raise ValueError(f"embedding_bag: per_sample_weights {list(weights.shape)} must match {list(ids.shape)}")
-        weights = per_value(align(func, (ids, weights))[1][1], ids, 2)
+        weights = align_per_value(func, (ids, weights))[1][1]
     return call.run(input=unwrap(ids), offsets=_safe_offsets(ids), per_sample_weights=weights, include_last_offset=True)
 
 

@@ -13,61 +13,66 @@ import torch.nn.functional as F
 
 from jagged._base import advice, torch_private
 from jagged._ops.library import wide_dtype
-from jagged._rules.generic.broadcasting import CrossedAxes, align_per_value, as_pairs, common_layout
 from jagged._rules.generic.dtypes import widened, widened_dtype
-from jagged._structure import offsets_cache
-from jagged._structure.layout import STANDARD_AXES, Layout
+from jagged._rules.lowering import Declaration, lowered_call
+from jagged._rules.lowering.broadcasting import (
+    align_call_per_value,
+    align_per_value,
+    common_axes,
+    common_layout,
+    for_each_value,
+)
+from jagged._rules.registry import ANY, FUNCTION, RAGGED_AXES, implements
+from jagged._structure import levels, offsets_cache
+from jagged._structure.layout import STANDARD_AXES
 from jagged._tensor.autograd import unwrap, wrap
-from jagged._tensor.rule_table import Rule, implements, name_of, unsupported
+from jagged._tensor.rule_table import Rule, name_of, unsupported
 from jagged._tensor.signatures import Call
 from jagged._tensor.tensor import JaggedTensor
 
 _REDUCTIONS = ("none", "mean", "sum")  # in the order of ATen's enumeration
 
 
-def _on_values(func: Any, *args: Any, **kwargs: Any) -> tuple[Layout, list[Any], dict[str, Any]]:
-    """The arguments with an entry for each value, since most losses refuse to broadcast one."""
-    x, _, rank = common_layout(func, [*args, *kwargs.values()])
-    return align_per_value(func, args, kwargs, x, rank)
+_ELEMENTWISE: dict[str, Any] = {"takes": RAGGED_AXES, "acts_on": 0, "broadcasts": True}
 
 
 @implements(
     *"mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits".split(),
     *"poisson_nll_loss soft_margin_loss hinge_embedding_loss margin_ranking_loss".split(),
+    **_ELEMENTWISE,
 )
 def elementwise(func: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:
-    try:
-        layout, operands, options = _on_values(func, *args, **kwargs)
-    except CrossedAxes:
-        return as_pairs(func, *args, **kwargs)
+    layout, operands, options = align_call_per_value(func, args, kwargs)  # most losses refuse to broadcast
     loss = func(*operands, **options)
     return wrap(loss, layout) if loss.dim() else loss
 
 
-@implements("l1_loss")
+_elementwise_any = functools.partial(lowered_call, Declaration(**_ELEMENTWISE), elementwise)
+
+
+@implements("l1_loss", takes=ANY)
 def l1_loss(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     if func is F.l1_loss and "weight" not in kwargs:
         kwargs["weight"] = torch_private.l1_loss_weight()
-    return elementwise(func, *args, **kwargs)
+    return _elementwise_any(func, *args, **kwargs)  # type: ignore[no-any-return]
 
 
-@implements("kl_div")
+@implements("kl_div", takes=ANY)
 def kl_div(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     """The "batchmean" is the sum divided by the size of axis 0, as on dense input: usually the number of rows."""
     if reduction_of(Call(func, args, kwargs)) != "batchmean":
-        return elementwise(func, *args, **kwargs)
+        return _elementwise_any(func, *args, **kwargs)  # type: ignore[no-any-return]
     x = args[0]
-    _, layout, rank = common_layout(func, args[:2])
-    if layout.axes[1] == rank - x.dim():
+    if any(isinstance(t, JaggedTensor) and t.dim() - x.dim() in t._layout.ragged_dims for t in args[:2]):
         raise unsupported(
             func,
             "with reduction='batchmean' when axis 0, by whose size it divides, is the ragged one",
             advice.OTHER_REDUCTION,
         )
-    return elementwise(func, *args, **{**kwargs, "reduction": "sum"}) / x.size(0)
+    return _elementwise_any(func, *args, **{**kwargs, "reduction": "sum"}) / x.size(0)  # type: ignore[no-any-return]
 
 
-@implements("gaussian_nll_loss", dispatch=False)
+@implements("gaussian_nll_loss", route=FUNCTION, takes=ANY)
 def gaussian_nll_loss(func: Any, x: torch.Tensor, target: torch.Tensor, var: Any, **options: Any) -> torch.Tensor:
     """A variance that lacks the last axis is shared along it, unlike an operand that broadcasts."""
     if isinstance(var, torch.Tensor):
@@ -77,7 +82,7 @@ def gaussian_nll_loss(func: Any, x: torch.Tensor, target: torch.Tensor, var: Any
                 "or all but the last"
             )
         var = var if var.dim() == x.dim() else var.unsqueeze(-1)
-    return elementwise(func, x, target, var, **options)
+    return _elementwise_any(func, x, target, var, **options)  # type: ignore[no-any-return]
 
 
 def reduction_of(call: Call) -> str:
@@ -113,7 +118,7 @@ def _composed(loss: Callable[[Call], torch.Tensor]) -> Rule:
     return rule
 
 
-@implements("cross_entropy", "cross_entropy_loss", "nll_loss", "nll_loss_nd")
+@implements("cross_entropy", "cross_entropy_loss", "nll_loss", "nll_loss_nd", takes=RAGGED_AXES)
 def class_loss(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     """The classes lie along axis 1. A target holds one of them, or with the input's rank a probability for each."""
     call = Call(func, args, kwargs)
@@ -125,16 +130,37 @@ def class_loss(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
             f"{call.name}: the target {list(target.shape)} needs the axes of the input {list(scores.shape)}, "
             "or all but axis 1, which holds the classes"
         )
+    if isinstance(scores, JaggedTensor) and len(scores._layout.ragged) > 1 and 1 in scores._layout.ragged_dims:
+        return _class_loss_along_one(call)
     if isinstance(scores, JaggedTensor) and 1 in scores._layout.axes:
         with torch_private.torch_function_on():
             return _class_loss_along_rows(call)
     holds_classes = target.dim() < scores.dim()
-    layout, operands, _ = _on_values(func, scores, target.unsqueeze(1) if holds_classes else target)
+    layout, operands = align_per_value(func, (scores, target.unsqueeze(1) if holds_classes else target))
     if 1 in layout.axes:
         raise unsupported(func, "as the probabilities, along its batch or ragged axis, for dense scores")
     scores, target = (operand.movedim(layout.values_dim(1), 1) for operand in operands)
     loss = call.run(input=scores, target=target.squeeze(1) if holds_classes else target)
     return wrap(loss, layout.removing([1])) if loss.dim() else loss
+
+
+def _class_loss_along_one(call: Call) -> torch.Tensor:
+    """The classes lie along one of several ragged axes, so each position of the others is a row of scores."""
+    scores, target = call["input"], call["target"]
+    holds_classes, rank = target.dim() < scores.dim(), scores.dim()
+    operands = scores, target.unsqueeze(1) if holds_classes else target
+    layout = levels.along(common_layout(call.func, operands)[1], 1)
+    rows, outer = levels.segments(layout), common_axes(call.func, operands, rank, without=1)
+    if not holds_classes:
+        target = wrap(for_each_value(call.func, target, layout, layout.count, rank), rows)
+    elif isinstance(target, JaggedTensor):
+        target = for_each_value(call.func, operands[1], outer, rows.rows, rank).squeeze(outer.values_dim(1))
+    else:
+        raise layout.refusal(call.name, "with classes along one of them, unless the target has just the other")
+    scores = wrap(for_each_value(call.func, scores, layout, layout.count, rank), rows)
+    with torch_private.torch_function_on():
+        loss = call.run(input=scores, target=target)
+    return wrap(loss, outer.removing([1])) if loss.dim() else loss  # type: ignore[no-any-return]
 
 
 def _class_loss_along_rows(call: Call) -> torch.Tensor:
@@ -250,7 +276,7 @@ def multi_margin_loss(call: Call) -> torch.Tensor:
     return _rounded(_reduce(call, losses), call["input"].dtype)
 
 
-@implements("multilabel_soft_margin_loss", dispatch=False)
+@implements("multilabel_soft_margin_loss", route=FUNCTION)
 @_composed
 def multilabel_soft_margin_loss(call: Call) -> torch.Tensor:
     scores, target = torch.broadcast_tensors(call["input"], call["target"])

@@ -13,12 +13,19 @@ import torch.nn.functional as F
 from jagged._base import torch_private
 from jagged._rules.generic.dtypes import autocast, widened_dtype
 from jagged._rules.nn.attention import HEADS_FIRST
-from jagged._rules.nn.attention_shapes import NAMES, Tokens, require_operands, shapes_of, token_values
+from jagged._rules.nn.attention_shapes import (
+    NAMES,
+    Tokens,
+    has_two_ragged_axes,
+    require_operands,
+    shapes_of,
+    token_values,
+)
 from jagged._rules.nn.attention_unfused import attend_unfused
+from jagged._rules.registry import FUNCTION, RAGGED_AXES, implements
 from jagged._structure import offsets_cache
 from jagged._tensor.autograd import is_recorded, unwrap, wrap, wrap_result
-from jagged._tensor.pairs import PairTensor, values_in, wrap_pairs
-from jagged._tensor.rule_table import front_rules, implements, unsupported
+from jagged._tensor.rule_table import unsupported
 from jagged._tensor.tensor import JaggedTensor
 from jagged_kernels.common.operands import Weighting
 
@@ -26,7 +33,7 @@ OP = "multi_head_attention_forward"
 _TOKENS_FIRST = (1, 0)  # the batch and ragged axes of [j, B, C]
 
 
-@implements(OP, dispatch=False)
+@implements(OP, route=FUNCTION, takes=RAGGED_AXES)
 def multi_head_attention(
     func: Any,
     query: torch.Tensor,
@@ -73,7 +80,7 @@ def multi_head_attention(
     q, k, v = _project(inputs, weights, in_proj_bias, num_heads)
     masks = _masks(None if is_causal else attn_mask, key_padding_mask, q, k)
     extra = (bias_k is not None) + add_zero_attn
-    if extra and any(isinstance(mask, PairTensor) for mask in masks):
+    if extra and any(has_two_ragged_axes(mask) for mask in masks):
         raise unsupported(func, "with add_bias_kv or add_zero_attn, and a mask that has two ragged axes")
     if len(masks) == 2 and not (extra or need_weights) and _is_causal_mask(masks[0], q, k, is_hinted):
         is_causal, masks = True, masks[1:]
@@ -91,7 +98,7 @@ def multi_head_attention(
         if need_weights:
             dtype = widened_dtype("softmax", mixed.dtype, mixed.device)
             attention = (attention.mean(1) if average_attn_weights else attention).to(dtype)
-            attention = _rolled(attention, -extra) if extra and masks else attention
+            attention = attention.roll(-extra, -1) if extra and masks else attention
     return _project_out(mixed, out_proj_weight, out_proj_bias), attention if need_weights else None
 
 
@@ -212,16 +219,6 @@ def _with_extra(x: torch.Tensor, bias: torch.Tensor | None, add_zeros: bool, at_
     extras += [torch.zeros(1, heads, 1, size, dtype=x.dtype, device=x.device)] * add_zeros
     extra = torch.cat(extras, 2).expand(rows, -1, -1, -1)
     return torch.cat([x, extra] if at_the_end else [extra, x], 2)
-
-
-def _rolled(weights: Any, shift: int) -> torch.Tensor:
-    """Along the keys."""
-    if not isinstance(weights, PairTensor):
-        return weights.roll(shift, -1)
-    layout = weights._layout.running_along(weights.dim() - 1)
-    with torch_private.no_torch_function():
-        lines = wrap(values_in(weights, layout), layout.by_line())
-        return wrap_pairs(unwrap(front_rules["roll"](torch.roll, lines, shift, 1)), layout)
 
 
 def _unfused(func: Any, operands: Sequence[torch.Tensor], masks: Sequence[torch.Tensor], dropout: float) -> Any:

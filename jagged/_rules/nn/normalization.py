@@ -9,13 +9,14 @@ import torch.nn.functional as F
 
 from jagged._base import torch_private
 from jagged._ops.library import wide_dtype
-from jagged._rules.generic.broadcasting import require_only_first
 from jagged._rules.generic.dtypes import widened_dtype
 from jagged._rules.generic.features import last_axes, last_axes_advice, trailing_features
+from jagged._rules.lowering.broadcasting import require_only_first
+from jagged._rules.registry import FUNCTION, RAGGED_AXES, implements
 from jagged._structure.layout import STANDARD_AXES
 from jagged._tensor.autograd import unwrap, wrap
 from jagged._tensor.inplace import mutate
-from jagged._tensor.rule_table import implements, name_of, unsupported
+from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.signatures import Call
 from jagged._tensor.tensor import JaggedTensor
 
@@ -51,7 +52,7 @@ def batch_norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     return (normalized, *statistics) if statistics else normalized
 
 
-@implements("local_response_norm", dispatch=False)
+@implements("local_response_norm", route=FUNCTION)
 def local_response_norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
     return _like(func(_channels_second(func, x).unsqueeze(-1), *args, **kwargs).squeeze(-1).clone(), x)
 
@@ -127,11 +128,18 @@ def instance_norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Jagg
     return result
 
 
-@implements("layer_norm", "rms_norm", "native_layer_norm", "_fused_rms_norm")
+@implements(
+    "layer_norm",
+    "rms_norm",
+    "native_layer_norm",
+    "_fused_rms_norm",
+    takes=RAGGED_AXES,
+    acts_on=lambda call: len(call["normalized_shape"]),
+)
 def layer_norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     """The normalised shape may include the ragged axis, at the size of its bound, as `x.shape[1:]` does."""
     shape = args[0] if args else kwargs["normalized_shape"]
-    if type(x) is not JaggedTensor or len(shape) <= trailing_features(x):
+    if type(x) is not JaggedTensor or len(shape) <= trailing_features(x) or not x._layout.is_sequences:
         # The Python body of F.layer_norm would only look for subclasses a second time.
         return last_axes(len(shape), torch.layer_norm if func is F.layer_norm else func, x, *args, **kwargs)
     require_only_first(func, x, args, kwargs)
@@ -161,7 +169,7 @@ def layer_norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
 @implements(
     *"dropout1d dropout2d dropout3d feature_dropout feature_dropout_".split(),
     *"feature_alpha_dropout feature_alpha_dropout_".split(),
-    dispatch=False,
+    route=FUNCTION,
 )
 def channel_dropout(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     """Torch draws once for each entry of the first two axes, and multiplies; dispatch takes that product.

@@ -15,10 +15,12 @@ from jagged._ops.library import wide_dtype
 from jagged._ops.taps import Taps, lowest_value, tap_argmax, tap_product
 from jagged._rules.generic.lengths import for_each_token, positions_in
 from jagged._rules.nn.windows import Window, one_integer
+from jagged._rules.registry import implements
 from jagged._structure import offsets_cache
-from jagged._structure.layout import Layout, larger
+from jagged._structure.layout import Layout, sequences
+from jagged._structure.size import larger
 from jagged._tensor.autograd import unwrap, wrap
-from jagged._tensor.rule_table import Rule, implements, name_of, unsupported
+from jagged._tensor.rule_table import Rule, name_of, unsupported
 from jagged._tensor.signatures import Call
 from jagged._tensor.tensor import JaggedTensor
 
@@ -183,7 +185,7 @@ def _adaptive_windows(call: Call, x: JaggedTensor) -> tuple[JaggedTensor, torch.
     # Tokens past the last row, which only unchecked offsets leave, need a start too.
     starts = F.pad((source[:-1, None] + first).flatten(), (0, 2))
     places = (for_each_token(starts, offsets, total + spare) + positions_in(offsets, total + spare)).clamp(0, total - 1)
-    return wrap(values.index_select(0, places), Layout(offsets, rows * count + 1, larger(x.max_len, spare))), first
+    return wrap(values.index_select(0, places), sequences(offsets, rows * count + 1, larger(x.max_len, spare))), first
 
 
 def _by_row(pooled: torch.Tensor, x: JaggedTensor, first: torch.Tensor) -> torch.Tensor:

@@ -10,9 +10,10 @@ import torch
 
 from jagged._ops.rnn import Network, run_in_stretches, run_on_nothing, run_packed
 from jagged._rules.generic.lengths import host_offsets, upload
+from jagged._rules.registry import FUNCTION, implements
 from jagged._structure import offsets_cache
 from jagged._tensor.autograd import unwrap, wrap
-from jagged._tensor.rule_table import implements, name_of, unsupported
+from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor
 
 # cuDNN may size its buffers by rows times steps. A call gets at most this many such places for each value,
@@ -70,7 +71,7 @@ def in_place_order(parts: Sequence[torch.Tensor], places: torch.Tensor, dim: int
     return torch.empty_like(joined, memory_format=torch.contiguous_format).index_copy_(dim, places, joined)
 
 
-@implements("lstm", "gru", "rnn_tanh", "rnn_relu", dispatch=False)
+@implements("lstm", "gru", "rnn_tanh", "rnn_relu", route=FUNCTION)
 def recurrent(func: Any, x: JaggedTensor, hx: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
     """The output is jagged, and the final states are dense."""
     if isinstance(args[0] if args else None, torch.Tensor) or "batch_sizes" in kwargs:
@@ -131,7 +132,7 @@ def _require_fit(func: Any, network: Network, x: JaggedTensor, states: list[torc
             raise ValueError(f"{name_of(func)}: a state must be {[*leading, 'H']}, but one is {list(state.shape)}")
 
 
-@implements("_pack_padded_sequence", dispatch=False)
+@implements("_pack_padded_sequence", route=FUNCTION)
 def pack_padded_sequence(func: Any, x: JaggedTensor, lengths: torch.Tensor, batch_first: bool) -> Any:
     """The first `lengths[i]` values of each row, for models that pack their input themselves."""
     host = _host_offsets(func, x, batch_first)

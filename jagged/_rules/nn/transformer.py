@@ -10,18 +10,18 @@ import torch
 import torch.nn.functional as F
 
 from jagged._base import torch_private
-from jagged._tensor.rule_table import implements
+from jagged._rules.registry import ANY, FUNCTION, implements
 
 _PADDING_MASK = 1  # the `mask_type` of a mask `[B, S]`; any other is `[L, S]` or `[B, H, L, S]`
 
 
-@implements("_nested_tensor_from_mask_left_aligned", dispatch=False)
+@implements("_nested_tensor_from_mask_left_aligned", route=FUNCTION, takes=ANY)
 def declines_nesting(func: Any, src: torch.Tensor, mask: torch.Tensor) -> bool:
     """`nn.TransformerEncoder` asks this before it looks at the type of its input."""
     return False
 
 
-@implements("_native_multi_head_attention", dispatch=False)
+@implements("_native_multi_head_attention", route=FUNCTION, takes=ANY)
 def native_attention(
     func: Any,
     query: torch.Tensor,
@@ -58,7 +58,7 @@ def native_attention(
         return out.transpose(0, 1), weights
 
 
-@implements("_transformer_encoder_layer_fwd", dispatch=False)
+@implements("_transformer_encoder_layer_fwd", route=FUNCTION, takes=ANY)
 def encoder_layer(
     func: Any,
     src: torch.Tensor,

@@ -21,7 +21,8 @@ from jagged._ops.indices import inverse_offsets
 from jagged._ops.taps import Taps
 from jagged._rules.generic.lengths import derived_layout, lengths_to_measure, measured_layout
 from jagged._structure import offsets_cache
-from jagged._structure.layout import Layout, larger
+from jagged._structure.layout import Layout
+from jagged._structure.size import larger
 from jagged._tensor.rule_table import name_of
 from jagged._tensor.tensor import JaggedTensor
 

@@ -11,12 +11,14 @@ import torch
 import torch.nn.functional as F
 
 from jagged._base import torch_private
-from jagged._rules.generic.broadcasting import CrossedAxes, as_pairs, common_layout
-from jagged._rules.generic.dims import DimArgument, implements_along, one_operand, several_operands
+from jagged._rules.generic.dims import one_operand, several_operands
 from jagged._rules.generic.dtypes import autocast, widened
 from jagged._rules.generic.lengths import ALL, require_lengths
+from jagged._rules.lowering.broadcasting import common_layout
 from jagged._rules.reductions.reduce import reduce
-from jagged._tensor.rule_table import Rule, implements, name_of, unsupported
+from jagged._rules.registry import ANY, FUNCTION, RAGGED_AXES, SOUND, implements
+from jagged._tensor.rule_table import Rule, name_of, unsupported
+from jagged._tensor.signatures import dim_parameter
 
 
 def _positions(x: torch.Tensor, dim: int) -> torch.Tensor:
@@ -61,32 +63,26 @@ def _frobenius_norm(input: torch.Tensor, dim: Any, keepdim: bool = False) -> tor
     return torch.linalg.vector_norm(input, 2, dim, keepdim)
 
 
-def composite(
-    along_rows: Callable[..., Any], along_features: Rule, dim: DimArgument, func: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    try:
-        _, layout, rank = common_layout(func, [*args, *kwargs.values()])
-    except CrossedAxes:
-        return as_pairs(func, *args, **kwargs)
-    if layout.axes[1] not in (dim.read(func, args, kwargs, rank) or ()):
-        return along_features(dim, func, *args, **kwargs)
+def _spelled_out(along_rows: Callable[..., Any], along_features: Rule, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _, layout, rank = common_layout(func, [*args, *kwargs.values()])
+    if set(layout.ragged_dims).isdisjoint(dim_parameter(func).read(func, args, kwargs, rank) or ()):
+        return along_features(func, *args, **kwargs)
     with torch_private.torch_function_on():
         return along_rows(*args, **kwargs)
 
 
-_SPELLINGS: dict[str, tuple[Callable[..., Any], Rule, DimArgument]] = {
-    "normalize": (_normalize, one_operand, DimArgument(2, 1)),
-    "gumbel_softmax": (_gumbel_softmax, one_operand, DimArgument(4, -1)),
-    "cosine_similarity": (_cosine_similarity, several_operands, DimArgument(2, 1)),
-    "linalg_vecdot": (_vecdot, several_operands, DimArgument(2, -1)),
-    "mode": (_mode, reduce, DimArgument(1, -1)),
-    "frobenius_norm": (_frobenius_norm, reduce, DimArgument(1)),
-}
-for _name, _spelling in _SPELLINGS.items():
-    implements_along(_name)(functools.partial(composite, *_spelling))
+for _name, _along_rows, _along_features, _how in [
+    ("normalize", _normalize, one_operand, {"takes": RAGGED_AXES}),
+    ("cosine_similarity", _cosine_similarity, several_operands, {"takes": RAGGED_AXES, "broadcasts": True}),
+    ("linalg_vecdot", _vecdot, several_operands, {"takes": RAGGED_AXES, "broadcasts": True}),
+    ("gumbel_softmax", _gumbel_softmax, one_operand, {}),
+    ("mode", _mode, reduce, {}),
+    ("frobenius_norm", _frobenius_norm, reduce, {}),
+]:
+    implements(_name, derivative=SOUND, **_how)(functools.partial(_spelled_out, _along_rows, _along_features))  # type: ignore[arg-type]
 
 
-@implements("trapezoid", "trapz", "cumulative_trapezoid", dispatch=False)
+@implements("trapezoid", "trapz", "cumulative_trapezoid", route=FUNCTION, takes=ANY)
 def trapezoid(func: Any, y: torch.Tensor, x: torch.Tensor | None = None, *, dx: Any = 1, dim: int = -1) -> Any:
     if y.dtype is torch.bool or (x is not None and x.dtype is torch.bool):
         raise ValueError(f"{name_of(func)}: an operand is bool; convert it with .float()")
@@ -99,7 +95,7 @@ def trapezoid(func: Any, y: torch.Tensor, x: torch.Tensor | None = None, *, dx: 
         return (areas.cumsum(axis) if name_of(func) == "cumulative_trapezoid" else areas.sum(axis)) / 2
 
 
-@implements("linalg_matrix_norm", dispatch=False)
+@implements("linalg_matrix_norm", route=FUNCTION, takes=ANY)
 def matrix_norm(func: Any, x: Any, ord: Any = "fro", dim: Sequence[int] = (-2, -1), *args: Any, **kwargs: Any) -> Any:
     if len(dim) != 2:
         raise ValueError(f"linalg_matrix_norm: dim must name two axes, but it is {dim}")
@@ -107,7 +103,7 @@ def matrix_norm(func: Any, x: Any, ord: Any = "fro", dim: Sequence[int] = (-2, -
         return torch.linalg.norm(x, ord, dim, *args, **kwargs)
 
 
-@implements("hstack", "column_stack", "vstack", "row_stack", "dstack", dispatch=False)
+@implements("hstack", "column_stack", "vstack", "row_stack", "dstack", route=FUNCTION, takes=ANY)
 def stack_along(func: Any, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     dim = {"hstack": 1, "column_stack": 1, "dstack": 2}.get(name_of(func), 0)
     if any(tensor.dim() < 2 for tensor in tensors):

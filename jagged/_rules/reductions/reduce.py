@@ -7,30 +7,29 @@ from typing import Any
 
 import torch
 
-from jagged._base import advice as _advice
-from jagged._base import torch_private
+from jagged._base import advice, torch_private
 from jagged._ops import padding
-from jagged._rules.generic.broadcasting import align, require_only_first
-from jagged._rules.generic.dims import DimArgument, along_features, axis_name
+from jagged._rules.generic.dims import along_features, axis_name
 from jagged._rules.generic.dtypes import convert
-from jagged._rules.generic.pointwise import pointwise
+from jagged._rules.lowering import Declaration, lowered_call
+from jagged._rules.lowering.broadcasting import align, require_only_first
 from jagged._rules.reductions.along_rows import ALONG_ROWS, reduction
+from jagged._rules.registry import ANY, FUNCTION, RAGGED_AXES, SOUND, implements
 from jagged._rules.shape.cat import stack
 from jagged._structure.layout import STANDARD_AXES, Layout
+from jagged._tensor import dispatch
 from jagged._tensor.autograd import unwrap
-from jagged._tensor.rule_table import Builtin, implements, name_of, unsupported
+from jagged._tensor.rule_table import name_of, unsupported
+from jagged._tensor.signatures import dim_parameter
 from jagged._tensor.tensor import JaggedTensor
 from jagged_kernels.common.reduction_dtypes import accumulator_for
 
-_SOUND = Builtin.SOUND_WITHIN_ROWS
-_FIRST, _SECOND = DimArgument(1), DimArgument(2)
 
-
-def reduce(dim: DimArgument, func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
+def reduce(func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
     """The result is jagged if it reduces only features, and otherwise dense."""
     require_only_first(func, x, args, kwargs)
     name, layout, operands = name_of(func), x._layout, (unwrap(x), *args)
-    batch, ragged = layout.axes
+    (batch, ragged), dim = layout.axes, dim_parameter(func)
     dims = dim.read(func, operands, kwargs, x.dim())
     if dims == [] and name not in ("any", "all"):  # only for these two does no axis mean none
         dims = None
@@ -54,7 +53,7 @@ def reduce(dim: DimArgument, func: Any, x: JaggedTensor, /, *args: Any, **kwargs
             return _sum_over_batch(operands[0], layout, dims, *rest, **options)
         return ALONG_ROWS[name](reduction(name, operands[0], layout, dims), *rest, **options)
     else:
-        return along_features(func, dim, operands, kwargs, layout, dims)
+        return along_features(func, operands, kwargs, layout, dims)
 
     def with_both_axes(reduced: torch.Tensor) -> torch.Tensor:
         return layout.restore(reduced.unsqueeze(0)) if reduced.dim() == x._values.dim() else reduced
@@ -84,12 +83,13 @@ def _require_several_axes(name: str, dims: list[int]) -> None:
 
 
 implements(
-    *"sum mean prod amax amin aminmax argmax argmin any all count_nonzero logsumexp special_logsumexp".split(),
-    *"var std var_mean std_mean nansum nanmean median nanmedian".split(),
-    derivative=_SOUND,
-)(functools.partial(reduce, _FIRST))
-implements("kthvalue", derivative=_SOUND)(functools.partial(reduce, DimArgument(2, -1)))
-implements("linalg_vector_norm", derivative=_SOUND)(functools.partial(reduce, _SECOND))
+    "sum mean prod amax amin aminmax argmax argmin any all count_nonzero logsumexp special_logsumexp",
+    "var std var_mean std_mean nansum nanmean median nanmedian kthvalue linalg_vector_norm",
+    derivative=SOUND,
+)(reduce)
+
+# For rules that must look at a call before it is lowered.
+_reduce_any = functools.partial(lowered_call, Declaration(), reduce)
 
 
 def compares_two(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -98,17 +98,17 @@ def compares_two(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool
     return "other" in kwargs or (bool(args) and isinstance(args[0], torch.Tensor) and not names_axis)
 
 
-@implements("max", "min", derivative=_SOUND)
+@implements("max min", derivative=SOUND, takes=ANY)
 def extreme(func: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     if compares_two(func, args, kwargs):
-        return pointwise(func, x, *args, **kwargs)
-    return reduce(_FIRST, func, x, *args, **kwargs)  # type: ignore[arg-type]
+        return dispatch.call(getattr(torch, f"{name_of(func)}imum"), x, *args, **kwargs)
+    return _reduce_any(func, x, *args, **kwargs)
 
 
-@implements("norm", "linalg_norm", derivative=_SOUND)
+@implements("norm linalg_norm", derivative=SOUND, takes=RAGGED_AXES)
 def norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     order = args[0] if args else kwargs.get("ord", kwargs.get("p"))
-    dims = _SECOND.read(func, (x, *args), kwargs, x.dim())
+    dims = dim_parameter(func).read(func, (x, *args), kwargs, x.dim())
     of_vector = order in (None, "fro") or (dims is not None and len(dims) == 1)
     of_matrix = order == "nuc" or (name_of(func) == "linalg_norm" and not of_vector)
     if of_matrix and (dims is None or any(axis in dims for axis in x._layout.axes)):
@@ -116,9 +116,9 @@ def norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
             return _extreme_sum(
                 x, order, dims, *args[2:], **{k: v for k, v in kwargs.items() if k not in ("ord", "dim")}
             )
-        advice = _advice.PADDED if dims is None or x._layout.axes[0] in dims else _advice.EACH_ROW
-        raise unsupported(func, f"as a matrix norm {axis_name(x._layout, dims)}", advice)
-    return reduce(_SECOND, func, x, *args, **kwargs)
+        way_out = advice.PADDED if dims is None or x._layout.axes[0] in dims else advice.EACH_ROW
+        raise unsupported(func, f"as a matrix norm {axis_name(x._layout, dims)}", way_out)
+    return _reduce_any(func, x, *args, **kwargs)
 
 
 def _extreme_sum(x: JaggedTensor, order: float, dims: list[int], keepdim: bool = False, dtype: Any = None) -> Any:
@@ -130,14 +130,14 @@ def _extreme_sum(x: JaggedTensor, order: float, dims: list[int], keepdim: bool =
     return found if keepdim else found.squeeze(dims)
 
 
-@implements("dist", dispatch=False)
+@implements("dist", route=FUNCTION, takes=RAGGED_AXES, acts_on=0, broadcasts=True)
 def dist(func: Any, x: torch.Tensor, other: torch.Tensor, p: float = 2) -> torch.Tensor:
     return func(*align(func, (x, other))[1], p)
 
 
-@implements("quantile", "nanquantile", dispatch=False)
+@implements("quantile", "nanquantile", route=FUNCTION, takes=ANY)
 def quantile(func: Any, x: JaggedTensor, q: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(q, torch.Tensor) and q.dim():
-        levels = [reduce(_SECOND, func, x, level, *args, **kwargs) for level in q]
+        levels = [_reduce_any(func, x, level, *args, **kwargs) for level in q]
         return stack(torch.stack, levels) if isinstance(levels[0], JaggedTensor) else torch.stack(levels)
-    return reduce(_SECOND, func, x, q, *args, **kwargs)
+    return _reduce_any(func, x, q, *args, **kwargs)

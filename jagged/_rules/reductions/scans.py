@@ -12,11 +12,13 @@ from jagged._ops.reduce import reduce
 from jagged._ops.scan import scan
 from jagged._ops.segmented import Rows
 from jagged._ops.softmax import softmax, softmax_gradient
-from jagged._rules.generic.broadcasting import align, common_layout, per_value, wrap_all
-from jagged._rules.generic.dims import DimArgument, implements_along, one_operand, several_operands
+from jagged._rules.generic.dims import one_operand, several_operands
 from jagged._rules.generic.dtypes import convert, require_real
+from jagged._rules.lowering.broadcasting import align_per_value, common_layout, wrap_all
+from jagged._rules.registry import SOUND, implements
 from jagged._tensor.autograd import unwrap, wrap
-from jagged._tensor.rule_table import Builtin, name_of
+from jagged._tensor.rule_table import name_of
+from jagged._tensor.signatures import dim_parameter
 from jagged._tensor.tensor import JaggedTensor
 
 # Each takes the values and their rows, then torch's own arguments less the input and `dim`.
@@ -60,15 +62,13 @@ def _running_extreme(op: str, values: torch.Tensor, rows: Rows) -> Any:
     return getattr(torch.return_types, f"cum{op}")(results)
 
 
-_DIM = DimArgument(1)
-
-
 def along_one_axis(along_rows: Callable[..., Any], func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
     if func in (F.softmax, F.log_softmax, F.softmin) and kwargs.get("dim") is None:
         kwargs["dim"] = torch_private.implicit_softmax_dim(name_of(func), x.dim())
-    if type(x) is not JaggedTensor or _DIM.read(func, (x, *args), kwargs, x.dim()) != [x._layout.axes[1]]:
-        return one_operand(_DIM, func, x, *args, **kwargs)
-    layout, (rest, options) = x._layout, _DIM.without((x, *args), kwargs)
+    dim = dim_parameter(func)
+    if type(x) is not JaggedTensor or dim.read(func, (x, *args), kwargs, x.dim()) != [x._layout.axes[1]]:
+        return one_operand(func, x, *args, **kwargs)
+    layout, (rest, options) = x._layout, dim.without((x, *args), kwargs)
     return wrap_all(along_rows(unwrap(x), Rows(layout.offsets, layout.max_len), *rest, **options), layout)
 
 
@@ -82,7 +82,7 @@ for _names, _along_rows in [
     ("_safe_softmax", _safe_softmax),
     ("cumsum", functools.partial(_running, "sum")),
 ]:
-    implements_along(_names)(functools.partial(along_one_axis, _along_rows))
+    implements(_names, derivative=SOUND, in_place=True)(functools.partial(along_one_axis, _along_rows))
 
 # Torch's derivatives of these build tensors of the padded size.
 for _names, _along_rows in [
@@ -91,14 +91,14 @@ for _names, _along_rows in [
     ("cummax", functools.partial(_running_extreme, "max")),
     ("cummin", functools.partial(_running_extreme, "min")),
 ]:
-    implements_along(_names, Builtin.WRONG)(functools.partial(along_one_axis, _along_rows))
+    implements(_names, in_place=True)(functools.partial(along_one_axis, _along_rows))
 
 
-@implements_along("_softmax_backward_data _log_softmax_backward_data")
+@implements("_softmax_backward_data _log_softmax_backward_data", derivative=SOUND)
 def softmax_backward(func: Any, grad_output: torch.Tensor, output: torch.Tensor, dim: int, input_dtype: Any) -> Any:
-    x, layout, rank = common_layout(func, (grad_output, output))
+    _, layout, rank = common_layout(func, (grad_output, output))
     if dim % rank != layout.axes[1]:
-        return several_operands(DimArgument(2), func, grad_output, output, dim, input_dtype)
-    grad, result = (per_value(operand, x, rank) for operand in align(func, (grad_output, output))[1])
+        return several_operands(func, grad_output, output, dim, input_dtype)
+    grad, result = align_per_value(func, (grad_output, output))[1]
     op = name_of(func).removeprefix("_").removesuffix("_backward_data")
     return wrap(softmax_gradient(grad, result, Rows(layout.offsets, layout.max_len), op, input_dtype), layout)

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from jagged._rules.generic.dims import DimArgument, axis_name, one_operand
-from jagged._rules.generic.lengths import for_each_token, implements_on_rows, require_lengths
+from jagged._rules.generic.dims import axis_name, one_operand
+from jagged._rules.generic.lengths import for_each_token, require_lengths
+from jagged._rules.registry import FUNCTION, SOUND, implements
 from jagged._tensor.autograd import unwrap, wrap
-from jagged._tensor.rule_table import implements, name_of, unsupported
+from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor
 from jagged_kernels.common.tokens import per_token
 
@@ -32,7 +33,7 @@ def _require_ragged(func: Any, x: JaggedTensor, dim: int) -> None:
         raise unsupported(func, axis_name(x._layout, [dim % x.dim()]))
 
 
-@implements_on_rows("sort argsort", DimArgument(1, -1), one_operand)
+@implements("sort argsort", derivative=SOUND, on_features=one_operand)
 def sort(func: Any, x: JaggedTensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
     _require_ragged(func, x, dim)
     tokens, offsets = sorted_tokens(x, descending), x._offsets
@@ -43,15 +44,15 @@ def sort(func: Any, x: JaggedTensor, dim: int = -1, descending: bool = False, st
     return torch.return_types.sort((wrap(_values_at(x, tokens), x._layout), positions))
 
 
-@implements("msort", dispatch=False)
+@implements("msort", route=FUNCTION)
 def msort(func: Any, x: JaggedTensor) -> torch.Tensor:
     if 0 in x._layout.axes:
         _require_ragged(func, x, 0)
         return wrap(_values_at(x, sorted_tokens(x, descending=False)), x._layout)
-    return one_operand(DimArgument(1), torch.sort, x, 0).values
+    return one_operand(torch.sort, x, 0).values
 
 
-@implements_on_rows("topk", DimArgument(2, -1), one_operand)
+@implements("topk", derivative=SOUND, on_features=one_operand)
 def topk(func: Any, x: JaggedTensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     """Every row gives `k` values, so the results are dense."""
     _require_ragged(func, x, dim)

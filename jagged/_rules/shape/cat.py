@@ -10,15 +10,18 @@ import torch
 from jagged._base.checks import positive_dim, require_same_device
 from jagged._ops import cat as kernels
 from jagged._ops.indices import uniform_offsets
-from jagged._rules.generic.broadcasting import CrossedAxes, align, as_pairs, per_value
+from jagged._rules.lowering.broadcasting import align_per_value
+from jagged._rules.registry import ANY, MOVES, implements
 from jagged._structure import offsets_cache
-from jagged._structure.layout import Layout, larger
+from jagged._structure.layout import sequences
+from jagged._structure.size import larger
+from jagged._tensor import dispatch
 from jagged._tensor.autograd import unwrap, wrap_result
-from jagged._tensor.rule_table import implements, unsupported
+from jagged._tensor.rule_table import unsupported
 from jagged._tensor.tensor import JaggedTensor
 
 
-@implements("cat", "concat", "concatenate")
+@implements("cat concat concatenate", effect=MOVES)
 def cat(func: Any, tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
     """Along the batch or the ragged axis, a dense tensor counts as rows of one length."""
     x = tensors[list(map(type, tensors)).index(JaggedTensor)]
@@ -26,13 +29,12 @@ def cat(func: Any, tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tenso
     dim = positive_dim(dim, x.dim(), "cat")
     if dim == x._layout.axes[1] and _differ_only_in_lengths(tensors, x):
         return _cat_ragged(list(tensors), x)
-    try:
-        tensors = _alike(tensors, x, dim)
-    except CrossedAxes:
-        return as_pairs(torch.cat, tensors, dim)
+    if any(type(tensor) is JaggedTensor and tensor._layout.axes != x._layout.axes for tensor in tensors):
+        return _cat_crossed(func, tensors, dim)
+    tensors = _alike(tensors, x, dim)
     if dim == x._layout.axes[1]:
         return _cat_ragged(tensors, x)
-    return _cat_batch(tensors, x) if dim == x._layout.axes[0] else _cat_features(func, tensors, x, dim)
+    return _cat_batch(tensors, x) if dim == x._layout.axes[0] else _cat_features(func, tensors, dim)
 
 
 def _differ_only_in_lengths(tensors: Sequence[torch.Tensor], x: JaggedTensor) -> bool:
@@ -51,10 +53,6 @@ def _alike(tensors: Sequence[torch.Tensor], x: JaggedTensor, dim: int) -> list[t
     axes, dtype, device, regular = x._layout.axes, x.dtype, x.device, True
     for tensor in tensors:
         regular = regular and tensor.dtype is dtype and tensor.device == device and tensor.dim() != 1
-        if type(tensor) is JaggedTensor and tensor._layout.axes != axes:
-            if tensor._layout.axes[0] == axes[0] and dim not in (*axes, *tensor._layout.axes):
-                raise CrossedAxes
-            raise ValueError("cat: the tensors have their batch and ragged axes in different places; transpose alike")
     if not regular:
         require_same_device("cat", tensors)
         tensors = [tensor for tensor in kernels.promoted(tensors) if not kernels.is_placeholder(tensor)]
@@ -62,16 +60,25 @@ def _alike(tensors: Sequence[torch.Tensor], x: JaggedTensor, dim: int) -> list[t
     return list(tensors)
 
 
-def _cat_features(func: Any, tensors: list[torch.Tensor], x: JaggedTensor, dim: int) -> JaggedTensor:
-    layout, parts = align(func, tensors)
-    rank = x.dim()
-    return wrap_result(kernels.cat([per_value(part, x, rank) for part in parts], layout.values_dim(dim)), layout)
+def _cat_crossed(func: Any, tensors: Sequence[torch.Tensor], dim: int) -> JaggedTensor:
+    """Along a feature axis, tensors whose ragged axes stand in different places give one that has both."""
+    layouts = [tensor._layout for tensor in tensors if isinstance(tensor, JaggedTensor)]
+    if len({layout.axes[0] for layout in layouts}) > 1 or any(dim in layout.axes for layout in layouts):
+        raise ValueError("cat: the tensors have their batch and ragged axes in different places; transpose alike")
+    if len({tensor.dim() for tensor in tensors}) > 1:
+        raise ValueError(f"cat: the tensors need one rank, not {[list(tensor.shape) for tensor in tensors]}")
+    return _cat_features(func, kernels.promoted(tensors), dim)
+
+
+def _cat_features(func: Any, tensors: Sequence[torch.Tensor], dim: int) -> JaggedTensor:
+    layout, parts = align_per_value(func, tensors)
+    return wrap_result(kernels.cat(parts, layout.values_dim(dim)), layout)
 
 
 def _cat_ragged(tensors: list[torch.Tensor], x: JaggedTensor) -> JaggedTensor:
     parts, offsets, dtype = _as_rows(tensors, x)
     bound = sum([tensor.shape[x._layout.axes[1]] for tensor in tensors])
-    layout = Layout(offsets_cache.derive(_add_offsets, offsets, dtype), x._layout.rows, bound, x._layout.axes)
+    layout = sequences(offsets_cache.derive(_add_offsets, offsets, dtype), x._layout.rows, bound, x._layout.axes)
     return wrap_result(kernels.cat_rows(parts, offsets), layout)
 
 
@@ -82,7 +89,7 @@ def _cat_batch(tensors: list[torch.Tensor], x: JaggedTensor) -> JaggedTensor:
         functools.partial(_append_offsets, [part.shape[0] for part in parts]), offsets, dtype
     )
     return wrap_result(
-        kernels.cat(parts, 0), Layout(appended, sum(rows), functools.reduce(larger, bounds), x._layout.axes)
+        kernels.cat(parts, 0), sequences(appended, sum(rows), functools.reduce(larger, bounds), x._layout.axes)
     )
 
 
@@ -114,11 +121,11 @@ def _append_offsets(totals: Sequence[int], offsets: Sequence[torch.Tensor], dtyp
     return torch.cat([offsets[0].to(dtype), *later])
 
 
-@implements("stack")
+@implements("stack", takes=ANY)
 def stack(func: Any, tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
     """The new axis is a feature axis, wherever it stands."""
     if not any(isinstance(tensor, JaggedTensor) for tensor in tensors):
         return torch.stack(list(tensors), dim)
     if len({tensor.dim() for tensor in tensors}) != 1:
         raise unsupported(func, "and tensors of another rank")
-    return cat(func, [tensor.unsqueeze(dim) for tensor in tensors], dim)
+    return dispatch.call(torch.cat, [tensor.unsqueeze(dim) for tensor in tensors], dim)  # type: ignore[no-any-return]

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from jagged._base import torch_private
-from jagged._structure import offsets_cache
-from jagged._structure.layout import STANDARD_AXES, Layout, contiguous_strides
+from jagged._rules.registry import ANY, DISPATCH, FUNCTION, SOUND, implements
+from jagged._structure import levels, offsets_cache
+from jagged._structure.layout import STANDARD_AXES, Layout
+from jagged._structure.size import contiguous_strides
 from jagged._tensor.autograd import (
     build,
     is_recorded,
@@ -19,25 +21,22 @@ from jagged._tensor.autograd import (
     wrap,
     wrap_result,
 )
-from jagged._tensor.rule_table import Builtin, implements, serves_shortcut, unsupported
+from jagged._tensor.rule_table import Builtin, unsupported
 from jagged._tensor.tensor import JaggedTensor
-
-dispatch_rule = functools.partial(implements, front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
 
 
 def _layout_beside(values: torch.Tensor, x: JaggedTensor, non_blocking: bool) -> Layout:
     """The layout of `x`, on the device of these new values."""
-    offsets, device = x._offsets, values.device
-    if offsets.device == device:
-        return x._layout
+    layout, device = x._layout, values.device
+    layout.require_current(x._values)
+    if layout.starts.device == device:
+        return layout
     # The host reads CPU offsets without waiting for a stream, so a copy to it must have finished.
     move = functools.partial(torch.Tensor.to, device=device, non_blocking=non_blocking and device.type != "cpu")
-    if not (
-        offsets_cache.is_readable(values) and offsets_cache.is_readable(offsets)
-    ):  # a graph must hold the copy itself
-        return x._layout._replace(offsets=offsets_cache.copied(offsets, move))
+    if not (offsets_cache.is_readable(values) and offsets_cache.is_readable(layout.starts)):  # a graph holds the copy
+        return levels.with_offsets(layout, lambda offsets: offsets_cache.copied(offsets, move))
     place = device, torch_private.stream_of(values)
-    return x._layout._replace(offsets=offsets_cache.shared_copy(offsets, x._values, place, move))
+    return levels.with_offsets(layout, lambda offsets: offsets_cache.shared_copy(offsets, x._values, place, move))
 
 
 def copied_values(
@@ -46,6 +45,10 @@ def copied_values(
     """The new values, and the strides of their wrapper if the format fixes them."""
     make_current(x)
     if memory_format in (torch.channels_last, torch.channels_last_3d):  # the compiler asks for these on its own
+        if x._layout.merged:
+            return func(x._values, *args, **kwargs), torch.empty(
+                x.shape, device="meta", memory_format=memory_format
+            ).stride()
         layout, strides = x._layout, torch.empty(x.shape, device="meta", memory_format=memory_format).stride()
         order = [0, *(layout.values_dim(dim) for dim in (0, *range(2, x.dim()), 1) if dim not in layout.axes)]
         values = func(x._values.permute(order), *args, memory_format=torch.contiguous_format, **kwargs)
@@ -55,19 +58,21 @@ def copied_values(
     return func(x._values, *args, **kwargs), None
 
 
-@dispatch_rule("clone", "_to_copy")
+@implements("clone", "_to_copy", route=DISPATCH, derivative=SOUND, takes=ANY)
 def copy(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
     values, strides = copied_values(func, x, *args, **kwargs)
     return build(values, _layout_beside(values, x, kwargs.get("non_blocking", False)), strides)
 
 
-dispatch_rule(
+implements(
     *(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
     derivative=Builtin.ABSENT,
+    route=DISPATCH,
+    takes=ANY,
 )(copy)
 
 
-@serves_shortcut("to", "clone", "float", "double", "half", "bfloat16")
+@implements("to", "clone", "float", "double", "half", "bfloat16", route=FUNCTION, takes=ANY)
 def copy_with_shortcut(func: Any, x: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     """A copy that changes at most the dtype, as mixed-precision models make around every norm."""
     is_cast = type(x) is JaggedTensor and all(isinstance(option, torch.dtype) for option in (*args, *kwargs.values()))
@@ -81,14 +86,14 @@ def copy_with_shortcut(func: Any, x: Any, *args: Any, **kwargs: Any) -> torch.Te
     return wrap_result(result, x._layout)
 
 
-@implements("contiguous", dispatch=False)
+@implements("contiguous", route=FUNCTION, takes=ANY)
 def contiguous(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     """On a dense tensor this copies a slice, so that later edits leave the base alone."""
     result = func(x, *args, **kwargs)
     return x.clone() if result is x and x._origin is not None else result
 
 
-@dispatch_rule("_conj", "_neg_view")
+@implements("_conj", "_neg_view", route=DISPATCH, derivative=SOUND, takes=ANY)
 def resolve_lazy_view(func: Any, x: JaggedTensor) -> JaggedTensor:
     """A copy, since the flag that makes these lazy is ignored inside dispatch."""
     # Torch still takes it for a view, and makes it share a version counter, which an inference tensor cannot.
@@ -97,17 +102,17 @@ def resolve_lazy_view(func: Any, x: JaggedTensor) -> JaggedTensor:
     return read_only(copy, x, "conj() gives a copy")
 
 
-@dispatch_rule("new_empty", "new_zeros", "new_ones", "new_full", derivative=Builtin.ABSENT)
+@implements("new_empty", "new_zeros", "new_ones", "new_full", derivative=Builtin.ABSENT, route=DISPATCH, takes=ANY)
 def new_dense(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     return func(x._values, *args, **kwargs)
 
 
-@dispatch_rule("new_empty_strided", derivative=Builtin.ABSENT)
+@implements("new_empty_strided", derivative=Builtin.ABSENT, route=DISPATCH, takes=ANY)
 def new_gradient(func: Any, x: JaggedTensor, size: Sequence[int], stride: Sequence[int], **kwargs: Any) -> torch.Tensor:
     """Autograd asks for this, with a base's strides, to store a gradient and to replay views on it."""
     if list(size) != list(x.shape):
         return func(x._values, size, stride, **kwargs)
-    feature_strides = x._layout.features(stride)
+    feature_strides = x._layout.features(stride, max(stride))
     order = sorted(range(len(feature_strides)), key=lambda axis: -feature_strides[axis])
     values = torch.empty_permuted(
         x._values.shape, [0, *(axis + 1 for axis in order)], dtype=kwargs.get("dtype") or x.dtype, device=x.device
@@ -115,41 +120,45 @@ def new_gradient(func: Any, x: JaggedTensor, size: Sequence[int], stride: Sequen
     return build(values, x._layout, stride)
 
 
-@implements("is_pinned", derivative=Builtin.ABSENT)
+@implements("is_pinned", derivative=Builtin.ABSENT, takes=ANY)
 def is_pinned(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> bool:
-    return bool(func(x._values, *args, **kwargs) and func(x._offsets, *args, **kwargs))
+    return all(func(part, *args, **kwargs) for part in _parts(x))
 
 
-@implements("pin_memory", "_pin_memory", derivative=Builtin.SOUND_WITHIN_ROWS)
+def _parts(x: JaggedTensor) -> list[torch.Tensor]:
+    return [x._values, x._layout.starts, *(axis.offsets for axis in x._layout.ragged if axis.total is not None)]
+
+
+@implements("pin_memory", "_pin_memory", derivative=SOUND, takes=ANY)
 def pin_memory(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
     if is_pinned(torch.Tensor.is_pinned, x):
         return x
-    offsets = offsets_cache.shared_copy(x._offsets, x._values, "pinned", torch.Tensor.pin_memory)
+    pin = functools.partial(offsets_cache.shared_copy, values=x._values, place="pinned", copy=torch.Tensor.pin_memory)
     values = unwrap(x).clone() if x._values.is_pinned() else unwrap(x)
-    return wrap(values.pin_memory(), x._layout._replace(offsets=offsets))
+    return wrap(values.pin_memory(), levels.with_offsets(x._layout, pin))
 
 
-@implements("record_stream", "share_memory_", derivative=Builtin.ABSENT)
-def on_both_parts(func: Any, x: JaggedTensor, *args: Any) -> Any:
-    func(x._values, *args)
-    return None if func(x._offsets, *args) is None else x
+@implements("record_stream", "share_memory_", derivative=Builtin.ABSENT, takes=ANY)
+def on_all_parts(func: Any, x: JaggedTensor, *args: Any) -> Any:
+    results = [func(part, *args) for part in _parts(x)]
+    return None if results[0] is None else x
 
 
-@dispatch_rule("detach_", derivative=Builtin.ABSENT)
+@implements("detach_", derivative=Builtin.ABSENT, route=DISPATCH, takes=ANY)
 def detach_in_place(func: Any, x: JaggedTensor) -> JaggedTensor:
     return x
 
 
-@implements("is_shared", dispatch=False)
+@implements("is_shared", route=FUNCTION, takes=ANY)
 def is_shared(func: Any, x: JaggedTensor) -> bool:
     return x._values.is_shared()
 
 
-@implements("data.__set__", dispatch=False)
+@implements("data.__set__", route=FUNCTION, takes=ANY)
 def set_data(func: Any, x: torch.Tensor, data: torch.Tensor) -> None:
     if not (isinstance(x, JaggedTensor) and isinstance(data, JaggedTensor)):
         raise ValueError("`.data` cannot turn a dense tensor into a JaggedTensor or back; assign the tensor itself")
-    if type(data) is not type(x):
+    if len(data._layout.ragged) != len(x._layout.ragged):
         raise ValueError("`.data` cannot change the number of ragged axes; assign the tensor itself")
     func(x, data)
     if x._shortcut is not None:
@@ -158,6 +167,6 @@ def set_data(func: Any, x: torch.Tensor, data: torch.Tensor) -> None:
     x._source = None
 
 
-@implements("numpy", "__array__", "__dlpack__", dispatch=False)
+@implements("numpy", "__array__", "__dlpack__", route=FUNCTION, takes=ANY)
 def export_memory(func: Any, *args: Any, **kwargs: Any) -> Any:
     raise unsupported(func)

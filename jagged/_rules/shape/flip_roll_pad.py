@@ -2,19 +2,18 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
+from jagged._base import torch_private
 from jagged._base.checks import one_list, positive_dim, require_memory, require_memory_for, require_size
-from jagged._rules.generic.broadcasting import require_only_first
-from jagged._rules.generic.dims import DimArgument, one_operand
+from jagged._rules.generic.dims import axis_name, one_operand
 from jagged._rules.generic.dtypes import widened
 from jagged._rules.generic.lengths import (
     derived_layout,
     for_each_token,
-    implements_on_rows,
     lengths_to_measure,
     measured_layout,
     one_for_each_value,
@@ -23,13 +22,17 @@ from jagged._rules.generic.lengths import (
     require_readable,
 )
 from jagged._rules.generic.pointwise import pointwise
+from jagged._rules.lowering import Declaration, lower
+from jagged._rules.lowering.broadcasting import require_only_first
+from jagged._rules.registry import ANY, DISPATCH, FUNCTION, MOVES, SOUND, implements
 from jagged._rules.shape.cat import cat
 from jagged._rules.shape.slicing import cut, slice_axis
 from jagged._rules.shape.whole_rows import pick_rows, reorder_rows
 from jagged._structure import offsets_cache
-from jagged._structure.layout import Layout, larger
+from jagged._structure.layout import Layout
+from jagged._structure.size import larger
 from jagged._tensor.autograd import unwrap, wrap
-from jagged._tensor.rule_table import Builtin, implements, name_of, unsupported
+from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor
 from jagged_kernels.common.precision import widest_float
 from jagged_kernels.common.tokens import per_token
@@ -55,16 +58,28 @@ def _on_features(x: JaggedTensor, change: Callable[[torch.Tensor], torch.Tensor]
     return wrap(change(unwrap(x)), x._layout)
 
 
-@implements("flip", front=False, derivative=Builtin.SOUND_WITHIN_ROWS)
-def flip_features(func: Any, x: JaggedTensor, dims: Sequence[int]) -> Any:
-    return one_operand(DimArgument(1), func, x, dims)
+def _axis_by_axis(func: Any, x: Any, steps: Iterable[tuple[int, Callable[[Any, int], torch.Tensor]]]) -> Any:
+    """For a structure other than sequences: make each change, which takes a tensor and an axis, along its axis."""
+    for dim, change in steps:
+
+        def run(operands: Sequence[torch.Tensor], dims: Any, change: Any = change) -> torch.Tensor:
+            with torch_private.torch_function_on():
+                return change(operands[0], dims[0])  # type: ignore[no-any-return]
+
+        x = lower(func, run, [x], [dim], Declaration(effect=MOVES))
+    return x
 
 
-@implements("flip", dispatch=False)
+implements("flip", route=DISPATCH, derivative=SOUND)(one_operand)
+
+
+@implements("flip", route=FUNCTION, takes=ANY)
 def flip(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> JaggedTensor:
     dims = [positive_dim(dim, x.dim(), "flip") for dim in one_list(*listed, *named.values())]
     if len(set(dims)) != len(dims):
         raise ValueError(f"flip: the axes {dims} must all differ")
+    if not x._layout.is_sequences:
+        return _axis_by_axis(func, x, [(dim, torch.Tensor.flip) for dim in dims]) if dims else x.clone()  # type: ignore[return-value]
     (batch, ragged), features = x._layout.axes, x._layout.feature_dims(dims)
     if features or not dims:
         x = _on_features(x, lambda values: values.flip(features))
@@ -73,16 +88,27 @@ def flip(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> JaggedTensor
     return reorder_rows(x, lambda rows: rows.flip(0)) if batch in dims else x
 
 
-@implements("flipud", "__reversed__", "fliplr", dispatch=False)
+@implements("flipud", "__reversed__", "fliplr", route=FUNCTION, takes=ANY)
 def flip_one_axis(func: Any, x: JaggedTensor) -> JaggedTensor:
     return flip(func, x, int(name_of(func) == "fliplr"))
 
 
-@implements_on_rows("roll", DimArgument(2), one_operand)
-def roll(func: Any, x: JaggedTensor, shifts: Any, dims: Any) -> JaggedTensor:
-    shifts, dims = one_list(shifts), [dim % x.dim() for dim in one_list(dims)]
+implements("roll", route=DISPATCH, derivative=SOUND)(one_operand)
+
+
+@implements("roll", route=FUNCTION, takes=ANY)
+def roll(func: Any, x: JaggedTensor, shifts: Any, dims: Any = ()) -> JaggedTensor:
+    shifts, dims = (
+        one_list(shifts),
+        [positive_dim(dim, x.dim(), "roll") for dim in one_list(() if dims is None else dims)],
+    )
+    if not dims:
+        raise unsupported(func, axis_name(x._layout, None))
     if len(shifts) != len(dims):
         raise ValueError(f"roll: there are {len(shifts)} shifts for {len(dims)} axes; each needs one")
+    if not x._layout.is_sequences:
+        steps = [(dim, lambda t, dim, shift=shift: t.roll(shift, dim)) for shift, dim in zip(shifts, dims, strict=True)]
+        return _axis_by_axis(func, x, steps)  # type: ignore[no-any-return]
     for shift, dim in zip(shifts, dims, strict=True):
         x = _rolled(x, shift, dim)
     return x
@@ -96,7 +122,7 @@ def _rolled(x: JaggedTensor, shift: int, dim: int) -> JaggedTensor:
     return _on_features(x, lambda values: values.roll(shift, x._layout.values_dim(dim)))
 
 
-@implements("fft_fftshift", "fft_ifftshift", dispatch=False)
+@implements("fft_fftshift", "fft_ifftshift", route=FUNCTION)
 def fftshift(func: Any, x: JaggedTensor, dim: Any = None) -> JaggedTensor:
     sign = 1 if name_of(func) == "fft_fftshift" else -1
     for axis in range(x.dim()) if dim is None else [positive_dim(d, x.dim(), name_of(func)) for d in one_list(dim)]:
@@ -112,7 +138,7 @@ def _stretched(x: JaggedTensor, times: int, source: Source) -> JaggedTensor:
     return _reindexed(x, source, derived_layout(x, lambda lengths: lengths * times, total, x.max_len * times), total)
 
 
-@implements("repeat", "tile", dispatch=False)
+@implements("repeat", "tile", route=FUNCTION, takes=ANY)
 def repeat(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> JaggedTensor:
     counts = [require_size(count, f"a count of {name_of(func)}") for count in one_list(*listed, *named.values())]
     if name_of(func) == "tile":
@@ -123,6 +149,9 @@ def repeat(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> JaggedTens
         )
     if len(counts) > x.dim():
         x = x[(None,) * (len(counts) - x.dim())]  # type: ignore[assignment]
+    if not x._layout.is_sequences:
+        steps = [(dim, functools.partial(_repeated, count)) for dim, count in enumerate(counts) if count != 1]
+        return _axis_by_axis(func, x, steps) if steps else x.clone()  # type: ignore[return-value]
     (batches, times), features = (counts[axis] for axis in x._layout.axes), x._layout.features(counts)
     require_memory(list(map(operator.mul, x._values.shape, (batches * times, *features))), x._values)
     if any(count != 1 for count in features) or batches == times == 1:
@@ -132,7 +161,11 @@ def repeat(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> JaggedTens
     return x if batches == 1 else reorder_rows(x, lambda rows: rows.repeat(batches), batches)
 
 
-@implements_on_rows("repeat_interleave", DimArgument(2), one_operand)
+def _repeated(count: int, x: torch.Tensor, dim: int) -> torch.Tensor:
+    return x.repeat([count if axis == dim else 1 for axis in range(x.dim())])
+
+
+@implements("repeat_interleave", derivative=SOUND, effect=MOVES, on_features=one_operand)
 def repeat_interleave(func: Any, x: JaggedTensor, repeats: Any, dim: int, *, output_size: int | None = None) -> Any:
     """Along the ragged axis, a tensor of counts is jagged `[B, j]` or dense. `output_size` is only a hint."""
     require_only_first(func, x, (), {})
@@ -177,7 +210,7 @@ _MODES: dict[str, tuple[Source, Callable[[int], int]]] = {
 _EDGE_OPERATORS = {"reflect": "reflection_pad", "replicate": "replication_pad"}
 
 
-@implements("pad", dispatch=False)
+@implements("pad", route=FUNCTION, takes=ANY)
 def pad_(func: Any, x: JaggedTensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> JaggedTensor:
     require_only_first(func, x, [value], {})
     if len(pad) % 2 or len(pad) > 2 * x.dim():
@@ -185,11 +218,23 @@ def pad_(func: Any, x: JaggedTensor, pad: Sequence[int], mode: str = "constant",
     if mode != "constant" and (mode not in _MODES or value):
         raise ValueError(f"pad: the mode must be 'constant', or one of {list(_MODES)} with no value, not {mode!r}")
     pairs = [*[(0, 0)] * (x.dim() - len(pad) // 2), *zip(pad[-2::-2], pad[::-2], strict=True)]
-    (batch, ragged), features = (pairs[axis] for axis in x._layout.axes), x._layout.features(pairs)
-    if any(batch):
+    if any(any(pairs[dim]) for dim in x._layout.batch_dims):
         raise unsupported(func, "along the batch axis", "Add rows with torch.cat, or drop them with a slice.")
     if mode in _EDGE_OPERATORS:
         x = widened(f"{_EDGE_OPERATORS[mode]}{len(pad) // 2}d", x)
+    if not x._layout.is_sequences:
+        steps = [(dim, functools.partial(_padded, pair, mode, value)) for dim, pair in enumerate(pairs) if any(pair)]
+        return _axis_by_axis(func, x, steps) if steps else x.clone()  # type: ignore[return-value]
+    return _pad_sequences(x, pairs, mode, value)
+
+
+def _padded(pair: tuple[int, int], mode: str, value: Any, x: JaggedTensor, dim: int) -> JaggedTensor:
+    with torch_private.no_torch_function():
+        return _pad_sequences(x, [pair if axis == dim else (0, 0) for axis in range(x.dim())], mode, value)
+
+
+def _pad_sequences(x: JaggedTensor, pairs: list[tuple[int, int]], mode: str, value: Any) -> JaggedTensor:
+    ragged, features = pairs[x._layout.axes[1]], x._layout.features(pairs)
     if not any(ragged) or any(map(any, features)):
         x = _on_features(x, functools.partial(_pad_features, features, mode, value))
     return _pad_rows(x, *ragged, mode, value) if any(ragged) else x
@@ -226,17 +271,17 @@ def _pad_rows(x: JaggedTensor, left: int, right: int, mode: str, value: Any) -> 
     return _on_features(padded, lambda values: values.masked_fill(per_token(outside, values), value))
 
 
-@implements("constant_pad_nd", dispatch=False)
+@implements("constant_pad_nd", route=FUNCTION, takes=ANY)
 def constant_pad(func: Any, x: JaggedTensor, pad: Sequence[int], value: Any = 0) -> JaggedTensor:
     return pad_(func, x, pad, "constant", value)
 
 
-@implements(*(f"{name}{rank}d" for name in _EDGE_OPERATORS.values() for rank in (1, 2, 3)), dispatch=False)
+@implements(*(f"{name}{rank}d" for name in _EDGE_OPERATORS.values() for rank in (1, 2, 3)), route=FUNCTION, takes=ANY)
 def edge_pad(func: Any, x: JaggedTensor, padding: Sequence[int]) -> JaggedTensor:
     return pad_(func, x, padding, "reflect" if name_of(func).startswith("reflection") else "replicate")
 
 
-@implements("diff", dispatch=False)
+@implements("diff", route=FUNCTION)
 def diff(func: Any, x: torch.Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
     """A row of at most `n` values gives an empty one."""
     require_size(n, "n")
@@ -246,7 +291,7 @@ def diff(func: Any, x: torch.Tensor, n: int = 1, dim: int = -1, prepend: Any = N
         return x.clone()
     dim = positive_dim(dim, joined.dim(), "diff")
     if dim not in joined._layout.axes:
-        return one_operand(DimArgument(2), torch.diff, joined, n, dim)
+        return one_operand(torch.diff, joined, n, dim)
     subtract = torch.logical_xor if joined.dtype is torch.bool else torch.sub
     for _ in range(n):
         if dim == joined._layout.axes[0]:

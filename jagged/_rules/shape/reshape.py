@@ -1,7 +1,5 @@
-"""`view`, `reshape` and their kin: regroup the features, fold the rows into one axis, or lengthen them."""
+"""`view`, `reshape` and their kin. Each finds what the new shape does to the batch and ragged axes, and does that."""
 
-import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,57 +8,52 @@ import torch
 
 from jagged._base import torch_private
 from jagged._base.checks import one_list, positive_dim
-from jagged._rules.generic.lengths import derived_layout
-from jagged._rules.shape.views import aliases_of, feature_dim, front_rule, view_of, view_rule
-from jagged._structure.layout import STANDARD_AXES, Layout, contiguous_strides, resolve_sizes
-from jagged._tensor.autograd import direct_view, is_recorded, unwrap, viewable_values, wrap, wrap_alias
-from jagged._tensor.dispatch import pass_through
+from jagged._ops import rearrange
+from jagged._rules.registry import ANY, DISPATCH, FUNCTION, SOUND, implements
+from jagged._rules.shape.reshape_plan import Plan, planned, regroup_batch, regroup_features
+from jagged._rules.shape.reshape_ragged import merge_ragged, regroup_ragged
+from jagged._rules.shape.views import feature_dim
+from jagged._structure import levels
+from jagged._structure.factors import BATCH, Factor, factors_of, regrouped
+from jagged._structure.layout import STANDARD_AXES, Layout
+from jagged._structure.size import RaggedSize, contiguous_strides, ragged_places, resolve_sizes
+from jagged._tensor.autograd import (
+    aliases_of,
+    direct_view,
+    is_recorded,
+    read_only,
+    unwrap,
+    view_of,
+    viewable_values,
+    wrap,
+    wrap_alias,
+)
 from jagged._tensor.flattened import flatten_rows
-from jagged._tensor.pairs_routing import implements_on_pairs, unsupported_on_pairs
 from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor
 
 
-def regrouped(x: JaggedTensor, shape: Sequence[int]) -> tuple[Layout, Sequence[int]] | None:
-    """The layout and feature sizes under which `shape` keeps the batch and ragged axes whole, if there are any."""
-    layout, sizes = x._layout, (*x.shape, *shape)
-    is_symbolic = torch.SymInt in map(type, sizes)
-    found = (_regroup if is_symbolic else _cached_regroup)(layout.axes, len(sizes) - len(shape), sizes)
-    return found and (layout.moved(*found[0]), found[1])
+@implements("shape.__get__ size", route=FUNCTION, takes=ANY)
+def size(func: Any, x: JaggedTensor, dim: Any = None) -> Any:
+    """A ragged axis's size is marked as one, so that a reshape need not guess it from sizes that are equal."""
+    sizes: Any = x.size() if dim is None else x.size(dim)
+    dims = x._layout.ragged_dims
+    if type(x._values) is not torch.Tensor or torch.compiler.is_compiling():
+        return sizes
+    if dim is not None:
+        return RaggedSize(sizes) if dim % x.dim() in dims else sizes
+    marked = list(sizes)
+    for own in dims:
+        marked[own] = RaggedSize(marked[own])
+    return torch.Size(marked)
 
 
-def _regroup(axes: tuple[int, ...], rank: int, sizes: Sequence[int]) -> tuple[tuple[int, ...], Sequence[int]] | None:
-    """`sizes` are the old shape, of this rank, and then the new one.
-
-    Plain integers cannot tell an axis of size 1 from its neighbours of size 1. Such an axis keeps its place
-    counted from the left if it can, and else from the right. Two ragged axes move together if they can.
-    """
-    places, old, shape = sorted(axes), sizes[:rank], sizes[rank:]
-
-    def between(sizes: Sequence[int], cuts: Sequence[int]) -> list[Sequence[int]]:
-        return [sizes[start + 1 : stop] for start, stop in itertools.pairwise((-1, *cuts, len(sizes)))]
-
-    groups, shift = [math.prod(sizes) for sizes in between(old, places)], len(shape) - rank
-    preferred = [(*places[:kept], *(place + shift for place in places[kept:])) for kept in (len(axes), 1, 2, 0)]
-    for new in (*preferred, *itertools.combinations(range(len(shape)), len(axes))):
-        in_order = all(left < right for left, right in itertools.pairwise((-1, *new, len(shape))))
-        if in_order and all(shape[now] in (-1, old[before]) for now, before in zip(new, places, strict=True)):
-            parts = list(map(resolve_sizes, between(shape, new), groups))
-            if all(part is not None for part in parts):
-                features = tuple(size for part in parts for size in part or ())
-                return tuple(new[places.index(axis)] for axis in axes), features
-    return None
-
-
-_cached_regroup = functools.lru_cache(maxsize=256, typed=True)(_regroup)  # the layers of a model ask the same
-
-
-def has_unit_axis(x: JaggedTensor) -> bool:
+def _has_unit_axis(x: JaggedTensor) -> bool:
     """Whether the batch or a ragged axis has size 1, and so could be mistaken for a neighbour."""
     return any(x.size(axis) == 1 for axis in x._layout.axes)
 
 
-def reshape_features(x: JaggedTensor, axes: Sequence[int], features: Sequence[int], copy: bool) -> torch.Tensor:
+def _reshape_in_front(x: JaggedTensor, axes: Sequence[int], features: Sequence[int], copy: bool) -> torch.Tensor:
     """Reshape with the batch and ragged axes in front, where neither it nor its derivative can mistake them."""
     front = tuple(range(len(axes)))
     moved = x.movedim(x._layout.axes, front)
@@ -68,10 +61,84 @@ def reshape_features(x: JaggedTensor, axes: Sequence[int], features: Sequence[in
     return (moved.reshape(shape) if copy else moved.view(shape)).movedim(front, tuple(axes))
 
 
-def _flattened(x: JaggedTensor, shape: Sequence[int], copy: bool) -> torch.Tensor | None:
-    """The real values, if `shape` merges the batch and ragged axes into its first."""
+def _cannot_reshape(func: Any, x: JaggedTensor, shape: Sequence[int]) -> Exception:
+    if resolve_sizes(shape, x.numel()) is None:
+        return ValueError(f"{name_of(func)}: shape {list(shape)} is invalid for a tensor of shape {list(x.shape)}")
+    case = f"from {list(x.shape)} to {list(shape)}, which mixes the batch or ragged axis with others"
+    advice = "To move an axis, use transpose. Regroup one axis at a time, and give a ragged one as -1."
+    return unsupported(func, case, advice) if x._layout.is_sequences else x._layout.refusal(name_of(func), case, advice)
+
+
+@implements("view _unsafe_view _reshape_alias", route=DISPATCH, derivative=SOUND, takes=ANY)
+def view(func: Any, x: JaggedTensor, shape: Any, strides: Any = None) -> torch.Tensor:
+    if isinstance(shape, torch.dtype):
+        if shape.itemsize != x.itemsize:
+            feature_dim(func, x, -1)
+        return view_of(x, x._values.view(shape))
+    if (plan := regroup_features(x, shape)) is not None:
+        values = x._values.view(x._values.size(0), *plan[1])
+    elif (plan := regroup_batch(x, shape)) is not None:  # a merged axis has no true stride that torch could go by
+        values = x._values.reshape(x._values.size(0), *plan[1])
+    else:  # no flattening here: a composite operator that asks for it goes on to count with the padded sizes
+        raise _cannot_reshape(func, x, shape)
+    return view_of(x, values, plan[0], contiguous_strides(plan[0].shape(plan[1])) if x.is_contiguous() else None)
+
+
+def _view_directly(x: JaggedTensor, plan: Plan, shape: Sequence[int]) -> JaggedTensor | None:
+    if (values := viewable_values(x)) is None:
+        return None
+    try:
+        return direct_view(values.view(values.size(0), *plan[1]), plan[0], x, torch.Tensor.view, *shape)
+    except RuntimeError:  # the strides allow no view, or there are no elements to infer a size from
+        return None
+
+
+def _with_features(x: JaggedTensor, plan: Plan, copy: bool) -> torch.Tensor:
+    """Carry out a plan of `regroup_features`."""
+    layout, features = plan
+    shape = layout.shape(features)
+    if (direct := _view_directly(x, plan, shape)) is not None and not _is_doubtful(x, layout):
+        return direct
+    if _is_doubtful(x, layout) or (_has_unit_axis(x) and (x._layout.axes, layout.axes) != (STANDARD_AXES,) * 2):
+        return _reshape_in_front(x, layout.axes, features, copy)
+    return x.reshape(shape) if copy else x.view(shape)
+
+
+def _is_doubtful(x: JaggedTensor, layout: Layout) -> bool:
+    """Whether torch, which repeats a view by its sizes after an edit, might put an axis of size 1 elsewhere."""
+    return is_recorded(x) and (x._layout.axes, layout.axes) != (STANDARD_AXES,) * 2 and _has_unit_axis(x)
+
+
+def _with_batch(x: JaggedTensor, plan: Plan, copy: bool) -> torch.Tensor:
+    """Carry out any plan. The values keep their order."""
+    layout, features = plan
+    shape = layout.shape(features)
+    again = regroup_features(x, shape) or regroup_batch(x, shape)  # as dispatch would, and torch after an edit
+    is_same = again is not None and (again[0].axes, again[0].groups, again[0].merged) == (
+        layout.axes,
+        layout.groups,
+        layout.merged,
+    )
+    if is_same and (direct := _view_directly(x, plan, shape)) is not None:
+        return direct
+    values = unwrap(x).reshape(x._values.size(0), *features)
+    if is_same and torch_private.share_storage(values, x._values):
+        return torch.ops.aten.view.default(x, shape)  # type: ignore[no-any-return]
+    return _derived(x, values, layout, copy)
+
+
+def _derived(x: JaggedTensor, values: torch.Tensor, layout: Layout, copy: bool) -> JaggedTensor:
+    """Reshaped values of `x`, which torch cannot take again after an edit."""
+    if torch_private.share_storage(values, x._values):
+        return aliases_of(x, [values.view_as(values)], layout)[0]
+    result = wrap(values, layout)
+    return result if copy and not x.is_contiguous() else read_only(result, x, "it is a copy that stands for a reshape")
+
+
+def _flattened(x: JaggedTensor, shape: Sequence[int], marks: tuple[int, ...], copy: bool) -> torch.Tensor | None:
+    """The real values of sequences, if `shape` merges the batch and ragged axes into its first."""
     layout, (total, *features) = x._layout, x._values.shape
-    if not shape or (sorted(layout.axes) != [0, 1] and len(shape) > 1):
+    if not shape or marks not in ((), (0,)) or (sorted(layout.axes) != [0, 1] and len(shape) > 1):
         return None
     width, slots, rest = math.prod(features), layout.rows * layout.max_len, math.prod(shape[1:])
     sizes, entries = resolve_sizes(shape[1:], width), 1
@@ -93,135 +160,136 @@ def _require_one_reading(func: Any, x: JaggedTensor, shape: Sequence[int]) -> No
         )
 
 
-def _lengthened(x: JaggedTensor, shape: Sequence[int], copy: bool) -> JaggedTensor | None:
-    """Longer rows, if `shape` merges the first feature axes of `[B, j, *F]` into the ragged axis.
+def _merge_leading(func: Any, x: JaggedTensor, count: int, copy: bool) -> torch.Tensor | None:
+    """`x.flatten(0, count - 1)`, where those axes are the batch, maybe features, and then some ragged axes."""
+    layout, dims = x._layout, sorted(x._layout.ragged_dims)
+    merged = [dim for dim in dims if dim < count]
+    if not merged or max(layout.batch_dims) > dims[0] or merged != list(range(dims[0], count)):
+        return None
+    rows = rearrange.AsRows(name_of(func), layout, x._values.shape, range(dims[0]))
+    values, layout = rearrange.in_logical_order(name_of(func), rows.forward(unwrap(x)), rows.layout)
+    if len(merged) == len(dims):
+        return _flattened(
+            _derived(x, values, levels.segments(layout, len(dims)), copy), [-1, *values.shape[1:]], (), copy
+        )
+    if len(merged) + 1 < len(dims):
+        return None
+    return _derived(x, values, levels.segments(layout, 1, (0, dims[-1] - count + 1)), copy)
 
-    Any other regrouping could as well mean that the ragged axis moves, as in `view(B, C, T)`.
-    """
-    layout, features = x._layout, x.shape[2:]
-    for count in range(1, len(features) + 1) if layout.axes == STANDARD_AXES else ():
-        times, kept = math.prod(features[:count]), features[count:]
-        merged = layout.rows, layout.max_len * times, *kept
-        if len(shape) == len(merged) and all(size in (-1, own) for size, own in zip(shape, merged, strict=True)):
-            values, total = unwrap(x), x._values.size(0) * times
-            rows = derived_layout(x, functools.partial(torch.mul, other=times), total, merged[1])
-            longer = (values.reshape if copy else values.view)(total, *kept)
-            return (
-                aliases_of(x, [longer], rows)[0] if torch_private.share_storage(longer, values) else wrap(longer, rows)
-            )
+
+def _in_steps(func: Any, x: JaggedTensor, shape: Sequence[int], marks: tuple[int, ...], copy: bool) -> Any:
+    """A reshape that changes the batch and a ragged axis at once, or several ragged axes; None if there is none."""
+    layout, old, first = x._layout, list(x.shape), min(x._layout.ragged_dims)
+    if shape and (shape[0] == -1 or 0 in marks):  # the batch takes in a ragged axis
+        for count in range(first + 1, len(old) + 1):
+            is_rest = resolve_sizes(shape[1:], math.prod(old[count:])) is not None
+            has_marks = len([mark for mark in marks if mark]) in (0, sum(dim >= count for dim in layout.ragged_dims))
+            if is_rest and has_marks and (merged := _merge_leading(func, x, count, copy)) is not None:
+                with torch_private.torch_function_on():
+                    return merged.reshape(merged.size(0) if isinstance(merged, JaggedTensor) else -1, *shape[1:])
+        if layout.axes == STANDARD_AXES and not layout.merged and marks in ((), (0,)):
+            patches = regroup_ragged(name_of(func), x, [old[0], *shape], tuple(mark + 1 for mark in marks))
+            if patches is not None:
+                return _flattened(_derived(x, *patches, copy), [-1, *patches[0].shape[1:]], (), copy)
+    if len(marks) <= 1 and len(shape) < len(old) and (joined := merge_ragged(x)) is not None:
+        return _reshape(func, _derived(x, *joined, copy), shape, marks, copy)
+    for count in range(1, len(shape)) if max(layout.batch_dims) < first else ():
+        leading = list(shape[:count])
+        if -1 not in leading and leading != old[:first] and not any(mark < count for mark in marks):
+            plan = regroup_batch(x, [*leading, *old[first:]], tuple(dim - first + count for dim in layout.ragged_dims))
+            part: Any = plan and _with_batch(x, plan, copy)
+            if plan and (reshaped := regroup_ragged(name_of(func), part, shape, marks)) is not None:
+                return _derived(part, *reshaped, copy)
     return None
 
 
-def _cannot_reshape(func: Any, x: JaggedTensor, shape: Sequence[int]) -> Exception:
-    if resolve_sizes(shape, x.numel()) is None:
-        return ValueError(f"{name_of(func)}: shape {list(shape)} is invalid for a tensor of shape {list(x.shape)}")
-    return unsupported(func, f"from {list(x.shape)} to {list(shape)}, which mixes the batch or ragged axis with others")
-
-
-@view_rule("view", "_unsafe_view", "_reshape_alias")
-def view(func: Any, x: JaggedTensor, shape: Any, strides: Any = None) -> torch.Tensor:
-    if isinstance(shape, torch.dtype):
-        if shape.itemsize != x.itemsize:
-            feature_dim(func, x, -1)
-        return view_of(x, x._values.view(shape))
-    if (reshaped := regrouped(x, shape)) is not None:
-        layout, features = reshaped
-        values = x._values.view(x._values.size(0), *features)
-        shape = layout.arrange(layout.rows, layout.max_len, features)
-        return view_of(x, values, layout, contiguous_strides(shape) if x.is_contiguous() else None)
-    # No flattening here: a composite operator that asks for it goes on to count with the padded sizes.
+def _reshape(func: Any, x: JaggedTensor, shape: Sequence[int], marks: tuple[int, ...], copy: bool) -> torch.Tensor:
+    plan = regroup_features(x, shape, marks)
+    may_flatten = x._layout.is_sequences and (plan is None or (shape[0] == -1 and len(shape) < x.dim()))
+    if may_flatten and (flattened := _flattened(x, shape, marks, copy)) is not None:
+        if not marks:
+            _require_one_reading(func, x, shape)
+        return flattened
+    if plan is not None:
+        return _with_features(x, plan, copy)
+    x._layout.require_current(x._values)
+    is_patch = not marks and any(shape[p - 1] == -1 and p - 1 > max(x._layout.batch_dims) for p in range(1, len(shape)))
+    reshaped = regroup_ragged(name_of(func), x, shape, marks) if is_patch and x._layout.is_sequences else None
+    if reshaped is None and (plan := regroup_batch(x, shape, marks)) is not None:
+        return _with_batch(x, plan, copy)
+    if (reshaped := reshaped or regroup_ragged(name_of(func), x, shape, marks)) is not None:
+        return _derived(x, *reshaped, copy)
+    if (result := _in_steps(func, x, shape, marks, copy)) is not None:
+        return result  # type: ignore[no-any-return]
     raise _cannot_reshape(func, x, shape)
 
 
-def _view_directly(
-    x: JaggedTensor, layout: Layout, features: Sequence[int], shape: Sequence[int]
-) -> JaggedTensor | None:
-    if (values := viewable_values(x)) is None:
-        return None
-    try:
-        return direct_view(values.view(values.size(0), *features), layout, x, torch.Tensor.view, *shape)
-    except RuntimeError:  # the strides allow no view, or there are no elements to infer a size from
-        return None
-
-
-def given_shape(func: Any, *arguments: Any) -> list[Any]:
-    """The sizes that `view` or `reshape` was given, or else its one dtype."""
-    shape = one_list(*arguments)
-    if shape.count(-1) > 1:
-        raise ValueError(f"{name_of(func)}: only one size can be -1, but the shape is {shape}")
-    return shape
-
-
-@front_rule("view", "reshape")
+@implements("view reshape", route=FUNCTION, takes=ANY)
 def reshape(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Tensor:
     """Flattening is taken here, since its result is shorter than the built-in derivative expects."""
-    shape = given_shape(func, *listed, *named.values())
+    shape = one_list(*listed, *named.values())
     if shape and isinstance(shape[0], torch.dtype):
         return torch.ops.aten.view.dtype(x, *shape)
-    reshaped, copy = regrouped(x, shape), name_of(func) == "reshape"
-    may_fold = reshaped is None or (shape[0] == -1 and len(shape) < x.dim())
-    if may_fold and (flattened := _flattened(x, shape, copy)) is not None:
-        _require_one_reading(func, x, shape)
-        return flattened
-    if reshaped is None:
-        if (lengthened := _lengthened(x, shape, copy)) is not None:
-            return lengthened
-        raise _cannot_reshape(func, x, shape)
-    layout, features = reshaped
-    if (direct := _view_directly(x, layout, features, shape)) is not None:
-        return direct
-    shape = layout.arrange(layout.rows, layout.max_len, features)
-    if x._layout.axes != STANDARD_AXES and is_recorded(x) and has_unit_axis(x):
-        return reshape_features(x, layout.axes, features, copy)
-    return x.reshape(shape) if copy else x.view(shape)
+    if shape.count(-1) > 1:
+        raise ValueError(f"{name_of(func)}: only one size can be -1, but the shape is {shape}")
+    return _reshape(func, x, shape, ragged_places(shape, x._layout.bounds), name_of(func) == "reshape")
 
 
-@front_rule("flatten", "ravel")
+@implements("flatten ravel", route=FUNCTION, takes=ANY)
 def flatten(func: Any, x: JaggedTensor, start_dim: int = 0, end_dim: int = -1) -> torch.Tensor:
-    start, end = (positive_dim(dim, x.dim(), "flatten") for dim in (start_dim, end_dim))
-    merged = [axis for axis in x._layout.axes if start <= axis <= end]
+    layout, (start, end) = x._layout, (positive_dim(dim, x.dim(), "flatten") for dim in (start_dim, end_dim))
     if start >= end:
         return x.flatten(start, end)
     shape = [*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :]]
-    if not merged:
-        layout = x._layout.removing(range(start, end))
-        if start < max(layout.axes) and has_unit_axis(x):
-            return reshape_features(x, layout.axes, layout.features(shape), copy=True)
-        direct = _view_directly(x, layout, layout.features(shape), shape)
-        return x.flatten(start, end) if direct is None else direct
-    if len(merged) == 2 and start == 0:
-        if (flattened := _flattened(x, shape, copy=True)) is not None:
-            return flattened
-    elif len(merged) == 1 and math.prod(x.shape[dim] for dim in range(start, end + 1) if dim not in merged) == 1:
-        return torch.ops.aten.squeeze.dims(x, [dim for dim in range(start, end + 1) if dim not in merged])
-    elif start == 1 and (lengthened := _lengthened(x, shape, copy=True)) is not None:
-        return lengthened
-    raise _cannot_reshape(func, x, shape)
+    batch, ragged = ([dim for dim in dims if start <= dim <= end] for dims in (layout.batch_dims, layout.ragged_dims))
+    features = [dim for dim in range(start, end + 1) if dim not in layout.axes]
+    if len(features) == end - start and all(x.size(dim) == 1 for dim in features):
+        return torch.ops.aten.squeeze.dims(x, features)
+    if not (batch or ragged or layout.merged):
+        shorter = layout.removing(range(start, end))
+        return _with_features(x, (shorter, shorter.features(shape)), copy=True)
+    if not ragged:
+        axes = factors_of(layout, x._values.shape[1:])
+        axes[start : end + 1] = [[factor for axis in axes[start : end + 1] for factor in axis]]
+        return _with_batch(x, planned(layout, axes), copy=True)
+    marks = {dim if dim < start else max(dim + start - end, start) for dim in layout.ragged_dims}
+    return _reshape(func, x, shape, tuple(sorted(marks)), copy=True)
 
 
-@implements_on_pairs("unflatten", dispatch=False)
-@front_rule("unflatten")
+@implements("unflatten", route=FUNCTION, takes=ANY)
 def unflatten(func: Any, x: JaggedTensor, dim: int, sizes: Sequence[int]) -> torch.Tensor:
     """`dim` says where the new axes go, which a view would have to guess beside an axis of size 1."""
     layout, dim = x._layout, positive_dim(dim, x.dim(), "unflatten")
-    if dim not in layout.axes:
-        values_dim, split = layout.values_dim(dim), layout.inserting(dim, len(sizes) - 1)
-        if dim < max(layout.axes) and has_unit_axis(x):
-            return reshape_features(x, split.axes, x._values.unflatten(values_dim, sizes).shape[1:], copy=False)
-        if (values := viewable_values(x)) is not None:
-            return direct_view(values.unflatten(values_dim, sizes), split, x, func, dim, sizes)
-    return pass_through(func, (x, dim, sizes), {}, unsupported if type(layout) is Layout else unsupported_on_pairs)
+    if dim in layout.ragged_dims:
+        shape, count = [*x.shape[:dim], *sizes, *x.shape[dim + 1 :]], len(sizes)
+        own = ragged_places(sizes, layout.bounds) or [place for place, size in enumerate(sizes) if size == -1]
+        marks = [other + (count - 1) * (other > dim) for other in layout.ragged_dims if other != dim]
+        return _reshape(func, x, shape, tuple(sorted(marks + [dim + place for place in own])), copy=False)
+    if (resolved := resolve_sizes(sizes, x.size(dim))) is None or not sizes:
+        return x.unflatten(dim, sizes)  # which raises
+    if dim not in layout.axes and not layout.merged:
+        longer, shape = layout.inserting(dim, len(sizes) - 1), [*x.shape[:dim], *resolved, *x.shape[dim + 1 :]]
+        return _with_features(x, (longer, longer.features(shape)), copy=False)
+    axes = factors_of(layout, x._values.shape[1:])
+    if len(axes[dim]) == 1 and (whole := axes[dim][0]).kind == BATCH:  # then even a part of size 1 is a batch axis
+        parts = [[Factor(BATCH, size, (*whole.order, k))] for k, size in enumerate(resolved)]
+    elif (parts := regrouped(axes[dim], resolved)) is None:  # type: ignore[assignment]
+        raise _cannot_reshape(func, x, [*x.shape[:dim], *resolved, *x.shape[dim + 1 :]])
+    return _with_batch(x, planned(layout, [*axes[:dim], *parts, *axes[dim + 1 :]]), copy=False)
 
 
-@front_rule("view_as", "reshape_as")
+@implements("view_as reshape_as", route=FUNCTION, takes=ANY)
 def reshape_as(func: Any, source: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     """A dense source with one element for each of `other`'s real ones turns jagged."""
     reshaper = torch.Tensor.view if name_of(func) == "view_as" else torch.Tensor.reshape
     if isinstance(source, JaggedTensor):
-        if source.shape == other.shape:
+        marks = tuple(sorted(other._layout.ragged_dims)) if isinstance(other, JaggedTensor) else ()
+        if source.shape == other.shape and marks in ((), tuple(sorted(source._layout.ragged_dims))):
             return torch.ops.aten.alias.default(source)
-        return reshape(reshaper, source, other.shape)
+        return _reshape(reshaper, source, list(other.shape), marks, reshaper is torch.Tensor.reshape)
     assert isinstance(other, JaggedTensor)
+    if not other._layout.is_sequences:
+        raise other._layout.refusal(name_of(func), "as the model for a dense tensor", "Use x.with_values(values).")
     if source.numel() == other._values.numel() and sorted(other._layout.axes) == [0, 1] and source.shape != other.shape:
         return wrap_alias(reshaper(source, other._values.shape), other._layout)
     return reshaper(source, other.shape)

@@ -19,16 +19,21 @@ from jagged._rules.generic.lengths import (
     host_offsets,
     lengths_to_measure,
     measured_layout,
+    only_axis,
     require_lengths,
     window,
 )
+from jagged._rules.lowering import Declaration, lowered_call
+from jagged._rules.registry import ANY, DISPATCH, FUNCTION, VIEWS, implements
 from jagged._rules.shape import views
 from jagged._rules.shape.whole_rows import plan_picks, runs_back
 from jagged._structure import offsets_cache
-from jagged._structure.layout import Layout, larger, smaller
-from jagged._tensor.autograd import is_recorded, read_only, unwrap, wrap
+from jagged._structure.layout import Layout, sequences
+from jagged._structure.size import larger, smaller
+from jagged._tensor import dispatch
+from jagged._tensor.autograd import aliases_of, is_recorded, read_only, unwrap, wrap
 from jagged._tensor.inplace import is_editable
-from jagged._tensor.rule_table import implements, name_of, unsupported
+from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor
 from jagged._tensor.write_back import linked_copy
 
@@ -56,6 +61,8 @@ def slice_axis(op: str, x: JaggedTensor, dim: int, where: slice) -> JaggedTensor
     """`where`, a checked slice, along the batch or the ragged axis."""
     if is_whole(where, x.size(dim)):
         return torch.ops.aten.alias.default(x)
+    if not x._layout.is_sequences:
+        return dispatch.call(torch.Tensor.__getitem__, x, (*[ALL] * dim, where))  # type: ignore[no-any-return]
     if dim == x._layout.axes[1]:
         first, count = span_in_rows(lengths_to_measure(op, x), where.start, where.stop)
         return _linked_cut(x, first, count, _longest_slice(where, x._layout.max_len), where.step or 1)
@@ -84,7 +91,7 @@ def _row_ranges(op: str, x: JaggedTensor, cuts: Sequence[int]) -> list[JaggedTen
     for index, values in enumerate(unwrap(x).split_with_sizes(sizes)[1:-1]):
         start, stop = cuts[index : index + 2]
         offsets = offsets_cache.derive(functools.partial(_rebased, start, stop, tokens[index]), [old], old.dtype)
-        ranges += views.aliases_of(x, [values], Layout(offsets, stop - start, x._layout.max_len, x._layout.axes))
+        ranges += aliases_of(x, [values], sequences(offsets, stop - start, x._layout.max_len, x._layout.axes))
     return ranges
 
 
@@ -136,7 +143,7 @@ def _linked_cut(x: JaggedTensor, first: torch.Tensor, count: torch.Tensor, max_l
     return linked_copy(x, layout, lambda values: values.index_select(0, tokens), lambda: tokens)
 
 
-@implements("slice", dispatch=False)
+@implements("slice", route=FUNCTION, takes=ANY)
 def slice_(
     func: Any, x: JaggedTensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> torch.Tensor:
@@ -146,7 +153,7 @@ def slice_(
     return slice_axis("slice", x, axis, checked_slice("slice", slice(start, end, step)))
 
 
-@implements("narrow", dispatch=False)
+@implements("narrow", route=FUNCTION, takes=ANY)
 def narrow(func: Any, x: JaggedTensor, dim: int, start: Any, length: int) -> torch.Tensor:
     """Unlike a slice this must fit, so along the ragged axis every row must have all of it."""
     axis = positive_dim(dim, x.dim(), "narrow")
@@ -158,28 +165,30 @@ def narrow(func: Any, x: JaggedTensor, dim: int, start: Any, length: int) -> tor
     if start == 0 and length == size:
         return slice_axis("narrow", x, axis, ALL)
     need = f"a run of {length} from {start}"
-    if axis == x._layout.axes[1]:
-        require_lengths("narrow", x, -start if start < 0 else start + length, need)
+    if axis in x._layout.ragged_dims:
+        require_lengths("narrow", only_axis(x, axis), -start if start < 0 else start + length, need)
     if start < -size or start + length > (0 if start < 0 else size):
         raise IndexError(f"narrow: {need} is out of range for an axis of size {size}")
     return slice_axis("narrow", x, axis, slice(start, None if start < 0 and start + length == 0 else start + length))
 
 
-@implements("narrow_copy", dispatch=False)
+@implements("narrow_copy", route=FUNCTION, takes=ANY)
 def narrow_copy(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     return narrow(torch.narrow, x, *args, **kwargs).clone()
 
 
 _SPLITS = "split split_with_sizes chunk tensor_split unsafe_split unsafe_split_with_sizes unsafe_chunk".split()
-implements(*_SPLITS, front=False)(views.split_features)
+implements(*_SPLITS, route=DISPATCH, takes=ANY)(views.split_features)
 
 
-@implements(*_SPLITS, dispatch=False)
+@implements(*_SPLITS, route=FUNCTION, takes=ANY)
 def split(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     op, options = name_of(func), dict(kwargs)
     dim = positive_dim(args[1] if len(args) > 1 else options.pop("dim", 0), x.dim(), op)
     if dim not in x._layout.axes:
         return views.split_features(func, x, *args, **kwargs)
+    if not x._layout.is_sequences:
+        return lowered_call(Declaration(effect=VIEWS), split, func, x, *args[:1], **options, dim=dim)
     (given,) = *args[:1], *options.values()
     if isinstance(given, JaggedTensor):
         raise unsupported(func, "other than as its first operand")
@@ -213,22 +222,22 @@ def _equal_parts(op: str, x: JaggedTensor, parts: int) -> list[JaggedTensor]:
     return [_linked_cut(x, edges[part], edges[part + 1] - edges[part], bound) for part, bound in enumerate(bounds)]
 
 
-@implements("hsplit", "vsplit", "dsplit", dispatch=False)
+@implements("hsplit", "vsplit", "dsplit", route=FUNCTION, takes=ANY)
 def split_evenly(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     op, (how,) = name_of(func), (*args, *kwargs.values())
     dim = positive_dim("vhd".index(op[0]), x.dim(), op)
     if isinstance(how, int):
-        if dim == x._layout.axes[1]:
+        if dim in x._layout.ragged_dims:
             raise unsupported(func, "into equal parts of the ragged axis (tensor_split does that)")
         if how <= 0 or x.size(dim) % how:
             raise ValueError(f"{op}: an axis of size {x.size(dim)} does not divide into {how} equal parts")
     return split(torch.tensor_split, x, how, dim)
 
 
-implements("unfold", front=False)(views.unfold_features)
+implements("unfold", route=DISPATCH, takes=ANY)(views.unfold_features)
 
 
-@implements("unfold", dispatch=False)
+@implements("unfold", route=FUNCTION, takes=ANY)
 def unfold(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTensor:
     if func is torch.nn.functional.unfold:  # a different operator of the same name
         raise unsupported(func)
@@ -236,8 +245,10 @@ def unfold(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> JaggedTenso
 
 
 def _unfold(func: Any, x: JaggedTensor, dimension: int, size: int, step: int) -> JaggedTensor:
-    if positive_dim(dimension, x.dim(), "unfold") != x._layout.axes[1]:
+    if positive_dim(dimension, x.dim(), "unfold") not in x._layout.ragged_dims:
         return views.unfold_features(func, x, dimension, size, step)
+    if not x._layout.is_sequences:
+        return lowered_call(Declaration(effect=VIEWS), _unfold, func, x, dimension, size, step)  # type: ignore[no-any-return]
     if size < 0 or step <= 0:
         raise ValueError(f"unfold: the size must not be negative and the step must be positive, not {size} and {step}")
     require_lengths("unfold", x, size, f"a window of {size}")

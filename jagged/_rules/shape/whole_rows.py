@@ -1,5 +1,6 @@
 """Whole rows: one as a dense view, all as a list, and several as a new batch."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,13 +8,16 @@ import torch
 
 from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import require_memory_for
+from jagged._ops import rearrange
 from jagged._ops.backend import launchers_for
 from jagged._ops.copy_rows import Runs, copy_runs
 from jagged._rules.generic.lengths import derived_layout, missing_row, require_readable, upload
+from jagged._rules.registry import ANY, DISPATCH, FUNCTION, implements
 from jagged._structure import offsets_cache
-from jagged._structure.layout import Layout
+from jagged._structure.layout import Layout, sequences
 from jagged._tensor.autograd import is_recorded, unwrap, wrap, wrap_result
-from jagged._tensor.rule_table import Builtin, implements
+from jagged._tensor.rows import dense_rows, without_batch
+from jagged._tensor.rule_table import Builtin
 from jagged._tensor.tensor import JaggedTensor
 from jagged_kernels import reference
 
@@ -47,18 +51,24 @@ def row_of(x: JaggedTensor, index: int) -> torch.Tensor:
 
 
 def rows_of(x: JaggedTensor) -> tuple[torch.Tensor, ...]:
-    lengths = offsets_cache.host_copy(x._offsets).diff().tolist()
-    return tuple(in_logical_order(x, row) for row in x.values().split_with_sizes(lengths)) if lengths else ()
+    """For one batch axis that is not merged."""
+    layout = x._layout
+    layout.require_current(x._values)
+    return tuple(without_batch(row, layout) for row in dense_rows(x._stored_values(), layout, range(layout.rows)))
 
 
-@implements("tolist", dispatch=False)
+@implements("tolist", route=FUNCTION, takes=ANY)
 def tolist(func: Any, x: JaggedTensor) -> list[Any]:
-    """One nested list for each row."""
-    rows = unwrap(x).detach().cpu().split_with_sizes(offsets_cache.host_copy(x._offsets).diff().tolist() or [0])
-    return [in_logical_order(x, row).tolist() for row in rows[: x._layout.rows]]
+    """One nested list for each row, within a list for each axis of groups."""
+    x._layout.require_current(x._values)
+    values, layout = rearrange.in_logical_order("tolist", unwrap(x).detach(), x._layout)
+    rows = [without_batch(row, layout).tolist() for row in dense_rows(values.cpu(), layout, range(layout.rows))]
+    for depth, size in reversed(list(enumerate(layout.groups))[1:]):
+        rows = [rows[size * k : size * (k + 1)] for k in range(math.prod(layout.groups[:depth]))]
+    return rows
 
 
-@implements("_local_scalar_dense", "_is_any_true", "_is_all_true", front=False, derivative=Builtin.ABSENT)
+@implements("_local_scalar_dense", "_is_any_true", "_is_all_true", route=DISPATCH, derivative=Builtin.ABSENT, takes=ANY)
 def of_all_values(func: Any, x: JaggedTensor) -> Any:
     """`item`, and the tests by which anomaly detection and `torch.distributions` check a tensor."""
     return func(x._values)
@@ -91,7 +101,7 @@ def plan_picks(
     elif dtype is not torch.int64:
         offsets = offsets_cache.copied(offsets, torch.Tensor.int)
     offsets_cache.track(offsets)
-    picked = Layout(offsets, index.size(0), layout.max_len, layout.axes)
+    picked = sequences(offsets, index.size(0), layout.max_len, layout.axes)
     return picked, Runs(total, offsets, starts), takers if with_repeats == total else None
 
 

@@ -5,7 +5,6 @@ import contextlib
 import torch
 
 from jagged import JaggedTensor, testing
-from jagged._tensor.pairs import PairTensor
 from tests.oracle import DEVICE, gradients
 from tests.rules.cases._operands import Operands
 
@@ -81,7 +80,7 @@ def _batch_dim(result):
 
 
 def _assert_well_formed(result):
-    if isinstance(result, PairTensor):
+    if len(result._layout.ragged) > 1:
         sizes = result.mask().sum((1, 2))
         assert result.offsets().tolist() == [0, *sizes.cumsum(0).tolist()] and sizes.sum() == len(result.values())
         return
