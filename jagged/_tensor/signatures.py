@@ -105,5 +105,6 @@ def dim_parameter(func: Any) -> DimParameter:
 @functools.cache
 def takes_dim(name: str) -> bool:
     """Whether the operator of this name, in any spelling, acts along axes that its caller names."""
-    ops: list[Any] = torch_private.overloads_of(name) or [getattr(torch.nn.functional, name, None)]
-    return any(op is not None and dim_parameter(op).position != _NOWHERE.position for op in ops)
+    spellings: Sequence[Any] = torch_private.overloads_of(name)
+    spellings = spellings or [getattr(torch.nn.functional, name, None)]
+    return any(op is not None and dim_parameter(op).position != _NOWHERE.position for op in spellings)

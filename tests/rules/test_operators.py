@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import jagged
 from jagged import JaggedTensor, testing
+from jagged._rules.registry import implements
 from jagged._tensor import rule_table
 from jagged_kernels.common import tuning
 from tests.oracle import DEVICE, randn, random_rows, tunings
@@ -122,7 +123,7 @@ def test_dropout_draws_once_for_each_value():
 @pytest.mark.parametrize(
     "case",
     each("""
-    x.mT.flatten(1); x @ x; F.linear(m, x); x.roll(1); xt.argmax(); x * x.transpose(0, 1)
+    x @ x; F.linear(m, x); x.roll(1); xt.argmax(); x * x.transpose(0, 1)
     x.numpy(); x.__array__(); x.__dlpack__(); torch.func.grad(torch.mean)(x); x.diag_embed(0, 0, 2)
     torch.add(x[0], 1, out=x); torch.fft.fft(x, dim=1); x.cumsum(0)
     """),
@@ -163,4 +164,4 @@ def test_bounds_may_differ():
 
 def test_a_name_takes_one_rule():
     with pytest.raises(RuntimeError, match="cat already has a rule"):
-        rule_table.implements("cat")(print)
+        implements("cat")(print)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import jagged
 from jagged import JaggedTensor, functional, testing
-from jagged._ops import pairs
+from jagged._ops import levels as level_ops
 from jagged._structure import levels
 from tests.oracle import DEVICE, assert_near, randn, random_rows, tensor
 from tests.rules.cases._check import check
@@ -123,8 +123,8 @@ def test_the_batch_axis_may_stand_anywhere():
 @pytest.mark.parametrize("heads", [1, 2])
 @pytest.mark.parametrize("dtypes", [(torch.float16, torch.float32), (torch.float32, torch.bool), (torch.int32,) * 2])
 def test_a_shared_matrix_goes_to_the_square_kernel(heads, dtypes, monkeypatch):
-    calls, kernel = [], pairs.square_mul
-    monkeypatch.setattr(pairs, "square_mul", lambda *args: calls.append(args) or kernel(*args))
+    calls, kernel = [], level_ops.square_mul
+    monkeypatch.setattr(level_ops, "square_mul", lambda *args: calls.append(args) or kernel(*args))
     s = (scores(random_rows(KEYS, 6), random_rows(KEYS, 6))[:, :heads] * 9).to(dtypes[0])
     matrix = (randn(5, 5).relu() * 9).to(dtypes[1])
     testing.assert_close(s * matrix, [row * matrix[: row.size(1), : row.size(1)] for row in s])
