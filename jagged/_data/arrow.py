@@ -12,12 +12,12 @@ import torch
 
 from jagged._base import dynamo_private, optional, torch_private
 from jagged._base.checks import MAX_DEPTH, require_size
-from jagged._data.export_checks import checked_offsets, misplaced_axes
 from jagged._structure import offsets_cache
 from jagged._structure.layout import STANDARD_AXES
 from jagged._structure.validation import layout_from_host
 from jagged._tensor.autograd import build
 from jagged._tensor.copied_views import ReadOnly
+from jagged._tensor.exports import checked_offsets, misplaced_axes
 from jagged._tensor.tensor import JaggedTensor
 
 # By the name that pyarrow prints.

@@ -9,12 +9,12 @@ import torch
 
 from jagged._api.constructors import from_lengths, from_rows
 from jagged._base import dynamo_private, torch_private
-from jagged._data.export_checks import checked_offsets, misplaced_axes
 from jagged._ops.copy_rows import Runs, copy_runs
 from jagged._structure import offsets_cache
 from jagged._structure.layout import sequences
 from jagged._structure.validation import layout_from_host, with_visible_edits
 from jagged._tensor.autograd import wrap, wrap_alias
+from jagged._tensor.exports import checked_offsets, misplaced_axes
 from jagged._tensor.tensor import JaggedTensor
 
 # Nested tensors combine only if their offsets are one object. So rows that came from one go back on its offsets, and

@@ -4,12 +4,12 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from jagged._base import dynamo_private
-from jagged._data.export_checks import checked_offsets, misplaced_axes
 from jagged._rules.generic.lengths import upload
 from jagged._rules.nn.recurrent import in_place_order, packing
 from jagged._structure import offsets_cache
 from jagged._structure.validation import layout_from_host
 from jagged._tensor.autograd import wrap
+from jagged._tensor.exports import checked_offsets, misplaced_axes
 from jagged._tensor.tensor import JaggedTensor
 
 
