@@ -9,8 +9,10 @@ from jagged._api.map_rows import map_rows
 from jagged._api.per_row import keep_where, slice_rows, split_rows
 from jagged._api.segment_matmul import segment_matmul
 from jagged._compile import patches as _patches
-from jagged._data import from_arrow, from_nested, from_packed
+from jagged._data.arrow import from_arrow
 from jagged._data.collate import collate
+from jagged._data.nested import from_nested
+from jagged._data.packed import from_packed
 from jagged._data.sampler import TokenBudgetSampler
 from jagged._ops.backend import backend
 from jagged._tensor.tensor import JaggedTensor

@@ -18,8 +18,8 @@ from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import integer_vector
 from jagged._structure import offsets_cache
 from jagged._structure.validation import layout_from_host
-from jagged._tensor.autograd import is_recorded, make_current, unwrap, wrap
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.autograd import is_recorded, make_current, unwrap
+from jagged._tensor.tensor import JaggedTensor, wrap
 
 __all__ = ["all_gather", "all_to_all"]
 

@@ -23,8 +23,7 @@ from jagged._structure import offsets_cache
 from jagged._structure.layout import STANDARD_AXES, Layout, sequences
 from jagged._structure.size import larger
 from jagged._structure.validation import layout_from_host
-from jagged._tensor.autograd import wrap, wrap_alias
-from jagged._tensor.tensor import JaggedTensor, require_values
+from jagged._tensor.tensor import JaggedTensor, require_values, wrap, wrap_alias
 
 Lengths = torch.Tensor | Sequence[int]
 

@@ -10,8 +10,8 @@ from jagged._ops import attention as fused
 from jagged._ops.library import FLOAT_DTYPES, wide_dtype
 from jagged._structure import offsets_cache
 from jagged._structure.layout import STANDARD_AXES, Layout
-from jagged._tensor.autograd import unwrap, wrap
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.autograd import unwrap
+from jagged._tensor.tensor import JaggedTensor, wrap
 from jagged_kernels.common.operands import Weighting
 
 

@@ -11,8 +11,8 @@ from jagged._base.checks import integer_vector, require_tensor
 from jagged._rules.generic.lengths import host_offsets, measured_layout, one_for_each_value
 from jagged._rules.indexing.masks import marked_tokens
 from jagged._rules.shape.slicing import Bound, cut, span_in_rows
-from jagged._tensor.autograd import unwrap, wrap
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.autograd import unwrap
+from jagged._tensor.tensor import JaggedTensor, wrap
 
 Positions = torch.Tensor | Sequence[int] | int
 

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import torch
 
 from jagged._base import torch_private
-from jagged._rules.generic.lengths import require_readable, upload
 from jagged._structure import levels, offsets_cache
 from jagged._structure.layout import Layout
+from jagged._structure.offsets_cache import require_readable, upload
 from jagged._structure.validation import layout_from_host
-from jagged._tensor.autograd import unwrap, wrap
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.autograd import unwrap
+from jagged._tensor.tensor import JaggedTensor, wrap
 
 
 class RowGroups:

@@ -6,10 +6,10 @@ import torch
 
 from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import integer_vector, require_tensor
-from jagged._rules.generic.lengths import upload
 from jagged._rules.matmul.matmul import by_own_matrix
 from jagged._structure import offsets_cache
 from jagged._structure.layout import STANDARD_AXES
+from jagged._structure.offsets_cache import upload
 from jagged._tensor.tensor import JaggedTensor
 from jagged._tensor.wrapper import Wrapper
 

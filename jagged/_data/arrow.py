@@ -4,7 +4,6 @@ Arrow's arrays are immutable, and torch has no read-only memory. So a buffer is 
 crash the process, and the JaggedTensor refuses edits.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -13,24 +12,17 @@ import torch
 from jagged._base import dynamo_private, optional, torch_private
 from jagged._base.checks import MAX_DEPTH, require_size
 from jagged._structure import offsets_cache
-from jagged._structure.layout import STANDARD_AXES
 from jagged._structure.validation import layout_from_host
-from jagged._tensor.autograd import build
 from jagged._tensor.copied_views import ReadOnly
-from jagged._tensor.exports import checked_offsets, misplaced_axes
-from jagged._tensor.tensor import JaggedTensor
-
-# By the name that pyarrow prints.
-_DTYPES = {"bool": torch.bool, "halffloat": torch.float16, "float": torch.float32, "double": torch.float64} | {
-    name: getattr(torch, name) for bits in (8, 16, 32, 64) for name in (f"int{bits}", f"uint{bits}")
-}
+from jagged._tensor.exports import ARROW_DTYPES
+from jagged._tensor.tensor import JaggedTensor, build
 
 Shape = tuple[int, ...] | None  # the sizes that the caller stated, if any
 RowOf = Callable[[int], int]  # the outermost row that holds an item, for error messages
 
 
-def _pyarrow(feature: str = "from_arrow") -> Any:
-    return optional.require("pyarrow", "arrow", feature)
+def _pyarrow() -> Any:
+    return optional.require("pyarrow", "arrow", "from_arrow")
 
 
 class _ReadOnly(ReadOnly):
@@ -236,7 +228,7 @@ def _length_outside_the_slice(whole: Any) -> int:
 
 def _numbers(column: Any) -> torch.Tensor:
     """Numbers without nulls as `[len(column)]`, in Arrow's memory."""
-    pa, dtype = _pyarrow(), _DTYPES.get(str(column.type))
+    pa, dtype = _pyarrow(), ARROW_DTYPES.get(str(column.type))
     if dtype is None:
         raise ValueError(
             f"from_arrow: the lists must hold integers, floats or bools, not {column.type}; turn each item of "
@@ -252,22 +244,3 @@ def _numbers(column: Any) -> torch.Tensor:
     is_usable = len(chunks) == 1 and memory.is_mutable and memory.address % dtype.itemsize == 0
     whole = chunks[0] if is_usable else pa.concat_arrays(chunks)
     return torch.frombuffer(whole.buffers()[1], dtype=dtype, count=len(whole), offset=whole.offset * dtype.itemsize)
-
-
-@dynamo_private.disable
-def to_arrow(x: JaggedTensor) -> Any:
-    pa = _pyarrow("to_arrow")
-    if x._layout.axes != STANDARD_AXES:
-        raise misplaced_axes("to_arrow", x, "[B, j, *F]")
-    if x.dtype not in _DTYPES.values():
-        way_out = "torch.view_as_real(x)" if x.is_complex() else "x.float()"
-        raise ValueError(f"to_arrow: Arrow has no type for {x.dtype}; convert {way_out} instead")
-    offsets = checked_offsets("to_arrow", x).to(x._offsets.dtype, copy=True)
-    # A copy: Arrow's arrays must not change, and `share_memory_`, as in a queue, would free the memory under one.
-    values = x.values().detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    array = pa.array(values.view(-1).numpy())
-    for dim in reversed(range(1, values.dim())):
-        kind = pa.list_(array.type, values.size(dim))  # `from_arrays` would crash on a size of 0
-        array = pa.Array.from_buffers(kind, math.prod(values.shape[:dim]), [None], children=[array])
-    lists = pa.ListArray if offsets.dtype is torch.int32 else pa.LargeListArray
-    return lists.from_arrays(offsets.numpy(), array)

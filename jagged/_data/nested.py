@@ -1,26 +1,18 @@
 """torch.nested, in its jagged and its strided layout."""
 
 import math
-import weakref
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from jagged._api.constructors import from_lengths, from_rows
-from jagged._base import dynamo_private, torch_private
+from jagged._base import dynamo_private
 from jagged._ops.copy_rows import Runs, copy_runs
 from jagged._structure import offsets_cache
 from jagged._structure.layout import sequences
 from jagged._structure.validation import layout_from_host, with_visible_edits
-from jagged._tensor.autograd import wrap, wrap_alias
-from jagged._tensor.exports import checked_offsets, misplaced_axes
-from jagged._tensor.tensor import JaggedTensor
-
-# Nested tensors combine only if their offsets are one object. So rows that came from one go back on its offsets, and
-# all other rows of equal lengths get the same copy.
-_in_nested_use: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-_by_contents: weakref.WeakValueDictionary[Hashable, torch.Tensor] = weakref.WeakValueDictionary()
+from jagged._tensor.exports import in_nested_use
+from jagged._tensor.tensor import JaggedTensor, wrap, wrap_alias
 
 
 @dynamo_private.disable
@@ -53,7 +45,7 @@ def _from_jagged(nested: Any) -> JaggedTensor:
     packed = offsets_cache.running_sums(sizes)
     first, total = int(host[0]), int(packed[-1])
     if lengths is None and first == 0 and total == values.size(0):
-        _in_nested_use[id(offsets)] = offsets
+        in_nested_use[id(offsets)] = offsets
         longest = offsets_cache.summarize(offsets, "offsets")[1]
         return wrap_alias(values, sequences(offsets, len(sizes), longest, (0, ragged)))
     layout = layout_from_host(packed, total, values.device, None, "lengths").moved(0, ragged)
@@ -80,32 +72,3 @@ def _from_strided(nested: torch.Tensor) -> JaggedTensor:
         shape = [sum(lengths), *rows[0].shape[1:]]
         return from_lengths(nested.values()[: math.prod(shape)].view(shape), lengths)
     return from_rows(row.movedim(dim, 0) for row in rows).movedim(1, dim + 1)  # type: ignore[return-value]
-
-
-@dynamo_private.disable
-def to_nested(x: JaggedTensor, layout: torch.layout) -> torch.Tensor:
-    if layout not in (torch.jagged, torch.strided):
-        raise ValueError(f"to_nested: layout must be torch.jagged or torch.strided, not {layout}")
-    batch, ragged = x._layout.axes
-    if batch != 0:
-        raise misplaced_axes("to_nested", x, "the batch axis first")
-    host = checked_offsets("to_nested", x)
-    if layout is torch.strided:
-        return torch.nested.as_nested_tensor(list(x.unbind()), dtype=x.dtype, device=x.device, layout=layout)
-    offsets = x._offsets
-    if id(offsets) not in _in_nested_use:
-        offsets = offsets_cache.cached(offsets, "nested", lambda: _common_offsets(offsets, host))
-    # Without the extreme lengths torch reads them from the device, or pads each row to the total.
-    shortest, longest = map(int, host.diff().aminmax()) if x._layout.rows else (0, 0)
-    return torch.nested.nested_tensor_from_jagged(
-        x.values().movedim(0, ragged - 1), offsets, jagged_dim=ragged, min_seqlen=shortest, max_seqlen=longest
-    )
-
-
-def _common_offsets(offsets: torch.Tensor, host: torch.Tensor) -> torch.Tensor:
-    key = offsets.device, torch_private.stream_of(offsets), tuple(host.tolist())
-    common = _by_contents.get(key)
-    if common is None or offsets_cache.known(common).edited:
-        common = _by_contents[key] = offsets_cache.from_host(host, offsets.device)
-        _in_nested_use[id(common)] = common
-    return common

@@ -4,13 +4,11 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from jagged._base import dynamo_private
-from jagged._rules.generic.lengths import upload
-from jagged._rules.nn.recurrent import in_place_order, packing
+from jagged._rules.nn.recurrent import in_place_order
 from jagged._structure import offsets_cache
 from jagged._structure.validation import layout_from_host
-from jagged._tensor.autograd import wrap
-from jagged._tensor.exports import checked_offsets, misplaced_axes
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.exports import packing
+from jagged._tensor.tensor import JaggedTensor, wrap
 
 
 @dynamo_private.disable
@@ -40,22 +38,3 @@ def from_packed(packed: PackedSequence) -> JaggedTensor:
     host = offsets_cache.running_sums(in_place_order([falling], rows, 0))
     places, _ = packing(host[rows], falling, data.device)
     return wrap(in_place_order([data], places, 0), layout_from_host(host, total, data.device, None, "lengths"))
-
-
-@dynamo_private.disable
-def to_packed(x: JaggedTensor) -> PackedSequence:
-    if sorted(x._layout.axes) != [0, 1]:
-        raise misplaced_axes("to_packed", x, "[B, j, *F] or [j, B, *F]")
-    host = checked_offsets("to_packed", x)
-    lengths, rows = host.diff().sort(descending=True, stable=True)
-    if not host[-1]:
-        raise ValueError("to_packed: a PackedSequence needs a value, but there are no rows that have one")
-    if lengths[-1] == 0:
-        filled = "x[x.lengths() > 0]" if x._layout.axes[0] == 0 else "x[:, x.lengths() > 0]"
-        raise ValueError(
-            f"to_packed: a PackedSequence needs a value in every row, but row {int(host.diff().argmin())} is empty; "
-            f"pass the JaggedTensor itself to the recurrent layer, or pack {filled}"
-        )
-    places, batch_sizes = packing(host[rows], lengths, x.device)
-    orders = upload(torch.stack([rows, rows.argsort()]), x.device)
-    return PackedSequence(x.values().index_select(0, places), batch_sizes, *orders)

@@ -9,8 +9,8 @@ from jagged._base import torch_private
 from jagged._rules.registry import ANY, FUNCTION, implements
 from jagged._serialization.structure import as_leaf
 from jagged._structure import levels, offsets_cache
-from jagged._tensor.autograd import build, make_current
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.autograd import make_current
+from jagged._tensor.tensor import JaggedTensor, build
 
 
 def _is_internal(x: JaggedTensor, name: str) -> bool:

@@ -10,8 +10,8 @@ from jagged._base import torch_private
 from jagged._structure import factors, levels, offsets_cache
 from jagged._structure import layout as layouts
 from jagged._structure.layout import Layout, sequences
-from jagged._tensor.autograd import build, unwrap
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.autograd import unwrap
+from jagged._tensor.tensor import JaggedTensor, build
 
 Factor = tuple[str, int]  # "batch", "ragged" or "feature", and which of those
 Axes = tuple[tuple[Factor, ...], ...]  # for each logical axis, the factors whose product it is

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from jagged._base import dynamo_private, torch_private
+from jagged._structure import offsets_cache
 
 OFFSET_DTYPES = (torch.int32, torch.int64)
 
@@ -280,3 +281,18 @@ def require_equal(left: torch.Tensor, right: torch.Tensor, op: str) -> None:
             f"on the right; both need the same lengths{hint}"
         )
     first.serial = second.serial = min(first.serial, second.serial)
+
+
+def require_readable(op: str, offsets: torch.Tensor) -> torch.Tensor:
+    """Refuse a result whose size depends on data inside a graph. To torch.compile this error is a graph break."""
+    if not offsets_cache.is_readable(offsets):
+        raise NotImplementedError(
+            f"{op} cannot run on a JaggedTensor inside a compiled or captured graph, as the size of its result "
+            "depends on data; call it outside, or compile without fullgraph"
+        )
+    return offsets
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Move a tensor that the library made, and that is on the CPU or there already, without waiting."""
+    return tensor.to(device, non_blocking=device.type == "cuda")

@@ -1,50 +1,97 @@
 """Pass between a JaggedTensor and its values, and carry autograd history across."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import torch
 
 from jagged._base import dynamo_private, torch_private
 from jagged._ops import rearrange
 from jagged._ops.function import Function
-from jagged._structure import offsets_cache
 from jagged._structure.layout import STANDARD_AXES, Layout
 from jagged._structure.size import contiguous_strides
 from jagged._tensor import copied_views, graph_inputs, shortcut
 from jagged._tensor.plain_aliases import Source
 from jagged._tensor.wrapper import Wrapper
 
-if TYPE_CHECKING:
-    from jagged._tensor.tensor import JaggedTensor
+T = TypeVar("T", bound="Tracked")
 
 
-_kind: type[JaggedTensor]  # set by `serve`, since the class builds on this module
+class Tracked(Wrapper):
+    """What autograd needs of a JaggedTensor: the ways to wrap values, which `tensor.py` offers as functions."""
 
+    _origin: copied_views.ReadOnly | None = None  # set on a slice that had to be copied, and on its views
+    _source: Source | None = None
+    _shortcut: shortcut.Shortcut | None = None
 
-def serve(kind: type[JaggedTensor]) -> None:
-    global _kind
-    _kind = kind
+    @classmethod
+    def _build(cls: type[T], values: torch.Tensor, layout: Layout, strides: Sequence[int] | None = None) -> T:
+        """A wrapper with no history around values with none. Its strides mirror theirs, as if it were padded."""
+        if not layout.is_sequences:
+            return cls._around(values, layout, layout.shape(values.shape[1:]), strides or _strides(values, layout))
+        if layout.axes == STANDARD_AXES:
+            shape = [layout.rows, layout.max_len, *values.shape[1:]]
+            if strides is None and (
+                values.is_contiguous() if type(values) is torch.Tensor else dynamo_private.is_packed(values)
+            ):
+                return cls._around(values, layout, shape, None)
+        else:
+            shape = layout.arrange(layout.rows, layout.max_len, values.shape[1:])
+        if strides is None:
+            token_stride, *feature_strides = values.stride()
+            strides = layout.arrange(token_stride * layout.max_len, token_stride, feature_strides)
+        return cls._around(values, layout, shape, strides)
 
+    @classmethod
+    def _wrap(cls: type[T], values: torch.Tensor, layout: Layout) -> T:
+        """Wrap values that nobody else holds, with their history."""
+        return _apply_wrap(values, layout, cls) if values.requires_grad else cls._build(values, layout)
 
-def build(values: torch.Tensor, layout: Layout, strides: Sequence[int] | None = None) -> JaggedTensor:
-    """A wrapper with no history around values with none. Its strides mirror theirs, as if it were padded."""
-    if not layout.is_sequences:
-        return _kind._around(values, layout, layout.shape(values.shape[1:]), strides or _strides(values, layout))
-    if layout.axes == STANDARD_AXES:
-        shape = [layout.rows, layout.max_len, *values.shape[1:]]
-        if strides is None and (
-            values.is_contiguous() if type(values) is torch.Tensor else dynamo_private.is_packed(values)
-        ):
-            return _kind._around(values, layout, shape, None)
-    else:
-        shape = layout.arrange(layout.rows, layout.max_len, values.shape[1:])
-    if strides is None:
-        token_stride, *feature_strides = values.stride()
-        strides = layout.arrange(token_stride * layout.max_len, token_stride, feature_strides)
-    return _kind._around(values, layout, shape, strides)
+    @classmethod
+    def _wrap_result(cls: type[T], values: torch.Tensor, layout: Layout) -> T:
+        """`wrap`, with a shortcut, for a new tensor that the rule uses for nothing else."""
+        if not values.requires_grad:
+            return cls._build(values, layout)
+        x = _apply_wrap(values, layout, cls)
+        shortcut.offer(x, values)
+        return x
+
+    @classmethod
+    def _wrap_alias(cls: type[T], values: torch.Tensor, layout: Layout) -> T:
+        """Wrap values that live on elsewhere. If they have history, an edit that it would miss is an error."""
+        values = values.resolve_conj().resolve_neg()
+        if is_recorded(values) or torch_private.in_forward_ad():
+            return cls._wrap_view(values.view_as(values) if type(values) is torch.Tensor else values, layout)
+        x = cls._build(Wrapper._plain(values).detach(), layout)
+        if x._values.is_inference():
+            copied_views.counter_of(x._values).is_exposed = True
+        elif values.is_floating_point() or values.is_complex():
+            with torch_private.no_torch_function():
+                x._source = Source(values)
+        return x
+
+    @classmethod
+    def _wrap_view(cls: type[T], values: torch.Tensor, layout: Layout) -> T:
+        """`wrap_alias`, for a new view with history that is used for nothing else."""
+        with torch_private.no_torch_function():
+            x = _apply_alias(values, layout, cls)
+            if values.requires_grad:
+                shortcut.offer(x, values)
+        return x
+
+    @classmethod
+    def _wrap_gradient(cls: type[T], grad: torch.Tensor, layout: Layout) -> T:
+        grad = torch.zeros_like(grad) if torch_private.is_zero_tensor(grad) else grad.resolve_conj().resolve_neg()
+        return cls._wrap(grad, layout) if torch.is_grad_enabled() else cls._build(grad, layout)
+
+    @classmethod
+    def _gradient_in_form(
+        cls: type[T], layout: Layout, shape: torch.Size, dtype: torch.dtype, device: torch.device, grad: Any
+    ) -> T:
+        if grad is None:
+            return cls._build(torch.zeros(shape, dtype=dtype, device=device), layout)
+        with torch_private.no_torch_function():
+            return cls._wrap_gradient(gradient_values(grad, layout, shape), layout)
 
 
 def _strides(values: torch.Tensor, layout: Layout) -> list[int]:
@@ -62,117 +109,7 @@ def any_recorded(*arguments: Any) -> bool:
     return any(isinstance(argument, torch.Tensor) and is_recorded(argument) for argument in arguments)
 
 
-def wrap(values: torch.Tensor, layout: Layout) -> JaggedTensor:
-    """Wrap values that nobody else holds, with their history."""
-    return _apply_wrap(values, layout) if values.requires_grad else build(values, layout)
-
-
-def wrap_result(values: torch.Tensor, layout: Layout) -> JaggedTensor:
-    """`wrap`, with a shortcut, for a new tensor that the rule uses for nothing else."""
-    if not values.requires_grad:
-        return build(values, layout)
-    x = _apply_wrap(values, layout)
-    shortcut.offer(x, values)
-    return x
-
-
-def viewable_values(x: JaggedTensor) -> torch.Tensor | None:
-    """The values to take a view of for `direct_view`, or None if a view of `x` must go through dispatch."""
-    if x._origin is not None or type(x._values) is not torch.Tensor:
-        return None
-    if x.requires_grad:
-        return shortcut.take(x)
-    return None if torch.compiler.is_dynamo_compiling() else x._values
-
-
-def direct_view(values: torch.Tensor, layout: Layout, *call: Any, editable: bool = True) -> JaggedTensor:
-    """The view that `call` makes: a tensor, a method and its arguments. `values` are that view of `viewable_values`."""
-    if not values.requires_grad:
-        view = torch_private.view_without_dispatch(*call)
-        view._values, view._layout, view._source = values, layout, call[0]._source
-        if not editable:
-            torch_private.ban_edits(view)
-        return view
-    view = _apply_view(values, layout, call)
-    if editable:
-        torch_private.allow_edits_like(view, call[0])
-    shortcut.offer(view, values)
-    return view
-
-
-def wrap_gradient(grad: torch.Tensor, layout: Layout) -> JaggedTensor:
-    grad = torch.zeros_like(grad) if torch_private.is_zero_tensor(grad) else grad.resolve_conj().resolve_neg()
-    return wrap(grad, layout) if torch.is_grad_enabled() else build(grad, layout)
-
-
-def wrap_alias(values: torch.Tensor, layout: Layout) -> JaggedTensor:
-    """Wrap values that live on elsewhere. If they have history, an edit that it would miss is an error."""
-    values = values.resolve_conj().resolve_neg()
-    if is_recorded(values) or torch_private.in_forward_ad():
-        return wrap_view(values.view_as(values) if type(values) is torch.Tensor else values, layout)
-    x = build(Wrapper._plain(values).detach(), layout)
-    if x._values.is_inference():
-        copied_views.counter_of(x._values).is_exposed = True
-    elif values.is_floating_point() or values.is_complex():
-        with torch_private.no_torch_function():
-            x._source = Source(values)
-    return x
-
-
-def wrap_view(values: torch.Tensor, layout: Layout) -> JaggedTensor:
-    """`wrap_alias`, for a new view with history that is used for nothing else."""
-    with torch_private.no_torch_function():
-        x = _apply_alias(values, layout)
-        if values.requires_grad:
-            shortcut.offer(x, values)
-    return x
-
-
-def view_of(
-    x: JaggedTensor, values: torch.Tensor, layout: Layout | None = None, strides: Sequence[int] | None = None
-) -> JaggedTensor:
-    if torch.is_inference_mode_enabled() and not x.is_inference():
-        # Torch makes a view share its base's version counter, which an inference tensor cannot.
-        with offsets_cache.counting_edits():
-            return view_of(x, values, layout, strides)
-    view = build(values, layout or x._layout, strides)
-    view._origin, view._source = x._origin, x._source
-    return view
-
-
-def aliases_of(x: JaggedTensor, values: Sequence[torch.Tensor], layout: Layout) -> list[JaggedTensor]:
-    """Wrap views of the values of `x` that torch cannot replay, and which therefore refuse an edit with history."""
-    if is_recorded(x):
-        aliases = [wrap_view(alias, layout) for alias in values]
-        for alias in aliases:
-            alias._origin = x._origin
-        return aliases
-    aliases = [view_of(x, alias, layout) for alias in values]
-    if torch_private.is_below_autograd():
-        return aliases
-    # An edit that needs gradients must be refused, since autograd cannot follow it between `x` and an alias.
-    if type(x._values) is torch.Tensor and not (x.is_inference() or torch.compiler.is_dynamo_compiling()):
-        views = [torch_private.as_view_of(x, alias) for alias in aliases]
-        return list(map(torch_private.ban_edits, views)) if torch.is_grad_enabled() else views
-    with torch.no_grad():
-        return [torch.ops.aten.alias.default(alias) for alias in aliases]
-
-
-def read_only(copy: JaggedTensor, base: torch.Tensor, reason: str) -> JaggedTensor:
-    """Mark a new copy that stands for a view of `base`, and that can neither pass edits on nor take them in."""
-    counted(copy)._origin = copied_views.ReadOnly(reason, base)
-    return copy
-
-
-def counted(copy: JaggedTensor) -> JaggedTensor:
-    """A new copy, with values that count their edits even in inference mode."""
-    if copy._values.is_inference():
-        with offsets_cache.counting_edits():
-            copy._values = copy._values.clone()
-    return copy
-
-
-def unwrap(x: JaggedTensor) -> torch.Tensor:
+def unwrap(x: Tracked) -> torch.Tensor:
     """The values with `x`'s history, for a rule to read. Neither edit them nor hand out a view of them."""
     make_current(x)
     if not (x.requires_grad and torch.is_grad_enabled()):
@@ -181,7 +118,7 @@ def unwrap(x: JaggedTensor) -> torch.Tensor:
     return unwrap_with_node(x) if values is None else values
 
 
-def make_current(x: JaggedTensor, forget: bool = True) -> None:
+def make_current(x: Tracked, forget: bool = True) -> None:
     """Before a reading: take in, or else refuse, an edit that a dense tensor would show through shared memory."""
     if torch.compiler.is_dynamo_compiling():
         return
@@ -198,7 +135,7 @@ def make_current(x: JaggedTensor, forget: bool = True) -> None:
 
 def gradient_values(grad: torch.Tensor, layout: Layout, shape: torch.Size) -> torch.Tensor:
     """A gradient for a tensor of this layout, jagged or padded, as values of `shape`."""
-    if not isinstance(grad, _kind):
+    if not isinstance(grad, Tracked):
         return rearrange.from_padded(grad, layout, shape)
     if grad._layout is layout:
         return unwrap(grad)
@@ -214,35 +151,11 @@ def gradient_values(grad: torch.Tensor, layout: Layout, shape: torch.Size) -> to
     return values if values.shape == shape else values.reshape(shape)
 
 
-def gradient_in_form(
-    layout: Layout, shape: torch.Size, dtype: torch.dtype, device: torch.device, grad: Any
-) -> JaggedTensor:
-    if grad is None:
-        return build(torch.zeros(shape, dtype=dtype, device=device), layout)
-    with torch_private.no_torch_function():
-        return wrap_gradient(gradient_values(grad, layout, shape), layout)
-
-
 class _Wrap(Function):
     @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, layout: Layout) -> JaggedTensor:
+    def forward(ctx: Any, values: torch.Tensor, layout: Layout, kind: type[T]) -> T:
         ctx.form = layout, values.shape
-        return build(values.detach(), layout)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return gradient_values(grad, *ctx.form), None
-
-
-class _View(Function):
-    """To torch a view like any other, which edits pass through; but its gradient goes to the values' view."""
-
-    @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, layout: Layout, call: tuple[Any, ...]) -> JaggedTensor:
-        ctx.form = layout, values.shape
-        view = torch_private.view_without_dispatch(*call)
-        view._values, view._layout = values.detach(), layout
-        return view
+        return kind._build(values.detach(), layout)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
@@ -251,9 +164,9 @@ class _View(Function):
 
 class _WrapAlias(Function):
     @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, layout: Layout) -> torch.Tensor:
+    def forward(ctx: Any, values: torch.Tensor, layout: Layout, kind: type[Tracked]) -> torch.Tensor:
         ctx.form, plain = (layout, values.shape), Wrapper._plain(values).detach()
-        whole, base = build(plain, layout), torch_private.view_base(values)
+        whole, base = kind._build(plain, layout), torch_private.view_base(values)
         # torch refuses to edit a view that was made inside a Function, or to use one whose base has had an edit.
         # A leaf is only ever edited without history, by an optimiser, and that does no harm.
         if not ((base.is_leaf and base.requires_grad) or torch_private.is_traced(plain)):
@@ -266,32 +179,32 @@ class _WrapAlias(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return gradient_values(grad, *ctx.form), None
+        return gradient_values(grad, *ctx.form), None, None
 
 
 class _Unwrap(Function):
     @staticmethod
-    def forward(ctx: Any, x: JaggedTensor) -> torch.Tensor:
-        ctx.layout = x._layout
+    def forward(ctx: Any, x: Tracked) -> torch.Tensor:
+        ctx.kind, ctx.layout = type(x), x._layout
         return x._values.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return wrap_gradient(grad, ctx.layout)
+        return ctx.kind._wrap_gradient(grad, ctx.layout)
 
 
 class UnwrapView(_Unwrap):
     """For values that a user gets: torch refuses to edit a view that was made inside a Function."""
 
     @staticmethod
-    def forward(ctx: Any, x: JaggedTensor) -> torch.Tensor:
-        ctx.layout = x._layout
+    def forward(ctx: Any, x: Tracked) -> torch.Tensor:
+        ctx.kind, ctx.layout = type(x), x._layout
         return x._values.view_as(x._values)
 
 
-_apply_wrap, _apply_view, _apply_alias = map(torch_private.direct_apply, (_Wrap, _View, _WrapAlias))
+_apply_wrap, _apply_alias = map(torch_private.direct_apply, (_Wrap, _WrapAlias))
 unwrap_with_node = torch_private.direct_apply(_Unwrap)  # `unwrap` through a node of its own, never by the shortcut
 
 # Dynamo comes upon these if a function that it left uncompiled builds a tensor, and fails on a half-made wrapper.
-dynamo_private.run_eagerly(build)
-dynamo_private.run_eagerly(wrap_alias)
+dynamo_private.run_eagerly(vars(Tracked)["_build"].__func__)
+dynamo_private.run_eagerly(vars(Tracked)["_wrap_alias"].__func__)

@@ -15,15 +15,15 @@ import torch
 from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import one_list
 from jagged._ops.function import Function
-from jagged._structure import levels, offsets_cache, token_axis
+from jagged._structure import levels, offsets_cache
 from jagged._structure.layout import Layout, sequences
 from jagged._structure.size import ragged_places, resolve_sizes
 from jagged._structure.validation import with_visible_edits
-from jagged._tensor import graph_inputs, plain_aliases, rule_table
-from jagged._tensor.autograd import any_recorded, is_recorded, wrap_alias
+from jagged._tensor import graph_inputs, plain_aliases, rule_table, token_axis
+from jagged._tensor.autograd import any_recorded, is_recorded
 from jagged._tensor.dispatch import tensors_in
 from jagged._tensor.inplace import unseen_edit
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap_alias
 from jagged._tensor.token_axis import BLANK, IN_ORDER, MIXED, TokenAxis
 from jagged._tensor.wrapper import Wrapper
 

@@ -4,7 +4,7 @@ import functools
 import math
 import pickle
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
@@ -19,27 +19,21 @@ from jagged._structure.layout import Layout
 from jagged._structure.size import smaller
 from jagged._structure.validation import layout_of_offsets
 from jagged._tensor import (
-    autograd,
     copied_views,
     dispatch,
+    exports,
     inner_tensors,
     plain_aliases,
     printing,
     rule_table,
     shortcut,
 )
-from jagged._tensor.autograd import UnwrapView, build, gradient_in_form, is_recorded, make_current, unwrap, wrap_alias
-from jagged._tensor.copied_views import OUTSIDE_GRAPH, ReadOnly
-from jagged._tensor.wrapper import Wrapper
-
-if TYPE_CHECKING:
-    from jagged._tensor.shortcut import Shortcut
-
-exporters: dict[str, Callable[..., Any]] = {}  # filled by `jagged._data`, which builds on this module
+from jagged._tensor.autograd import Tracked, UnwrapView, is_recorded, make_current, unwrap
+from jagged._tensor.copied_views import OUTSIDE_GRAPH
 
 
 @inner_tensors.with_properties
-class JaggedTensor(Wrapper):
+class JaggedTensor(Tracked):
     """A batch of rows of different lengths, shaped `[B, max_len, *F]` and stored without padding.
 
     Row i is `values[offsets[i] : offsets[i + 1]]`, for `values [total, *F]` and `offsets [B + 1]`. The tensor
@@ -54,10 +48,6 @@ class JaggedTensor(Wrapper):
                   [],
                   [90]], shape=(3, 2), dtype=torch.int64)
     """
-
-    _origin: ReadOnly | None = None  # set on a slice that had to be copied, and on its views
-    _source: plain_aliases.Source | None = None
-    _shortcut: "Shortcut | None" = None
 
     @staticmethod
     def __new__(
@@ -242,7 +232,7 @@ class JaggedTensor(Wrapper):
         >>> jagged.from_rows([[5, 6], [], [7]]).to_arrow().to_pylist()
         [[5, 6], [], [7]]
         """
-        return exporters["arrow"](self._as_sequences("to_arrow"))
+        return exports.to_arrow(*self._as_sequences("to_arrow"))
 
     def to_nested(self, layout: torch.layout = torch.jagged) -> torch.Tensor:
         """A nested tensor with the same rows and history. The jagged layout shares the values; the strided one copies.
@@ -250,7 +240,7 @@ class JaggedTensor(Wrapper):
         >>> jagged.from_rows([[5, 6], [7]]).to_nested().unbind()
         (tensor([5, 6]), tensor([7]))
         """
-        return exporters["nested"](self._as_sequences("to_nested"), layout)
+        return exports.to_nested(*self._as_sequences("to_nested"), layout)
 
     def to_packed(self) -> PackedSequence:
         """Copy the rows, of which none may be empty, into a `PackedSequence`. Gradients flow back.
@@ -258,15 +248,14 @@ class JaggedTensor(Wrapper):
         >>> jagged.from_rows([[5], [6, 7]]).to_packed().data
         tensor([6, 5, 7])
         """
-        return exporters["packed"](self._as_sequences("to_packed"))
+        return exports.to_packed(*self._as_sequences("to_packed"))
 
-    def _as_sequences(self, method: str) -> "JaggedTensor":
-        if self._layout.is_sequences:
-            return self
-        rows, layout = self._rows(method), self._in_logical_order()
+    def _as_sequences(self, method: str) -> tuple[torch.Tensor, Layout]:
+        self._rows(method)
+        layout = self._in_logical_order()
         if layout.groups:
             raise layout.refusal(method)
-        return wrap_alias(self.values(), rows.moved(*layout.axes))
+        return self.values(), layout
 
     def __copy__(self) -> "JaggedTensor":
         """A new leaf on the same memory, as for a dense tensor."""
@@ -307,7 +296,9 @@ class JaggedTensor(Wrapper):
                 dynamo_private.assume_equal(own, derived)
 
     def _gradient_form(self) -> Callable[[Any], torch.Tensor]:
-        return functools.partial(gradient_in_form, self._layout, self._values.shape, self.dtype, self.device)
+        return functools.partial(
+            JaggedTensor._gradient_in_form, self._layout, self._values.shape, self.dtype, self.device
+        )
 
     def __coerce_tangent_metadata__(self) -> "JaggedTensor":
         """The form that a compiled backward pass expects of this tensor's gradient, which is nobody's slice."""
@@ -364,5 +355,7 @@ def require_values(values: torch.Tensor) -> torch.Tensor:
     return require_tensor(values, "values", 1)
 
 
-autograd.serve(JaggedTensor)
+build, wrap, wrap_result = JaggedTensor._build, JaggedTensor._wrap, JaggedTensor._wrap_result
+wrap_alias, wrap_view, wrap_gradient = JaggedTensor._wrap_alias, JaggedTensor._wrap_view, JaggedTensor._wrap_gradient
+
 dynamo_private.allow_in_graph(JaggedTensor)

@@ -26,7 +26,8 @@ class Wrapper(torch.Tensor):
     def __init_subclass__(cls) -> None:
         # Torch calls these itself, also with Dynamo watching, as in a `backward()` within a compiled function.
         for name in ("__torch_function__", "__torch_dispatch__", "__tensor_flatten__", "__tensor_unflatten__"):
-            dynamo_private.run_eagerly(getattr(cls, name))
+            if name in vars(cls):
+                dynamo_private.run_eagerly(getattr(cls, name))
 
     @classmethod
     def _around(

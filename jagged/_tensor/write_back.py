@@ -15,19 +15,11 @@ from jagged._ops.function import Function
 from jagged._structure import offsets_cache
 from jagged._structure.layout import Layout
 from jagged._tensor import copied_views
-from jagged._tensor.autograd import (
-    counted,
-    gradient_values,
-    is_recorded,
-    make_current,
-    unwrap,
-    unwrap_with_node,
-    wrap,
-    wrap_gradient,
-)
+from jagged._tensor.autograd import gradient_values, is_recorded, make_current, unwrap, unwrap_with_node
 from jagged._tensor.copied_views import STALE, ReadOnly
 from jagged._tensor.inplace import apply_edit, rebase, require_editable
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap, wrap_gradient
+from jagged._tensor.views import counted
 
 # Each link keeps a whole copy alive, so a loop of `x = x[:, 1:]` must let go at some point.
 _LONGEST_CHAIN = 16

@@ -12,9 +12,9 @@ from jagged._base import dynamo_private, torch_private
 from jagged._ops.library import needs_history
 from jagged._structure import offsets_cache
 from jagged._structure.layout import STANDARD_AXES
-from jagged._tensor.autograd import unwrap, wrap_result
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.inplace import mutate, unseen_edit
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap_result
 from jagged._tensor.wrapper import Wrapper
 
 Function = Callable[..., Any]

@@ -7,8 +7,7 @@ from jagged._base.checks import require_same_device
 from jagged._ops.serving.packbits import pack, pack_segments
 from jagged._structure.layout import sequences
 from jagged._structure.validation import with_visible_edits
-from jagged._tensor.autograd import build
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, build
 from jagged.serving._checks import count_segments
 from jagged.serving._operands import dense, entry, values_of
 

@@ -12,8 +12,8 @@ import torch
 from jagged._base import torch_private
 from jagged._rules.autograd.hooks import gradient_edge, retain_grad, taken_shortcut
 from jagged._rules.registry import ANY, FUNCTION, implements
-from jagged._tensor.autograd import gradient_values, unwrap, wrap_gradient
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.autograd import gradient_values, unwrap
+from jagged._tensor.tensor import JaggedTensor, wrap_gradient
 
 
 def _listed(items: Any) -> list[Any]:

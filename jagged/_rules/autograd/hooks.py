@@ -14,9 +14,9 @@ from torch.utils.hooks import RemovableHandle
 
 from jagged._base import torch_private
 from jagged._rules.registry import ANY, FUNCTION, implements
-from jagged._tensor.autograd import gradient_values, wrap_gradient
+from jagged._tensor.autograd import gradient_values
 from jagged._tensor.shortcut import Shortcut
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap_gradient
 
 Hook = Callable[[Any], torch.Tensor | None]
 

@@ -13,9 +13,9 @@ from jagged._rules.generic.dims import one_operand, several_operands
 from jagged._rules.lowering.broadcasting import align, require_only_first, wrap_all
 from jagged._rules.registry import DISPATCH, FUNCTION, RAGGED_AXES, SOUND, implements
 from jagged._tensor import dispatch
-from jagged._tensor.autograd import unwrap, wrap, wrap_result
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap, wrap_result
 
 _FFTS = " ".join(f"fft_{name}" for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"))
 implements(

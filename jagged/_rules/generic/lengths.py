@@ -11,21 +11,12 @@ from jagged._ops.copy_rows import Runs
 from jagged._ops.indices import inverse_offsets
 from jagged._structure import levels, offsets_cache
 from jagged._structure.layout import Layout, sequences
+from jagged._structure.offsets_cache import require_readable, upload
 from jagged._structure.validation import layout_from_host
-from jagged._tensor.autograd import build, unwrap
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.autograd import unwrap
+from jagged._tensor.tensor import JaggedTensor, build
 
 ALL = slice(None)
-
-
-def require_readable(op: str, offsets: torch.Tensor) -> torch.Tensor:
-    """Refuse a result whose size depends on data inside a graph. To torch.compile this error is a graph break."""
-    if not offsets_cache.is_readable(offsets):
-        raise NotImplementedError(
-            f"{op} cannot run on a JaggedTensor inside a compiled or captured graph, as the size of its result "
-            "depends on data; call it outside, or compile without fullgraph"
-        )
-    return offsets
 
 
 def host_offsets(op: str, x: JaggedTensor) -> torch.Tensor:
@@ -37,11 +28,6 @@ def lengths_to_measure(op: str, x: JaggedTensor) -> torch.Tensor:
     """The int64 lengths from which `measured_layout` is to get new ones: the host's, or a compiler's stand-in."""
     offsets = x._offsets
     return (offsets.long() if torch_private.is_traced(offsets) else host_offsets(op, x)).diff()
-
-
-def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Move a tensor that the library made, and that is on the CPU or there already, without waiting."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def measured_layout(x: JaggedTensor, lengths: torch.Tensor, max_len: int | None = None) -> tuple[Layout, int]:

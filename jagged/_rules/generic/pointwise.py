@@ -26,11 +26,12 @@ from jagged._rules.lowering.broadcasting import (
 from jagged._rules.registry import ANY, FUNCTION, RAGGED_AXES, SOUND, VIEWS, implements
 from jagged._structure import levels
 from jagged._tensor import dispatch
-from jagged._tensor.autograd import build, read_only, unwrap, wrap, wrap_alias, wrap_result
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.copied_views import ReadOnly
 from jagged._tensor.inplace import mutate
 from jagged._tensor.rule_table import POINTWISE, POINTWISE_IN_PLACE, Builtin, name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, build, wrap, wrap_alias, wrap_result
+from jagged._tensor.views import read_only
 
 _ELEMENTWISE: dict[str, Any] = {"takes": RAGGED_AXES, "acts_on": 0, "broadcasts": True}
 

@@ -15,11 +15,12 @@ from jagged._rules.lowering.results import standing_for_view
 from jagged._rules.shape.slicing import checked_slice, is_whole
 from jagged._structure.factors import factors_of
 from jagged._tensor import dispatch
-from jagged._tensor.autograd import aliases_of, build, unwrap, wrap
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.inplace import mutate
 from jagged._tensor.rows import dense_rows, without_batch
 from jagged._tensor.rule_table import name_of
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, build, wrap
+from jagged._tensor.views import aliases_of
 from jagged._tensor.write_back import linked
 
 Pick = Callable[[Any, torch.Tensor, Any], torch.Tensor]  # the same on sequences

@@ -16,9 +16,9 @@ from jagged._rules.generic.lengths import ALL, locate
 from jagged._rules.registry import SOUND, implements
 from jagged._structure import offsets_cache
 from jagged._structure.layout import Layout
-from jagged._tensor.autograd import unwrap, wrap
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap
 from jagged_kernels.common.tokens import per_token
 
 

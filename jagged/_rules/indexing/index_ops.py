@@ -16,9 +16,9 @@ from jagged._rules.indexing.parse import INDEX_DTYPES, as_entry
 from jagged._rules.lowering.broadcasting import align_per_value, common_layout, require_only_first
 from jagged._rules.registry import ANY, FUNCTION, MOVES, SOUND, implements
 from jagged._rules.shape.whole_rows import pick_rows
-from jagged._tensor.autograd import unwrap, wrap
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap
 
 
 def _as_index(indices: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:

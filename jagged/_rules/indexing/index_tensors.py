@@ -15,10 +15,10 @@ from jagged._rules.lowering.broadcasting import align
 from jagged._rules.shape.whole_rows import plan_picks
 from jagged._structure.layout import Layout
 from jagged._tensor import dispatch
-from jagged._tensor.autograd import unwrap, wrap
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.inplace import mutate
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap
 
 # For one axis: None for all of it, or integers. The batch axis may have a slice, and the ragged axis one number.
 AxisIndex = torch.Tensor | slice | int | None

@@ -5,15 +5,16 @@ from typing import Any
 import torch
 
 from jagged._ops import padding
-from jagged._rules.generic.lengths import measured_layout, require_readable
+from jagged._rules.generic.lengths import measured_layout
 from jagged._rules.lowering.broadcasting import align
 from jagged._rules.registry import FUNCTION, implements
 from jagged._structure import offsets_cache
 from jagged._structure.layout import STANDARD_AXES, Layout
+from jagged._structure.offsets_cache import require_readable
 from jagged._structure.size import contiguous_strides
-from jagged._tensor.autograd import build, unwrap, wrap
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, build, wrap
 
 
 def coordinates(op: str, x: JaggedTensor) -> torch.Tensor:

@@ -17,9 +17,9 @@ from jagged._rules.lowering.results import Dims, Run, dropped_dims, each_result
 from jagged._structure.ambiguity import require_table
 from jagged._structure.factors import BATCH, Axes, Factor, factors_of, with_factors
 from jagged._structure.layout import Layout
-from jagged._tensor.autograd import unwrap, wrap
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap
 
 
 def lower(func: Any, run: Run, on_tables: Run, operands: Sequence[Any], dims: Dims, moves: bool) -> Any:

@@ -16,9 +16,9 @@ from jagged._structure import levels
 from jagged._structure.ambiguity import require_table
 from jagged._structure.layout import Layout, Ragged, require_same_lengths
 from jagged._structure.size import larger
-from jagged._tensor.autograd import unwrap, wrap, wrap_result
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap, wrap_result
 
 
 def layout_at_rank(x: JaggedTensor, rank: int) -> Layout:

@@ -15,10 +15,10 @@ from jagged._rules.lowering.batch import moved_rows, with_rank
 from jagged._rules.lowering.results import Dims, Run, dropped_dims, each_result
 from jagged._structure import levels
 from jagged._structure.layout import Layout, Ragged
-from jagged._tensor.autograd import build, unwrap, wrap
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.dispatch import tensors_in
 from jagged._tensor.rule_table import name_of
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, build, wrap
 
 
 def lower(func: Any, run: Run, operands: Sequence[Any], dims: Dims, moves: bool) -> Any:

@@ -7,8 +7,9 @@ import torch
 
 from jagged._base import torch_private
 from jagged._tensor import copied_views
-from jagged._tensor.autograd import aliases_of, read_only, unwrap
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.views import aliases_of, read_only
 
 Dims = Sequence[int] | None
 Run = Callable[[Sequence[torch.Tensor], Dims], Any]

@@ -14,9 +14,9 @@ from jagged._ops.segmented import Rows
 from jagged._structure import levels
 from jagged._structure.layout import Layout
 from jagged._structure.size import larger
-from jagged._tensor.autograd import unwrap, wrap
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap
 from jagged._tensor.wrapper import Wrapper
 from jagged_kernels.common.operands import Ragged
 

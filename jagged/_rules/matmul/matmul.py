@@ -17,9 +17,9 @@ from jagged._rules.matmul.labels import unnamed
 from jagged._rules.registry import ANY, FUNCTION, RAGGED_AXES, implements
 from jagged._structure.layout import STANDARD_AXES
 from jagged._tensor import dispatch
-from jagged._tensor.autograd import is_recorded, unwrap, wrap_result
+from jagged._tensor.autograd import is_recorded, unwrap
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap_result
 from jagged._tensor.wrapper import Wrapper
 
 _MATRICES: dict[str, Any] = {"takes": RAGGED_AXES, "acts_on": 2, "broadcasts": True}

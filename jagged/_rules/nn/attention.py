@@ -25,8 +25,8 @@ from jagged._rules.nn.attention_shapes import (
 )
 from jagged._rules.nn.attention_unfused import attend_unfused
 from jagged._rules.registry import RAGGED_AXES, implements
-from jagged._tensor.autograd import unwrap, wrap, wrap_result
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.autograd import unwrap
+from jagged._tensor.tensor import JaggedTensor, wrap, wrap_result
 from jagged_kernels.common.operands import Weighting
 
 HEADS_FIRST = (0, 2)  # the batch and ragged axes of [B, H, j, D]

@@ -12,8 +12,7 @@ from jagged._ops import padding
 from jagged._ops.library import wide_dtype
 from jagged._rules.generic.dtypes import autocast_off
 from jagged._rules.nn.attention_shapes import Shapes, Tokens, padded_shape, token_values
-from jagged._tensor.autograd import build, wrap
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, build, wrap
 from jagged_kernels.common.operands import Weighting
 
 

@@ -12,10 +12,10 @@ from jagged._ops.taps import Taps, tap_product
 from jagged._rules.generic.dtypes import autocast, autocast_off, is_autocast
 from jagged._rules.nn.windows import Line, Window, is_mostly_gaps, one_integer, resized, taps_between
 from jagged._rules.registry import FUNCTION, implements
-from jagged._tensor.autograd import unwrap, wrap
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.signatures import Call
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap
 
 Option = int | Sequence[int]
 

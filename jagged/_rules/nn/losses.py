@@ -25,10 +25,10 @@ from jagged._rules.lowering.broadcasting import (
 from jagged._rules.registry import ANY, FUNCTION, RAGGED_AXES, implements
 from jagged._structure import levels, offsets_cache
 from jagged._structure.layout import STANDARD_AXES
-from jagged._tensor.autograd import unwrap, wrap
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import Rule, name_of, unsupported
 from jagged._tensor.signatures import Call
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap
 
 _REDUCTIONS = ("none", "mean", "sum")  # in the order of ATen's enumeration
 

@@ -24,9 +24,9 @@ from jagged._rules.nn.attention_shapes import (
 from jagged._rules.nn.attention_unfused import attend_unfused
 from jagged._rules.registry import FUNCTION, RAGGED_AXES, implements
 from jagged._structure import offsets_cache
-from jagged._tensor.autograd import is_recorded, unwrap, wrap, wrap_result
+from jagged._tensor.autograd import is_recorded, unwrap
 from jagged._tensor.rule_table import unsupported
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap, wrap_result
 from jagged_kernels.common.operands import Weighting
 
 OP = "multi_head_attention_forward"

@@ -14,11 +14,11 @@ from jagged._rules.generic.features import last_axes, last_axes_advice, trailing
 from jagged._rules.lowering.broadcasting import require_only_first
 from jagged._rules.registry import FUNCTION, RAGGED_AXES, implements
 from jagged._structure.layout import STANDARD_AXES
-from jagged._tensor.autograd import unwrap, wrap
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.inplace import mutate
 from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.signatures import Call
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap
 
 # On a CPU, torch sums a `[N, C]` batch one value after another in its own dtype. The error of the result is about
 # 1e-5 at this count and 1e-3 at a million; channels that lie contiguous are summed in double precision.

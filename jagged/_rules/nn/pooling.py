@@ -19,10 +19,10 @@ from jagged._rules.registry import implements
 from jagged._structure import offsets_cache
 from jagged._structure.layout import Layout, sequences
 from jagged._structure.size import larger
-from jagged._tensor.autograd import unwrap, wrap
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import Rule, name_of, unsupported
 from jagged._tensor.signatures import Call
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap
 
 
 def pools(*names: str) -> Any:

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from jagged._ops.rnn import Network, run_in_stretches, run_on_nothing, run_packed
-from jagged._rules.generic.lengths import host_offsets, upload
+from jagged._rules.generic.lengths import host_offsets
 from jagged._rules.registry import FUNCTION, implements
 from jagged._structure import offsets_cache
-from jagged._tensor.autograd import unwrap, wrap
+from jagged._structure.offsets_cache import upload
+from jagged._tensor.autograd import unwrap
+from jagged._tensor.exports import packing
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap
 
 # cuDNN may size its buffers by rows times steps. A call gets at most this many such places for each value,
 # unless they are few in any case.
@@ -35,16 +37,6 @@ def _host_offsets(func: Any, x: torch.Tensor, batch_first: bool) -> torch.Tensor
     if offsets_cache.summarize(x._offsets, "offsets")[0] != x._values.size(0):
         raise ValueError(f"{name_of(func)}: the offsets do not end at the number of values, {x._values.size(0)}")
     return host
-
-
-def packing(starts: torch.Tensor, lengths: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """For rows of falling, positive lengths: which value each packed place takes, and the rows at each step."""
-    batch_sizes = lengths.bincount().flip(0).cumsum(0).flip(0)[1:]
-    total = int(lengths.sum())
-    sizes, starts = upload(batch_sizes, device), upload(starts, device)
-    steps = torch.repeat_interleave(sizes, output_size=total)
-    ranks = torch.arange(total, device=device) - (sizes.cumsum(0) - sizes)[steps]
-    return starts[ranks] + steps, batch_sizes
 
 
 def _similar_rows(lengths: torch.Tensor) -> Iterator[slice]:

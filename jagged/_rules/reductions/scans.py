@@ -16,10 +16,10 @@ from jagged._rules.generic.dims import one_operand, several_operands
 from jagged._rules.generic.dtypes import convert, require_real
 from jagged._rules.lowering.broadcasting import align_per_value, common_layout, wrap_all
 from jagged._rules.registry import SOUND, implements
-from jagged._tensor.autograd import unwrap, wrap
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of
 from jagged._tensor.signatures import dim_parameter
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap
 
 # Each takes the values and their rows, then torch's own arguments less the input and `dim`.
 

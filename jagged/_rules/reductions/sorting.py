@@ -8,9 +8,9 @@ import torch
 from jagged._rules.generic.dims import axis_name, one_operand
 from jagged._rules.generic.lengths import for_each_token, require_lengths
 from jagged._rules.registry import FUNCTION, SOUND, implements
-from jagged._tensor.autograd import unwrap, wrap
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap
 from jagged_kernels.common.tokens import per_token
 
 

@@ -16,9 +16,9 @@ from jagged._structure import offsets_cache
 from jagged._structure.layout import sequences
 from jagged._structure.size import larger
 from jagged._tensor import dispatch
-from jagged._tensor.autograd import unwrap, wrap_result
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import unsupported
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap_result
 
 
 @implements("cat concat concatenate", effect=MOVES)

@@ -11,18 +11,10 @@ from jagged._rules.registry import ANY, DISPATCH, FUNCTION, SOUND, implements
 from jagged._structure import levels, offsets_cache
 from jagged._structure.layout import STANDARD_AXES, Layout
 from jagged._structure.size import contiguous_strides
-from jagged._tensor.autograd import (
-    build,
-    is_recorded,
-    make_current,
-    read_only,
-    unwrap,
-    viewable_values,
-    wrap,
-    wrap_result,
-)
+from jagged._tensor.autograd import is_recorded, make_current, unwrap
 from jagged._tensor.rule_table import Builtin, unsupported
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, build, wrap, wrap_result
+from jagged._tensor.views import read_only, viewable_values
 
 
 def _layout_beside(values: torch.Tensor, x: JaggedTensor, non_blocking: bool) -> Layout:

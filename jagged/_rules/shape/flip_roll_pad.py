@@ -19,7 +19,6 @@ from jagged._rules.generic.lengths import (
     one_for_each_value,
     positions_in,
     require_lengths,
-    require_readable,
 )
 from jagged._rules.generic.pointwise import pointwise
 from jagged._rules.lowering import Declaration, lower
@@ -30,10 +29,11 @@ from jagged._rules.shape.slicing import cut, slice_axis
 from jagged._rules.shape.whole_rows import pick_rows, reorder_rows
 from jagged._structure import offsets_cache
 from jagged._structure.layout import Layout
+from jagged._structure.offsets_cache import require_readable
 from jagged._structure.size import larger
-from jagged._tensor.autograd import unwrap, wrap
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap
 from jagged_kernels.common.precision import widest_float
 from jagged_kernels.common.tokens import per_token
 

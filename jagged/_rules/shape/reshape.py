@@ -17,20 +17,11 @@ from jagged._structure import levels
 from jagged._structure.factors import BATCH, Factor, factors_of, regrouped
 from jagged._structure.layout import STANDARD_AXES, Layout
 from jagged._structure.size import RaggedSize, contiguous_strides, ragged_places, resolve_sizes
-from jagged._tensor.autograd import (
-    aliases_of,
-    direct_view,
-    is_recorded,
-    read_only,
-    unwrap,
-    view_of,
-    viewable_values,
-    wrap,
-    wrap_alias,
-)
+from jagged._tensor.autograd import is_recorded, unwrap
 from jagged._tensor.flattened import flatten_rows
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap, wrap_alias
+from jagged._tensor.views import aliases_of, direct_view, read_only, view_of, viewable_values
 
 
 @implements("shape.__get__ size", route=FUNCTION, takes=ANY)

@@ -31,10 +31,11 @@ from jagged._structure import offsets_cache
 from jagged._structure.layout import Layout, sequences
 from jagged._structure.size import larger, smaller
 from jagged._tensor import dispatch
-from jagged._tensor.autograd import aliases_of, is_recorded, read_only, unwrap, wrap
+from jagged._tensor.autograd import is_recorded, unwrap
 from jagged._tensor.inplace import is_editable
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap
+from jagged._tensor.views import aliases_of, read_only
 from jagged._tensor.write_back import linked_copy
 
 Bound = torch.Tensor | int | None

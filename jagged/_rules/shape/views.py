@@ -16,26 +16,19 @@ from jagged._base import torch_private
 from jagged._base.checks import one_list, positive_dim
 from jagged._ops import levels as level_ops
 from jagged._rules.generic.dims import axis_name
-from jagged._rules.generic.lengths import for_each_token, only_axis, positions_in, require_lengths, require_readable
+from jagged._rules.generic.lengths import for_each_token, only_axis, positions_in, require_lengths
 from jagged._rules.lowering.batch import as_rows
 from jagged._rules.lowering.results import standing_for_view
 from jagged._rules.registry import ANY, DISPATCH, FUNCTION, SOUND, implements
 from jagged._rules.shape.whole_rows import row_of, rows_of
 from jagged._structure import levels, offsets_cache
 from jagged._structure.layout import Layout, Ragged
+from jagged._structure.offsets_cache import require_readable
 from jagged._tensor import dispatch
-from jagged._tensor.autograd import (
-    aliases_of,
-    build,
-    direct_view,
-    read_only,
-    unwrap,
-    view_of,
-    viewable_values,
-    wrap,
-)
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import Builtin, name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, build, wrap
+from jagged._tensor.views import aliases_of, direct_view, read_only, view_of, viewable_values
 
 _Parts = tuple[torch.Tensor, Layout, Sequence[int] | None]  # of a view: its values, its layout, and any strides
 _Plan = Callable[..., _Parts]  # of `(func, x, values, *arguments)`: views these values of `x`

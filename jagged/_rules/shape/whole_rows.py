@@ -11,14 +11,15 @@ from jagged._base.checks import require_memory_for
 from jagged._ops import rearrange
 from jagged._ops.backend import launchers_for
 from jagged._ops.copy_rows import Runs, copy_runs
-from jagged._rules.generic.lengths import derived_layout, missing_row, require_readable, upload
+from jagged._rules.generic.lengths import derived_layout, missing_row
 from jagged._rules.registry import ANY, DISPATCH, FUNCTION, implements
 from jagged._structure import offsets_cache
 from jagged._structure.layout import Layout, sequences
-from jagged._tensor.autograd import is_recorded, unwrap, wrap, wrap_result
+from jagged._structure.offsets_cache import require_readable, upload
+from jagged._tensor.autograd import is_recorded, unwrap
 from jagged._tensor.rows import dense_rows, without_batch
 from jagged._tensor.rule_table import Builtin
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap, wrap_result
 from jagged_kernels import reference
 
 
