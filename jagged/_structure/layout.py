@@ -98,6 +98,8 @@ class Layout:
     def refusal(self, name: str, case: str = "", way_out: str | None = None) -> NotImplementedError:
         if len(self.ragged) > 1:
             kind = " with two ragged axes" if len(self.ragged) == 2 else " with several ragged axes"
+        elif self.is_sequences:
+            kind = ""
         else:
             kind = " whose batch is split into groups" if self.groups else " whose batch is merged with features"
             way_out = way_out or (advice.ONE_BATCH_AXIS if self.groups else advice.SPLIT_BATCH_AXIS)

@@ -32,6 +32,8 @@ def describe(x: Wrapper) -> str:
         facts.append(f"grad_fn=<{type(x.grad_fn).__name__}>")
     elif x.requires_grad:
         facts.append("requires_grad=True")
+    if len(ragged) > 1 and not torch_private.is_traced(values):
+        layout.require_current(values)
     has_rows = not (torch_private.is_traced(values) or values.is_meta or layout.is_nested)
     return f"{_PREFIX}{_rows(*in_logical_order('repr', values, layout)) if has_rows else '...'}, {', '.join(facts)})"
 

@@ -41,12 +41,10 @@ ONE_AXIS = {
     "tril": torch.tril,
     "svdvals": torch.linalg.svdvals,
     "nuclear norm": lambda x: torch.linalg.norm(x, "nuc", (1, 2)),
-    "flatten": lambda x: x.mT.flatten(1),
 }
 TWO_AXES = {
     "eigvalsh": torch.linalg.eigvalsh,
     "fft2": torch.fft.fft2,
-    "cat": lambda s: torch.cat([s, s], 2),
     "layer_norm": lambda s: F.layer_norm(s, s.shape[2:]),
     "spectral norm": lambda s: torch.linalg.norm(s, 2, (1, 2)),
 }

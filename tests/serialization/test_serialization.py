@@ -337,11 +337,11 @@ def test_a_right_checksum_does_not_excuse_a_contradiction():
 
 
 LATER_STRUCTURES = {
-    "heads merged into the batch": {"axes": axes("b0*f0 r0")},
-    "groups": {"batch": (1, 3), "axes": axes("b0 b1 r0 f0")},
-    "rows of rows": {"ragged": (ragged(), ragged(0, 1, 1, 3, parent=0)), "axes": axes("b0 r0 r1 f0")},
-    "three ragged axes": {"ragged": (ragged(), *[ragged(0, 1, 2, 3)] * 2), "axes": axes("b0 r0 r1 r2 f0")},
-    "features out of order": {"values": torch.ones(3, 2, 4), "axes": axes("b0 r0 f1 f0")},
+    "a ragged axis merged with features": {"axes": axes("b0 r0*f0")},
+    "a parent that is not the axis before": {
+        "ragged": (ragged(), ragged(0, 1, 2, 3), ragged(0, 1, 1, 3, parent=0)),
+        "axes": axes("b0 r0 r1 r2 f0"),
+    },
 }
 
 

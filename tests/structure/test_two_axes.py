@@ -12,12 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jagged
-from jagged import JaggedTensor, functional, testing
+from jagged import JaggedTensor, testing
 from jagged._ops import levels as level_ops
 from jagged._structure import levels
 from tests.oracle import DEVICE, assert_near, randn, random_rows, tensor
 from tests.rules.cases._check import check
-from tests.rules.cases.pairs import ALL, assigned, cases, outer, scores
+from tests.rules.cases.pairs import cases, outer, scores
 
 QUERIES, KEYS = [3, 0, 2, 1], [2, 1, 4, 0]
 
@@ -177,10 +177,33 @@ def test_edits_show_through_views():
     assert s[0].tolist() == [[[3, 3]] * 3, [[1, 1]] * 3] and s[2, 1].tolist() == [[1, 1, 1, 6]] * 2
 
 
-@pytest.mark.parametrize("part", ["s.diagonal(0, 2, 3)", "s[:, :, 1:].mT", "s[1:]", "s[:1, :, 0]"])
+@pytest.mark.parametrize("part", ["s.diagonal(0, 2, 3)", "s[:1, :, 0]"])
 def test_a_copy_refuses_the_edit_of_a_view(part):
     with pytest.raises(NotImplementedError, match="cannot pass an in-place edit on"):
         eval(part, {"s": scores(*operands())}).zero_()
+
+
+@pytest.mark.parametrize("part", ["s[:, :, 1:].mT", "s.mT[..., 1:, :-1]", "s[:, 1, ::2][..., 1:]", "s.narrow(1, 1, 1)"])
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_an_edit_of_a_slice_reaches_its_base(part, requires_grad):
+    def edit(s):
+        s = s * 1
+        eval(part).mul_(3)
+        return s
+
+    s = scores(*operands()).requires_grad_(requires_grad)
+    found, expected = edit(s), row_by_row(edit, s)
+    testing.assert_close(found, expected)
+    if requires_grad:
+        testing.assert_close(
+            *(torch.autograd.grad(sum(r.sin().sum() for r in rows), s)[0] for rows in (found, expected))
+        )
+
+
+def test_an_edit_of_some_rows_reaches_their_base():
+    s = scores(*operands()).fill_(1)
+    s[1:].zero_()
+    assert s.sum((1, 2, 3)).tolist() == [12, 0, 0, 0]
 
 
 @pytest.mark.parametrize("part", ["s.mT.values()", "s[:, :, 1:][0]", "s.diagonal(0, 2, 3).values()"])
@@ -201,34 +224,37 @@ def test_an_edit_of_copied_values_is_reported(part):
         ("s + randn(2, 1, 1, 1)", "has size 2 along the batch axis"),
         ("x + z.mT", "has size 6 along axis 1, where another is ragged"),
         ("x[:, :, None].add_(z[:, None])", "cannot be written into a tensor with fewer"),
-        ("randn(4, 2, 3, 4).add_(s)", "cannot be written into a tensor with fewer"),
+        ("randn(4, 2, 3, 4).add_(s)", "cannot be written into a dense tensor"),
         ("s.add_(s[None])", "does not broadcast"),
         ("setattr(x, 'data', s)", "cannot change the number of ragged axes"),
         ("s.with_values(randn(3))", "the rows hold 14 values"),
+        ("s.gather(2, s[..., :1].sum(3, True).argsort(2))", "does not broadcast.* size 1 along axis 3"),
+        ("s.scatter(1, s.new_zeros(4, 1, 1, 1).long(), 0)", "scatter does not broadcast"),
+        ("x.gather(2, x.new_zeros(4, 1, 1).long())", "gather does not broadcast"),
+        ("torch.cat([s, s.sum(2, True)], 3)", "cat does not broadcast"),
+        ("x.view_as(s)", "is invalid for a tensor"),
         ("s.view(7, 7)", "is invalid for a tensor"),
     ],
 )
 def test_operands_that_do_not_fit(expression, message):
     x, z = operands()
     with pytest.raises(ValueError, match=message):
-        eval(expression, {"x": x, "z": z, "s": scores(x, z), "o": outer(x, z), "randn": randn})
+        eval(expression, {"x": x, "z": z, "s": scores(x, z), "o": outer(x, z), "randn": randn, "torch": torch})
 
 
-def test_an_index_that_a_row_lacks():
-    with pytest.raises(IndexError, match="index -1 along axis 3 is out of range for row 3, which has length 0"):
-        scores(*operands())[..., -1]
+@pytest.mark.parametrize("expression", ["s[..., -1]", "s.topk(1)", "s.unfold(3, 1, 1)", "s.narrow(3, 0, 1)"])
+def test_an_error_names_the_row_that_is_too_short(expression):
+    with pytest.raises(IndexError, match=r"out of range for row 3, which has length 0$"):
+        eval(expression, {"s": scores(*operands())})
 
 
 @pytest.mark.parametrize(
     "expression",
     """
-    s.sum(0); s.mean((0, 2)); s.softmax(0); s.argmax(); s.roll(1, 2); s.view(-1, 4); s.flatten(); s.view(8, 3, 4)
-    torch.cat([s, s]); torch.cat([s, s], -1); F.pad(s, (1, 1)); F.layer_norm(s, [4]); F.group_norm(s, 2); s.nonzero()
-    F.conv2d(s, randn(1, 2, 1, 1)); s.repeat(1, 1, 2, 1); torch.linalg.matrix_norm(s, 2); s.numpy(); s.split(1, 2)
-    s[:, :, tensor([0])]; x[ids]; x[ids > 0]; assigned(s, (ALL, ALL, 0), 1); x.gather(1, ids); x.view_as(s)
-    s + s.transpose(0, 1); s.lengths(); s.max_len; s.positions(); s.inverse_offsets(); F.embedding_bag(ids, randn(2, 2))
+    s.sum(0); s.mean((0, 2)); s.softmax(0); F.group_norm(s, 2); s.nonzero(); F.conv2d(s, randn(1, 2, 1, 1))
+    s.lengths(); s.max_len; s.positions(); s.inverse_offsets(); F.embedding_bag(ids, randn(2, 2))
     jagged.slice_rows(s, 1); jagged.split_rows(s, 1); jagged.keep_where(s, s > 0); jagged.keep_where(x, ids > 0)
-    jagged.from_dense(s.to_dense(), like=s); functional.cat([s, s], 2)
+    jagged.from_dense(s.to_dense(), like=s)
     """.replace("\n", ";")
     .strip("; ")
     .split(";"),
@@ -236,9 +262,22 @@ def test_an_index_that_a_row_lacks():
 def test_what_is_not_supported_says_so(expression):
     x, z = operands()
     s = scores(x, z)
-    names = {"x": x, "s": s, "ids": (s[:, 0] > 0).long(), "functional": functional, "assigned": assigned, "ALL": ALL}
+    names = {"x": x, "s": s, "ids": (s[:, 0] > 0).long()}
     with pytest.raises(NotImplementedError, match="JaggedTensor with two ragged axes"):
         eval(expression.strip(), globals() | names)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    "s.argmax(); F.layer_norm(s, [4]); torch.linalg.matrix_norm(s, 2); s.numpy(); s + s.transpose(0, 1); x[ids]".split(
+        "; "
+    ),
+)
+def test_what_one_ragged_axis_refuses_is_refused(expression):
+    x, z = operands()
+    s = scores(x, z)
+    with pytest.raises(NotImplementedError, match=r"is not supported on a JaggedTensor(?! whose batch)"):
+        eval(expression, globals() | {"x": x, "s": s, "ids": (s[:, 0] > 0).long()})
 
 
 def test_offsets_edited_in_place():
@@ -247,7 +286,7 @@ def test_offsets_edited_in_place():
     before = x[:, :, None] * x[:, None]
     offsets[1] = 3
     assert [row.shape for row in (x[:, :, None] * x[:, None]).softmax(-1)] == [(3, 3), (0, 0)]
-    for use in (lambda s: s + 1, lambda s: s.to_dense(), lambda s: s.mT):
+    for use in (lambda s: s + 1, lambda s: s.to_dense(), lambda s: s.mT.sum(1), repr):
         with pytest.raises(ValueError, match="offsets were edited in place"):
             use(before)
 

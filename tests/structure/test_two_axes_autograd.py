@@ -83,11 +83,10 @@ def test_edits_that_autograd_would_miss_are_refused():
 def test_dispatch_alone_refuses_a_padded_derivative():
     s, (x, z) = leaf(), operands(requires_grad=True)
     with torch._C.DisableTorchFunctionSubclass():
-        for call in (lambda: s.mean(-1), lambda: s.sum(2), lambda: s * randn(1, 4, 4, requires_grad=True)):
+        table = randn(1, 4, 4, requires_grad=True)
+        for call in (lambda: s.mean(-1), lambda: s.sum(2), lambda: s * table, lambda: scores(x, z)):
             with pytest.raises(NotImplementedError, match="with gradients"):
                 call()
-        with pytest.raises(NotImplementedError, match="two ragged axes"):
-            scores(x, z)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

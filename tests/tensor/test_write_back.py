@@ -190,7 +190,7 @@ def test_an_edit_is_refused_while_a_plain_copy_would_miss_it(copy):
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
-@pytest.mark.parametrize("copy", ["x.unfold(1, 2, 1)", "x.conj()", "c.expand_as(x)", "s[:, 1:]", "s.diagonal(0, 1, 2)"])
+@pytest.mark.parametrize("copy", ["x.unfold(1, 2, 1)", "x.conj()", "c.expand_as(x)", "s[:, 1]", "s.diagonal(0, 1, 2)"])
 def test_a_copy_with_no_link_refuses_edits_and_is_not_read_when_stale(copy, mode):
     with mode():
         x, c = random_rows([2, 3], 2) * 1j, randn(2, 1, 2)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from jagged._rules.lowering.broadcasting import align_call_per_value, common_layout, require_only_first, wrap_all
+from jagged._rules.lowering.ragged import require_no_broadcast
 from jagged._structure.layout import Layout
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of, unsupported
@@ -48,5 +49,7 @@ def several_operands(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     _, layout, rank = common_layout(func, [*args, *kwargs.values()])
     dims = dim_parameter(func).read(func, args, kwargs, rank)
     require_features(func, layout, dims)  # first, or an operand's size would be blamed for an unsupported axis
+    if name_of(func).startswith(("gather", "scatter")):
+        require_no_broadcast(func, [*args, *kwargs.values()], dims)
     _, operands, options = align_call_per_value(func, args, kwargs)
     return along_features(func, operands, options, layout, dims)

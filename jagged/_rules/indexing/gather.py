@@ -76,7 +76,7 @@ def gather(func: Any, x: torch.Tensor, dim: int, index: torch.Tensor, **options:
     return _like(index, values.gather(0, _tokens(func, offsets, *_as_rows(func, index, layout), wrap=False)), layout)
 
 
-@implements("take_along_dim", derivative=SOUND, on_features=several_operands)
+@implements("take_along_dim", derivative=SOUND, broadcasts=True, on_features=several_operands)
 def take_along_dim(func: Any, x: torch.Tensor, indices: torch.Tensor, dim: int) -> torch.Tensor:
     """As gather, but the other axes broadcast and negative positions count from the end of each row."""
     layout = _shared_layout(func, dim, [x, indices])

@@ -57,6 +57,8 @@ def lower(
 
     def on_one_batch_axis(operands: Sequence[torch.Tensor], dims: Dims) -> Any:
         if how.takes is Takes.SEQUENCES and any(len(x._layout.ragged) > 1 for x in _jagged(operands)):
+            if not how.broadcasts and len(operands) > 1:
+                ragged.require_no_broadcast(func, operands, dims)
             return ragged.lower(func, run, operands, dims, moves)
         return run(operands, dims)
 

@@ -4,6 +4,7 @@ Along one ragged axis there is a row for each position of the others, and otherw
 structural axes that are left over stay as feature axes of size 1, so the call's axes keep their places.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,8 +18,22 @@ from jagged._structure import levels
 from jagged._structure.layout import Layout, Ragged
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.dispatch import tensors_in
-from jagged._tensor.rule_table import name_of
+from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor, build, wrap
+
+
+def require_no_broadcast(func: Any, operands: Sequence[Any], dims: Dims) -> None:
+    """For an operator such as gather, to which a size of 1 means the first position, and not each one."""
+    tensors = [x for x in operands if isinstance(x, torch.Tensor) and x.dim()]
+    for x in (x for x in tensors if isinstance(x, JaggedTensor)):
+        for dim in set(x._layout.ragged_dims).difference(dims or ()):
+            for other in tensors:
+                is_ragged = isinstance(other, JaggedTensor) and dim in other._layout.ragged_dims
+                if not is_ragged and other.dim() == x.dim() and other.size(dim) == 1 and x.size(dim) != 1:
+                    raise ValueError(
+                        f"{name_of(func)} does not broadcast, but the operand {list(other.shape)} has size 1 along "
+                        f"axis {dim}, where {list(x.shape)} is ragged; expand it there"
+                    )
 
 
 def lower(func: Any, run: Run, operands: Sequence[Any], dims: Dims, moves: bool) -> Any:
@@ -89,6 +104,8 @@ class _AlongOne:
         self.outer = broadcasting.common_axes(func, operands, rank, without=dim)
         self.place = self.outer.axes[1]  # where the rows stand
         self.layouts = [self._with(x._layout.axis_at(dim), x._layout) if self._has_axis(x) else None for x in operands]
+        if len({layout.ragged[-1].parent for layout in self.layouts if layout is not None}) > 1:
+            raise unsupported(func, "when rows of rows meet another ragged axis")
 
     def _has_axis(self, x: torch.Tensor) -> bool:
         return isinstance(x, JaggedTensor) and self.dim in x._layout.ragged_dims
@@ -107,7 +124,7 @@ class _AlongOne:
         return values[(None, slice(None), *[None] * (len(front) - 2))].movedim(front, self.outer.axes)
 
     def _probe(self, x: torch.Tensor, layout: Layout | None) -> torch.Tensor:
-        """The operand's own rows, without memory."""
+        """The operand's own rows, without memory: the other ragged axes become features of size 0."""
         shape = [
             0 if dim in self.outer.ragged_dims else size
             for dim, size in enumerate([1] * (self.rank - x.dim()) + [*x.shape])
@@ -120,30 +137,43 @@ class _AlongOne:
 
     def call(self, run: Run, dims: Dims) -> Any:
         model = next(layout for layout in self.layouts if layout is not None)
-        rows = levels.count_at(model, len(model.ragged) - 2)
+        rows, parent = levels.count_at(model, len(model.ragged) - 2), model.ragged[-1].parent
         lowered = [self._lowered(x, layout, rows) for x, layout in zip(self.operands, self.layouts, strict=True)]
+
+        @functools.cache
+        def probed() -> list[Any]:
+            return tensors_in([run(list(map(self._probe, self.operands, self.layouts)), dims)])
+
         try:
             results = run(lowered, dims)
-        except IndexError as error:
+        except (IndexError, ValueError) as error:
             if " row " not in str(error):
                 raise
-            raise IndexError(f"{error} (each position of the other ragged axes counts as a row here)") from None
+            try:  # if lengths are at fault, this names the caller's row
+                if parent is None:
+                    probed()
+            except type(error) as own:
+                raise own from None
+            raise type(error)(f"{error} (each position of the other ragged axes counts as a row here)") from None
         known = {id(x._layout.offsets): own for x, own in zip(lowered, self.layouts, strict=True) if own is not None}  # type: ignore[attr-defined]
-        probed: list[Any] = []
         parts = tensors_in([results])
+
+        def with_new_lengths(result: JaggedTensor) -> Layout:
+            if parent is not None:
+                return self._with(result._layout.ragged[0]._replace(parent=parent))
+            # A row with no position along the other axes is missing from the result, and needs a length too.
+            place = next(place for place, part in enumerate(parts) if part is result)
+            layout = self._with(probed()[place]._layout.ragged[0]) if len(probed()) == len(parts) else None
+            if layout is None or layout.count != result._values.size(0):
+                raise model.refusal(self.op, "when the lengths of the result do not follow from those of each row")
+            return layout
 
         def raised(result: torch.Tensor) -> torch.Tensor:
             dropped = dropped_dims(dims, self.rank, result)
             if not isinstance(result, JaggedTensor):
                 outer = self.outer.removing(dropped)
                 return _from_segments(result, outer, outer.axes[1])
-            layout = known.get(id(result._layout.offsets))
-            if layout is None:  # new lengths, which a row with no position along the other axes would not show
-                probed[:] = probed or tensors_in([run(list(map(self._probe, self.operands, self.layouts)), dims)])
-                place = next(place for place, part in enumerate(parts) if part is result)
-                layout = self._with(probed[place]._layout.ragged[0])
-                if len(probed) != len(parts) or layout.count != result._values.size(0):
-                    raise layout.refusal(self.op, "when the new lengths differ within a row")
+            layout = known.get(id(result._layout.offsets)) or with_new_lengths(result)
             return _without_spares(result, layout.removing(dropped))
 
         return each_result(results, raised)

@@ -37,8 +37,8 @@ def reduce(func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
         if name in ("argmax", "argmin") and layout.axes != STANDARD_AXES:
             raise unsupported(
                 func,
-                "without `dim` after a transpose, since it counts along the values",
-                "Give `dim`, or undo the transpose.",
+                "without `dim` after a transpose or with several ragged axes, since it counts along the values",
+                "Give `dim`, or apply it to x.values().",
             )
         result = func(*operands, **kwargs)
     elif batch in dims and ragged in dims:

@@ -243,6 +243,8 @@ def flatten(func: Any, x: JaggedTensor, start_dim: int = 0, end_dim: int = -1) -
         axes = factors_of(layout, x._values.shape[1:])
         axes[start : end + 1] = [[factor for axis in axes[start : end + 1] for factor in axis]]
         return _with_batch(x, planned(layout, axes), copy=True)
+    if not batch and len(ragged) == len(layout.ragged) and (joined := merge_ragged(x)) is not None:
+        return flatten(func, _derived(x, *joined, copy=True), start, end - len(ragged) + 1)  # type: ignore[no-any-return]
     marks = {dim if dim < start else max(dim + start - end, start) for dim in layout.ragged_dims}
     return _reshape(func, x, shape, tuple(sorted(marks)), copy=True)
 

@@ -99,6 +99,13 @@ CASES = [
         min_len=1,
     ),
     *cases("s.var(-1), s.std(2), torch.var_mean(s, (2, 3)), torch.std_mean(s, 3), s.topk(2)", min_len=2),
+    # New lengths along one ragged axis
+    *cases("""
+        torch.cat([s, s * 2], -1), torch.cat([s.sum(2, True), s], 2), torch.cat([q.mT, s.mT], 2), s.roll(1, 2)
+        F.pad(s, (1, 2)), F.pad(s.mT, (0, 1, 2, 0), value=3), s.repeat(1, 1, 2, 1), s.repeat_interleave(2, 3)
+        s.diff(), s.tensor_split(2, 2), s.flatten(2), s.mT.flatten(1), o.flatten(2)
+    """),
+    *cases("assigned(s, (ALL, ALL, 0), 1), s.unfold(3, 2, 1), s.narrow(2, 1, 1)", min_len=2),
     # Along both, and along features
     *cases("""
         s.sum((-1, -2)), s.mT.sum((2, 3), keepdim=True), s.mean(1), o.var(-1, keepdim=True), o.max(3), F.glu(o)
@@ -120,6 +127,7 @@ CASES = [
     """),
     *cases(
         """
+        s[:, :, picks // 9], s.take_along_dim(s.sum(3, True).argsort(2), 2)
         s.gather(2, s.argsort(2)), s.gather(-1, s.argmax(-1, keepdim=True)), s.scatter(3, s.argsort(3), s)
         (s * 1).scatter_(3, s.topk(1).indices, 0), s.scatter_add(2, s.argsort(2), s).scatter_add_(3, s.argsort(3), s)
         F.cross_entropy(s[:, 0].mT, s[:, 1].argmax(-1), reduction='none')
@@ -130,6 +138,10 @@ CASES = [
     *cases("F.cross_entropy(s[:, 0], s[:, 1].softmax(1), reduction='none')", min_len=1),
     # Across rows
     *cases("s.sum(), s.mean(), s.sum((0, 2, 3))", "(a := joined(scores, x, z)).sum(), a.mean(), a.sum(0)"),
+    *cases(
+        "s.flatten() * 1, o.view(-1, 6) * 1",
+        "torch.cat([scores(i[None], j[None]).flatten() for i, j in zip(x, z)]), joined(outer, x, z)",
+    ),
     *cases("o[g > 2]", "joined(outer, x, z)[joined(gaps, x, z) > 2]", reads="data"),
     *cases(
         "F.l1_loss(s, s * 2), F.cross_entropy(o.permute(0, 3, 1, 2), g), F.kl_div(s, s.exp(), reduction='batchmean')",
@@ -137,8 +149,9 @@ CASES = [
         "F.kl_div(a, a.exp(), reduction='sum') / len(x)",
     ),
     *cases(
-        "s[1], s.mT[-1, 0], s[1:], s[torch.tensor([1, 1])]",
-        "(a := [scores(i[None], j[None])[0] for i, j in zip(x, z)])[1], a[-1][0].T, a[1:], [a[1], a[1]]",
+        "s[1], s.mT[-1, 0], s[1:], s[torch.tensor([1, 1])], torch.cat([s, s]), s.flip(0)",
+        "(a := [scores(i[None], j[None])[0] for i, j in zip(x, z)])[1], a[-1][0].T, a[1:], [a[1], a[1]], "
+        "a + a, a[::-1]",
         min_rows=2,
     ),
 ]
