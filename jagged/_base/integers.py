@@ -4,56 +4,49 @@
 miss it in an `isinstance(size, int)`.
 """
 
+import functools
 import inspect
+import itertools
 import numbers
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
-
-import torch
 
 from jagged._base import torch_private
 
-# `SymInt` among them, so that symbolic sizes stay symbolic.
-_READY = frozenset({int, bool, str, type(None), torch.Size, torch.SymInt, torch.dtype})
 _MOST_AXES = 64
 # What is left of `BroadcastingList1[int]`, and of an optional one, in an annotation.
 _BROADCASTING_LISTS = ({"None"}, {"class", "NoneType"})
 
 
-def with_plain_integers(rule: Callable[..., Any], func: Any, name: str) -> Callable[..., Any]:
-    """`rule`, behind a conversion of the integer arguments of `func`; or `rule` itself if `func` takes none."""
-    integers = _integer_parameters(func, name)
+def with_plain_integers(
+    rule: Callable[..., Any], func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Callable[..., Any]:
+    """`rule`, behind a conversion of integer arguments if the types of this call's need one."""
+    suspects = [key for key, given in (*enumerate(args), *kwargs.items()) if _has_dtype(given)]
+    integers = {key: others for key, others in _integer_parameters(func, name).items() if key in suspects}
     if not integers:
         return rule
-    positions = sorted(key for key in integers if isinstance(key, int))
 
     def run(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        count = len(args)
-        for place in positions:
-            if place >= count:
-                break
-            if (
-                type(given := args[place]) not in _READY
-                and (plain := _plain(name, given, integers[place])) is not given
-            ):
-                args = (*args[:place], plain, *args[place + 1 :])
-        if not kwargs:
-            return rule(func, *args)
-        for key, given in kwargs.items():
-            if type(given) not in _READY and key in integers:
-                kwargs[key] = _plain(name, given, integers[key])
-        return rule(func, *args, **kwargs)
+        def plain(key: int | str, given: Any) -> Any:
+            return _plain(name, given, integers[key]) if key in integers else given
+
+        options = {key: plain(key, given) for key, given in kwargs.items()}
+        return rule(func, *itertools.starmap(plain, enumerate(args)), **options)
 
     return run
+
+
+def _has_dtype(given: Any) -> bool:
+    return any(hasattr(kind, "dtype") for kind in (map(type, given) if type(given) in (tuple, list) else [type(given)]))
 
 
 def _plain(op: str, given: Any, takes_others: bool) -> Any:
     """`takes_others` says that a tensor or a float has a meaning of its own here, as in `x.max(other)`."""
     if type(given) is tuple or type(given) is list:
-        is_ready = _READY.issuperset(map(type, given))
-        return given if is_ready else type(given)(_plain(op, item, False) for item in given)
+        return type(given)(_plain(op, item, False) for item in given)
     if not hasattr(given, "dtype") or (takes_others and not isinstance(given, numbers.Integral)):
         return given
     try:
@@ -62,6 +55,7 @@ def _plain(op: str, given: Any, takes_others: bool) -> Any:
         raise TypeError(f"{op}: a size, count or axis must be an integer, not of {given.dtype}") from None
 
 
+@functools.cache
 def _integer_parameters(func: Any, name: str) -> dict[int | str, bool]:
     """The positions and names that take integers or lists of them, and whether each also takes a tensor or a float."""
     types: dict[int | str, list[str]] = {}

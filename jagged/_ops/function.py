@@ -25,7 +25,7 @@ class Function(torch.autograd.Function):
     def apply(cls, *arguments: Any) -> Any:
         if torch_private.in_func_transform():  # torch's own error would ask the user for a `setup_context`
             raise advice.func_transform_refusal()
-        return super().apply(*arguments)
+        return super(torch_private.FunctionBase, cls).apply(*arguments)  # what lies between serves only that
 
 
 # After a graph break Dynamo would compile this frame by itself, and in torch 2.11 it fails on the `super()`.
@@ -35,7 +35,7 @@ dynamo_private.run_eagerly(vars(Function)["apply"].__func__)
 def _declining_zeros(forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def run(ctx: Any, *arguments: Any) -> Any:
-        ctx.set_materialize_grads(False)
+        ctx.materialize_grads = False
         result = forward(ctx, *arguments)
         if isinstance(result, tuple):
             ctx.output_forms = [(output.shape, output.dtype, output.device) for output in result]

@@ -55,7 +55,8 @@ def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[...,
             if torch_private.in_func_transform():
                 raise advice.func_transform_refusal()
             for place in operands:
-                if _is_unusual(arguments[place]):
+                operand = arguments[place]
+                if (operand.is_conj() or operand.is_neg()) if type(operand) is torch.Tensor else _is_unusual(operand):
                     return op(*arguments)
             return op(*arguments) if torch_private.active_dispatch_modes() else run(*arguments)
 

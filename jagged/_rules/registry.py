@@ -9,7 +9,7 @@ import torch
 from jagged._rules.lowering import Declaration, Effect, Takes, lowered_call
 from jagged._tensor import dispatch
 from jagged._tensor.autograd import any_recorded
-from jagged._tensor.rule_table import Builtin, Entry, Route, Rule, table
+from jagged._tensor.rule_table import Builtin, Entry, Route, Rule, Specializer, table
 from jagged._tensor.signatures import Call, dim_parameter
 from jagged._tensor.tensor import JaggedTensor
 
@@ -29,6 +29,7 @@ def implements(
     effect: Effect = Effect.COMPUTES,
     in_place: bool = False,
     on_features: Rule | None = None,
+    specialize: Specializer | None = None,
 ) -> Callable[[Rule], Rule]:
     """Register a rule for the operators of these names, several of which may stand in one string.
 
@@ -37,6 +38,7 @@ def implements(
     - `in_place` also registers those in-place forms that exist, which compute beside their target and copy back.
     - `on_features` serves calls that name only feature axes. Dispatch gets only those: a composite operator that
       indexes rows has counted with the padded size.
+    - `specialize` is asked once for each form of operands, and may offer a shorter rule for it.
     """
     declaration = Declaration(takes, acts_on, broadcasts, effect)
 
@@ -44,7 +46,7 @@ def implements(
         if (name, route) in table:
             raise RuntimeError(f"{name} already has a rule")
         general = rule if takes is ANY else functools.partial(lowered_call, declaration, rule)
-        table[name, route] = Entry(rule, general, derivative)
+        table[name, route] = Entry(rule, general, derivative, specialize)
 
     def register(rule: Rule) -> Rule:
         rules = {FUNCTION: rule, DISPATCH: rule}

@@ -204,7 +204,7 @@ class Layout:
     def require_current(self, values: torch.Tensor) -> None:
         """Raise if offsets were edited in place and no longer fit."""
         if len(self.ragged) == 1:
-            Layout(self.rows, self.ragged).current_offsets(values)
+            (self if self.is_sequences else Layout(self.rows, self.ragged)).current_offsets(values)
         elif not torch_private.is_traced(self.starts) and torch_private.is_capturing(self.starts):
             raise NotImplementedError(
                 "a captured graph cannot use a JaggedTensor with two ragged axes, as a replay may have other lengths "

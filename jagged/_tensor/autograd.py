@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from jagged._base import dynamo_private, torch_private
 from jagged._ops import rearrange
@@ -30,7 +31,8 @@ class Tracked(Wrapper):
         if not layout.is_sequences:
             return cls._around(values, layout, layout.shape(values.shape[1:]), strides or _strides(values, layout))
         if layout.axes == STANDARD_AXES:
-            shape = [layout.rows, layout.max_len, *values.shape[1:]]
+            shape = [layout.rows, *values.shape]
+            shape[1] = layout.max_len
             if strides is None and (
                 values.is_contiguous() if type(values) is torch.Tensor else dynamo_private.is_packed(values)
             ):
@@ -111,7 +113,12 @@ def any_recorded(*arguments: Any) -> bool:
 
 def unwrap(x: Tracked) -> torch.Tensor:
     """The values with `x`'s history, for a rule to read. Neither edit them nor hand out a view of them."""
-    make_current(x)
+    if is_dynamo_compiling():
+        return unwrap_with_node(x) if is_recorded(x) else x._values
+    if x._origin is not None or copied_views.watched or type(x._values) is not torch.Tensor:
+        make_current(x)
+    elif x._source is not None:
+        x._source.require_current()
     if not (x.requires_grad and torch.is_grad_enabled()):
         return x._values
     values = shortcut.take(x)
@@ -120,7 +127,7 @@ def unwrap(x: Tracked) -> torch.Tensor:
 
 def make_current(x: Tracked, forget: bool = True) -> None:
     """Before a reading: take in, or else refuse, an edit that a dense tensor would show through shared memory."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return
     if x._source is not None:
         x._source.require_current()
@@ -204,7 +211,3 @@ class UnwrapView(_Unwrap):
 
 _apply_wrap, _apply_alias = map(torch_private.direct_apply, (_Wrap, _WrapAlias))
 unwrap_with_node = torch_private.direct_apply(_Unwrap)  # `unwrap` through a node of its own, never by the shortcut
-
-# Dynamo comes upon these if a function that it left uncompiled builds a tensor, and fails on a half-made wrapper.
-dynamo_private.run_eagerly(vars(Tracked)["_build"].__func__)
-dynamo_private.run_eagerly(vars(Tracked)["_wrap_alias"].__func__)

@@ -17,9 +17,8 @@ UNSOUND_GRADIENTS = "with gradients inside another operator, or while __torch_fu
 
 def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: bool) -> Any:
     """Run an ATen operator below autograd. `recording` says whether autograd is on above."""
-    if (
-        torch_private.in_functional_grad()
-    ):  # it hides the subclass from `__torch_function__`, and differentiates as if padded
+    # It hides the subclass from `__torch_function__`, and differentiates as if padded.
+    if torch_private.in_functional_grad():
         raise advice.func_transform_refusal()
     entry = rule_table.dispatch_rules[func]
     if entry is None:
@@ -29,7 +28,7 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: 
             raise _refusal(func, args, kwargs)
         return result
     rule = rule_of(entry, args, kwargs)
-    result = run_rule(rule, func, args, kwargs) if kwargs else rule(func, *args)
+    result = respelled(rule, func, *args, **kwargs) if kwargs else rule(func, *args)
     # For an operator with no batching rule vmap takes the rows one by one, which autograd then fails to make views.
     if func is _SELECT and type(result) is torch.Tensor and torch_private.in_vmap():
         raise advice.func_transform_refusal()
@@ -42,13 +41,16 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any], recording: 
 
 def rule_of(entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
     """The entry's rule for the structures of these arguments."""
-    plain, general, _ = entry
-    if plain is not general:
-        for item in (*args, *kwargs.values()) if kwargs else args:
-            for operand in item if type(item) is list or type(item) is tuple else (item,):
-                if isinstance(operand, Wrapper) and not operand._layout.is_sequences:
-                    return general
-    return plain
+    plain, general = entry[:2]
+    return plain if plain is general or are_sequences(args, kwargs) else general
+
+
+def are_sequences(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    for item in (*args, *kwargs.values()) if kwargs else args:
+        for operand in item if type(item) is list or type(item) is tuple else (item,):
+            if isinstance(operand, Wrapper) and not operand._layout.is_sequences:
+                return False
+    return True
 
 
 def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,15 +76,15 @@ def tensors_in(items: Sequence[Any]) -> list[torch.Tensor]:
     return [leaf for leaf in flat if isinstance(leaf, torch.Tensor)]
 
 
-def pass_through(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Leave a call to dispatch. If a piece of it is unsupported, the error names what the user called."""
+def pass_through(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Leave a call to dispatch. If a part of it is unsupported, the error names what the user called."""
     try:
         result = func(*args, **kwargs)
     except NotImplementedError as error:
         message = str(error)
         if advice.REFUSED not in message or message.startswith(f"{rule_table.name_of(func)} "):
             raise
-        # Other advice for a piece, such as a reshape, says nothing about the whole.
+        # Other advice for a part, such as a reshape, says nothing about the whole.
         raise _refusal(
             func, args, kwargs, "along the batch axis" if message.endswith(advice.ACROSS_ROWS) else ""
         ) from error
@@ -91,12 +93,12 @@ def pass_through(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def run_rule(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def respelled(rule: Rule, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Spare rules three spellings: a first operand given by keyword, `axis=` for `dim=`, and `out=`."""
     kwargs = {"dim" if key == "axis" else key: value for key, value in kwargs.items()}
     first = None if args else next((key for key in _FIRST_OPERANDS if key in kwargs), None)
     if first and not (first == "x" and "y" in kwargs):  # `trapezoid` takes `y` first
-        args = [kwargs.pop(first)]
+        args = (kwargs.pop(first),)
     out = kwargs.pop("out", None)
     if out is None:
         return rule(func, *args, **kwargs)

@@ -10,15 +10,16 @@ It is called as `rule(func, *args, **kwargs)`, with `__torch_function__` off.
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from jagged._base import advice, torch_private
-from jagged._base.integers import with_plain_integers
 
 Rule = Callable[..., Any]
+# Given a rule for sequences and a call: a shorter rule for all calls of that form, or else the same.
+Specializer = Callable[[Rule, Any, Sequence[Any], dict[str, Any]], Rule]
 
 # Stand-ins for the name of any operator that ATen tags as pointwise and that has no rule of its own.
 POINTWISE, POINTWISE_IN_PLACE = "<pointwise>", "<pointwise_>"
@@ -42,6 +43,7 @@ class Entry(NamedTuple):
     on_sequences: Rule
     in_general: Rule  # for a call in which some operand has another structure
     derivative: Builtin
+    specialize: Specializer | None = None
 
 
 table: dict[tuple[str, Route], Entry] = {}
@@ -62,7 +64,7 @@ def name_of(func: Any) -> str:
 
 
 def is_pointwise(name: str) -> bool:
-    """By ATen's tag, which an in-place operator may lack though its twin has it."""
+    """By ATen's tag, which an in-place operator may lack though its out-of-place form has it."""
     for spelling in (name, name.removesuffix("_")):
         packet = getattr(torch.ops.aten, spelling, None)
         if isinstance(packet, torch_private.OpOverloadPacket) and any(
@@ -82,11 +84,7 @@ class Lookup(dict[Any, Any]):
         name = key = name_of(func)
         if (name, Route.FUNCTION) not in table and (name, Route.DISPATCH) not in table and is_pointwise(name):
             key = POINTWISE_IN_PLACE if name.endswith("_") and not name.endswith("__") else POINTWISE
-        entry = table.get((key, self.route))
-        if entry is not None and self.route is Route.FUNCTION:  # dispatch gets its integers from torch's parser
-            rules = {rule: with_plain_integers(rule, func, name) for rule in entry[:2]}
-            entry = Entry(rules[entry.on_sequences], rules[entry.in_general], entry.derivative)
-        self[func] = entry
+        entry = self[func] = table.get((key, self.route))
         return entry
 
 

@@ -24,8 +24,8 @@ from jagged._tensor import (
     exports,
     inner_tensors,
     plain_aliases,
+    plans,
     printing,
-    rule_table,
     shortcut,
 )
 from jagged._tensor.autograd import Tracked, UnwrapView, is_recorded, make_current, unwrap
@@ -121,7 +121,7 @@ class JaggedTensor(Tracked):
         """Where each row starts in `values()`, then the total: `[B + 1]`."""
         if len(self._layout.ragged) > 1:
             return self._in_logical_order().starts.clone()  # other tensors on these rows rely on the original
-        return self._rows("offsets").offsets
+        return self._rows("offsets").starts
 
     def lengths(self) -> torch.Tensor:
         """The length of each row: `[B]`, or with an axis for each axis of a batch that is split into groups."""
@@ -207,6 +207,9 @@ class JaggedTensor(Tracked):
         """
         with torch_private.no_torch_function():
             layout, values, side = self._layout, unwrap(self), require_side(padding_side)
+        if layout.is_sequences and length is None and type(padding_value) in (int, float):
+            offsets = layout.current_offsets(self._values)
+            return layout.restore(padding.to_dense(values, offsets, layout.max_len, side, 0, padding_value))  # type: ignore[arg-type]
         layout.require_current(self._values)
         sizes = layout.bounds if length is None else _padded_sizes(layout, length)
         if length is not None or len(sizes) > 1:
@@ -304,23 +307,7 @@ class JaggedTensor(Tracked):
         """The form that a compiled backward pass expects of this tensor's gradient, which is nobody's slice."""
         return self if self._origin is None else build(self._values, self._layout, self.stride())
 
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        for kind in types:
-            if kind is not JaggedTensor and kind is not torch.Tensor and not _is_attention_mask(func, kind):
-                return NotImplemented
-        entry = rule_table.function_rules[func]
-        with torch_private.no_torch_function():
-            if entry is None:
-                return dispatch.pass_through(func, args, kwargs or {})
-            rule = dispatch.rule_of(entry, args, kwargs or {})
-            if not kwargs:
-                return rule(func, *args)
-            if args and "out" not in kwargs and "axis" not in kwargs:
-                return rule(func, *args, **kwargs)
-            return dispatch.run_rule(rule, func, args, kwargs)
+    __torch_function__ = classmethod(plans.torch_function)  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -330,10 +317,6 @@ class JaggedTensor(Tracked):
             if kind is not JaggedTensor and not issubclass(kind, (JaggedTensor, *torch_private.TRACING_TENSORS)):
                 return NotImplemented
         return torch_private.below_autograd(dispatch.dispatch, func, args, kwargs or {}, torch.is_grad_enabled())
-
-
-def _is_attention_mask(func: Any, kind: type) -> bool:
-    return func is torch.nn.functional.scaled_dot_product_attention and torch_private.is_causal_bias(kind)
 
 
 def _in_front(layout: Layout) -> Layout:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -24,10 +25,10 @@ class Wrapper(torch.Tensor):
     _layout: Layout
 
     def __init_subclass__(cls) -> None:
-        # Torch calls these itself, also with Dynamo watching, as in a `backward()` within a compiled function.
-        for name in ("__torch_function__", "__torch_dispatch__", "__tensor_flatten__", "__tensor_unflatten__"):
-            if name in vars(cls):
-                dynamo_private.run_eagerly(getattr(cls, name))
+        # Dynamo would take these for frames of their own, as in a `backward()` within a compiled function.
+        for member in vars(cls).values():
+            if inspect.isfunction(function := getattr(member, "__func__", member)):
+                dynamo_private.run_eagerly(function)
 
     @classmethod
     def _around(

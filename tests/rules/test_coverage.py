@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from jagged._tensor import rule_table
+from jagged._tensor import plans, rule_table
 from tests.rules.cases import TABLE, each
 from tests.rules.cases._check import run
 from tests.rules.cases._operands import Operands
@@ -46,6 +46,7 @@ def reached_by(cases):
             operands = Operands(case, case.fit([3, 1, 2]))
             names = operands.as_jagged()
             with pytest.MonkeyPatch.context() as patch, mode():
+                patch.setattr(plans, "_plans", {})
                 for route in ("function_rules", "dispatch_rules"):
                     patch.setattr(rule_table, route, Recorder(getattr(rule_table, route), reached))
                 run(case, names, operands.leaves(operands.net))

@@ -9,7 +9,7 @@ from jagged._rules.lowering.broadcasting import align_call_per_value, common_lay
 from jagged._rules.lowering.ragged import require_no_broadcast
 from jagged._structure.layout import Layout
 from jagged._tensor.autograd import unwrap
-from jagged._tensor.rule_table import name_of, unsupported
+from jagged._tensor.rule_table import Rule, name_of, unsupported
 from jagged._tensor.signatures import dim_parameter
 from jagged._tensor.tensor import JaggedTensor
 
@@ -53,3 +53,26 @@ def several_operands(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         require_no_broadcast(func, [*args, *kwargs.values()], dims)
     _, operands, options = align_call_per_value(func, args, kwargs)
     return along_features(func, operands, options, layout, dims)
+
+
+def one_feature_axis(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
+    """Specialize for a call that names one axis, and that runs on the values as they are if it is a feature axis."""
+    where, x = dim_parameter(func), args[0]
+    others = any(isinstance(item, torch.Tensor) for item in (*args[1:], *kwargs.values()))
+    if type(x) is not JaggedTensor or others or where.position != 1 or type(where.given(args, kwargs)) is not int:
+        return rule
+    rank, is_positional = x.dim(), len(args) > 1
+    features = {dim: x._layout.values_dim(dim % rank) for dim in range(-rank, rank) if dim % rank not in x._layout.axes}
+
+    def run(func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
+        dim = args[0] if is_positional else kwargs.get(where.keyword, where.default)
+        if (values_dim := features.get(dim)) is None:
+            return rule(func, x, *args, **kwargs)
+        if is_positional:
+            result = func(unwrap(x), values_dim, *args[1:], **kwargs)
+        else:
+            result = func(unwrap(x), **{**kwargs, where.keyword: values_dim})
+        is_kept = (result if isinstance(result, torch.Tensor) else result[0]).dim() == rank - 1
+        return wrap_all(result, x._layout if is_kept else x._layout.removing([dim % rank]))
+
+    return run

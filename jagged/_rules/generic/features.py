@@ -14,7 +14,7 @@ from jagged._rules.lowering.broadcasting import align, require_only_first, wrap_
 from jagged._rules.registry import DISPATCH, FUNCTION, RAGGED_AXES, SOUND, implements
 from jagged._tensor import dispatch
 from jagged._tensor.autograd import unwrap
-from jagged._tensor.rule_table import name_of, unsupported
+from jagged._tensor.rule_table import Rule, name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor, wrap, wrap_result
 
 _FFTS = " ".join(f"fft_{name}" for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"))
@@ -46,6 +46,19 @@ def last_axes(count: int, func: Any, x: JaggedTensor, *args: Any, **kwargs: Any)
         case = "when the last axes, on which it acts, include the batch or the ragged axis"
         raise unsupported(func, case, last_axes_advice(x, count))
     return wrap_all(func(unwrap(x), *args, **kwargs), x._layout)
+
+
+def on_first_values(func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> JaggedTensor:
+    return wrap_result(func(unwrap(x), *args, **kwargs), x._layout)
+
+
+def is_only_first(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return type(args[0]) is JaggedTensor and JaggedTensor not in map(type, (*args[1:], *kwargs.values()))
+
+
+def last_axis(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
+    """Specialize an operator that reads the last axis of its first operand."""
+    return on_first_values if is_only_first(args, kwargs) and trailing_features(args[0]) else rule
 
 
 implements("one_hot bucketize isin", takes=RAGGED_AXES, acts_on=0)(functools.partial(last_axes, 0))

@@ -1,6 +1,7 @@
 """Operators that treat every element alone. Most are recognised by ATen's tag; the rest are listed here."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from jagged._ops import rearrange
 from jagged._ops.combine import combine, fused_dtype
 from jagged._ops.library import ARITHMETIC_DTYPES
 from jagged._rules.generic.dtypes import autocast
+from jagged._rules.generic.features import trailing_features
 from jagged._rules.lowering import Declaration, lowered_call
 from jagged._rules.lowering.broadcasting import (
     align,
@@ -29,7 +31,7 @@ from jagged._tensor import dispatch
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.copied_views import ReadOnly
 from jagged._tensor.inplace import mutate
-from jagged._tensor.rule_table import POINTWISE, POINTWISE_IN_PLACE, Builtin, name_of, unsupported
+from jagged._tensor.rule_table import POINTWISE, POINTWISE_IN_PLACE, Builtin, Rule, name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor, build, wrap, wrap_alias, wrap_result
 from jagged._tensor.views import read_only
 
@@ -65,7 +67,41 @@ _FUSED = {
 }
 
 
-@implements(POINTWISE, *_UNTAGGED, *_DUNDERS, derivative=SOUND, **_ELEMENTWISE)
+def _specialized(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
+    """Where only feature axes broadcast, the call runs on the values as they are."""
+    places = [place for place, x in enumerate(args) if type(x) is JaggedTensor]
+    forms = {(args[place]._layout.axes, args[place].dim()) for place in places}
+    if len(forms) != 1 or any(isinstance(option, torch.Tensor) for option in kwargs.values()):
+        return rule
+    first, *others = places
+    features = trailing_features(args[first])
+    if any(isinstance(x, torch.Tensor) and type(x) is not JaggedTensor and x.dim() > features for x in args):
+        return rule
+
+    def on_values(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        x, operands = args[first], [*args]
+        layout = x._layout
+        if kwargs and kwargs.get("inplace"):
+            return rule(func, *args, **kwargs)
+        for place in others:
+            if (other := args[place])._layout is not layout and not _has_same_rows(x, other):
+                return rule(func, *args, **kwargs)
+            operands[place] = unwrap(other)
+        values = operands[first] = unwrap(x)
+        if type(result := func(*operands, **kwargs)) is not torch.Tensor:
+            return wrap_all(result, layout)
+        return x if result is values else wrap_result(result, layout)
+
+    return on_values
+
+
+def _has_same_rows(x: JaggedTensor, other: JaggedTensor) -> bool:
+    """As after a transpose and back. A compiler must be told that the totals agree, so it takes the long way."""
+    own, layout = x._layout, other._layout
+    return type(x._values) is torch.Tensor and own.offsets is layout.offsets and own.max_len == layout.max_len
+
+
+@implements(POINTWISE, *_UNTAGGED, *_DUNDERS, derivative=SOUND, specialize=_specialized, **_ELEMENTWISE)
 def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     if not kwargs:
         layout, operands = align(func, args)
@@ -127,8 +163,26 @@ def arithmetic(ops: tuple[str, str], func: Any, *args: Any, **kwargs: Any) -> An
     return pointwise(func, *args, **kwargs)
 
 
+def _specialized_arithmetic(
+    ops: tuple[str, str], rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Rule:
+    if (shorter := _specialized(rule, func, args, kwargs)) is not rule or kwargs or len(args) != 2:
+        return shorter
+    place = type(args[1]) is JaggedTensor
+    if type(args[not place]) is JaggedTensor or not isinstance(args[not place], torch.Tensor):
+        return rule
+    op = ops[place]
+
+    def with_dense(func: Any, /, *args: Any) -> Any:
+        result = _fused(func, op, args[place], args[not place])
+        return pointwise(func, *args) if result is None else result
+
+    return with_dense
+
+
 for _ops, _names in _FUSED.items():
-    implements(*_names, derivative=SOUND, **_ELEMENTWISE)(functools.partial(arithmetic, _ops))
+    _specialize = functools.partial(_specialized_arithmetic, _ops)
+    implements(*_names, derivative=SOUND, specialize=_specialize, **_ELEMENTWISE)(functools.partial(arithmetic, _ops))
 
 
 def _with_segments(ops: tuple[str, str], func: Any, *operands: JaggedTensor) -> JaggedTensor | None:
@@ -161,18 +215,20 @@ def _times_shared_matrix(func: Any, op: str, x: JaggedTensor, dense: torch.Tenso
 
 
 def _fused(func: Any, op: str, x: JaggedTensor, dense: torch.Tensor) -> JaggedTensor | None:
-    layout, shape = x._layout, x._values.shape
-    rank = len(shape) + 1
+    layout, own = x._layout, x._values
+    total, *features = own.shape
+    rank = len(features) + 2
     if not rank - max(layout.axes) <= dense.dim() <= rank:
         return None
     placed = place_dense(func, dense, layout, rank)
-    placement, dtype = placement_of(placed, layout), fused_dtype(x._values.dtype, dense.dtype, op)
+    placement, dtype = placement_of(placed, layout), fused_dtype(own.dtype, dense.dtype, op)
     if placement is None or dtype is None:
         return None
-    values, features = unwrap(x), placed.shape[2:]
-    if features != shape[1:] and any(b != 1 and a != b for a, b in zip(shape[1:], features, strict=True)):
-        values = values.expand(shape[0], *torch.broadcast_shapes(shape[1:], features))
-    return wrap_result(combine(values, placed, x._offsets, op, placement, dtype, layout.max_len), layout)
+    values, (_, _, *others) = unwrap(x), placed.shape
+    if others != features and any(b != 1 and a != b for a, b in zip(features, others, strict=True)):
+        values = values.expand(total, *(a if b == 1 else b for a, b in zip(features, others, strict=True)))
+    offsets = layout.current_offsets(own)
+    return wrap_result(combine(values, placed, offsets, op, placement, dtype, layout.max_len), layout)
 
 
 @implements("where", derivative=SOUND, takes=ANY)

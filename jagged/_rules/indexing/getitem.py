@@ -38,7 +38,9 @@ def _apply_views(func: Any, x: torch.Tensor, entries: Entries) -> tuple[torch.Te
             basic += [ALL] * entry.dim() or [None]
             left += [None] * max(entry.dim(), 1)
         elif isinstance(entry, torch.Tensor) or (entry is not None and axis in structural):
-            if isinstance(entry, slice):
+            if isinstance(entry, slice) and entry.start is entry.stop is entry.step is None:
+                entry = None
+            elif isinstance(entry, slice):
                 entry = checked_slice(name_of(func), entry)
                 entry = None if is_whole(entry, x.size(axis)) else entry
             basic.append(ALL)
@@ -122,7 +124,10 @@ def getitem(func: Any, x: torch.Tensor, index: Any) -> torch.Tensor:
 
 
 def _are_sequences(x: torch.Tensor, entries: Entries) -> bool:
-    return all(item._layout.is_sequences for item in (x, *(e for _, e in entries)) if isinstance(item, JaggedTensor))
+    for _, item in ((0, x), *entries):  # noqa: SIM110  (a generator would double the cost)
+        if type(item) is JaggedTensor and not item._layout.is_sequences:
+            return False
+    return True
 
 
 def _pick(func: Any, x: torch.Tensor, index: Any) -> torch.Tensor:

@@ -14,7 +14,7 @@ from jagged._ops import levels as level_ops
 from jagged._ops import padding
 from jagged._structure import levels
 from jagged._structure.ambiguity import require_table
-from jagged._structure.layout import Layout, Ragged, require_same_lengths
+from jagged._structure.layout import STANDARD_AXES, Layout, Ragged, require_same_lengths
 from jagged._structure.size import larger
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of, unsupported
@@ -85,7 +85,8 @@ def place_dense(func: Any, dense: torch.Tensor, layout: Layout, rank: int) -> to
             f"{name_of(func)}: the operands are on {layout.starts.device} and {dense.device}; move one with .to()"
         )
     missing = rank - dense.dim()
-    placed = layout.standardize(dense[(None,) * missing] if missing else dense)
+    placed = dense[(None,) * missing] if missing else dense
+    placed = placed if layout.axes == STANDARD_AXES else layout.standardize(placed)
     shape, axes = placed.shape, layout.axes
     if shape[0] != 1 and shape[0] != layout.rows:
         raise ValueError(
@@ -114,7 +115,7 @@ def place_dense(func: Any, dense: torch.Tensor, layout: Layout, rank: int) -> to
 
 def placement_of(placed: torch.Tensor, layout: Layout) -> str | None:
     """How the kernels read a placed operand of sequences; None if it is the same for all values."""
-    rows, columns = placed.shape[:2]
+    rows, columns, *_ = placed.shape
     if columns == 1:
         return None if rows == 1 else "row"
     return "right" if rows == layout.rows else "column"

@@ -11,7 +11,7 @@ from jagged._base.checks import positive_dim, require_tensor
 from jagged._ops.library import ragged
 from jagged._ops.product import Matrix, multiply
 from jagged._rules.generic.dtypes import autocast_off, is_autocast, promoted
-from jagged._rules.generic.features import last_axes, trailing_features
+from jagged._rules.generic.features import last_axes, last_axis, on_first_values, trailing_features
 from jagged._rules.matmul.contraction import contract, in_one_dtype
 from jagged._rules.matmul.labels import unnamed
 from jagged._rules.registry import ANY, FUNCTION, RAGGED_AXES, implements
@@ -169,11 +169,11 @@ def _require_addable(op: str, addend: torch.Tensor, product: torch.Tensor) -> No
         raise ValueError(f"{op}: {list(addend.shape)} does not broadcast to the product's shape, {list(product.shape)}")
 
 
-@implements("linear", takes=RAGGED_AXES, acts_on=1)
+@implements("linear", takes=RAGGED_AXES, acts_on=1, specialize=last_axis)
 def linear(func: Any, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
     is_shared = not (isinstance(weight, Wrapper) or isinstance(bias, Wrapper))
     if is_shared and type(input) is JaggedTensor and trailing_features(input):
-        return wrap_result(func(unwrap(input), weight, bias), input._layout)
+        return on_first_values(func, input, weight, bias)
     if not isinstance(input, Wrapper) or not is_shared:
         raise unsupported(func, "other than as its first operand")
     if weight.dim() not in (1, 2):

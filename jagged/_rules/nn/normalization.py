@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from jagged._base import torch_private
 from jagged._ops.library import wide_dtype
 from jagged._rules.generic.dtypes import widened_dtype
-from jagged._rules.generic.features import last_axes, last_axes_advice, trailing_features
-from jagged._rules.lowering.broadcasting import require_only_first
+from jagged._rules.generic.features import is_only_first, last_axes, last_axes_advice, trailing_features
+from jagged._rules.lowering.broadcasting import require_only_first, wrap_all
 from jagged._rules.registry import FUNCTION, RAGGED_AXES, implements
 from jagged._structure.layout import STANDARD_AXES
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.inplace import mutate
-from jagged._tensor.rule_table import name_of, unsupported
+from jagged._tensor.rule_table import Rule, name_of, unsupported
 from jagged._tensor.signatures import Call
 from jagged._tensor.tensor import JaggedTensor, wrap
 
@@ -128,11 +128,22 @@ def instance_norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Jagg
     return result
 
 
+def _over_features(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
+    if len(args) < 2 or not is_only_first(args, kwargs):
+        return rule
+    features, op = trailing_features(args[0]), torch.layer_norm if func is F.layer_norm else func
+
+    def run(func: Any, x: JaggedTensor, shape: Sequence[int], /, *args: Any, **kwargs: Any) -> Any:
+        if len(shape) > features:
+            return rule(func, x, shape, *args, **kwargs)
+        return wrap_all(op(unwrap(x), shape, *args, **kwargs), x._layout)
+
+    return run
+
+
 @implements(
-    "layer_norm",
-    "rms_norm",
-    "native_layer_norm",
-    "_fused_rms_norm",
+    "layer_norm rms_norm native_layer_norm _fused_rms_norm",
+    specialize=_over_features,
     takes=RAGGED_AXES,
     acts_on=lambda call: len(call["normalized_shape"]),
 )

@@ -9,7 +9,7 @@ import torch
 
 from jagged._base import advice, torch_private
 from jagged._ops import padding
-from jagged._rules.generic.dims import along_features, axis_name
+from jagged._rules.generic.dims import along_features, axis_name, one_feature_axis
 from jagged._rules.generic.dtypes import convert
 from jagged._rules.lowering import Declaration, lowered_call
 from jagged._rules.lowering.broadcasting import align, require_only_first
@@ -86,6 +86,7 @@ implements(
     "sum mean prod amax amin aminmax argmax argmin any all count_nonzero logsumexp special_logsumexp",
     "var std var_mean std_mean nansum nanmean median nanmedian kthvalue linalg_vector_norm",
     derivative=SOUND,
+    specialize=one_feature_axis,
 )(reduce)
 
 # For rules that must look at a call before it is lowered.

@@ -29,12 +29,20 @@ def cat(func: Any, tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tenso
     dim = positive_dim(dim, x.dim(), "cat")
     if dim == x._layout.axes[1] and _differ_only_in_lengths(tensors, x):
         return _cat_ragged(list(tensors), x)
-    if any(type(tensor) is JaggedTensor and tensor._layout.axes != x._layout.axes for tensor in tensors):
-        return _cat_crossed(func, tensors, dim)
+    is_uniform = True
+    for tensor in tensors:
+        if type(tensor) is not JaggedTensor or tensor._layout is not x._layout:
+            is_uniform = False
+            if type(tensor) is JaggedTensor and tensor._layout.axes != x._layout.axes:
+                return _cat_crossed(func, tensors, dim)
     tensors = _alike(tensors, x, dim)
     if dim == x._layout.axes[1]:
         return _cat_ragged(tensors, x)
-    return _cat_batch(tensors, x) if dim == x._layout.axes[0] else _cat_features(func, tensors, dim)
+    if dim == x._layout.axes[0]:
+        return _cat_batch(tensors, x)
+    if is_uniform:
+        return wrap_result(kernels.cat(list(map(unwrap, tensors)), x._layout.values_dim(dim)), x._layout)  # type: ignore[arg-type]
+    return _cat_features(func, tensors, dim)
 
 
 def _differ_only_in_lengths(tensors: Sequence[torch.Tensor], x: JaggedTensor) -> bool:

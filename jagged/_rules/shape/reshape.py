@@ -19,7 +19,7 @@ from jagged._structure.layout import STANDARD_AXES, Layout
 from jagged._structure.size import RaggedSize, contiguous_strides, ragged_places, resolve_sizes
 from jagged._tensor.autograd import is_recorded, unwrap
 from jagged._tensor.flattened import flatten_rows
-from jagged._tensor.rule_table import name_of, unsupported
+from jagged._tensor.rule_table import Rule, name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor, wrap, wrap_alias
 from jagged._tensor.views import aliases_of, direct_view, read_only, view_of, viewable_values
 
@@ -27,13 +27,16 @@ from jagged._tensor.views import aliases_of, direct_view, read_only, view_of, vi
 @implements("shape.__get__ size", route=FUNCTION, takes=ANY)
 def size(func: Any, x: JaggedTensor, dim: Any = None) -> Any:
     """A ragged axis's size is marked as one, so that a reshape need not guess it from sizes that are equal."""
-    sizes: Any = x.size() if dim is None else x.size(dim)
-    dims = x._layout.ragged_dims
+    layout = x._layout
+    dims = layout.axes[1:] if layout.is_sequences else layout.ragged_dims
+    if dim is not None and dim % x.dim() not in dims:
+        return x.size(dim)
+    sizes: Any = x.shape if dim is None else x.size(dim)
     if type(x._values) is not torch.Tensor or torch.compiler.is_compiling():
         return sizes
     if dim is not None:
-        return RaggedSize(sizes) if dim % x.dim() in dims else sizes
-    marked = list(sizes)
+        return RaggedSize(sizes)
+    marked = [*sizes]
     for own in dims:
         marked[own] = RaggedSize(marked[own])
     return torch.Size(marked)
@@ -215,7 +218,28 @@ def _reshape(func: Any, x: JaggedTensor, shape: Sequence[int], marks: tuple[int,
     raise _cannot_reshape(func, x, shape)
 
 
-@implements("view reshape", route=FUNCTION, takes=ANY)
+def _behind_rows(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
+    """Specialize for `[B, T, ...]`, given as sizes of which no later one came from the ragged axis."""
+    x, *sizes = args
+    if kwargs or x._layout.axes != STANDARD_AXES or len(sizes) < 2 or type(sizes[1]) not in (int, RaggedSize):
+        return rule
+    if any(type(size) is not int for size in (sizes[0], *sizes[2:])):
+        return rule
+
+    def run(func: Any, x: JaggedTensor, rows: int, bound: int, /, *features: int) -> Any:
+        layout, values = x._layout, viewable_values(x)
+        is_whole = rows == layout.rows and (bound == layout.max_len or (bound == -1 and -1 not in features))
+        if is_whole and values is not None and (total := values.size(0)):
+            try:
+                return direct_view(values.view(total, *features), layout, x, torch.Tensor.view, rows, bound, *features)
+            except RuntimeError:  # the sizes regroup more than the features, or the strides allow no view
+                pass
+        return rule(func, x, rows, bound, *features)
+
+    return run
+
+
+@implements("view reshape", route=FUNCTION, takes=ANY, specialize=_behind_rows)
 def reshape(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Tensor:
     """Flattening is taken here, since its result is shorter than the built-in derivative expects."""
     shape = one_list(*listed, *named.values())
@@ -231,6 +255,11 @@ def flatten(func: Any, x: JaggedTensor, start_dim: int = 0, end_dim: int = -1) -
     layout, (start, end) = x._layout, (positive_dim(dim, x.dim(), "flatten") for dim in (start_dim, end_dim))
     if start >= end:
         return x.flatten(start, end)
+    if start > max(layout.axes) and not layout.merged:
+        features = [*x._values.shape[1:]]
+        first, last = start - len(layout.axes), end + 1 - len(layout.axes)
+        features[first:last] = [math.prod(features[first:last])]
+        return _with_features(x, (layout, features), copy=True)
     shape = [*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :]]
     batch, ragged = ([dim for dim in dims if start <= dim <= end] for dims in (layout.batch_dims, layout.ragged_dims))
     features = [dim for dim in range(start, end + 1) if dim not in layout.axes]

@@ -26,7 +26,7 @@ from jagged._structure.layout import Layout, Ragged
 from jagged._structure.offsets_cache import require_readable
 from jagged._tensor import dispatch
 from jagged._tensor.autograd import unwrap
-from jagged._tensor.rule_table import Builtin, name_of, unsupported
+from jagged._tensor.rule_table import Builtin, Rule, name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor, build, wrap
 from jagged._tensor.views import aliases_of, direct_view, read_only, view_of, viewable_values
 
@@ -111,6 +111,22 @@ def permute(func: Any, x: JaggedTensor, values: torch.Tensor, *args: Any, **kwar
     return values, layout.moved(*axes), [strides[dim] for dim in order]
 
 
+def _by_integers(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
+    """Specialize a permutation whose axes are given one by one."""
+    if kwargs or any(type(dim) is not int for dim in args[1:]):
+        return rule
+    reordering = functools.cache(functools.partial(_reordering, name_of(func), args[0].dim(), args[0]._layout.axes, ()))
+
+    def run(func: Any, x: JaggedTensor, /, *dims: int) -> JaggedTensor:
+        if (values := viewable_values(x)) is None:
+            return func(x, *dims)
+        _, axes, order = reordering(*dims)
+        values = values[...] if order is None else values.permute(order)
+        return direct_view(values, x._layout.moved(*axes), x, func, *dims)
+
+    return run
+
+
 def unsqueeze(func: Any, x: JaggedTensor, values: torch.Tensor, dim: int) -> _Parts:
     dim = positive_dim(dim, x.dim() + 1, "unsqueeze")
     layout, strides = x._layout.inserting(dim), list(x.stride())
@@ -173,7 +189,8 @@ for _names, _plan, _direct in [
     ("expand", expand, _expand_directly),
 ]:
     implements(_names, route=DISPATCH, derivative=SOUND, takes=ANY)(functools.partial(_in_dispatch, _plan))  # type: ignore[arg-type]
-    implements(_names, route=FUNCTION, takes=ANY)(functools.partial(_direct, _plan))  # type: ignore[arg-type]
+    _specialize = _by_integers if _plan is permute else None
+    implements(_names, route=FUNCTION, takes=ANY, specialize=_specialize)(functools.partial(_direct, _plan))  # type: ignore[arg-type]
 
 
 @implements("broadcast_to", route=FUNCTION, takes=ANY)

@@ -1,0 +1,65 @@
+"""`__torch_function__`: decide once for each function and form of operands how to run a call, and keep that plan.
+
+The form of an operand is its type, its rank if it is a tensor, and its axes if it is jagged. Sizes are no part of it,
+so a model has as few plans as it has calls.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from jagged._base import torch_private
+from jagged._base.integers import with_plain_integers
+from jagged._base.torch_private import no_torch_function
+from jagged._tensor import dispatch, rule_table
+from jagged._tensor.rule_table import Rule
+
+_plans: dict[tuple[Any, ...], Rule] = {}
+
+
+def torch_function(
+    cls: Any, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+) -> Any:
+    for kind in types:
+        if kind is not cls and kind is not Tensor and not _is_attention_mask(func, kind):
+            return NotImplemented
+    with no_torch_function():
+        form = [func, *kwargs] if kwargs else [func]
+        for operand in (*args, *kwargs.values()) if kwargs else args:
+            if (kind := type(operand)) is cls:
+                layout = operand._layout
+                form += layout.axes if layout.is_sequences else None, operand._values.dim()
+            elif kind is Tensor or kind is Parameter:
+                form.append(operand.dim())
+            elif kind is tuple or kind is list:
+                form.append(kinds := frozenset(map(type, operand)))
+                for item in operand if cls in kinds else ():
+                    if type(item) is cls and not item._layout.is_sequences:
+                        form[-1] = kinds, None
+            else:
+                form.append(kind)
+        if (plan := _plans.get(key := tuple(form))) is None:
+            plan = _plans[key] = _plan(func, args, kwargs or {})
+        return plan(func, *args, **kwargs) if kwargs else plan(func, *args)
+
+
+def _is_attention_mask(func: Any, kind: type) -> bool:
+    return func is torch.nn.functional.scaled_dot_product_attention and torch_private.is_causal_bias(kind)
+
+
+def _plan(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
+    """What runs this call, and every other of its form."""
+    entry = rule_table.function_rules[func]
+    if entry is None:
+        return dispatch.pass_through
+    on_sequences = dispatch.are_sequences(args, kwargs)
+    rule = entry.on_sequences if on_sequences else entry.in_general
+    if not args or "out" in kwargs or "axis" in kwargs:
+        rule = functools.partial(dispatch.respelled, rule)
+    elif on_sequences and entry.specialize is not None:
+        rule = entry.specialize(rule, func, args, kwargs)
+    return with_plain_integers(rule, func, rule_table.name_of(func), args, kwargs)
