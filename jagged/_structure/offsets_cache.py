@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 from jagged._base import dynamo_private, torch_private
-from jagged._structure import offsets_cache
 
 OFFSET_DTYPES = (torch.int32, torch.int64)
 
@@ -285,7 +284,7 @@ def require_equal(left: torch.Tensor, right: torch.Tensor, op: str) -> None:
 
 def require_readable(op: str, offsets: torch.Tensor) -> torch.Tensor:
     """Refuse a result whose size depends on data inside a graph. To torch.compile this error is a graph break."""
-    if not offsets_cache.is_readable(offsets):
+    if not is_readable(offsets):
         raise NotImplementedError(
             f"{op} cannot run on a JaggedTensor inside a compiled or captured graph, as the size of its result "
             "depends on data; call it outside, or compile without fullgraph"

@@ -1,6 +1,6 @@
 """Carry out a call on either route, and refuse one whose gradient torch would get wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -74,6 +74,15 @@ def tensors_in(items: Sequence[Any]) -> list[torch.Tensor]:
     """An ATen operator's tensors, which stand alone or in flat lists."""
     flat = [leaf for item in items for leaf in (item if isinstance(item, (list, tuple)) else (item,))]
     return [leaf for leaf in flat if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], item: Any) -> Any:
+    """An ATen operator's arguments or results with each tensor changed. A pytree would take longer than the call."""
+    if type(item) is list or type(item) is tuple:
+        return type(item)([map_tensors(change, part) for part in item])
+    if type(item) is dict:
+        return {key: map_tensors(change, part) for key, part in item.items()}
+    return change(item) if isinstance(item, torch.Tensor) else item
 
 
 def pass_through(func: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -21,7 +21,7 @@ from jagged._structure.size import ragged_places, resolve_sizes
 from jagged._structure.validation import with_visible_edits
 from jagged._tensor import graph_inputs, plain_aliases, rule_table, token_axis
 from jagged._tensor.autograd import any_recorded, is_recorded
-from jagged._tensor.dispatch import tensors_in
+from jagged._tensor.dispatch import map_tensors, tensors_in
 from jagged._tensor.inplace import unseen_edit
 from jagged._tensor.tensor import JaggedTensor, wrap_alias
 from jagged._tensor.token_axis import BLANK, IN_ORDER, MIXED, TokenAxis
@@ -95,7 +95,7 @@ class FlattenedTensor(Wrapper):
                 "`.data` cannot replace flattened values; use copy_(), or assign the tensor itself"
             )
         jagged = [kind for kind in types if issubclass(kind, JaggedTensor)]
-        if jagged and func in (torch.autograd.grad, torch.autograd.backward):  # unfolding would hide their `inputs`
+        if jagged and func in (torch.autograd.grad, torch.autograd.backward):  # unwrapping would hide their `inputs`
             return jagged[0].__torch_function__(func, jagged, args, kwargs)
         if jagged and name in _RESHAPES and isinstance(args[0], FlattenedTensor):
             with torch_private.no_torch_function():
@@ -147,6 +147,10 @@ def _by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, 
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
+def _unwrapped(x: torch.Tensor) -> torch.Tensor:
+    return x._values if isinstance(x, FlattenedTensor) else x
+
+
 def _run(
     op: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: Sequence[tuple[str, Any]], remembers: bool
 ) -> Any:
@@ -154,7 +158,7 @@ def _run(
     name, written = rule_table.name_of(op), torch_private.out_parameters(op)
     flats = [(key, x) for key, x in tensors if isinstance(x, FlattenedTensor)]
     read = [(key, x) for key, x in flats if key not in written]
-    plain_args, plain_kwargs = torch_private.tree_map_only(FlattenedTensor, Wrapper._plain, (args, kwargs))
+    plain_args, plain_kwargs = map_tensors(_unwrapped, (args, kwargs))
     arguments, operands = _by_name(op, plain_args, plain_kwargs), [(key, x.shape, x._axis) for key, x in read]
     if read and not torch_private.in_backward():
         _require_same_tokens(op, arguments, read[0][1], [(key, x) for key, x in tensors if key not in written])
@@ -176,7 +180,7 @@ def _run(
         # Torch is about to make this a view of the wrapper, so it must not be one of the values already.
         return out.data if op.is_view else out
 
-    return torch_private.tree_map_only(torch.Tensor, rewrap, result)
+    return map_tensors(rewrap, result)
 
 
 def _require_same_tokens(

@@ -5,7 +5,7 @@ take longer than all else. So a result keeps the values that it was wrapped arou
 the backward pass then consists of torch's own nodes.
 
 The wrapper's node leads to the same values, so their gradient is always the whole of the wrapper's. Whoever asks for
-a wrapper's gradient, through a hook or as an input, must therefore look there: see `_rules/gradients.py`.
+a wrapper's gradient, through a hook or as an input, must therefore look there: see `_rules/autograd/hooks.py`.
 """
 
 from typing import Any

@@ -282,7 +282,7 @@ class JaggedTensor(Tracked):
         return x._at_graph_edge()
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        if dynamo_private.compilation_of(self._values) is None:  # Dynamo asks its stand-ins in mid-graph too
+        if dynamo_private.compilation_of(self._values) is None:  # Dynamo asks its fake tensors in mid-graph too
             make_current(self, forget=False)  # a guard swallows the error, and then the compiler asks again
         if len(self._layout.ragged) > 1:
             self._layout.require_current(self._values)

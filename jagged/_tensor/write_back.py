@@ -36,10 +36,10 @@ class Link(ReadOnly):
 
     def detached(self) -> "Link":
         """It must not keep the base's history alive."""
-        twin = copy.copy(self)
-        twin.base, twin.attached = self.base.detach(), False  # type: ignore[assignment]
-        twin.original = weakref.ref(self.original() or self)
-        return twin
+        detached = copy.copy(self)
+        detached.base, detached.attached = self.base.detach(), False  # type: ignore[assignment]
+        detached.original = weakref.ref(self.original() or self)
+        return detached
 
     def refresh(self) -> None:
         make_current(self.base)

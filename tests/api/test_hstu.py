@@ -12,7 +12,7 @@ import jagged
 from jagged import testing
 from jagged.functional import hstu_mha
 from tests.oracle import DEVICE, randn, tensor
-from tests.rules.nn.test_attention import D, assert_same, dense, pieces  # noqa: F401
+from tests.rules.nn.test_attention import D, assert_same, blocks, dense  # noqa: F401
 
 LENGTHS = [5, 0, 9, 1]
 
@@ -41,7 +41,7 @@ def definition(alpha, q, k, v, lengths, targets=None, limits=(0, 0, 0)):
     return torch.cat(results, 1).transpose(0, 1)
 
 
-@pytest.mark.usefixtures("pieces")
+@pytest.mark.usefixtures("blocks")
 @given(
     st.lists(st.tuples(st.integers(0, 24), st.integers(0, 5)), min_size=1, max_size=5),
     st.booleans(),

@@ -38,7 +38,7 @@ def test_startup_reports_first_calls_and_a_stream(monkeypatch):
     monkeypatch.setattr(startup, "stream", lambda count: [[3, 2]] * count)
     lines = [startup.line(record).split() for record in startup.records("cpu", 8)]
     assert lines[0][0] == "from_dense" and lines[-1][:4] == ["batches", "7", "to", "8"]
-    assert {line[-1] for line in lines} == {"0"}  # the twins compile nothing
+    assert {line[-1] for line in lines} == {"0"}  # the references compile nothing
 
 
 @pytest.mark.parametrize("family", [attention, products])

@@ -14,22 +14,20 @@ PATHS = {
 
 
 def imports_of(path):
-    """The project's modules that a file imports, other than for a type checker."""
-    found, pending = set(), [ast.parse(path.read_text(encoding="utf-8"))]
-    while pending:
-        node = pending.pop()
+    """The project's modules that a file imports anywhere: also within a function, or for a type checker."""
+    found = set()
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
             names = [f"{node.module}.{alias.name}" for alias in node.names]
             found |= {name if name in PATHS else node.module for name in names}
-        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-            pending += ast.iter_child_nodes(node)
     return found & PATHS.keys()
 
 
 IMPORTS = {module: imports_of(path) for module, path in PATHS.items()}
-TABLE = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8").split("\n\n")[3].splitlines()[2:]
+PAGE = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+TABLE = PAGE[PAGE.index("| Layer |") :].split("\n\n")[0].splitlines()[2:]
 DEPTHS = {name: depth for depth, line in enumerate(TABLE) for name in re.findall(r"`(\w+)`", line.split("|")[2])}
 
 
@@ -55,10 +53,37 @@ def test_no_imports_run_in_a_circle():
     assert {*graphlib.TopologicalSorter(IMPORTS).static_order()} == PATHS.keys()
 
 
-def test_private_names_of_torch_stay_in_two_modules():
+def test_no_folders_import_each_other():
+    def folder(module):
+        return PATHS[module].parent
+
+    graph = {}
+    for module, imports in IMPORTS.items():
+        # A loose module may serve the folders beside it, and gather them.
+        apart = [
+            other
+            for other in map(folder, imports)
+            if not (other.is_relative_to(folder(module)) or folder(module).is_relative_to(other))
+        ]
+        graph.setdefault(folder(module), set()).update(apart)
+    assert ROOT / "jagged" / "_rules" / "shape" in graph[ROOT / "jagged" / "_rules" / "indexing"]
+    assert {*graphlib.TopologicalSorter(graph).static_order()} == graph.keys()
+
+
+def test_only_entry_points_lie_loose():
+    def loose(folder):
+        return {path.stem for path in (ROOT / folder).glob("*.py")} - {"__init__"}
+
+    assert {name for name in loose("jagged") if name.startswith("_")} == {"__main__"}
+    assert loose("kernels/jagged_kernels") == {"launchers", "fallback"}
+    assert not [name for name in loose("tests") if name.startswith("test_")]
+
+
+def test_private_names_of_torch_stay_in_the_base():
     private = re.compile(r"(?<![\w.])torch(?!\.ops\.)(\.\w+)*\._[a-zA-Z]")  # a rule may name any operator
     users = {module for module, path in PATHS.items() if private.search(path.read_text(encoding="utf-8"))}
     assert {module for module in users if module.startswith("jagged.")} == {
-        "jagged._base.torch_private",
+        "jagged._base.compiler_names",
         "jagged._base.dynamo_private",
+        "jagged._base.torch_private",
     }

@@ -1,7 +1,7 @@
 """Each case reads from the device exactly as its `reads` says, in the forward and the backward pass together.
 
 On any machine, meta tensors stand in for a device: they have no data, so a read raises. That judges the rules and
-the twins. On a GPU, torch's sync debug mode judges the rules and the kernels.
+the references. On a GPU, torch's sync debug mode judges the rules and the kernels.
 """
 
 import dataclasses

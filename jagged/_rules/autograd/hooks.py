@@ -1,4 +1,4 @@
-"""Watch the gradient of a JaggedTensor whose node later operators may pass by, as `_shortcut.py` explains.
+"""Watch the gradient of a JaggedTensor whose node later operators may pass by, as `shortcut.py` explains.
 
 Before an operator has taken the shortcut it is simply closed, and torch does the rest. After that, the gradient is
 read from the values.
@@ -110,7 +110,7 @@ def retain_grad(func: Any, x: JaggedTensor) -> None:
 
 @implements("detach_", route=FUNCTION, takes=ANY)
 def detach_in_place(func: Any, x: JaggedTensor) -> Any:
-    """At the front, since autograd does not pass it on to dispatch."""
+    """Above autograd, since autograd does not pass it on to dispatch."""
     func(x)
     x._shortcut = None  # which would keep the history alive
     return x

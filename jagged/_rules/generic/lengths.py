@@ -25,7 +25,7 @@ def host_offsets(op: str, x: JaggedTensor) -> torch.Tensor:
 
 
 def lengths_to_measure(op: str, x: JaggedTensor) -> torch.Tensor:
-    """The int64 lengths from which `measured_layout` is to get new ones: the host's, or a compiler's stand-in."""
+    """The int64 lengths from which `measured_layout` is to get new ones: the host's, or a compiler's fake ones."""
     offsets = x._offsets
     return (offsets.long() if torch_private.is_traced(offsets) else host_offsets(op, x)).diff()
 

@@ -193,7 +193,7 @@ def _row_scores(call: Call) -> Any:
         raise ValueError(
             f"{call.name}: the classes lie along axis 1, which in {list(scores.shape)} is not a feature axis, so "
             "this needs rows [B, j] of scores and a dense class for each row; for a class at each value, move the "
-            "classes there, as with transpose(1, 2), or fold the input with view(-1, C) and the target with view(-1)"
+            "classes there, as with transpose(1, 2), or flatten the input with view(-1, C) and the target with view(-1)"
         )
     if weight is not None and (weight.dim() != 1 or weight.size(0) < scores.max_len):
         raise ValueError(
@@ -257,7 +257,7 @@ def _require_vectors(call: Call, *operands: torch.Tensor) -> None:
     if any(operand.dim() != 2 for operand in operands):
         raise ValueError(
             f"{call.name}: expected one vector for each sample, [B, j], but the input is {list(operands[0].shape)}; "
-            "to make each value a sample, fold the operands with flatten(0, 1)"
+            "to make each value a sample, merge the axes of the operands with flatten(0, 1)"
         )
 
 

@@ -198,7 +198,7 @@ def split(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
         bounds = itertools.pairwise([None, *how, None])
         return tuple(slice_axis(op, x, dim, checked_slice(op, slice(*pair))) for pair in bounds)
 
-    # Torch checks the argument, and sizes the pieces, on a stand-in with no memory.
+    # Torch checks the argument, and sizes the chunks, on a tensor with no memory.
     models = func(torch.empty(x.size(dim), 0, device="cpu"), given, dim=0)
     cuts = [0, *itertools.accumulate(model.size(0) for model in models)]
     if dim == x._layout.axes[0]:
@@ -211,7 +211,7 @@ def split(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _equal_parts(op: str, x: JaggedTensor, parts: int) -> list[JaggedTensor]:
-    """Each row divides by its own length. A row for which `chunk` makes fewer pieces is empty in the last ones."""
+    """Each row divides by its own length. A row for which `chunk` makes fewer chunks is empty in the last ones."""
     lengths, (size, extra) = host_offsets(op, x).diff(), divmod(x._layout.max_len, parts)
     if op == "tensor_split":
         edges = [lengths // parts * part + (lengths % parts).clamp(max=part) for part in range(parts + 1)]

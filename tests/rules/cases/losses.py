@@ -48,7 +48,7 @@ MORE_CLASSES = """
     F.cross_entropy(x.unflatten(2, (3, 2)).transpose(1, 2), (y[..., :2] > 0).long(), reduction='none')
     F.cross_entropy(x.permute(1, 2, 0), ids.t())
 """
-FOLDED = """
+FLATTENED = """
     F.cross_entropy(x.view(-1, 6), ids.view(-1), ignore_index=1); F.l1_loss(x.view(-1, 6), y.view(-1, 6))
     F.cross_entropy(x.flatten(0, 1), ids.flatten(), reduction='none').view(ids.shape)
     F.l1_loss(x.view(-1, 6), y.view(-1, 6), weight=y.view(-1, 6).exp())
@@ -78,7 +78,7 @@ CASES = [
     *each(under_each_reduction(CLASSES), joined=True, min_len=1),
     *each(MORE_ELEMENTWISE + "F.gaussian_nll_loss(x, y, 0.5)", joined=True),
     *each(MORE_CLASSES, joined=True),
-    *each(FOLDED, joined=True, min_len=1),
+    *each(FLATTENED, joined=True, min_len=1),
     *each(ALONG_ROWS, min_len=1),
     *each(ONE_CLASS_FOR_EACH_ROW, min_len=1, reads="data"),
 ]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jagged
 from jagged import JaggedTensor, testing
-from jagged_kernels.reference import matmul as twin
+from jagged_kernels.reference import matmul as reference
 from tests.oracle import DEVICE, assert_near, gradients, randn, random_rows, tensor
 
 # The interpreter takes a tenth of a second for a launch, and `test_operators.py` runs the cases on it.
@@ -151,9 +151,9 @@ def test_complex(backend, equation):
 @pytest.mark.parametrize("equation", MIXES)
 def test_the_twin_on_classes_of_rows(backend, equation, monkeypatch):
     """Some rows are large, some classes are cut, and one row of NaN and infinity spoils no other."""
-    monkeypatch.setattr(twin, "_LARGE_ROW", 400)
-    monkeypatch.setattr(twin, "_BATCH", 1200)
-    monkeypatch.setattr(twin, "_FEW_ROWS", 1)
+    monkeypatch.setattr(reference, "_LARGE_ROW", 400)
+    monkeypatch.setattr(reference, "_BATCH", 1200)
+    monkeypatch.setattr(reference, "_FEW_ROWS", 1)
     batch = Batch(equation.partition("->")[0], [3, 4, 0, 4, 3, 40, 1, 9, 10, 11, 3, 4, 3, 4, 4, 3])
     with jagged.backend("torch"):
         assert_row_by_row(torch.matmul, batch)

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import jagged
 from jagged import JaggedTensor, testing
 from jagged._ops import attention as fused
-from jagged_kernels.reference import attention as twin
+from jagged_kernels.reference import attention as references
 from jagged_kernels.reference import buckets
 from tests.oracle import DEVICE, gradients, randn, random_rows, tensor
 
@@ -28,14 +28,14 @@ length_pairs = st.lists(st.tuples(*[st.integers(0, 4) | st.integers(0, 40)] * 2)
 
 
 @pytest.fixture(params=["usual", "tiny"])
-def pieces(request, monkeypatch):
+def blocks(request, monkeypatch):
     """The CPU path as it is, or cut so finely that short rows fill several buckets and blocks."""
     if request.param == "tiny":
         monkeypatch.setattr(buckets, "_CALL_COST", 2000)
         monkeypatch.setattr(buckets, "_BUCKET_ELEMENTS", 800)
         monkeypatch.setattr(buckets, "_CLASSES_PER_DOUBLING", 1)
-        monkeypatch.setattr(twin, "_BLOCK_SCORES", 1)
-        monkeypatch.setattr(twin, "_LEAST_BLOCK", 3)
+        monkeypatch.setattr(references, "_BLOCK_SCORES", 1)
+        monkeypatch.setattr(references, "_LEAST_BLOCK", 3)
 
 
 def rows(lengths, *heads, size=D):
@@ -100,7 +100,7 @@ def assert_same(found, expected, leaves):
 @example([(0, 0)], D)
 @example([(0, 3), (2, 0)], D)
 @example([(1, 5), (5, 1), (3, 3)], D)  # equal bounds, which torch would take for the upper left
-def test_any_lengths(pieces, causal, pairs, value_size):
+def test_any_lengths(blocks, causal, pairs, value_size):
     lengths, key_lengths = zip(*pairs, strict=True)
     k = rows(key_lengths, 2)
     v = k.with_values(randn(sum(key_lengths), 2, value_size)).requires_grad_()
@@ -109,7 +109,7 @@ def test_any_lengths(pieces, causal, pairs, value_size):
 
 @pytest.mark.parametrize("causal", [None, "start"])
 @given(testing.lengths(st.integers(1, 8), max_total=90))
-def test_slices_of_one_projection(pieces, causal, lengths):
+def test_slices_of_one_projection(blocks, causal, lengths):
     x = random_rows(lengths, 3, 2, D, requires_grad=True)
     q, k, v = (part.transpose(1, 2) for part in x.unbind(2))
     found = sdpa(q, k, v, is_causal=bool(causal)).unbind()
@@ -178,7 +178,7 @@ MASKS = {
 
 @pytest.mark.parametrize("form", ["bool", "hiding"])
 @pytest.mark.parametrize("kind", MASKS)
-def test_masks(pieces, kind, form):
+def test_masks(blocks, kind, form):
     """Half of all entries hide, so some queries see nothing."""
     mask = MASKS[kind]()
     mask = mask > 0 if form == "bool" else mask.masked_fill(mask < 0, -math.inf)
@@ -195,7 +195,7 @@ def test_masks_beside_dense_operands(kind, batch):
     check(rows(LENGTHS, 2), dense(batch, 2, S, D), dense(batch, 2, S, D), MASKS[kind]())
 
 
-def test_what_a_mask_holds_beyond_a_row_is_never_read(pieces):
+def test_what_a_mask_holds_beyond_a_row_is_never_read(blocks):
     q, k, v = rows(LENGTHS, 2), rows(KEY_LENGTHS, 2), rows(KEY_LENGTHS, 2)
     is_real = q.mask()[:, None, :, None] & k.mask()[:, None, None]
     check(q, k, v, randn(*is_real.shape).masked_fill(~is_real, math.nan))
@@ -281,7 +281,7 @@ def test_a_huge_bias_on_all_of_a_querys_keys():
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"dropout_p": 0.3}, {"scale": -1.0}, "unfused"], ids=str)
 @settings(max_examples=settings.default.max_examples // 3)
 @given(length_pairs, st.integers(0, 6), st.sampled_from([math.nan, math.inf, 1e3]))
-def test_rows_never_see_each_other(pieces, options, pairs, row, poison):
+def test_rows_never_see_each_other(blocks, options, pairs, row, poison):
     (lengths, key_lengths), row = zip(*pairs, strict=True), row % len(pairs)
     options = {"attn_mask": dense(1, 1)} if options == "unfused" else options
 
@@ -298,7 +298,7 @@ def test_rows_never_see_each_other(pieces, options, pairs, row, poison):
 
 
 @pytest.mark.parametrize("mask", [None, "unfused"])
-def test_dropout_zeroes_weights_and_scales_the_rest(pieces, mask):
+def test_dropout_zeroes_weights_and_scales_the_rest(blocks, mask):
     """With the identity for values, the result is the weights, which then say what the gradients must be."""
     q, k = rows([40, 0, 300], 2), rows([D, 2, D], 2)
     v, identity = rows([D, 2, D], 2), torch.eye(D, dtype=torch.float64, device=DEVICE)

@@ -107,7 +107,7 @@ def test_a_long_row_of_half_precision_scores():
         ("F.nll_loss(x[..., 0], tensor([0, 0, 1, 1]))", IndexError, "target of row 1 is 0, but that row has 0"),
         ("F.nll_loss(x[..., 0], tensor([-1, -100, 1, 1]))", IndexError, "target of row 0 is -1"),
         ("F.nll_loss(x[..., 0], tensor([0, -100, 1, 1]), randn(4))", ValueError, "each of up to 5 classes"),
-        ("F.multi_margin_loss(x, ids)", ValueError, "multi_margin_loss: .* fold"),
+        ("F.multi_margin_loss(x, ids)", ValueError, "multi_margin_loss: .* flatten"),
         ("F.gaussian_nll_loss(x, x, randn(10))", ValueError, "var .* needs the axes"),
         ("F.triplet_margin_loss(x, x, x, margin=0)", ValueError, "margin must be positive"),
         ("F.triplet_margin_loss(x, x, x, reduction='max')", ValueError, "reduction must be"),
