@@ -84,7 +84,9 @@ def as_leaf(x: JaggedTensor, requires_grad: bool, is_parameter: bool) -> JaggedT
 def _check_axes(parts: Parts) -> None:
     counts = {"batch": len(parts.batch), "ragged": len(parts.ragged), "feature": parts.values.dim() - 1}
     expected = sorted((kind, k) for kind, count in counts.items() for k in range(count))
-    if sorted(factor for axis in parts.axes for factor in axis) != expected:
+    if not (parts.batch and parts.ragged):
+        raise ValueError("it needs a batch and a ragged axis")
+    if sorted(factor for axis in parts.axes for factor in axis) != expected or not all(parts.axes):
         raise ValueError(f"axes must name each of {expected} once, not {parts.axes}")
     parents = [axis.parent for axis in parts.ragged]
     if any(parent is not None and parent >= k for k, parent in enumerate(parents)):
@@ -100,7 +102,7 @@ def _check_axes(parts: Parts) -> None:
 def _check_rows(parts: Parts) -> Layout:
     """Check the ragged axes against the batch, each other, their bounds and the number of values."""
     rows, (count, *features), bounds = math.prod(parts.batch), parts.values.shape, [axis.bound for axis in parts.ragged]
-    if math.prod(max(size, 1) for size in (rows, *bounds, *features)) >= 2**63:
+    if math.prod(max(size, 1) for size in (*parts.batch, *bounds, *features)) >= 2**63:
         raise ValueError(f"the bounds {bounds} give a shape too large for 64-bit sizes")
     layout, items = sequences(parts.ragged[0].offsets, rows, bounds[0]), rows
     ragged = [layouts.Ragged(offsets, bound, parent=parent) for offsets, bound, parent in parts.ragged]

@@ -150,11 +150,9 @@ def segments(layout: Layout, inner: int = 1, axes: tuple[int, ...] = STANDARD_AX
 
 
 def only(layout: Layout, dim: int, axes: tuple[int, ...] = STANDARD_AXES) -> Layout:
-    """Sequences that have only the ragged axis at `dim`."""
+    """Sequences that have only the ragged axis at `dim`, with a row for each of its lengths."""
     axis = layout.axis_at(dim)
-    if axis.parent is not None:
-        raise layout.refusal("this call", "whose rows are rows of rows")
-    return sequences(axis.offsets, layout.rows, axis.bound, axes)
+    return sequences(axis.offsets, layout.rows if axis.parent is None else axis.offsets.size(0) - 1, axis.bound, axes)
 
 
 def in_order(layout: Layout, dims: Sequence[int]) -> Layout:

@@ -127,15 +127,16 @@ def _mapped(
     args: Sequence[Any], kwargs: dict[str, Any], change: Callable[[torch.Tensor], torch.Tensor]
 ) -> tuple[Sequence[Any], dict[str, Any]]:
     """The arguments with each tensor changed, in the order of `tensors_in`."""
+    return list(_changed(args, change)), dict(zip(kwargs, _changed(kwargs.values(), change), strict=True))
 
-    def changed(items: Any) -> Iterator[Any]:
-        for item in items:
-            if type(item) in (list, tuple):
-                yield type(item)(changed(item))
-            else:
-                yield change(item) if isinstance(item, torch.Tensor) else item
 
-    return list(changed(args)), dict(zip(kwargs, changed(kwargs.values()), strict=True))
+def _changed(items: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[Any]:
+    """Not a closure, which by calling itself would keep the operands alive until a garbage collection."""
+    for item in items:
+        if type(item) in (list, tuple):
+            yield type(item)(_changed(item, change))
+        else:
+            yield change(item) if isinstance(item, torch.Tensor) else item
 
 
 def _on_copies(func: Any, run: Run, operands: Sequence[torch.Tensor], how: Declaration) -> Any:
