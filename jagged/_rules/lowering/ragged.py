@@ -40,8 +40,9 @@ def lower(func: Any, run: Run, operands: Sequence[Any], dims: Dims, moves: bool)
     op, rank = name_of(func), max(x.dim() for x in operands)
     operands = [with_rank(x, rank) for x in operands]
     layout = max((x._layout for x in operands if isinstance(x, JaggedTensor)), key=lambda own: len(own.ragged))
-    named = [dim for dim in layout.ragged_dims if dims is None or dim in dims]
-    if dims is not None and layout.axes[0] in dims and len(named) < len(layout.ragged):
+    ragged = {dim for x in operands if isinstance(x, JaggedTensor) for dim in x._layout.ragged_dims}
+    named = [dim for dim in sorted(ragged) if dims is None or dim in dims]
+    if dims is not None and layout.axes[0] in dims and len(named) < len(ragged):
         if moves and len(dims) == 1:
             return moved_rows(op, operands, lambda tables: run(tables, dims))
         raise layout.refusal(op, "along the batch axis", advice.PADDED)
