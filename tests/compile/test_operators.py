@@ -37,7 +37,7 @@ def mark_varying(name, operand):
     if isinstance(operand, JaggedTensor):
         torch._dynamo.maybe_mark_dynamic(operand, operand._layout.axes[0])
         for inner in operand.__tensor_flatten__()[0]:
-            if inner.endswith("offsets"):
+            if "offsets" in inner or inner == "_starts":
                 torch._dynamo.maybe_mark_dynamic(getattr(operand, inner), 0)
     elif name in VARYING_AXES:
         torch._dynamo.maybe_mark_dynamic(operand, VARYING_AXES[name])
