@@ -331,14 +331,7 @@ def _find_ragged_dims(
             "map_rows: fn failed, or returned something else than tensors of other sizes, on rows of other lengths, "
             "so the ragged axes of its result are unknown; name them, as in out_ragged_dims=(1,), or () for none"
         )
-    found = _varying_dims([*results, *trials], batch_dims)
-    for dims in found:
-        if len(dims) > 2:
-            raise NotImplementedError(
-                f"map_rows: the axes {dims} of a result follow the lengths, but a JaggedTensor has at most two ragged "
-                "axes; reduce or flatten one inside fn, or loop over x.unbind()"
-            )
-    return found
+    return _varying_dims([*results, *trials], batch_dims)
 
 
 def _declared_ragged_dims(given: Any, results: Sequence[_Result], batch_dims: Dims) -> list[list[int]]:
@@ -353,9 +346,9 @@ def _declared_ragged_dims(given: Any, results: Sequence[_Result], batch_dims: Di
         sorted({positive_dim(d, x.dim(), "map_rows") for d in dims}) for x, dims in zip(tensors, listed, strict=True)
     ]
     for dims, batch_dim, varying in zip(declared, batch_dims, _varying_dims(results, batch_dims), strict=True):
-        if batch_dim in dims or len(dims) > 2 or not set(varying) <= set(dims):
+        if batch_dim in dims or not set(varying) <= set(dims):
             raise ValueError(
                 f"map_rows: out_ragged_dims names {dims} for a result whose batch axis is {batch_dim} and whose rows "
-                f"differ along {varying}; it must name the latter, not the former, and at most two"
+                f"differ along {varying}; it must name the latter, and not the former"
             )
     return declared

@@ -62,7 +62,7 @@ class RowGroups:
     def join(self, parts: Sequence[torch.Tensor], batch_dim: int, ragged_dims: Sequence[int]) -> torch.Tensor:
         """One tensor from a dense result for each group, with the rows in their first order.
 
-        It has up to two ragged axes, and is dense if it has none. With no rows, pass one part that has none.
+        It is dense if it has no ragged axis. With no rows, pass one part that has none.
         """
         inverse = self._order.argsort()
         if not ragged_dims:
@@ -96,7 +96,7 @@ class RowGroups:
 def _ragged_axes(x: JaggedTensor) -> list[Layout]:
     """Each as the layout of a tensor that has only that one, in the order of `x._layout.axes`."""
     layout = x._layout
-    if layout.groups or layout.merged:
+    if layout.groups or layout.merged or layout.is_nested:
         raise layout.refusal("map_rows")
     layout.require_current(x._values)
     return [levels.only(layout, dim) for dim in layout.ragged_dims]

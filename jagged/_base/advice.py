@@ -21,6 +21,7 @@ PADDED = (
 MOVE_BATCH = "Move the batch axis out of those that it acts on, as with x.transpose(0, 1)."
 ONE_BATCH_AXIS = "Take one group at a time, as with x.unbind()."
 SPLIT_BATCH_AXIS = "Split the batch from the features again, as with x.unflatten(0, (B, -1)), or loop over x.unbind()."
+INNER_ROWS = "Take the inner rows as a batch with x.flatten(0, 1), or use x.to_dense() and x.mask()."
 LOOP = "Apply it to each row of x.unbind()."
 NO_OUT = "Call it without `out`."
 OTHER_REDUCTION = "Use reduction='sum', and divide by the count that you mean."

@@ -96,13 +96,14 @@ class Layout:
         return self.replace(ragged=(*self.ragged[:which], axis, *self.ragged[which + 1 :]))
 
     def refusal(self, name: str, case: str = "", way_out: str | None = None) -> NotImplementedError:
-        if len(self.ragged) > 1:
-            kind = " with two ragged axes" if len(self.ragged) == 2 else " with several ragged axes"
-        elif self.is_sequences:
-            kind = ""
-        else:
-            kind = " whose batch is split into groups" if self.groups else " whose batch is merged with features"
-            way_out = way_out or (advice.ONE_BATCH_AXIS if self.groups else advice.SPLIT_BATCH_AXIS)
+        """The way out that an operator would name, `map_rows`, takes only one batch axis and no rows of rows."""
+        kind = {1: "", 2: " with two ragged axes"}.get(len(self.ragged), " with several ragged axes")
+        if self.is_nested:
+            kind, way_out = " whose rows hold rows", way_out or advice.INNER_ROWS
+        elif self.groups:
+            kind, way_out = kind or " whose batch is split into groups", way_out or advice.ONE_BATCH_AXIS
+        elif self.merged:
+            kind, way_out = kind or " whose batch is merged with features", way_out or advice.SPLIT_BATCH_AXIS
         return advice.refusal(name, case, way_out, kind=kind)
 
     def arrange(self, batch: T, ragged: T, features: Iterable[T]) -> list[T]:

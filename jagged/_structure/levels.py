@@ -160,7 +160,7 @@ def in_order(layout: Layout, dims: Sequence[int]) -> Layout:
     if tuple(dims) == layout.ragged_dims:
         return layout
     if layout.is_nested:
-        raise layout.refusal("this call", "along an outer level of rows of rows")
+        raise layout.refusal("this call", "along an outer level")
     return layout.replace(ragged=tuple(map(layout.axis_at, dims)), axes=(*layout.batch_dims, *dims))
 
 

@@ -11,7 +11,7 @@ from jagged._structure.layout import Layout
 def dense_rows(values: torch.Tensor, layout: Layout, which: Sequence[int]) -> list[torch.Tensor]:
     """These rows, counted in memory order, each with its ragged axes first in that order. Reads the first time."""
     if layout.is_nested:
-        raise layout.refusal("a dense row", "whose rows are rows of rows", "Use x.to_dense() and x.mask().")
+        raise layout.refusal("taking a row as a dense tensor")
     starts = offsets_cache.host_copy(layout.starts)
     if which == range(layout.rows):  # one split has one node in the graph
         blocks = values.split_with_sizes(starts.diff().tolist()) if layout.rows else ()

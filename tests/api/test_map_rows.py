@@ -192,11 +192,6 @@ def test_results_that_are_not_those_of_each_row_are_refused(fn, message, lengths
         map_rows(fn, random_rows(lengths, 2))
 
 
-def test_three_ragged_axes_are_refused():
-    with pytest.raises(NotImplementedError, match=r"axes \[1, 2, 3\]"):
-        map_rows(lambda x: torch.einsum("bi,bj,bk->bijk", x, x, x), random_rows([2, 2]))
-
-
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_an_edit_of_an_argument_is_refused(mode, requires_grad):

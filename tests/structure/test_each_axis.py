@@ -102,10 +102,25 @@ def test_the_inner_rows_of_rows_are_sequences(case):
         torch.testing.assert_close(found.to_dense()[real], expected.to_dense())
 
 
-@pytest.mark.parametrize("expression", ["x.cumsum(1)", "x[:, 1:]", "F.pad(x, (0, 0, 0, 0, 1, 0))", "x.sum(1)"])
+@pytest.mark.parametrize("expression", ["x.cumsum(1)", "x[:, 1:]", "x.sum(1)", "x[0]", "jagged.map_rows(torch.sin, x)"])
 def test_the_outer_level_of_rows_of_rows_is_refused(expression):
-    with pytest.raises(NotImplementedError, match="along an outer level of rows of rows"):
-        eval(expression, {"x": rows_of_rows(2), "F": F})
+    with pytest.raises(NotImplementedError, match=r"whose rows hold rows.*x.flatten\(0, 1\)"):
+        eval(expression, globals() | {"x": rows_of_rows(2)})
+
+
+@pytest.mark.parametrize("structure", ["three ragged axes", "three ragged axes, permuted", "rows of rows"])
+def test_a_dense_operand_of_each_shape(structure):
+    x = STRUCTURES[structure]()
+    for sizes in itertools.product(*((1, size) for size in x.shape)):
+        dense = randn(*sizes, requires_grad=True)
+        results = (x * dense).to_dense(), x.to_dense() * dense
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(result.sin().sum(), dense) for result in results))
+
+
+def test_map_rows_takes_and_gives_three_ragged_axes():
+    x = STRUCTURES["three ragged axes, permuted"]()
+    assert torch.equal(jagged.map_rows(torch.flip, x, [2]), x.flip(2))
 
 
 def test_lowering_frees_its_operands_without_a_collection():

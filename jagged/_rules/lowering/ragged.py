@@ -148,10 +148,10 @@ class _AlongOne:
         try:
             results = run(lowered, dims)
         except (IndexError, ValueError) as error:
-            if " row " not in str(error):
+            if " row " not in str(error) and "[" not in str(error):  # it names neither a row nor a shape
                 raise
             try:  # if lengths are at fault, this names the caller's row
-                if parent is None:
+                if parent is None and " row " in str(error):
                     probed()
             except type(error) as own:
                 raise own from None
