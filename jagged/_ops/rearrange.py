@@ -181,8 +181,9 @@ def take_rows(
     Also the runs that copied them, or None if they are a view. The caller gives the layout its batch axes.
     """
     first = parts[0][1]
-    if first.is_nested or not offsets_cache.is_readable(first.starts):
-        raise first.refusal(op, "when it picks rows of rows, or picks rows inside a compiled or captured graph")
+    if first.is_nested:
+        raise first.refusal(op, "along the batch axis")
+    offsets_cache.require_readable(op, first.starts)
     features = [list(values.shape[1:]) for values, _ in parts]
     if any(sorted(own.ragged_dims) != sorted(first.ragged_dims) for _, own in parts) or features != features[:1] * len(
         parts

@@ -47,7 +47,7 @@ def rule_of(entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
 
 def are_sequences(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     for item in (*args, *kwargs.values()) if kwargs else args:
-        for operand in item if type(item) is list or type(item) is tuple else (item,):
+        for operand in item if isinstance(item, (list, tuple)) else (item,):
             if isinstance(operand, Wrapper) and not operand._layout.is_sequences:
                 return False
     return True

@@ -35,7 +35,7 @@ def torch_function(
                 form += layout.axes if layout.is_sequences else None, operand._values.dim()
             elif kind is Tensor or kind is Parameter:
                 form.append(operand.dim())
-            elif kind is tuple or kind is list:
+            elif isinstance(operand, (tuple, list)):  # a graph passes a subclass of list
                 form.append(kinds := frozenset(map(type, operand)))
                 for item in operand if cls in kinds else ():
                     if type(item) is cls and not item._layout.is_sequences:

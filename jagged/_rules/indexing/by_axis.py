@@ -14,6 +14,7 @@ from jagged._rules.lowering import batch, lower
 from jagged._rules.lowering.results import standing_for_view
 from jagged._rules.shape.slicing import checked_slice, is_whole
 from jagged._structure.factors import factors_of
+from jagged._structure.offsets_cache import require_readable
 from jagged._tensor import dispatch
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.inplace import mutate
@@ -72,6 +73,7 @@ def _chosen(op: str, x: JaggedTensor, entries: Entries) -> dict[int, Any]:
 def _rows(func: Any, x: JaggedTensor, entries: Entries, chosen: dict[int, Any]) -> torch.Tensor:
     """Index a table of the rows' numbers, take those rows, and apply the rest of the index to them."""
     op = name_of(func)
+    require_readable(op, x._layout.starts)
     (rows,), (table,) = batch.row_tables(op, [x])
     dims = sorted(rows._layout.batch_dims)
     advanced = [dim for dim in dims if isinstance(chosen.get(dim), torch.Tensor)]

@@ -133,8 +133,8 @@ def _mapped(
 def _changed(items: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[Any]:
     """Not a closure, which by calling itself would keep the operands alive until a garbage collection."""
     for item in items:
-        if type(item) in (list, tuple):
-            yield type(item)(_changed(item, change))
+        if isinstance(item, (list, tuple)) and tensors_in(item):
+            yield (list if isinstance(item, list) else tuple)(_changed(item, change))
         else:
             yield change(item) if isinstance(item, torch.Tensor) else item
 
