@@ -331,3 +331,9 @@ def empty_shared(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """An uninitialised tensor, not of size 0, in shared memory. `share_memory_()` would copy its contents there."""
     storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(*shape)
+
+
+def number_pair() -> Any:
+    """The class with which `torch.testing.assert_close` compares numbers, or None if it has changed."""
+    pair = getattr(getattr(torch.testing, "_comparison", None), "NumberPair", None)
+    return pair if hasattr(pair, "_to_number") else None

@@ -3,6 +3,8 @@
 | Patched                                 | When                     | Why                                          |
 | --------------------------------------- | ------------------------ | -------------------------------------------- |
 | `autograd.Function.apply`               | On import                | A subclass gets no hook around a Function    |
+| How `assert_close` reads a number       | On import                | It would not take a ragged size for an `int` |
+| What `torch.load` may build             | On import                | A ragged size is saved as a call of `int`    |
 | `TracingContext.__init__`               | On import                | To do the rest without loading Dynamo sooner |
 | Dynamo's `allow_in_graph` list          | At the first compilation | Dynamo cannot trace the constructors         |
 | `OutputGraph.compile_and_call_fx_graph` | At the first compilation | Aliases, the total's guards, DDP's buckets   |
@@ -19,6 +21,7 @@ from jagged._base import compiler_names, dynamo_private, torch_private
 from jagged._base.dynamo_private import example_of
 from jagged._compile import aliases
 from jagged._rules.nn.attention import attend_with_causal_bias
+from jagged._structure.size import RaggedSize
 from jagged._tensor import custom_functions, graph_inputs
 from jagged._tensor.tensor import JaggedTensor
 from jagged._tensor.wrapper import Wrapper
@@ -28,6 +31,7 @@ from jagged._tensor.wrapper import Wrapper
 def apply() -> None:
     """Patch autograd now, and the compiler when it first runs."""
     _patch_function_apply()
+    _patch_exact_integers()
     _patch_tracing_context()
     if dynamo_private.is_compiler_asking():  # imported by a function that Dynamo is tracing
         _patch_compiler()
@@ -48,6 +52,19 @@ def _patch_function_apply() -> None:
     dynamo_private.run_eagerly(apply, recursive=False)
     dynamo_private.run_eagerly(custom_functions.after_apply)
     base.apply = classmethod(apply)
+
+
+def _patch_exact_integers() -> None:
+    """A ragged axis's size is a subclass of `int`, and these two go by the exact type."""
+    torch.serialization.add_safe_globals([int])
+    if (pair := torch_private.number_pair()) is None:
+        return
+    original = pair._to_number
+
+    def to_number(self: Any, number: Any, **options: Any) -> Any:
+        return original(self, int(number) if type(number) is RaggedSize else number, **options)
+
+    pair._to_number = to_number
 
 
 def _patch_tracing_context() -> None:

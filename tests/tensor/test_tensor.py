@@ -228,3 +228,11 @@ def test_a_view_that_cannot_follow_its_base_into_a_history_says_so(view, of_a_sl
     x.mul_(weight)
     with pytest.raises(RuntimeError, match="modified inplace"):
         y.sum()
+
+
+def test_a_shape_is_compared_and_saved_like_any_other(tmp_path):
+    x = random_rows([3, 1], 4)
+    torch.testing.assert_close((x.shape, x.size(1)), ((2, 3, 4), 3))
+    torch.save((x.shape, x.size(1)), tmp_path / "shape.pt")
+    shape, size = torch.load(tmp_path / "shape.pt", weights_only=True)
+    assert (shape, size, type(size)) == ((2, 3, 4), 3, int)

@@ -1,4 +1,4 @@
-"""Attention. The Triton kernels read nothing from the device; their reference reads the lengths, but not on meta tensors."""
+"""Attention. The kernels read nothing from the device; their reference reads the lengths, but not on meta tensors."""
 
 import torch
 import torch.nn.functional as F
