@@ -155,7 +155,7 @@ _RULES: dict[str, Rule] = {
     "constant_pad_nd": _padded,
     "native_layer_norm|_fused_rms_norm": _normalized,
     "_cudnn_rnn|mkldnn_rnn_layer": _recurrent,
-    "multinomial|searchsorted": _leading(1),
+    "multinomial|searchsorted|jagged::((add_)?rmsnorm|gated(_into)?|truncate|draw)": _leading(1),
     "tri[lu]|_cdist_forward|_scaled_dot_product.*|_?linalg_(?!vector_norm|cross).*": _leading(2),
     "convolution|.*pool[23]d.*|.*upsample_.*|.*_pad[123]d|im2col|col2im|.*grid_sampler.*|pixel_(un)?shuffle": _first,
     "native_group_norm|nll_loss.*|multi.*_margin_loss.*|_thnn_fused_.*_cell|_trilinear": _first,
