@@ -98,8 +98,10 @@ class FlattenedTensor(Wrapper):
         if jagged and func in (torch.autograd.grad, torch.autograd.backward):  # unwrapping would hide their `inputs`
             return jagged[0].__torch_function__(func, jagged, args, kwargs)
         if jagged and name in _RESHAPES and isinstance(args[0], FlattenedTensor):
+            other = (*args, *kwargs.values())[1]
+            if other._layout.groups or other._layout.merged:
+                return args[0].reshape(other.shape)
             with torch_private.no_torch_function():
-                other = (*args, *kwargs.values())[1]
                 args[0]._layout.require_same_rows(other._layout, name)
                 _require_rows_in_order(name, args[0], other.shape)
         if jagged or name in _NEED_MEMORY:
@@ -265,7 +267,7 @@ def _as_rows(name: str, flat: FlattenedTensor, shape: list[Any]) -> torch.Tensor
         _require_rows_in_order(name, flat, shape)
         return wrap_alias(flat.reshape(axis.total, *found), layout)
 
-    marks = ragged_places(shape, layout.bounds)
+    marks = ragged_places(shape, layout.bounds) or tuple(place for place, size in enumerate(shape) if size == -1)
     if len(marks) == 1 and marks[0] > 1 and axis.dim == 0 and math.prod(shape[: marks[0]]) == layout.rows:  # in groups
         _require_rows_in_order(name, flat, shape)
         with torch_private.torch_function_on():

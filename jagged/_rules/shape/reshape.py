@@ -10,12 +10,13 @@ from jagged._base import torch_private
 from jagged._base.checks import one_list, positive_dim
 from jagged._ops import rearrange
 from jagged._rules.registry import ANY, DISPATCH, FUNCTION, SOUND, implements
-from jagged._rules.shape.reshape_plan import Plan, planned, regroup_batch, regroup_features
-from jagged._rules.shape.reshape_ragged import merge_ragged, regroup_ragged
+from jagged._rules.shape.reshape_plan import Marks, Plan, regroup, regroup_batch, regroup_features
+from jagged._rules.shape.reshape_ragged import changed, merge_ragged, plan_change
 from jagged._rules.shape.views import feature_dim
 from jagged._structure import levels
-from jagged._structure.factors import BATCH, Factor, factors_of, regrouped
+from jagged._structure.factors import BATCH, Factor, factors_of, regrouped, with_factors
 from jagged._structure.layout import STANDARD_AXES, Layout
+from jagged._structure.offsets_cache import host_copy
 from jagged._structure.size import RaggedSize, contiguous_strides, ragged_places, resolve_sizes
 from jagged._tensor.autograd import is_recorded, unwrap
 from jagged._tensor.flattened import flatten_rows
@@ -69,10 +70,10 @@ def view(func: Any, x: JaggedTensor, shape: Any, strides: Any = None) -> torch.T
         if shape.itemsize != x.itemsize:
             feature_dim(func, x, -1)
         return view_of(x, x._values.view(shape))
-    if (plan := regroup_features(x, shape)) is not None:
+    if (plan := regroup_features(x._layout, x.shape, shape)) is not None:
         values = x._values.view(x._values.size(0), *plan[1])
-    elif (plan := regroup_batch(x, shape)) is not None:  # a merged axis has no true stride that torch could go by
-        values = x._values.reshape(x._values.size(0), *plan[1])
+    elif (plan := regroup_batch(x._layout, x._values.shape[1:], shape)) is not None:
+        values = x._values.reshape(x._values.size(0), *plan[1])  # a merged axis has no stride that torch could go by
     else:  # no flattening here: a composite operator that asks for it goes on to count with the padded sizes
         raise _cannot_reshape(func, x, shape)
     return view_of(x, values, plan[0], contiguous_strides(plan[0].shape(plan[1])) if x.is_contiguous() else None)
@@ -106,19 +107,27 @@ def _is_doubtful(x: JaggedTensor, layout: Layout) -> bool:
 def _with_batch(x: JaggedTensor, plan: Plan, copy: bool) -> torch.Tensor:
     """Carry out any plan. The values keep their order."""
     layout, features = plan
-    shape = layout.shape(features)
-    again = regroup_features(x, shape) or regroup_batch(x, shape)  # as dispatch would, and torch after an edit
-    is_same = again is not None and (again[0].axes, again[0].groups, again[0].merged) == (
-        layout.axes,
-        layout.groups,
-        layout.merged,
+    shape, count = layout.shape(features), x._values.size(0)
+    # Torch goes by the sizes alone, when it repeats a view after an edit and when it undoes one for a gradient.
+    is_plain = _finds(x._layout, x._values.shape[1:], shape, plan) and _finds(
+        layout, features, x.shape, (x._layout, x._values.shape[1:])
     )
-    if is_same and (direct := _view_directly(x, plan, shape)) is not None:
+    if is_plain and (direct := _view_directly(x, plan, shape)) is not None:
         return direct
-    values = unwrap(x).reshape(x._values.size(0), *features)
-    if is_same and torch_private.share_storage(values, x._values):
+    values = unwrap(x).reshape(count, *features)
+    if is_plain and torch_private.share_storage(values, x._values):
         return torch.ops.aten.view.default(x, shape)  # type: ignore[no-any-return]
     return _derived(x, values, layout, copy)
+
+
+def _finds(layout: Layout, features: Sequence[int], shape: Sequence[int], plan: Plan) -> bool:
+    """Whether the sizes alone lead to this plan."""
+    found, wanted = regroup(layout, features, shape), plan[0]
+    return (
+        found is not None
+        and (found[0].axes, found[0].groups, found[0].merged) == (wanted.axes, wanted.groups, wanted.merged)
+        and list(found[1]) == list(plan[1])
+    )
 
 
 def _derived(x: JaggedTensor, values: torch.Tensor, layout: Layout, copy: bool) -> JaggedTensor:
@@ -129,7 +138,7 @@ def _derived(x: JaggedTensor, values: torch.Tensor, layout: Layout, copy: bool) 
     return result if copy and not x.is_contiguous() else read_only(result, x, "it is a copy that stands for a reshape")
 
 
-def _flattened(x: JaggedTensor, shape: Sequence[int], marks: tuple[int, ...], copy: bool) -> torch.Tensor | None:
+def _flattened(x: JaggedTensor, shape: Sequence[int], marks: Marks, copy: bool) -> torch.Tensor | None:
     """The real values of sequences, if `shape` merges the batch and ragged axes into its first."""
     layout, (total, *features) = x._layout, x._values.shape
     if not shape or marks not in ((), (0,)) or (sorted(layout.axes) != [0, 1] and len(shape) > 1):
@@ -171,50 +180,93 @@ def _merge_leading(func: Any, x: JaggedTensor, count: int, copy: bool) -> torch.
     return _derived(x, values, levels.segments(layout, 1, (0, dims[-1] - count + 1)), copy)
 
 
-def _in_steps(func: Any, x: JaggedTensor, shape: Sequence[int], marks: tuple[int, ...], copy: bool) -> Any:
-    """A reshape that changes the batch and a ragged axis at once, or several ragged axes; None if there is none."""
+def _with_ragged(func: Any, x: JaggedTensor, shape: Sequence[int], marks: Marks, copy: bool) -> JaggedTensor | None:
+    """Split a ragged axis into patches, or merge it with features; then regroup the rest."""
+    if (change := plan_change(x, shape, marks)) is None:
+        return None
+    values, layout = changed(name_of(func), x, change)
+    plan = regroup(layout, values.shape[1:], shape, tuple(sorted({*marks, change.place})))
+    return plan and _derived(x, values.reshape(values.size(0), *plan[1]), plan[0], copy)  # type: ignore[return-value]
+
+
+def _in_steps(func: Any, x: JaggedTensor, shape: Sequence[int], marks: Marks, copy: bool) -> Any:
+    """A reshape that merges a ragged axis with the batch or with another ragged axis; None if there is none."""
     layout, old, first = x._layout, list(x.shape), min(x._layout.ragged_dims)
     if shape and (shape[0] == -1 or 0 in marks):  # the batch takes in a ragged axis
         for count in range(first + 1, len(old) + 1):
-            is_rest = resolve_sizes(shape[1:], math.prod(old[count:])) is not None
-            has_marks = len([mark for mark in marks if mark]) in (0, sum(dim >= count for dim in layout.ragged_dims))
+            left, rest = sum(dim >= count for dim in layout.ragged_dims), math.prod(old[count:])
+            is_rest = resolve_sizes(shape[1:] if left or -1 in shape[1:] else [-1, *shape[1:]], rest) is not None
+            has_marks = len([mark for mark in marks if mark]) in (0, left)
             if is_rest and has_marks and (merged := _merge_leading(func, x, count, copy)) is not None:
                 with torch_private.torch_function_on():
-                    return merged.reshape(merged.size(0) if isinstance(merged, JaggedTensor) else -1, *shape[1:])
+                    return merged.reshape(merged.size(0) if left or -1 in shape[1:] else -1, *shape[1:])
         if layout.axes == STANDARD_AXES and not layout.merged and marks in ((), (0,)):
-            patches = regroup_ragged(name_of(func), x, [old[0], *shape], tuple(mark + 1 for mark in marks))
-            if patches is not None:
-                return _flattened(_derived(x, *patches, copy), [-1, *patches[0].shape[1:]], (), copy)
+            size = shape[0] if shape[0] == -1 else shape[0] // max(old[0], 1)
+            if (patches := _with_ragged(func, x, [old[0], size, *shape[1:]], (1,), copy)) is not None:
+                return _flattened(patches, [-1, *patches.shape[2:]], (), copy)
     if len(marks) <= 1 and len(shape) < len(old) and (joined := merge_ragged(x)) is not None:
         return _reshape(func, _derived(x, *joined, copy), shape, marks, copy)
-    for count in range(1, len(shape)) if max(layout.batch_dims) < first else ():
-        leading = list(shape[:count])
-        if -1 not in leading and leading != old[:first] and not any(mark < count for mark in marks):
-            plan = regroup_batch(x, [*leading, *old[first:]], tuple(dim - first + count for dim in layout.ragged_dims))
-            part: Any = plan and _with_batch(x, plan, copy)
-            if plan and (reshaped := regroup_ragged(name_of(func), part, shape, marks)) is not None:
-                return _derived(part, *reshaped, copy)
     return None
 
 
-def _reshape(func: Any, x: JaggedTensor, shape: Sequence[int], marks: tuple[int, ...], copy: bool) -> torch.Tensor:
-    plan = regroup_features(x, shape, marks)
-    may_flatten = x._layout.is_sequences and (plan is None or (shape[0] == -1 and len(shape) < x.dim()))
+def _inferred_marks(func: Any, x: JaggedTensor, shape: Sequence[int]) -> Marks:
+    """No size came from the ragged axis. So that is the -1, unless it is a plain number that equals the bound."""
+    layout, features, place = x._layout, x._values.shape[1:], list(shape).index(-1)
+    bound, is_time_first = layout.ragged[0].bound, layout.axes[-1] < min(layout.batch_dims)
+    is_marked = type(x._values) is torch.Tensor or type(bound) is torch.SymInt  # a constant in a graph has no mark
+    if not is_marked or (place == 0 and not (is_time_first and len(shape) >= x.dim())):
+        return ()
+    if regroup(layout, features, shape, (place,)) is not None:
+        return (place,)
+    if (plan := regroup(layout, features, shape)) is None:
+        return ()
+    (dim,), is_batch = plan[0].ragged_dims, place in plan[0].batch_dims
+    can_change = not is_batch and plan_change(x, shape, (place,)) is not None
+    if can_change and place < dim:  # in `view(B, -1, 4, C)` of `[B, 4, C]`, the 4 is the size of a patch
+        return (place,)
+    if is_batch or bound == 0 or type(x._values) is not torch.Tensor:
+        return ()
+    # If every row is full the two readings agree, and if one is partly full only the bound fits.
+    has_empty_rows = can_change and x._values.size(0) != layout.rows * bound
+    if (has_empty_rows and not (host_copy(layout.starts) % bound).any()) or plan[0].shape(plan[1])[place] == bound != 1:
+        raise ValueError(
+            f"{name_of(func)}: in {list(shape)}, the ragged axis of {list(x.shape)} could be the -1 or the {bound}; "
+            "take its size from x.shape, or use flatten, unflatten or transpose"
+        )
+    return ()
+
+
+def _is_one_group(x: JaggedTensor, plan: Plan) -> bool:
+    """Whether it is `view(B, K, ...)` of `[B * K, ...]` at B = 1. Its first axis holds rows, as at any other B."""
+    layout, features = plan
+    return (
+        min(layout.axes) == 1 == min(layout.batch_dims) and features[0] == 1 != x.size(0) and 0 in x._layout.batch_dims
+    )
+
+
+def _reshape(func: Any, x: JaggedTensor, shape: Sequence[int], marks: Marks, copy: bool) -> torch.Tensor:
+    layout = x._layout
+    if not marks and -1 in shape and len(layout.ragged) == 1:
+        marks = _inferred_marks(func, x, shape)
+    plan = regroup_features(layout, x.shape, shape, marks)
+    # Time first and with one row, `view(T, B * H, D)` has the sizes of `view(T * B, H, D)`.
+    keeps_rows = layout.rows == 1 and layout.axes == (1, 0) and len(shape) >= x.dim()
+    may_flatten = layout.is_sequences and (plan is None or (shape[0] == -1 and len(shape) < x.dim()))
+    may_flatten = may_flatten and not (keeps_rows and regroup(layout, x._values.shape[1:], shape, marks))
     if may_flatten and (flattened := _flattened(x, shape, marks, copy)) is not None:
         if not marks:
             _require_one_reading(func, x, shape)
         return flattened
-    if plan is not None:
+    if plan is not None and not _is_one_group(x, plan):
         return _with_features(x, plan, copy)
-    x._layout.require_current(x._values)
-    is_patch = not marks and any(shape[p - 1] == -1 and p - 1 > max(x._layout.batch_dims) for p in range(1, len(shape)))
-    reshaped = regroup_ragged(name_of(func), x, shape, marks) if is_patch and x._layout.is_sequences else None
-    if reshaped is None and (plan := regroup_batch(x, shape, marks)) is not None:
+    layout.require_current(x._values)
+    if (plan := plan or regroup_batch(layout, x._values.shape[1:], shape, marks)) is not None:
+        if _is_one_group(x, plan):
+            plan = with_factors(plan[0], [[Factor(BATCH, 1, (-1,))], *factors_of(*plan)[1:]])
         return _with_batch(x, plan, copy)
-    if (reshaped := reshaped or regroup_ragged(name_of(func), x, shape, marks)) is not None:
-        return _derived(x, *reshaped, copy)
-    if (result := _in_steps(func, x, shape, marks, copy)) is not None:
-        return result  # type: ignore[no-any-return]
+    for attempt in (_with_ragged, _in_steps):
+        if (result := attempt(func, x, shape, marks, copy)) is not None:
+            return result
     raise _cannot_reshape(func, x, shape)
 
 
@@ -228,7 +280,8 @@ def _behind_rows(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, A
 
     def run(func: Any, x: JaggedTensor, rows: int, bound: int, /, *features: int) -> Any:
         layout, values = x._layout, viewable_values(x)
-        is_whole = rows == layout.rows and (bound == layout.max_len or (bound == -1 and -1 not in features))
+        is_clear = type(bound) is RaggedSize or -1 not in features
+        is_whole = is_clear and rows == layout.rows and bound in (layout.max_len, -1)
         if is_whole and values is not None and (total := values.size(0)):
             try:
                 return direct_view(values.view(total, *features), layout, x, torch.Tensor.view, rows, bound, *features)
@@ -271,7 +324,7 @@ def flatten(func: Any, x: JaggedTensor, start_dim: int = 0, end_dim: int = -1) -
     if not ragged:
         axes = factors_of(layout, x._values.shape[1:])
         axes[start : end + 1] = [[factor for axis in axes[start : end + 1] for factor in axis]]
-        return _with_batch(x, planned(layout, axes), copy=True)
+        return _with_batch(x, with_factors(layout, axes), copy=True)
     if not batch and len(ragged) == len(layout.ragged) and (joined := merge_ragged(x)) is not None:
         return flatten(func, _derived(x, *joined, copy=True), start, end - len(ragged) + 1)  # type: ignore[no-any-return]
     marks = {dim if dim < start else max(dim + start - end, start) for dim in layout.ragged_dims}
@@ -297,7 +350,7 @@ def unflatten(func: Any, x: JaggedTensor, dim: int, sizes: Sequence[int]) -> tor
         parts = [[Factor(BATCH, size, (*whole.order, k))] for k, size in enumerate(resolved)]
     elif (parts := regrouped(axes[dim], resolved)) is None:  # type: ignore[assignment]
         raise _cannot_reshape(func, x, [*x.shape[:dim], *resolved, *x.shape[dim + 1 :]])
-    return _with_batch(x, planned(layout, [*axes[:dim], *parts, *axes[dim + 1 :]]), copy=False)
+    return _with_batch(x, with_factors(layout, [*axes[:dim], *parts, *axes[dim + 1 :]]), copy=False)
 
 
 @implements("view_as reshape_as", route=FUNCTION, takes=ANY)

@@ -10,21 +10,21 @@ from collections.abc import Sequence
 
 import torch
 
-from jagged._structure.factors import BATCH, FEATURE, Axes, Factor, factors_of, regrouped, with_factors
+from jagged._structure.factors import Axes, factors_of, regrouped, with_factors
 from jagged._structure.layout import Layout
 from jagged._structure.size import resolve_sizes
-from jagged._tensor.tensor import JaggedTensor
 
+Marks = tuple[int, ...]
 Plan = tuple[Layout, Sequence[int]]  # of a result: its layout, and the sizes of its values' feature axes
 
 
-def regroup_features(x: JaggedTensor, shape: Sequence[int], marks: tuple[int, ...] = ()) -> Plan | None:
+def regroup_features(layout: Layout, old: Sequence[int], shape: Sequence[int], marks: Marks = ()) -> Plan | None:
     """The plan in which every batch and ragged axis stays whole, if there is one."""
-    layout, sizes = x._layout, (*x.shape, *shape)
+    sizes = *old, *shape
     if layout.merged:
         return None
     search = _regroup if torch.SymInt in map(type, sizes) else _cached_regroup
-    found = search(layout.axes, len(layout.ragged), len(sizes) - len(shape), sizes, marks)
+    found = search(layout.axes, len(layout.ragged), len(old), sizes, marks)
     return found and (layout.moved(*found[0]), found[1])
 
 
@@ -32,13 +32,13 @@ def _between(sizes: Sequence[int], cuts: Sequence[int]) -> list[Sequence[int]]:
     return [sizes[start + 1 : stop] for start, stop in itertools.pairwise((-1, *cuts, len(sizes)))]
 
 
-def _fits_marks(places: Sequence[int], marks: tuple[int, ...]) -> bool:
+def _fits_marks(places: Sequence[int], marks: Marks) -> bool:
     """With more marks than ragged axes, some belong to dense axes of the bound's size."""
     return set(marks) <= set(places) or len(marks) > len(places)
 
 
 def _regroup(
-    axes: tuple[int, ...], ragged: int, rank: int, sizes: Sequence[int], marks: tuple[int, ...]
+    axes: tuple[int, ...], ragged: int, rank: int, sizes: Sequence[int], marks: Marks
 ) -> tuple[tuple[int, ...], Sequence[int]] | None:
     """`sizes` are the old shape, of this rank, and then the new one. The last `ragged` of `axes` are the ragged ones.
 
@@ -56,12 +56,7 @@ def _regroup(
             tuple(new[places.index(axis)] for axis in axes),
             list(map(resolve_sizes, _between(shape, new), groups)),
         )
-        # In `view(B, -1, 4, C)` of `[B, 4, C]`, a plain 4 is the size of a patch, and equals the bound by chance.
-        is_patch = not marks and any(
-            now - 1 not in new and shape[now - 1 : now] == (-1,) and before - 1 in places
-            for now, before in zip(moved[-ragged:], axes[-ragged:], strict=True)
-        )
-        if _fits_marks(moved[-ragged:], marks) and not is_patch and all(part is not None for part in parts):
+        if _fits_marks(moved[-ragged:], marks) and all(part is not None for part in parts):
             return moved, tuple(size for part in parts for size in part or ())
     return None
 
@@ -69,10 +64,9 @@ def _regroup(
 _cached_regroup = functools.lru_cache(maxsize=256, typed=True)(_regroup)  # the layers of a model ask the same
 
 
-def regroup_batch(x: JaggedTensor, shape: Sequence[int], marks: tuple[int, ...] = ()) -> Plan | None:
+def regroup_batch(layout: Layout, features: Sequence[int], shape: Sequence[int], marks: Marks = ()) -> Plan | None:
     """The plan in which the batch is split into groups, merged with features, or taken out of such a product."""
-    layout = x._layout
-    old, dims = factors_of(layout, x._values.shape[1:]), sorted(layout.ragged_dims)
+    old, dims = factors_of(layout, features), sorted(layout.ragged_dims)
     between = [[f for axis in old[a + 1 : b] for f in axis] for a, b in itertools.pairwise((-1, *dims, len(old)))]
     for places in itertools.combinations(range(len(shape)), len(dims)):
         if not (
@@ -87,14 +81,11 @@ def regroup_batch(x: JaggedTensor, shape: Sequence[int], marks: tuple[int, ...] 
                 break
             axes += found if dim is None else [*found, old[dim]]
         else:
-            return planned(layout, axes)
+            return with_factors(layout, axes)
     return None
 
 
-def planned(layout: Layout, axes: Axes) -> Plan:
-    """`with_factors`. Groups of a batch of one may have left it a feature axis of size 1, which holds it again here."""
-    first = next(dim for dim, axis in enumerate(axes) if any(factor.kind == BATCH for factor in axis))
-    is_unit = all(factor.kind == FEATURE and factor.size == 1 for factor in axes[0])
-    if is_unit and first and len(axes[first]) > 1:
-        axes = [[Factor(BATCH, 1, (-1,))], *axes[1:]]
-    return with_factors(layout, axes)
+def regroup(layout: Layout, features: Sequence[int], shape: Sequence[int], marks: Marks = ()) -> Plan | None:
+    """The plan that gives values with these `features` this `shape`, if there is one."""
+    plan = regroup_features(layout, layout.shape(features), shape, marks)
+    return plan or regroup_batch(layout, features, shape, marks)

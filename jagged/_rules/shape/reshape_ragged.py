@@ -10,6 +10,7 @@ import torch
 from jagged._base import dynamo_private, torch_private
 from jagged._ops import levels as level_ops
 from jagged._ops.rearrange import AsRows
+from jagged._rules.shape.reshape_plan import Marks
 from jagged._structure import levels, offsets_cache
 from jagged._structure.factors import FEATURE, Factor, factors_of, with_factors
 from jagged._structure.layout import Layout, Ragged
@@ -28,65 +29,70 @@ class _Block(NamedTuple):
     after: Sequence[int]
 
 
-def regroup_ragged(op: str, x: JaggedTensor, shape: Sequence[int], marks: tuple[int, ...]) -> Reshaped | None:
-    """The result, if `shape` regroups one ragged axis and the feature axes that adjoin it, and keeps all else."""
-    layout, old = x._layout, list(x.shape)
-    for dim in layout.ragged_dims:
+class Change(NamedTuple):
+    """The ragged axis at `dim` and the features that adjoin it give way to `target`, which is at `place`."""
+
+    dim: int
+    source: _Block
+    target: _Block
+    place: int
+
+
+def plan_change(x: JaggedTensor, shape: Sequence[int], marks: Marks) -> Change | None:
+    """The change that gives one ragged axis its size in `shape`. It counts the factors of merged axes as axes."""
+    layout = x._layout.unmerged(x._values.dim() - 1)
+    old, dims = layout.shape(x._values.shape[1:]), sorted(layout.ragged_dims)
+    if len(marks) < len(dims) and -1 in shape:
+        marks = tuple(sorted({*marks, list(shape).index(-1)}))
+    if len(marks) > len(dims):
+        return None
+    unknown = [place for place, size in enumerate(shape) if size == -1 and place not in marks]
+    if unknown and (shape := resolve_sizes(shape, math.prod(old)) or []) == []:
+        return None
+    # With plain sizes alone, only whole feature axes can join the ragged one.
+    for dim, place in zip(dims, marks, strict=True) if len(marks) == len(dims) else _guesses(dims, shape, marks):
         start = 1 + max((axis for axis in layout.axes if axis < dim), default=-1)
         stop = min((axis for axis in layout.axes if axis > dim), default=len(old))
-        end = stop + len(shape) - len(old)
-        kept = [(axis, axis if axis < start else axis + end - stop) for axis in (*range(start), *range(stop, len(old)))]
-        if end <= start or not all(shape[now] in (-1, old[before]) for before, now in kept):
-            continue
-        inside = [mark - start for mark in marks if start <= mark < end]
-        is_elsewhere = any(shape[now] == -1 and before in layout.ragged_dims for before, now in kept)
-        if len(inside) > 1 or (is_elsewhere and not inside):
+        outer, inner = _beyond(shape[:place], old[:start]), _beyond(shape[:place:-1], old[: stop - 1 : -1])
+        if outer is None or inner is None:
             continue
         source = _Block(old[start:dim], old[dim], old[dim + 1 : stop])
-        if (target := _block_in(source, shape[start:end], inside)) is not None:
-            return _regrouped(op, x, dim, source, target)
-    return None
-
-
-def _block_in(source: _Block, sizes: Sequence[int], marks: Sequence[int]) -> _Block | None:
-    """Which of `sizes` is the ragged axis must be plain to see: it came from one, or it is the -1."""
-    before, after = math.prod(source.before), math.prod(source.after)
-    elements = before * source.bound * after
-
-    def reading(place: int) -> _Block | None:
-        known = sizes if -1 not in sizes or sizes[place] == -1 else resolve_sizes(sizes, elements)
-        if known is None or 0 in (outer := math.prod(known[:place]), inner := math.prod(known[place + 1 :])):
-            return None
+        before, after = math.prod(source.before), math.prod(source.after)
         # Features that cross the ragged axis would come from other positions, as in `view(B, C, T)` of `[B, T, C]`.
-        stays = outer == before or inner == after or before == after == 1 or outer == inner == 1
-        bound = elements // (outer * inner)
-        return _Block(known[:place], bound, known[place + 1 :]) if stays and known[place] in (-1, bound) else None
-
-    if marks:
-        return reading(marks[0])
-    if -1 in sizes and (found := reading(list(sizes).index(-1))) is not None:
-        return found
-    # With plain sizes alone, only whole feature axes can join the ragged one.
-    for found in map(reading, range(len(sizes))):
-        if (
-            found is not None
-            and _is_prefix(found.before, source.before)
-            and _is_prefix(found.after[::-1], source.after[::-1])
-        ):
-            return found
+        stays = (outer == before) != (inner == after) or (before * after == 1) != (outer * inner == 1)
+        is_whole = place in marks or (_is_prefix(outer, source.before) and _is_prefix(inner, source.after[::-1]))
+        bound = before * source.bound * after // (outer * inner)
+        if stays and is_whole and shape[place] in (-1, bound):
+            return Change(dim, source, _Block([outer], bound, [inner]), place)
     return None
 
 
-def _is_prefix(sizes: Sequence[int], others: Sequence[int]) -> bool:
-    return list(sizes) == list(others[: len(sizes)])
+def _guesses(dims: Sequence[int], shape: Sequence[int], marks: Marks) -> list[tuple[int, int]]:
+    return [(dim, place) for dim in dims for place in range(len(shape)) if not marks or place in marks]
 
 
-def _regrouped(op: str, x: JaggedTensor, dim: int, source: _Block, target: _Block) -> Reshaped:
+def _beyond(sizes: Sequence[int], kept: Sequence[int]) -> int | None:
+    """By what factor `sizes` exceed the axes that are `kept`."""
+    if -1 in sizes:  # another ragged axis
+        return None
+    size, least = math.prod(sizes), math.prod(kept)
+    if least == 0:  # products say nothing, so those axes must stand as they are
+        size, least = math.prod(sizes[len(kept) :]) * (list(sizes[: len(kept)]) == list(kept)), 1
+    return size // least if size != 0 and size % least == 0 else None
+
+
+def _is_prefix(size: int, sizes: Sequence[int]) -> bool:
+    return any(size == math.prod(sizes[:count]) for count in range(len(sizes) + 1))
+
+
+def changed(op: str, x: JaggedTensor, change: Change) -> Reshaped:
+    """`x` after the change, with one feature axis on either side of that ragged axis, and no merged axes."""
+    (dim, source, target, _), layout = change, x._layout.unmerged(x._values.dim() - 1)
     before, after, outer, inner = map(math.prod, (source.before, source.after, target.before, target.after))
-    start, old = dim - len(source.before), levels.along(x._layout, dim)
+    start, old = dim - len(source.before), levels.along(layout, dim)
     axis = _scaled(op, old.ragged[-1], before * after, outer * inner, target.bound)
     new = levels.with_ragged(op, old, (*old.ragged[:-1], axis), old.ragged_dims)
-    values = level_ops.spread(unwrap(x), x._layout, old)
+    values = level_ops.spread(unwrap(x), layout, old)
     first = 1 + len(old.features(range(start)))
     lead, trail = (
         math.prod(values.shape[1:first]),
