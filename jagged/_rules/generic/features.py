@@ -30,9 +30,8 @@ implements("cross linalg_cross", derivative=SOUND, takes=RAGGED_AXES)(several_op
 
 
 def trailing_features(x: JaggedTensor) -> int:
-    """How many of the last axes are feature axes, where none is merged."""
-    axes = x._layout.axes
-    return x._values.dim() + len(axes) - 2 - max(axes)
+    """How many of the last axes are feature axes."""
+    return x.dim() - 1 - max(x._layout.axes)
 
 
 def last_axes_advice(x: JaggedTensor, count: int) -> str:

@@ -40,6 +40,13 @@ def getitem(func: Any, x: Any, entries: Entries, pick: Pick) -> torch.Tensor:
         and isinstance(tensors[0][1], JaggedTensor)
     ):
         return x.values()[_marks(func, x, entries)]
+    for place, (axis, entry) in enumerate(entries):
+        is_dense_mask = is_mask(entry) and not isinstance(entry, JaggedTensor) and entry.dim() > 1
+        if is_dense_mask and set(range(axis, axis + entry.dim())) <= set(layout.batch_dims):
+            if entry.shape != x.shape[axis : axis + entry.dim()]:
+                raise IndexError(f"{op}: the mask {list(entry.shape)} does not match {list(x.shape)} at axis {axis}")
+            picks = enumerate(entry.nonzero(as_tuple=True), axis)
+            return getitem(func, x, [*entries[:place], *picks, *entries[place + 1 :]], pick)
     chosen = _chosen(op, x, entries)
     on_rows = {axis: entry for axis, entry in chosen.items() if axis in layout.batch_dims}
     is_simple = not any(

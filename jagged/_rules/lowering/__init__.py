@@ -95,7 +95,9 @@ def lowered_call(how: Declaration, rule: Rule, func: Any, /, *args: Any, **kwarg
         return func(*new_args, **new_kwargs) if is_dense else rule(func, *new_args, **new_kwargs)
 
     operands = list(filter(is_operand, tensors))
-    if is_named:
+    if is_named and not has_one_batch_axis and not how.broadcasts and any(x.dim() != rank for x in jagged):
+        result = _on_copies(func, run, operands, how)  # such as counts or an index, which line up from the left
+    elif is_named:
         result = lower(func, run, operands, dim_parameter(func).read(func, args, kwargs, rank) or None, how)
     elif how.acts_on is not None:
         count = how.acts_on if isinstance(how.acts_on, int) else how.acts_on(Call(func, args, kwargs))

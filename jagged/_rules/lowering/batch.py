@@ -27,7 +27,7 @@ def lower(func: Any, run: Run, on_tables: Run, operands: Sequence[Any], dims: Di
     given, operands = operands, [with_rank(x, rank) for x in operands]
     holding = {dim for x in operands if isinstance(x, JaggedTensor) for dim in x._layout.batch_dims}
     named = holding if dims is None else holding.intersection(dims)
-    if named and moves and len(holding) > 1:
+    if named and moves and dims is not None and len(holding) > 1:
         return moved_rows(op, operands, lambda tables: on_tables(tables, dims))
     if named == holding:
         operands = _each(operands, lambda x: as_rows(op, x, holding))
@@ -37,13 +37,18 @@ def lower(func: Any, run: Run, on_tables: Run, operands: Sequence[Any], dims: Di
     if not (model._layout.groups or model._layout.merged):
         result = run(operands, dims)
     else:
-        form = _Form(op, model, is_reduced=named == holding)
+        form = _Form(op, model, is_reduced=named == holding, is_pointwise=not dims)
         operands, inner = list(map(form.lowered, operands)), None if dims is None else form.dims(dims)
         result = each_result(
             run(operands, inner), lambda part: part if _index(part, operands) is not None else form.raised(part, inner)
         )
     # Dropout in evaluation, for one, returns its operand.
     return result if (place := _index(result, operands)) is None else given[place]
+
+
+def is_split(x: Any) -> bool:
+    """Whether its batch is split into groups, or merged with features."""
+    return type(x) is JaggedTensor and bool(x._layout.groups or x._layout.merged)
 
 
 def _index(result: Any, operands: Sequence[Any]) -> int | None:
@@ -76,7 +81,10 @@ def as_features(op: str, x: JaggedTensor, dims: Collection[int]) -> JaggedTensor
 def with_one_batch_axis(func: Any, x: JaggedTensor) -> JaggedTensor:
     """The same tensor, in which only the logical axis of the outermost batch factor holds rows."""
     op, (kept, *others) = name_of(func), x._layout.batch_dims
-    return as_rows(op, as_features(op, x, set(others) - {kept}))
+    try:
+        return as_rows(op, as_features(op, x, set(others) - {kept}))
+    except ValueError as error:
+        raise x._layout.refusal(op, "in which the lengths differ") from error
 
 
 def _alike(op: str, operands: Sequence[Any]) -> Sequence[Any]:
@@ -108,8 +116,8 @@ def _form_of(x: JaggedTensor) -> list[Any]:
 class _Form:
     """How the logical axes of `model`, and of all that lines up with it, appear in the lowered call."""
 
-    def __init__(self, op: str, model: JaggedTensor, is_reduced: bool) -> None:
-        self.op, self.model, self.is_reduced = op, model, is_reduced
+    def __init__(self, op: str, model: JaggedTensor, is_reduced: bool, is_pointwise: bool) -> None:
+        self.op, self.model, self.is_reduced, self.is_pointwise = op, model, is_reduced, is_pointwise
         self.axes = factors_of(model._layout, model._values.shape[1:])
         self.starts = [0, *itertools.accumulate(map(len, self.axes))]  # of each logical axis among the factors
         self.places = model._layout.unmerged(model._values.dim() - 1).batch_dims  # of the batch factors
@@ -130,7 +138,7 @@ class _Form:
     def _lowered_dense(self, dense: torch.Tensor) -> torch.Tensor:
         layout, missing = self.model._layout, len(self.axes) - dense.dim()
         if missing > max(layout.batch_dims):
-            if missing in layout.ragged_dims and dense.size(0) != 1:
+            if self.is_pointwise and missing in layout.ragged_dims and dense.size(0) != 1:
                 require_table(self.op, dense, dense.size(0), self.model.size(0), layout.axis_at(missing).bound)
             return dense[(None,) * (self.starts[-1] - dense.dim())]
         sizes: list[int] = []

@@ -5,12 +5,15 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from jagged._base import torch_private
 from jagged._base.checks import one_list, require_tensor
 from jagged._rules.generic.dtypes import autocast, autocast_off, is_autocast
+from jagged._rules.lowering.batch import is_split, with_one_batch_axis
 from jagged._rules.matmul.contraction import contract
 from jagged._rules.matmul.labels import unnamed
-from jagged._rules.registry import RAGGED_AXES, implements
+from jagged._rules.registry import ANY, implements
 
 _SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -47,13 +50,42 @@ def _labels(equation: str, ranks: tuple[int, ...]) -> tuple[Sequence[str], str]:
     return labels, before + stack * has_ellipsis + after
 
 
-@implements("einsum", takes=RAGGED_AXES)
+@implements("einsum", takes=ANY)
 def einsum(func: Any, equation: str, *given: Any, path: Any = None) -> Any:
     """`contract` picks its own order, since a `path` was costed by the padded sizes."""
     operands = [require_tensor(operand, "einsum: each operand", 0) for operand in one_list(*given)]
-    labels = _labels(equation, tuple(operand.dim() for operand in operands))
+    labels, output = _labels(equation, tuple(operand.dim() for operand in operands))
+    if any(map(is_split, operands)):
+        return _on_split_batch(func, operands, labels, output)
+    return _product(func, operands, labels, output)
+
+
+def _product(func: Any, operands: Sequence[torch.Tensor], labels: Sequence[str], output: str) -> Any:
     if not (torch_private.any_autocast() and is_autocast("einsum", device := operands[0].device)):
-        return contract(func, operands, *labels)
+        return contract(func, operands, labels, output)
     lowered = autocast(*operands)
     with autocast_off(device):  # or a sum would be in float32
-        return contract(func, lowered, *labels)
+        return contract(func, lowered, labels, output)
+
+
+def _on_split_batch(func: Any, operands: Sequence[Any], labels: Sequence[str], output: str) -> Any:
+    """Axes of groups that stay together throughout are one batch axis. Else the rows of a group need one length."""
+    x, own = next(pair for pair in zip(operands, labels, strict=True) if is_split(pair[0]))
+    sizes = {own[dim]: x.size(dim) for dim in sorted(x._layout.batch_dims)}
+    flat, names = list(operands), list(labels)
+    is_together = len(sizes) > 1 and set(sizes) <= set(output)
+    for operand, own in zip(operands, labels, strict=True):
+        met = sorted((label, size) for label, size in zip(own, operand.shape, strict=True) if label in sizes)
+        is_together &= met in ([], sorted(sizes.items()))
+    if not is_together:
+        return _product(func, [with_one_batch_axis(func, x) if is_split(x) else x for x in operands], labels, output)
+    first, front, gone = next(iter(sizes)), tuple(range(len(sizes))), dict.fromkeys(map(ord, sizes))
+    with torch_private.torch_function_on():
+        for place, own in enumerate(labels):
+            if first in own:
+                flat[place] = flat[place].movedim(tuple(map(own.index, sizes)), front).flatten(0, front[-1])
+                names[place] = first + own.translate(gone)
+    flat = [with_one_batch_axis(func, x) if is_split(x) else x for x in flat]
+    result = _product(func, flat, names, first + output.translate(gone))
+    with torch_private.torch_function_on():
+        return result.unflatten(0, tuple(sizes.values())).movedim(front, tuple(map(output.index, sizes)))

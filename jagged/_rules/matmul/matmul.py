@@ -12,6 +12,8 @@ from jagged._ops.library import ragged
 from jagged._ops.product import Matrix, multiply
 from jagged._rules.generic.dtypes import autocast_off, is_autocast, promoted
 from jagged._rules.generic.features import last_axes, last_axis, on_first_values, trailing_features
+from jagged._rules.lowering import Declaration, lowered_call
+from jagged._rules.lowering.batch import is_split
 from jagged._rules.matmul.contraction import contract, in_one_dtype
 from jagged._rules.matmul.labels import unnamed
 from jagged._rules.registry import ANY, FUNCTION, RAGGED_AXES, implements
@@ -22,7 +24,7 @@ from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor, wrap_result
 from jagged._tensor.wrapper import Wrapper
 
-_MATRICES: dict[str, Any] = {"takes": RAGGED_AXES, "acts_on": 2, "broadcasts": True}
+_MATRICES = Declaration(RAGGED_AXES, acts_on=2, broadcasts=True)
 _LEAST_FLOAT16_FACTOR = 1 / 16  # under a smaller one, ordinary values become subnormal and lose their digits
 
 
@@ -59,13 +61,19 @@ def _summed_over_rows(x: JaggedTensor, y: JaggedTensor) -> torch.Tensor:
     return multiply(Matrix(left.unsqueeze(1), None, rows), Matrix(right.unsqueeze(1), rows)).squeeze(1)
 
 
-@implements("matmul", "__matmul__", "linalg_matmul", **_MATRICES)
+@implements("matmul", "__matmul__", "linalg_matmul", takes=ANY)
 def matmul(func: Any, input: torch.Tensor, other: torch.Tensor) -> Any:
     require_tensor(input, "matmul: the left operand", 1)
     require_tensor(other, "matmul: the right operand", 1)
     # The commonest cases skip the labels, which cost more host time than their kernels may take.
     if other.dim() <= 2 and type(input) is JaggedTensor and not isinstance(other, Wrapper) and trailing_features(input):
         return last_axes(1, torch.matmul, input, other)
+    if is_split(input) or is_split(other):
+        if input.dim() > 1 and other.dim() > 1:
+            return lowered_call(_MATRICES, matmul, func, input, other)
+        result = matmul(func, input[None], other) if input.dim() == 1 else matmul(func, input, other[:, None])
+        with torch_private.torch_function_on():
+            return result.squeeze(-2 if input.dim() == 1 else -1)
     if _has_own_matrix(input, other):
         return by_own_matrix("matmul", input, other)  # type: ignore[arg-type]
     if _sums_over_rows(input, other):
@@ -76,7 +84,7 @@ def matmul(func: Any, input: torch.Tensor, other: torch.Tensor) -> Any:
     return contract(func, (input, other), (f"{left}{m}k", f"{right}k{n}"), stack + m + n, exact="k", contiguous=True)
 
 
-@implements("__rmatmul__", route=FUNCTION, **_MATRICES)
+@implements("__rmatmul__", route=FUNCTION, takes=ANY)
 def reflected_matmul(func: Any, right: torch.Tensor, other: torch.Tensor) -> Any:
     return matmul(torch.matmul, other, right)
 
@@ -98,8 +106,7 @@ def _require_own_dtype(func: Any, out_dtype: torch.dtype | None) -> None:
 @implements("bmm", takes=ANY)
 def bmm(func: Any, input: torch.Tensor, mat2: torch.Tensor, out_dtype: torch.dtype | None = None) -> Any:
     _require_own_dtype(func, out_dtype)
-    is_split = any(isinstance(x, JaggedTensor) and (x._layout.groups or x._layout.merged) for x in (input, mat2))
-    if is_split and input.dim() == mat2.dim() == 3 and input.size(0) == mat2.size(0):
+    if (is_split(input) or is_split(mat2)) and input.dim() == mat2.dim() == 3 and input.size(0) == mat2.size(0):
         return dispatch.call(torch.matmul, input, mat2)
     if _has_own_matrix(input, mat2):
         return by_own_matrix(name_of(func), input, mat2)  # type: ignore[arg-type]

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from jagged._base import torch_private
 from jagged._rules.generic.dtypes import autocast, widened_dtype
+from jagged._rules.lowering.batch import as_features
 from jagged._rules.nn.attention import HEADS_FIRST
 from jagged._rules.nn.attention_shapes import (
     NAMES,
@@ -161,10 +162,14 @@ def _masks(attn_mask: Any, key_padding_mask: Any, q: torch.Tensor, k: torch.Tens
     with torch_private.torch_function_on():
         if attn_mask is not None:
             is_jagged = isinstance(attn_mask, JaggedTensor)
-            stacks = [[rows]] if is_jagged else [[], [rows * heads]]
+            stacks = [[rows], [rows * heads]] if is_jagged else [[], [rows * heads]]
             _require_mask("attn_mask", attn_mask, stacks, (q, k), "[L, S], [B * num_heads, L, S] or jagged [B, j, k]")
-            if is_jagged:
+            if is_jagged and attn_mask.size(0) == rows:
                 masks.append(attn_mask.unsqueeze(1))
+            elif is_jagged:
+                grouped = attn_mask.unflatten(0, (rows, heads))
+                with torch_private.no_torch_function():
+                    masks.append(as_features(OP, grouped, [1]))
             else:
                 masks.append(attn_mask[None, None] if attn_mask.dim() == 2 else attn_mask.unflatten(0, (rows, heads)))
         if key_padding_mask is not None:
