@@ -156,7 +156,7 @@ def agrees(real, model):
     if isinstance(real, JaggedTensor) != isinstance(expected, list):
         return False
     if not isinstance(real, JaggedTensor):
-        return _are_near([real], [expected])
+        return _are_near([JaggedTensor._plain(real)], [expected])
     spare = model.parts[-1]
     features = [[size for axis, size in enumerate(t.shape) if axis not in model.axes] for t in (real, spare)]
     (batch, *ragged), bounds = real._layout.axes, [(real.size(axis), axis) for axis in model.axes[1:]]

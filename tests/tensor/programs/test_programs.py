@@ -5,6 +5,7 @@ import contextlib
 
 import pytest
 import torch
+import torch._functorch.config
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -3,7 +3,7 @@
 A line is run on the library as it stands. Its model is the same text run on each row, unless the step gives another.
 """
 
-from tests.tensor.programs.steps import edits, gradients, indices, operands, readings, results, views
+from tests.tensor.programs.steps import edits, gradients, indices, operands, readings, reshapes, results, views
 from tests.tensor.programs.steps._common import STEPS
 
-__all__ = ["STEPS", "edits", "gradients", "indices", "operands", "readings", "results", "views"]
+__all__ = ["STEPS", "edits", "gradients", "indices", "operands", "readings", "reshapes", "results", "views"]
