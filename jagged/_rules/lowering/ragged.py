@@ -4,7 +4,6 @@ Along one ragged axis there is a row for each position of the others, and otherw
 structural axes that are left over stay as feature axes of size 1, so the call's axes keep their places.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,7 +65,10 @@ def lower(func: Any, run: Run, operands: Sequence[Any], dims: Dims, moves: bool)
 
 def _as_sequences(func: Any, operand: torch.Tensor, layout: Layout, rows: Layout, rank: int) -> JaggedTensor:
     """An operand's entry for each value of `layout`, as the sequences `rows`."""
-    values = broadcasting.for_each_value(func, operand, layout, layout.count, rank)
+    if isinstance(operand, JaggedTensor) and operand._layout is layout:
+        values = unwrap(operand)
+    else:
+        values = broadcasting.for_each_value(func, operand, layout, layout.count, rank)
     for dim in sorted(set(layout.axes) - set(rows.axes)):
         values = values.unsqueeze(rows.values_dim(dim))
     return wrap(values, rows)
@@ -140,10 +142,11 @@ class _AlongOne:
         model = next(layout for layout in self.layouts if layout is not None)
         rows, parent = levels.count_at(model, len(model.ragged) - 2), model.ragged[-1].parent
         lowered = [self._lowered(x, layout, rows) for x, layout in zip(self.operands, self.layouts, strict=True)]
+        probes: list[Any] = []
 
-        @functools.cache
         def probed() -> list[Any]:
-            return tensors_in([run(list(map(self._probe, self.operands, self.layouts)), dims)])
+            probes[:] = probes or tensors_in([run(list(map(self._probe, self.operands, self.layouts)), dims)])
+            return probes
 
         try:
             results = run(lowered, dims)
