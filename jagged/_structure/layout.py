@@ -113,8 +113,17 @@ class Layout:
         items.insert(ragged_dim, ragged)
         return items
 
+    def interleave(self, structural: Sequence[T], features: Iterable[T]) -> list[T]:
+        """`arrange` for any layout with no merged axis: an item for each of `axes`, and for each feature axis."""
+        items = list(features)
+        for dim in sorted(self.axes):
+            items.insert(dim, structural[self.axes.index(dim)])
+        return items
+
     def factors(self, structural: Sequence[T], features: Sequence[T]) -> list[list[T]]:
         """Given an item for each of `axes` and for each feature axis: the items of each logical axis."""
+        if not self.merged:
+            return [[item] for item in self.interleave(structural, features)]
         placed: dict[int, Sequence[int | None]] = {dim: (which,) for which, dim in enumerate(self.axes)}
         placed |= self._merged_by_dim()
         rank = len(features) + len(placed) - sum(axis.count(None) for axis in self.merged)
@@ -130,6 +139,8 @@ class Layout:
     def shape(self, features: Sequence[int]) -> list[int]:
         if self.is_sequences:
             return self.arrange(self.rows, self.max_len, features)
+        if not self.merged:
+            return self.interleave([*(self.groups or (self.rows,)), *self.bounds], features)
         return [math.prod(sizes[1:], start=sizes[0]) for sizes in self.factor_sizes(features)]
 
     def features(self, items: Sequence[T], merged: Any = None) -> list[T]:

@@ -18,7 +18,7 @@ from jagged._structure.layout import Layout, Ragged
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.dispatch import tensors_in
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor, build, wrap
+from jagged._tensor.tensor import JaggedTensor, build, wrap, wrap_result
 
 
 def require_no_broadcast(func: Any, operands: Sequence[Any], dims: Dims) -> None:
@@ -71,7 +71,7 @@ def _as_sequences(func: Any, operand: torch.Tensor, layout: Layout, rows: Layout
         values = broadcasting.for_each_value(func, operand, layout, layout.count, rank)
     for dim in sorted(set(layout.axes) - set(rows.axes)):
         values = values.unsqueeze(rows.values_dim(dim))
-    return wrap(values, rows)
+    return wrap_result(values, rows)
 
 
 def _without_spares(result: JaggedTensor, layout: Layout) -> JaggedTensor:
