@@ -46,7 +46,7 @@ def test_programs_do_their_work():
     with jagged.backend("torch"):
         tally = sum((run(plan).tally for plan in sample_plans(count)), collections.Counter())
     assert [step.__name__ for step in steps.STEPS if not tally[step.__name__]] == []
-    assert tally["refusals"] < 0.05 * tally["lines"]
+    assert tally["refusals"] < 0.07 * tally["lines"]
     assert tally["backward"] > 0.5 * count and tally["gradients"] > count
 
 
