@@ -20,7 +20,6 @@ from jagged._tensor.autograd import is_recorded, unwrap
 from jagged._tensor.rows import dense_rows, without_batch
 from jagged._tensor.rule_table import Builtin
 from jagged._tensor.tensor import JaggedTensor, wrap, wrap_result
-from jagged_kernels import reference
 
 
 def span_of(x: JaggedTensor, index: int) -> tuple[int, int]:
@@ -87,7 +86,7 @@ def plan_picks(
     if host is None:
         tally, starts, takers = launchers_for(old).pick_rows_fwd(old, index.to(old.device), wrap, with_takers)
     else:
-        tally, starts, takers = reference.pick_rows_fwd(host, index, wrap, with_takers)
+        tally, starts, takers = launchers_for(host, has_kernel=False).pick_rows_fwd(host, index, wrap, with_takers)
     with offsets_cache.counting_edits():
         sums = tally.cumsum(0)
         offsets = sums[:-2]
