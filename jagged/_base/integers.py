@@ -40,13 +40,15 @@ def with_plain_integers(
 
 
 def _has_dtype(given: Any) -> bool:
-    return any(hasattr(kind, "dtype") for kind in (map(type, given) if type(given) in (tuple, list) else [type(given)]))
+    return any(
+        hasattr(kind, "dtype") for kind in (map(type, given) if isinstance(given, (tuple, list)) else [type(given)])
+    )
 
 
 def _plain(op: str, given: Any, takes_others: bool) -> Any:
     """`takes_others` says that a tensor or a float has a meaning of its own here, as in `x.max(other)`."""
-    if type(given) is tuple or type(given) is list:
-        return type(given)(_plain(op, item, False) for item in given)
+    if isinstance(given, list) or type(given) is tuple:
+        return (list if isinstance(given, list) else tuple)(_plain(op, item, False) for item in given)
     if not hasattr(given, "dtype") or (takes_others and not isinstance(given, numbers.Integral)):
         return given
     try:

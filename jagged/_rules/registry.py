@@ -15,7 +15,7 @@ from jagged._tensor.tensor import JaggedTensor
 
 FUNCTION, DISPATCH = Route.FUNCTION, Route.DISPATCH
 ANY, RAGGED_AXES = Takes.ANY, Takes.RAGGED_AXES
-MOVES, VIEWS = Effect.MOVES, Effect.VIEWS
+SWEEPS, MOVES, VIEWS = Effect.SWEEPS, Effect.MOVES, Effect.VIEWS
 SOUND = Builtin.SOUND_WITHIN_ROWS
 
 

@@ -222,11 +222,12 @@ class Layout:
                 "a captured graph cannot use a JaggedTensor with two ragged axes, as a replay may have other lengths "
                 "and so another number of values; use it outside the capture, or pass its to_dense()"
             )
-        elif any(a.version is not None and a.version != torch_private.version_of(a.offsets) for a in self.ragged):
-            raise ValueError(
-                "offsets were edited in place after this JaggedTensor with several ragged axes was computed from "
-                "them, which fixed its number of values; compute it again"
-            )
+        for axis in self.ragged:
+            if axis.version is not None and axis.version != torch_private.version_of(axis.offsets):
+                raise ValueError(
+                    "offsets were edited in place after this JaggedTensor with several ragged axes was computed from "
+                    "them, which fixed its number of values; compute it again"
+                )
 
     def require_same_rows(self, other: "Layout", op: str) -> None:
         """For sequences."""

@@ -78,8 +78,8 @@ def tensors_in(items: Sequence[Any]) -> list[torch.Tensor]:
 
 def map_tensors(change: Callable[[torch.Tensor], Any], item: Any) -> Any:
     """An ATen operator's arguments or results with each tensor changed. A pytree would take longer than the call."""
-    if type(item) is list or type(item) is tuple:
-        return type(item)([map_tensors(change, part) for part in item])
+    if isinstance(item, list) or type(item) is tuple:  # a graph passes a subclass of list
+        return (list if isinstance(item, list) else tuple)([map_tensors(change, part) for part in item])
     if type(item) is dict:
         return {key: map_tensors(change, part) for key, part in item.items()}
     return change(item) if isinstance(item, torch.Tensor) else item

@@ -28,6 +28,7 @@ class Takes(enum.Enum):
 
 class Effect(enum.Enum):
     COMPUTES = enum.auto()
+    SWEEPS = enum.auto()  # it reduces or scans one operand along `dim`, and keeps the other axes as they are
     MOVES = enum.auto()  # it only picks or joins entries, so along the batch it can move whole rows
     VIEWS = enum.auto()  # so too, and on a dense tensor it gives views
 
@@ -53,7 +54,7 @@ def lower(
     how: Declaration = Declaration(),  # noqa: B008
 ) -> Any:
     """`run(operands, dims)`, for a `run` that takes only what `how` says. It acts along `dims`, or None for all."""
-    moves = how.effect is not Effect.COMPUTES
+    moves = how.effect in (Effect.MOVES, Effect.VIEWS)
 
     def on_one_batch_axis(operands: Sequence[torch.Tensor], dims: Dims) -> Any:
         if how.takes is Takes.SEQUENCES and any(len(x._layout.ragged) > 1 for x in _jagged(operands)):
@@ -69,6 +70,8 @@ def lower(
 
 def lowered_call(how: Declaration, rule: Rule, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call `rule` as if it took every structure."""
+    if how.effect is Effect.SWEEPS and (swept := ragged.sweep(rule, func, args, kwargs)) is not None:
+        return swept
     tensors = tensors_in((*args, *kwargs.values()))
     jagged, name = _jagged(tensors), name_of(func)
     for x in jagged:

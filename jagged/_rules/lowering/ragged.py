@@ -14,10 +14,11 @@ from jagged._rules.lowering import broadcasting
 from jagged._rules.lowering.batch import moved_rows, with_rank
 from jagged._rules.lowering.results import Dims, Run, dropped_dims, each_result
 from jagged._structure import levels
-from jagged._structure.layout import Layout, Ragged
+from jagged._structure.layout import Layout, Ragged, sequences
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.dispatch import tensors_in
-from jagged._tensor.rule_table import name_of, unsupported
+from jagged._tensor.rule_table import Rule, name_of, unsupported
+from jagged._tensor.signatures import dim_parameter
 from jagged._tensor.tensor import JaggedTensor, build, wrap, wrap_result
 
 
@@ -33,6 +34,30 @@ def require_no_broadcast(func: Any, operands: Sequence[Any], dims: Dims) -> None
                         f"{name_of(func)} does not broadcast, but the operand {list(other.shape)} has size 1 along "
                         f"axis {dim}, where {list(x.shape)} is ragged; expand it there"
                     )
+
+
+def sweep(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A reduction or scan along the inner one of two axes, as in attention, on the values as they lie; else None."""
+    x, where = args[0], dim_parameter(func)
+    if type(x) is not JaggedTensor or len((layout := x._layout).axes) != 3 or layout.groups or layout.merged:
+        return None
+    if type(where.given(args, kwargs)) is not int or where.read(func, args, kwargs, x.dim()) != [dim := layout.axes[2]]:
+        return None
+    layout.require_current(x._values)
+    args, kwargs = where.replaced((wrap_result(unwrap(x), levels.segments(layout)), *args[1:]), kwargs, [1])
+
+    def raised(result: torch.Tensor) -> JaggedTensor:
+        if isinstance(result, JaggedTensor):
+            return wrap_result(unwrap(result), layout)
+        outer = sequences(layout.ragged[0].offsets, layout.rows, layout.ragged[0].bound, layout.axes[:2])
+        if result.dim() == x._values.dim():
+            return wrap(result, outer.removing([dim]))
+        return wrap(result.movedim(1, outer.values_dim(dim)), outer)
+
+    try:
+        return each_result(rule(func, *args, **kwargs), raised)
+    except (IndexError, ValueError):  # the general route words these for the caller's rows
+        return None
 
 
 def lower(func: Any, run: Run, operands: Sequence[Any], dims: Dims, moves: bool) -> Any:

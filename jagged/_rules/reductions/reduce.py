@@ -14,7 +14,7 @@ from jagged._rules.generic.dtypes import convert
 from jagged._rules.lowering import Declaration, lowered_call
 from jagged._rules.lowering.broadcasting import align, require_only_first
 from jagged._rules.reductions.along_rows import ALONG_ROWS, reduction
-from jagged._rules.registry import ANY, FUNCTION, RAGGED_AXES, SOUND, implements
+from jagged._rules.registry import ANY, FUNCTION, RAGGED_AXES, SOUND, SWEEPS, implements
 from jagged._rules.shape.cat import stack
 from jagged._structure.layout import STANDARD_AXES, Layout
 from jagged._tensor import dispatch
@@ -86,11 +86,12 @@ implements(
     "sum mean prod amax amin aminmax argmax argmin any all count_nonzero logsumexp special_logsumexp",
     "var std var_mean std_mean nansum nanmean median nanmedian kthvalue linalg_vector_norm",
     derivative=SOUND,
+    effect=SWEEPS,
     specialize=one_feature_axis,
 )(reduce)
 
 # For rules that must look at a call before it is lowered.
-_reduce_any = functools.partial(lowered_call, Declaration(), reduce)
+_reduce_any = functools.partial(lowered_call, Declaration(effect=SWEEPS), reduce)
 
 
 def compares_two(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

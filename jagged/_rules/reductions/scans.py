@@ -15,7 +15,7 @@ from jagged._ops.softmax import softmax, softmax_gradient
 from jagged._rules.generic.dims import one_feature_axis, one_operand, several_operands
 from jagged._rules.generic.dtypes import convert, require_real
 from jagged._rules.lowering.broadcasting import align_per_value, common_layout, wrap_all
-from jagged._rules.registry import SOUND, implements
+from jagged._rules.registry import SOUND, SWEEPS, implements
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of
 from jagged._tensor.signatures import dim_parameter
@@ -82,7 +82,7 @@ for _names, _along_rows in [
     ("_safe_softmax", _safe_softmax),
     ("cumsum", functools.partial(_running, "sum")),
 ]:
-    implements(_names, derivative=SOUND, in_place=True, specialize=one_feature_axis)(
+    implements(_names, derivative=SOUND, in_place=True, effect=SWEEPS, specialize=one_feature_axis)(
         functools.partial(along_one_axis, _along_rows)
     )
 
@@ -93,7 +93,9 @@ for _names, _along_rows in [
     ("cummax", functools.partial(_running_extreme, "max")),
     ("cummin", functools.partial(_running_extreme, "min")),
 ]:
-    implements(_names, in_place=True, specialize=one_feature_axis)(functools.partial(along_one_axis, _along_rows))
+    implements(_names, in_place=True, effect=SWEEPS, specialize=one_feature_axis)(
+        functools.partial(along_one_axis, _along_rows)
+    )
 
 
 @implements("_softmax_backward_data _log_softmax_backward_data", derivative=SOUND)
