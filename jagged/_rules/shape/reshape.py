@@ -200,7 +200,8 @@ def _in_steps(func: Any, x: JaggedTensor, shape: Sequence[int], marks: Marks, co
             if is_rest and has_marks and (merged := _merge_leading(func, x, count, copy)) is not None:
                 with torch_private.torch_function_on():
                     return merged.reshape(merged.size(0) if left or -1 in shape[1:] else -1, *shape[1:])
-        if layout.axes == STANDARD_AXES and not layout.merged and marks in ((), (0,)):
+        is_swap = list(shape[:2]) == [old[1], old[0]]  # `view(T, B, C)` has the sizes of patches of size B
+        if layout.axes == STANDARD_AXES and not layout.merged and marks in ((), (0,)) and not is_swap:
             size = shape[0] if shape[0] == -1 else shape[0] // max(old[0], 1)
             if (patches := _with_ragged(func, x, [old[0], size, *shape[1:]], (1,), copy)) is not None:
                 return _flattened(patches, [-1, *patches.shape[2:]], (), copy)

@@ -1,7 +1,7 @@
 """Views. None copies; a transpose moves only the logical position of an axis.
 
 A view with one output has a rule in dispatch, so that autograd knows it for a view of the wrapper and can replay it
-after an in-place edit. The common ones are also made directly at the front, which is faster and keeps the shortcut.
+after an in-place edit. The common ones are also made directly above autograd, which is faster and keeps the shortcut.
 A view whose built-in derivative would allocate a padded tensor is always taken there.
 """
 
@@ -244,17 +244,17 @@ def scatter_into_zeros(func: Any, grad: JaggedTensor, sizes: Sequence[int], dim:
 
 
 def split_features(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
-    """At the front because an unused piece would get a padded gradient of zeros."""
+    """Above autograd, because an unused chunk would get a padded gradient of zeros."""
     dim = args[1] if len(args) > 1 else kwargs.pop("dim", 0)
     (dim, values_dim), layout = feature_dim(func, x, dim), x._layout
     values = viewable_values(x) if func in _ADJOINING_SPLITS else None
     if values is None:
-        pieces = func(unwrap(x), *args[:1], **kwargs, dim=values_dim)
-        return type(pieces)(aliases_of(x, pieces, layout))
+        chunks = func(unwrap(x), *args[:1], **kwargs, dim=values_dim)
+        return type(chunks)(aliases_of(x, chunks, layout))
     views, start = [], 0
-    for piece in func(values, *args[:1], **kwargs, dim=values_dim):
-        size = piece.size(values_dim)
-        views.append(direct_view(piece, layout, x, torch.Tensor.narrow, dim, start, size, editable=False))
+    for chunk in func(values, *args[:1], **kwargs, dim=values_dim):
+        size = chunk.size(values_dim)
+        views.append(direct_view(chunk, layout, x, torch.Tensor.narrow, dim, start, size, editable=False))
         start += size
     return tuple(views)
 

@@ -138,3 +138,10 @@ def test_flattened_values_become_groups_again():
     x = random_rows([3, 1, 2, 5], 2).unflatten(0, (2, 2))
     flat = x.view(-1, 2).sin()
     assert torch.equal(flat.view(2, 2, -1, 2), x.sin()) and torch.equal(flat.view_as(x), x.sin())
+
+
+def test_swapped_sizes_are_not_taken_for_patches():
+    x = random_rows([2, 4], 3)
+    B, T, C = x.shape
+    with pytest.raises(NotImplementedError, match="use transpose"):
+        x.view(T, B, C)

@@ -22,7 +22,7 @@ class Call(NamedTuple):
 
 
 def _edit_of_borrowed_values(call):
-    return call.is_recorded and call.edits(Trait.BORROWED | Trait.UNRECORDED)
+    return call.is_recorded and call.edits(Trait.ALIAS | Trait.UNRECORDED)
 
 
 def _edit_of_a_slice_without_gradients(call):
@@ -30,7 +30,7 @@ def _edit_of_a_slice_without_gradients(call):
 
 
 def _use_of_edited_values(call):
-    return call.uses_edited(Trait.BORROWED | Trait.UNRECORDED)
+    return call.uses_edited(Trait.ALIAS | Trait.UNRECORDED)
 
 
 def _use_of_a_stale_slice(call):

@@ -12,7 +12,7 @@ class Trait(enum.Flag):
     """How a tensor came to share its memory. A view has the traits of its source."""
 
     NONE = 0
-    BORROWED = enum.auto()  # through plain values: a constructor, `values()`, a row, a fold or a piece
+    ALIAS = enum.auto()  # through plain values: a constructor, `values()`, a row, flattening or a chunk
     LINKED = enum.auto()  # through a slice that is a linked copy
     SNAPSHOT = enum.auto()  # through a copy with no link, which neither shows edits nor passes them on
     UNRECORDED = enum.auto()  # through a view that was taken without gradients

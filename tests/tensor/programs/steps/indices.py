@@ -43,11 +43,11 @@ def _indexed(x, entries):
 def _traits_of_rows(p, x, rows):
     """One row is a view through the values. So are consecutive ones, unless autograd could follow their edits."""
     if not isinstance(rows, slice):
-        return Trait.BORROWED if isinstance(rows, int) else Trait.NONE
+        return Trait.ALIAS if isinstance(rows, int) else Trait.NONE
     size = x.shape[x.axes[0]]
     is_whole = all(range(count)[rows] == range(count) for count in (size, size or 1))
     is_linked = x.real.requires_grad and not (p.mode or x.memory.is_leaf or x.traits & Trait.UNRECORDED)
-    return Trait.NONE if is_whole or rows.step or is_linked else Trait.BORROWED
+    return Trait.NONE if is_whole or rows.step or is_linked else Trait.ALIAS
 
 
 @step(8)

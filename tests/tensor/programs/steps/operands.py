@@ -26,7 +26,7 @@ def new_rows(p, lengths, features, axes=(0, 1), slack=None):
     else:
         flat = p.leaf(values, lambda real: Rows.of(real, lengths).flat().copy())
         source = f"jagged.from_lengths({flat}, {rest})"
-        x = p.let(source, lambda: flat.model.unflat((0, 1)), view_of=flat, traits=Trait.BORROWED)
+        x = p.let(source, lambda: flat.model.unflat((0, 1)), view_of=flat, traits=Trait.ALIAS)
     return x if axes == (0, 1) else p.let(f"{x}.movedim((0, 1), {axes})", view_of=x, axes=axes)
 
 

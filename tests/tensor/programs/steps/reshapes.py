@@ -31,7 +31,7 @@ def through_another_batch(p):
     x = p.pick(_has_rows)
     there, back, ragged = _regrouped(p, x)
     if p.chance(0.5):
-        p.let(f"{there}.{back}", lambda: x.model.map(lambda row: row[...]), view_of=x, traits=Trait.BORROWED)
+        p.let(f"{there}.{back}", lambda: x.model.map(lambda row: row[...]), view_of=x, traits=Trait.ALIAS)
     else:
         p.let(f"({there}.cumsum({ragged}).{back} * 2)", lambda: x.model.map(lambda row: row.cumsum(x.axes[1]) * 2))
 
@@ -39,7 +39,7 @@ def through_another_batch(p):
 @step(1)
 def edit_through_another_batch(p):
     x = p.pick(lambda x: _has_rows(x) and x.is_editable)
-    p.edit(x, f"{_regrouped(p, x)[0]}.mul_(2)", lambda: x.model.map(lambda row: row.mul_(2)), Trait.BORROWED)
+    p.edit(x, f"{_regrouped(p, x)[0]}.mul_(2)", lambda: x.model.map(lambda row: row.mul_(2)), Trait.ALIAS)
 
 
 @step(1)
@@ -63,4 +63,4 @@ def patches(p):
     def split(row):
         return row.view(1, row.size(1) // size, size, *row.shape[2:])
 
-    p.let(f"{x}.unflatten(1, (-1, {size}))", lambda: x.model.map(split), view_of=x, traits=Trait.BORROWED)
+    p.let(f"{x}.unflatten(1, (-1, {size}))", lambda: x.model.map(split), view_of=x, traits=Trait.ALIAS)

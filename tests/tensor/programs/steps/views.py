@@ -110,7 +110,7 @@ def piece(p):
     axis = p.random.choice(x.features)
     how = p.random.choice(["chunk(2, ", "split(1, ", "split(2, ", "unbind("])
     source = f"{x}.{how}{spelled(p, axis, x.rank)})[{p.random.choice([0, -1])}]"
-    p.let(source, view_of=x, traits=Trait.BORROWED, axes=without(x.axes, [axis] * (how == "unbind(")))
+    p.let(source, view_of=x, traits=Trait.ALIAS, axes=without(x.axes, [axis] * (how == "unbind(")))
 
 
 @step(1)
@@ -119,15 +119,17 @@ def split_rows(p):
     size, place = p.random.randint(1, 2), p.random.choice([0, -1])
     start = range(0, len(x.model.rows), size)[place]
     entries = [slice(start, start + size) if axis == x.axes[0] else ALL for axis in range(x.rank)]
-    p.let(f"{x}.split({size}, {x.axes[0]})[{place}]", lambda: x.model.index(entries), view_of=x, traits=Trait.BORROWED)
+    p.let(f"{x}.split({size}, {x.axes[0]})[{place}]", lambda: x.model.index(entries), view_of=x, traits=Trait.ALIAS)
 
 
 @step(2)
 def values(p):
     x = p.pick(lambda x: x.has_one_ragged_axis)
     features = [x.shape[axis] for axis in x.features]
-    folds = [f"view({[-1, *features]})", f"reshape({[-1, *features]})", "flatten(0, 1)"] * (sorted(x.axes) == [0, 1])
-    p.let(f"{x}.{p.random.choice(['values()', *folds])}", x.model.flat, view_of=x, traits=Trait.BORROWED)
+    flattenings = [f"view({[-1, *features]})", f"reshape({[-1, *features]})", "flatten(0, 1)"] * (
+        sorted(x.axes) == [0, 1]
+    )
+    p.let(f"{x}.{p.random.choice(['values()', *flattenings])}", x.model.flat, view_of=x, traits=Trait.ALIAS)
 
 
 @step(1)
@@ -136,7 +138,7 @@ def unfold_values(p):
     flat = p.pick(lambda x: isinstance(x.real, FlattenedTensor) and x.is_flat)
     layout = flat.real._layout
     shape = layout.arrange(layout.rows, layout.max_len, flat.shape[1:])
-    p.let(f"{flat}.view({shape})", lambda: flat.model.unflat(layout.axes), view_of=flat, traits=Trait.BORROWED)
+    p.let(f"{flat}.view({shape})", lambda: flat.model.unflat(layout.axes), view_of=flat, traits=Trait.ALIAS)
 
 
 @step(1)
@@ -151,7 +153,7 @@ def lengthen(p):
             else row.flatten(1, 2)
         )
 
-    p.let(f"{x}.flatten(1, 2)", lambda: x.model.map(merged), view_of=x, traits=Trait.BORROWED, may_copy=True)
+    p.let(f"{x}.flatten(1, 2)", lambda: x.model.map(merged), view_of=x, traits=Trait.ALIAS, may_copy=True)
 
 
 @step(1)
@@ -161,7 +163,7 @@ def part_of_features(p):
     if x.has_one_ragged_axis and others and p.chance(0.4):
         dims = [others[0], others[0] + 1]
         source = f"{x}.diagonal(0, {dims[0]}, {dims[1]})"
-        p.let(source, view_of=x, traits=Trait.BORROWED, axes=without(x.axes, dims))
+        p.let(source, view_of=x, traits=Trait.ALIAS, axes=without(x.axes, dims))
     elif p.chance(0.5):
         p.let(f"{x}.select({axis}, -1)", view_of=x, axes=without(x.axes, [axis]))
     else:
@@ -174,7 +176,7 @@ def with_values(p):
     x = p.pick(lambda x: x.has_one_ragged_axis and x.model.lengths() == flat.model.lengths())
     axes = x.axes if x.rank == flat.rank + 1 else (0, 1)
     source = f"{x}.with_values({flat})"
-    p.let(source, lambda: flat.model.unflat(axes), view_of=flat, traits=Trait.BORROWED)
+    p.let(source, lambda: flat.model.unflat(axes), view_of=flat, traits=Trait.ALIAS)
 
 
 @step(2)
