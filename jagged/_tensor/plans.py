@@ -40,6 +40,8 @@ def torch_function(
                 for item in operand if cls in kinds else ():
                     if type(item) is cls and not item._layout.is_sequences:
                         form[-1] = kinds, None
+            elif isinstance(operand, Tensor):
+                form.append((kind, operand.dim()))
             else:
                 form.append(kind)
         if (plan := _plans.get(key := tuple(form))) is None:

@@ -65,6 +65,15 @@ def test_the_rank_of_a_dense_operand_is_part_of_the_form(planned):
         )
 
 
+def test_so_is_the_rank_of_a_subclass(planned):
+    class Quiet(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+    x = random_rows([3, 1], 4)
+    for dense in (randn(4), randn(1, 4, 4)):
+        testing.assert_close(torch.maximum(x, dense.as_subclass(Quiet)), torch.maximum(x, dense))
+
+
 def test_rows_are_checked_on_every_call(planned):
     x = random_rows([3, 1], 4)
     assert (x + JaggedTensor(x.values(), x.offsets(), 5)).shape == (2, 5, 4)
