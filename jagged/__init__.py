@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jagged import _rules, _serialization, functional, serving  # noqa: F401  (they register their rules)
+from jagged import _rules, _serialization, _sizes, functional, serving  # noqa: F401  (they register their rules)
 from jagged._api.constructors import from_dense, from_lengths, from_position_ids, from_row_ids, from_rows
 from jagged._api.map_rows import map_rows
 from jagged._api.per_row import keep_where, slice_rows, split_rows

@@ -337,3 +337,28 @@ def number_pair() -> Any:
     """The class with which `torch.testing.assert_close` compares numbers, or None if it has changed."""
     pair = getattr(getattr(torch.testing, "_comparison", None), "NumberPair", None)
     return pair if hasattr(pair, "_to_number") else None
+
+
+is_torch_function_on = torch._C._is_torch_function_enabled  # for subclasses
+without_torch_function = torch._C.DisableTorchFunction  # for modes too
+function_modes = torch.overrides._get_current_function_mode_stack  # from the bottom up
+plain_size: Callable[..., Any] = torch._C.TensorBase.size
+plain_numel = torch._C.TensorBase.numel
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def default_device_mode() -> Any:
+    """That of `set_default_device`, which must stay at the bottom of the stack; or None."""
+    return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+
+
+def wrap_backward_engine(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Replace the call by which `backward` and `grad` enter the engine, once all modes have been asked."""
+    torch.autograd._engine_run_backward = wrap(torch.autograd._engine_run_backward)  # type: ignore[attr-defined]

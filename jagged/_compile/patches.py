@@ -5,6 +5,7 @@
 | `autograd.Function.apply`               | On import                | A subclass gets no hook around a Function    |
 | How `assert_close` reads a number       | On import                | It would not take a ragged size for an `int` |
 | What `torch.load` may build             | On import                | A ragged size is saved as a call of `int`    |
+| The call of autograd's engine           | On import                | Sizes are watched in the backward pass too   |
 | `TracingContext.__init__`               | On import                | To do the rest without loading Dynamo sooner |
 | Dynamo's `allow_in_graph` list          | At the first compilation | Dynamo cannot trace the constructors         |
 | `OutputGraph.compile_and_call_fx_graph` | At the first compilation | Aliases, the total's guards, DDP's buckets   |
@@ -12,6 +13,7 @@
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,8 +23,7 @@ from jagged._base import compiler_names, dynamo_private, torch_private
 from jagged._base.dynamo_private import example_of
 from jagged._compile import aliases
 from jagged._rules.nn.attention import attend_with_causal_bias
-from jagged._structure.size import RaggedSize
-from jagged._tensor import custom_functions, graph_inputs
+from jagged._tensor import custom_functions, graph_inputs, sizes, watch
 from jagged._tensor.tensor import JaggedTensor
 from jagged._tensor.wrapper import Wrapper
 
@@ -32,6 +33,7 @@ def apply() -> None:
     """Patch autograd now, and the compiler when it first runs."""
     _patch_function_apply()
     _patch_exact_integers()
+    _patch_backward_engine()
     _patch_tracing_context()
     if dynamo_private.is_compiler_asking():  # imported by a function that Dynamo is tracing
         _patch_compiler()
@@ -62,9 +64,28 @@ def _patch_exact_integers() -> None:
     original = pair._to_number
 
     def to_number(self: Any, number: Any, **options: Any) -> Any:
-        return original(self, int(number) if type(number) is RaggedSize else number, **options)
+        return original(
+            self, int(number) if isinstance(number, int) and type(number) in sizes.KINDS else number, **options
+        )
 
     pair._to_number = to_number
+
+
+def _patch_backward_engine() -> None:
+    """Torch takes a mode off the stack while it handles `backward`, but a checkpoint or a Function may use a size."""
+
+    def with_mode(run: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(run)
+        def run_backward(*args: Any, **kwargs: Any) -> Any:
+            if not watch.leases:
+                return run(*args, **kwargs)
+            with watch.restored():
+                return run(*args, **kwargs)
+
+        dynamo_private.run_eagerly(run_backward, recursive=False)
+        return run_backward
+
+    torch_private.wrap_backward_engine(with_mode)
 
 
 def _patch_tracing_context() -> None:

@@ -1,18 +1,41 @@
-"""Tell a dense operand with an entry for each row, such as `x.mean(1)`, from a table of positions, such as `pos[:T]`.
+"""Remember which axis of a dense tensor is the batch, since a size that equals the number of rows proves nothing.
 
-Both lack an axis, so broadcasting lays either along the ragged one. That is right only for the table.
+`x.mean(1)` has an entry for each row, and `pos[:T]` one for each position. Broadcasting lays either along the ragged axis.
 """
 
+import functools
+import weakref
+from typing import Any, NamedTuple
+
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
-
-_per_row = WeakIdKeyDictionary()
 
 
-def mark_per_row(result: torch.Tensor, rows: int, bound: int) -> torch.Tensor:
-    """Remember a result with an entry for each row, in the one case where its size would pass for the bound."""
-    if type(rows) is not int or type(bound) is not int or rows == bound:
-        _per_row[result] = None
+class Batch(NamedTuple):
+    """Labels an axis that has `size // rows` entries for each row."""
+
+    size: int
+    rows: int
+    holds_row_numbers: bool = False  # the tensor came from `arange(B)`
+
+
+_origins: dict[int, tuple[dict[int, Any], weakref.ref[torch.Tensor]]] = {}
+
+
+def origin_of(tensor: torch.Tensor) -> dict[int, Any] | None:
+    """Its batch axis with a label; empty if it is known to have none; None if nothing is known."""
+    entry = _origins.get(id(tensor))
+    return None if entry is None else entry[0]
+
+
+def set_origin(tensor: torch.Tensor, axes: dict[int, Any] | None) -> None:
+    if axes is None:
+        _origins.pop(id(tensor), None)
+    else:
+        _origins[id(tensor)] = axes, weakref.ref(tensor, functools.partial(_origins.pop, id(tensor)))
+
+
+def mark_batch(result: torch.Tensor, rows: int, dim: int = 0) -> torch.Tensor:
+    set_origin(result, {dim: Batch(rows, rows)})
     return result
 
 
@@ -21,7 +44,7 @@ def require_table(op: str, dense: torch.Tensor, size: int, rows: int, bound: int
 
     If that size is the bound, a dense batch reads a table too, and only the operand's origin can speak against it.
     """
-    if (size is bound or size == bound) and dense not in _per_row:
+    if (size is bound or size == bound) and not origin_of(dense):
         return
     if rows != 1 and dense.size(0) == rows:
         raise ValueError(

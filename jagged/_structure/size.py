@@ -1,4 +1,4 @@
-"""Arithmetic on sizes, and the size of a ragged axis as a user's code gets it."""
+"""Arithmetic on plain and symbolic sizes, and the mark by which a reshape knows a ragged one."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,8 +9,8 @@ import torch
 from jagged._base import torch_private
 
 
-class RaggedSize(int):
-    """The bound of a ragged axis, or an integer computed from one. It tells a reshape which size means that axis."""
+class Bound(int):
+    """The bound of a ragged axis, or an integer computed from one, as rules see it. A user gets a `RaggedSize`."""
 
     __slots__ = ()
 
@@ -21,13 +21,13 @@ class RaggedSize(int):
 def _marking(operation: Callable[..., Any]) -> Callable[..., Any]:
     def run(*operands: Any) -> Any:
         result = operation(*operands)
-        return result if result is NotImplemented else RaggedSize(result)
+        return result if result is NotImplemented else Bound(result)
 
     return run
 
 
 for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "floordiv"):
-    setattr(RaggedSize, f"__{_name}__", _marking(getattr(int, f"__{_name}__")))
+    setattr(Bound, f"__{_name}__", _marking(getattr(int, f"__{_name}__")))
 
 
 def ragged_places(shape: Sequence[int], bounds: Sequence[int]) -> tuple[int, ...]:
@@ -35,7 +35,7 @@ def ragged_places(shape: Sequence[int], bounds: Sequence[int]) -> tuple[int, ...
     return tuple(
         place
         for place, size in enumerate(shape)
-        if type(size) is RaggedSize or (type(size) is torch.SymInt and torch_private.shares_symbol(size, bounds))
+        if type(size) is Bound or (type(size) is torch.SymInt and torch_private.shares_symbol(size, bounds))
     )
 
 

@@ -12,14 +12,20 @@ from jagged._base import torch_private
 from jagged._ops.function import Function
 from jagged._tensor import copied_views, plain_aliases
 from jagged._tensor.inplace import mutate
+from jagged._tensor.tables import PerRow
 from jagged._tensor.tensor import JaggedTensor
 
 
 def after_apply(function: type, args: Sequence[Any], result: Any) -> None:
     """Correct what autograd has recorded for this call. It does nothing for one without JaggedTensors."""
     outputs = result if isinstance(result, tuple) else (result,)
-    if not any(isinstance(item, JaggedTensor) for item in (*args, *outputs)):
+    if not any(isinstance(item, (JaggedTensor, PerRow)) for item in (*args, *outputs)):
         return
+    if torch.is_grad_enabled() and any(isinstance(item, PerRow) and item.requires_grad for item in args):
+        raise NotImplementedError(
+            f"{function.__name__} cannot pass a gradient to a tensor that was computed from a ragged size and differs "
+            "from row to row; give it the batch axis first, as in t.expand(B, *t.shape)"
+        )
     if issubclass(function, Function) or torch_private.is_compiled_graph(function):
         return
     with torch_private.no_torch_function():

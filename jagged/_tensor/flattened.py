@@ -19,10 +19,11 @@ from jagged._structure import levels, offsets_cache
 from jagged._structure.layout import Layout, sequences
 from jagged._structure.size import ragged_places, resolve_sizes
 from jagged._structure.validation import with_visible_edits
-from jagged._tensor import graph_inputs, plain_aliases, rule_table, token_axis
+from jagged._tensor import graph_inputs, plain_aliases, rule_table, sizes, token_axis
 from jagged._tensor.autograd import any_recorded, is_recorded
 from jagged._tensor.dispatch import map_tensors, tensors_in
 from jagged._tensor.inplace import unseen_edit
+from jagged._tensor.shapes import Sized, mark_tokens
 from jagged._tensor.tensor import JaggedTensor, wrap_alias
 from jagged._tensor.token_axis import BLANK, IN_ORDER, MIXED, TokenAxis
 from jagged._tensor.wrapper import Wrapper
@@ -36,10 +37,11 @@ _NEED_MEMORY = frozenset(
 )
 
 
-class FlattenedTensor(Wrapper):
+class FlattenedTensor(Sized, Wrapper):  # type: ignore[misc]
     """A dense tensor whose `_axis` runs over the tokens of the rows of `_layout`."""
 
     _axis: TokenAxis
+    _mark = mark_tokens
 
     @functools.cached_property
     def _blank(self) -> torch.Tensor:
@@ -86,6 +88,8 @@ class FlattenedTensor(Wrapper):
         cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = rule_table.name_of(func), kwargs or {}
+        if sizes.is_in_call(types, args, kwargs):
+            return sizes.resolve(func, args, kwargs)
         if name.endswith(_LOSSES):
             _relate_totals(name, (*args, *kwargs.values()))
         if func is torch.nn.functional.l1_loss:
@@ -273,8 +277,8 @@ def _as_rows(name: str, flat: FlattenedTensor, shape: list[Any]) -> torch.Tensor
         with torch_private.torch_function_on():
             return wrap_alias(flat.reshape(axis.total, *features), layout).reshape(shape)
 
-    sizes = resolve_sizes(shape, flat.numel())
-    kept = None if sizes is None else token_axis.reshaped(axis, flat.shape, sizes)
+    resolved = resolve_sizes(shape, flat.numel())
+    kept = None if resolved is None else token_axis.reshaped(axis, flat.shape, resolved)
     keeps_tokens = kept is not None
     if kept is not None and (len(shape) == 1 or shape[0] == -1 or 1 in leading or kept.dim > 1):
         return None
@@ -289,7 +293,7 @@ def _as_rows(name: str, flat: FlattenedTensor, shape: list[Any]) -> torch.Tensor
         _require_rows_in_order(name, flat, shape)
         with torch_private.torch_function_on():
             return wrap_alias(flat.reshape(axis.total, *features), layout).reshape(shape)
-    if sizes is not None and not keeps_tokens and axis.order is IN_ORDER and flat.numel():
+    if resolved is not None and not keeps_tokens and axis.order is IN_ORDER and flat.numel():
         raise NotImplementedError(
             f"{name}: {shape} would group the flattened values of a JaggedTensor across its rows; view them as "
             f"{leading} and their features first, or use x.values() to leave the rows behind"
@@ -323,6 +327,11 @@ def flatten_rows(x: JaggedTensor, values: torch.Tensor, entries: int = 1) -> tor
         return _Flatten.apply(values, x._layout, axis)
     flat = _around(values.detach(), x._layout, axis)
     return plain_aliases.hand_out(x, flat) if torch_private.share_storage(values, x._values) else flat
+
+
+def blank_for(layout: Layout, values: torch.Tensor, total: int) -> torch.Tensor:
+    """A new buffer whose first axis has a number of entries for each of the `total` values of these rows."""
+    return _around(values, layout, TokenAxis(0, total, 1, values.size(0) // total, BLANK))
 
 
 def _plain_gradient(grad: Any) -> Any:

@@ -15,9 +15,10 @@ from torch.nn import Parameter
 from jagged._base import torch_private
 from jagged._base.integers import with_plain_integers
 from jagged._base.torch_private import no_torch_function
-from jagged._tensor import dispatch, rule_table
+from jagged._tensor import dispatch, rule_table, sizes, watch
 from jagged._tensor.rule_table import Rule
 
+_RESHAPES = ("view", "reshape", "unflatten")
 _plans: dict[tuple[Any, ...], Rule] = {}
 
 
@@ -27,6 +28,8 @@ def torch_function(
     for kind in types:
         if kind is not cls and kind is not Tensor and not _is_attention_mask(func, kind):
             return NotImplemented
+    if watch.leases:
+        watch.enter_once()
     with no_torch_function():
         form = [func, *kwargs] if kwargs else [func]
         for operand in (*args, *kwargs.values()) if kwargs else args:
@@ -55,6 +58,33 @@ def _is_attention_mask(func: Any, kind: type) -> bool:
 
 def _plan(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
     """What runs this call, and every other of its form."""
+    operands, name = (*args, *kwargs.values()), rule_table.name_of(func)
+    kinds = [type(item) for each in operands for item in (each if isinstance(each, (tuple, list)) else [each])]
+    if {sizes.RaggedSize, sizes.BatchSize, sizes.ValueCount}.isdisjoint(kinds):
+        plan = _plan_without_sizes(func, args, kwargs)
+        return functools.partial(_unless_sliced_by_size, plan) if slice in kinds else plan
+    if name in _RESHAPES and not kwargs and dispatch.are_sequences(args, kwargs):  # its rule goes by the mark alone
+        return functools.partial(_with_bounds, _plan_without_sizes(func, [*map(sizes.plain_size, args)], kwargs))
+    return _resolved
+
+
+def _with_bounds(plan: Rule, func: Any, x: Any, /, *shape: Any) -> Any:
+    return plan(func, x, *map(sizes.plain_size, shape))
+
+
+def _resolved(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return sizes.resolve(func, args, kwargs)
+
+
+def _unless_sliced_by_size(plan: Rule, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A form does not look into slices."""
+    for entry in args[1] if isinstance(args[1], (tuple, list)) else args[1:2]:
+        if type(entry) is slice and sizes.RaggedSize in (type(entry.start), type(entry.stop), type(entry.step)):
+            return sizes.resolve(func, args, kwargs)
+    return plan(func, *args, **kwargs)
+
+
+def _plan_without_sizes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
     entry = rule_table.function_rules[func]
     if entry is None:
         return dispatch.pass_through

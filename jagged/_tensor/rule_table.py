@@ -23,6 +23,8 @@ Specializer = Callable[[Rule, Any, Sequence[Any], dict[str, Any]], Rule]
 
 # Stand-ins for the name of any operator that ATen tags as pointwise and that has no rule of its own.
 POINTWISE, POINTWISE_IN_PLACE = "<pointwise>", "<pointwise_>"
+# Stand-ins for any call that holds a size which knows its rows, and for any other that is made while one is alive.
+SIZED, WATCHED = "<sized>", "<watched>"
 
 
 class Route(enum.Flag):
@@ -89,6 +91,10 @@ class Lookup(dict[Any, Any]):
 
 
 function_rules, dispatch_rules = Lookup(Route.FUNCTION), Lookup(Route.DISPATCH)
+
+
+def stand_in(name: str) -> Rule:
+    return table[name, Route.FUNCTION].in_general
 
 
 def unsupported(func: Any, case: str = "", way_out: str | None = None) -> NotImplementedError:

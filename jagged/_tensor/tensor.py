@@ -14,7 +14,7 @@ from jagged._base.checks import require_memory, require_memory_for, require_side
 from jagged._ops import indices, padding, rearrange
 from jagged._ops import levels as level_ops
 from jagged._structure import levels, offsets_cache
-from jagged._structure.ambiguity import mark_per_row
+from jagged._structure.ambiguity import mark_batch
 from jagged._structure.layout import Layout
 from jagged._structure.size import smaller
 from jagged._structure.validation import layout_of_offsets
@@ -30,10 +30,11 @@ from jagged._tensor import (
 )
 from jagged._tensor.autograd import Tracked, UnwrapView, is_recorded, make_current, unwrap
 from jagged._tensor.copied_views import OUTSIDE_GRAPH
+from jagged._tensor.shapes import Sized, mark_bounds, mark_rows
 
 
 @inner_tensors.with_properties
-class JaggedTensor(Tracked):
+class JaggedTensor(Sized, Tracked):  # type: ignore[misc]
     """A batch of rows of different lengths, shaped `[B, max_len, *F]` and stored without padding.
 
     Row i is `values[offsets[i] : offsets[i + 1]]`, for `values [total, *F]` and `offsets [B + 1]`. The tensor
@@ -64,6 +65,8 @@ class JaggedTensor(Tracked):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
+
+    _mark, _mark_for_rules = mark_rows, mark_bounds
 
     def values(self) -> torch.Tensor:
         """The rows end to end, `[total, *F]`. A view, through which gradients flow.
@@ -126,7 +129,7 @@ class JaggedTensor(Tracked):
     def lengths(self) -> torch.Tensor:
         """The length of each row: `[B]`, or with an axis for each axis of a batch that is split into groups."""
         rows = self._rows("lengths")
-        lengths = mark_per_row(rows.offsets.diff(), rows.rows, rows.max_len)
+        lengths = mark_batch(rows.offsets.diff(), rows.rows)
         return lengths.view(self._batch_shape()) if self._layout.groups else lengths
 
     def _batch_shape(self) -> list[int]:

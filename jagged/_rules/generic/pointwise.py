@@ -31,7 +31,7 @@ from jagged._tensor import dispatch
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.copied_views import ReadOnly
 from jagged._tensor.inplace import mutate
-from jagged._tensor.rule_table import POINTWISE, POINTWISE_IN_PLACE, Builtin, Rule, name_of, unsupported
+from jagged._tensor.rule_table import POINTWISE, POINTWISE_IN_PLACE, Builtin, Rule, is_pointwise, name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor, build, wrap, wrap_alias, wrap_result
 from jagged._tensor.views import read_only
 
@@ -65,6 +65,18 @@ _FUSED = {
     ("div", "rdiv"): ("div", "divide", "true_divide", "__div__", "__truediv__"),
     ("rdiv", "div"): ("__rdiv__", "__rtruediv__"),
 }
+
+
+def is_elementwise(name: str) -> bool:
+    """Whether the rules here take the operator of this name, in place or not."""
+    listed = {
+        *_UNTAGGED,
+        *_FILLS,
+        *_DUNDERS,
+        *_IN_PLACE_DUNDERS,
+        *(name for names in _FUSED.values() for name in names),
+    }
+    return name in listed or name.removesuffix("_") in listed or is_pointwise(name)
 
 
 def _specialized(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:

@@ -17,7 +17,7 @@ from jagged._rules.registry import ANY, FUNCTION, implements
 from jagged._rules.shape.slicing import checked_slice, is_whole, linked_rows, slice_axis
 from jagged._rules.shape.views import index_features
 from jagged._rules.shape.whole_rows import in_logical_order, pick_rows, row_of, span_of
-from jagged._structure.ambiguity import mark_per_row
+from jagged._structure.ambiguity import mark_batch
 from jagged._structure.layout import STANDARD_AXES
 from jagged._tensor import copied_views
 from jagged._tensor.autograd import unwrap
@@ -118,7 +118,9 @@ def getitem(func: Any, x: torch.Tensor, index: Any) -> torch.Tensor:
     is_basic = not any(isinstance(entry, torch.Tensor) for _, entry in entries)
     if is_basic and isinstance(x, JaggedTensor) and not isinstance(result, JaggedTensor):
         if one_row(func, x, entries) is None:
-            result = mark_per_row(copied_views.watch(x, result), x._layout.rows, x._layout.max_len)
+            kept = [axis for axis, entry in entries if not is_integer(entry)]
+            dim = sum(axis <= x._layout.axes[0] for axis in kept) - 1
+            result = mark_batch(copied_views.watch(x, result), result.size(dim), dim)
         return taken_by(x, entries, result)
     return result
 

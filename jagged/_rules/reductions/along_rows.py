@@ -13,7 +13,7 @@ from jagged._ops.reduce import locate_extreme, locate_rank, reduce, sum_of_squar
 from jagged._ops.segmented import Rows
 from jagged._rules.generic.dtypes import convert, require_real
 from jagged._structure import offsets_cache
-from jagged._structure.ambiguity import mark_per_row
+from jagged._structure.ambiguity import mark_batch
 from jagged._structure.layout import Layout
 from jagged_kernels.common.precision import widest_float
 
@@ -34,7 +34,7 @@ class Reduction(NamedTuple):
             result = result.movedim(0, place).contiguous()
         for dim in sorted(self.dims) if keepdim else ():
             result = result.unsqueeze(dim)
-        return mark_per_row(result, self.layout.rows, self.layout.max_len)
+        return mark_batch(result, self.layout.rows, batch if keepdim else place)
 
     def pair(self, results: Sequence[torch.Tensor], keepdim: bool) -> Any:
         return getattr(torch.return_types, self.name)([self.dense(result, keepdim) for result in results])

@@ -17,30 +17,12 @@ from jagged._structure import levels
 from jagged._structure.factors import BATCH, Factor, factors_of, regrouped, with_factors
 from jagged._structure.layout import STANDARD_AXES, Layout
 from jagged._structure.offsets_cache import host_copy
-from jagged._structure.size import RaggedSize, contiguous_strides, ragged_places, resolve_sizes
+from jagged._structure.size import Bound, contiguous_strides, ragged_places, resolve_sizes
 from jagged._tensor.autograd import is_recorded, unwrap
 from jagged._tensor.flattened import flatten_rows
 from jagged._tensor.rule_table import Rule, name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor, wrap, wrap_alias
 from jagged._tensor.views import aliases_of, direct_view, read_only, view_of, viewable_values
-
-
-@implements("shape.__get__ size", route=FUNCTION, takes=ANY)
-def size(func: Any, x: JaggedTensor, dim: Any = None) -> Any:
-    """A ragged axis's size is marked as one, so that a reshape need not guess it from sizes that are equal."""
-    layout = x._layout
-    dims = layout.axes[1:] if layout.is_sequences else layout.ragged_dims
-    if dim is not None and dim % x.dim() not in dims:
-        return x.size(dim)
-    sizes: Any = x.shape if dim is None else x.size(dim)
-    if type(x._values) is not torch.Tensor or torch.compiler.is_compiling():
-        return sizes
-    if dim is not None:
-        return RaggedSize(sizes)
-    marked = [*sizes]
-    for own in dims:
-        marked[own] = RaggedSize(marked[own])
-    return torch.Size(marked)
 
 
 def _has_unit_axis(x: JaggedTensor) -> bool:
@@ -274,14 +256,14 @@ def _reshape(func: Any, x: JaggedTensor, shape: Sequence[int], marks: Marks, cop
 def _behind_rows(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
     """Specialize for `[B, T, ...]`, given as sizes of which no later one came from the ragged axis."""
     x, *sizes = args
-    if kwargs or x._layout.axes != STANDARD_AXES or len(sizes) < 2 or type(sizes[1]) not in (int, RaggedSize):
+    if kwargs or x._layout.axes != STANDARD_AXES or len(sizes) < 2 or type(sizes[1]) not in (int, Bound):
         return rule
     if any(type(size) is not int for size in (sizes[0], *sizes[2:])):
         return rule
 
     def run(func: Any, x: JaggedTensor, rows: int, bound: int, /, *features: int) -> Any:
         layout, values = x._layout, viewable_values(x)
-        is_clear = type(bound) is RaggedSize or -1 not in features
+        is_clear = type(bound) is Bound or -1 not in features
         is_whole = is_clear and rows == layout.rows and bound in (layout.max_len, -1)
         if is_whole and values is not None and (total := values.size(0)):
             try:

@@ -16,7 +16,7 @@ from jagged._structure.factors import FEATURE, Factor, factors_of, with_factors
 from jagged._structure.layout import Layout, Ragged
 from jagged._structure.size import resolve_sizes
 from jagged._tensor.autograd import unwrap
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap
 
 Reshaped = tuple[torch.Tensor, Layout]
 
@@ -174,3 +174,11 @@ def merge_ragged(x: JaggedTensor) -> Reshaped | None:
     ordered = levels.in_order(layout, dims)
     merged = ordered.replace(ragged=levels.segments(ordered, len(dims)).ragged, axes=(*layout.batch_dims, dims[0]))
     return level_ops.spread(unwrap(x), layout, ordered), merged.removing(dims[1:])
+
+
+def recut(op: str, x: JaggedTensor, axes: Sequence[Ragged]) -> JaggedTensor:
+    """The inverse of `merge_ragged`: `x` with these ragged axes in the place of its one, whose lengths they multiply to."""
+    (dim,), old = x._layout.ragged_dims, x._layout
+    layout = levels.with_ragged(op, old.inserting(dim + 1, len(axes) - 1), axes, range(dim, dim + len(axes)))
+    offsets_cache.require_equal(old.starts, layout.starts, op)
+    return wrap(unwrap(x), layout)

@@ -66,7 +66,7 @@ def slice_axis(op: str, x: JaggedTensor, dim: int, where: slice) -> JaggedTensor
         return dispatch.call(torch.Tensor.__getitem__, x, (*[ALL] * dim, where))  # type: ignore[no-any-return]
     if dim == x._layout.axes[1]:
         first, count = span_in_rows(lengths_to_measure(op, x), where.start, where.stop)
-        return _linked_cut(x, first, count, _longest_slice(where, x._layout.max_len), where.step or 1)
+        return linked_cut(x, first, count, _longest_slice(where, x._layout.max_len), where.step or 1)
     rows = range(x._layout.rows)[where]
     if rows.step == 1 and not (is_recorded(x) and is_editable(x)):
         return _row_ranges(op, x, [rows.start, rows.start + len(rows)])[0]
@@ -133,7 +133,7 @@ def cut(x: JaggedTensor, first: torch.Tensor | int, layout: Layout, total: int) 
     return wrap(copy_runs(unwrap(x), *window(x, layout, total, first)), layout)
 
 
-def _linked_cut(x: JaggedTensor, first: torch.Tensor, count: torch.Tensor, max_len: int, step: int = 1) -> JaggedTensor:
+def linked_cut(x: JaggedTensor, first: torch.Tensor, count: torch.Tensor, max_len: int, step: int = 1) -> JaggedTensor:
     """Every `step`-th of `count` values from position `first` on."""
     step = step if step == 1 else smaller(step, larger(x._layout.max_len, 1))
     layout, total = measured_layout(x, count if step == 1 else (count + (step - 1)) // step, max_len)
@@ -220,7 +220,7 @@ def _equal_parts(op: str, x: JaggedTensor, parts: int) -> list[JaggedTensor]:
         edges = [lengths.minimum((lengths + (parts - 1)) // parts * part) for part in range(parts + 1)]
         count = sum(bool((edge < lengths).any()) for edge in edges) if len(lengths) and lengths.all() else parts
         bounds = [size + (extra > 0)] * count
-    return [_linked_cut(x, edges[part], edges[part + 1] - edges[part], bound) for part, bound in enumerate(bounds)]
+    return [linked_cut(x, edges[part], edges[part + 1] - edges[part], bound) for part, bound in enumerate(bounds)]
 
 
 @implements("hsplit", "vsplit", "dsplit", route=FUNCTION, takes=ANY)

@@ -1,0 +1,184 @@
+"""The exact meaning of any call with a ragged size: make it once for each distinct length."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from jagged._api.map_rows import map_rows
+from jagged._base import torch_private
+from jagged._sizes.forms import NUMBERS
+from jagged._sizes.lifting import blank, layout_of, lifted, measured_axis
+from jagged._sizes.uses import Use, as_number, batch_of
+from jagged._structure import offsets_cache
+from jagged._structure.ambiguity import Batch, mark_batch
+from jagged._structure.formula import Length
+from jagged._structure.layout import Ragged
+from jagged._tensor import watch
+from jagged._tensor.sizes import PLAIN_BOUND, BatchSize, RaggedSize
+from jagged._tensor.tables import PerRow, Table
+from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.views import read_only
+
+_CPU = torch.device("cpu")
+
+
+def _lengths_in(use: Use) -> list[Length]:
+    """Those that its numbers and tables depend on."""
+    own = use.sizes[: len(use.sizes) - sum(len(x._sources) for x in use.per_row)]
+    return list(dict.fromkeys(length for size in own for length in size.formula.lengths()))
+
+
+def _for_row(lengths: dict[Length, int], rows: int, others: dict[int, Any]) -> Callable[[Any], Any]:
+    """What turns a leaf into the one for `rows` rows of these lengths. `others` replace tensors, by their ids."""
+
+    def value(size: Any) -> Any:
+        return size.formula.evaluate(lambda length: torch.tensor(lengths[length], device=_CPU), torch.float64).item()
+
+    def change(item: Any) -> Any:
+        if type(item) in NUMBERS:
+            return value(item)
+        if type(item) is Table:
+            dense = item.as_subclass(torch.Tensor)
+            for dim, label in item._axes.items():
+                if type(label) is Batch:
+                    dense = dense.repeat_interleave(rows * (label.size // label.rows), dim)
+                else:
+                    dense = dense.narrow(dim, 0, value(label))
+            return dense
+        return rows * item.factor if rows and type(item) is BatchSize else others.get(id(item), as_number(item))
+
+    return change
+
+
+def for_each_length(use: Use) -> Any:
+    """For a call with no batch axis. Its tensors come back as `PerRow`, and its other results must agree."""
+    rows, lengths = use.rows(), _lengths_in(use)
+    columns = [offsets_cache.host_copy(length.offsets).diff().tolist() for length in lengths]
+    keys = list(zip(*columns, *(x._choices for x in use.per_row), strict=True))
+    distinct = list(dict.fromkeys(keys)) or [(*(length.axis.bound for length in lengths), *[0] * len(use.per_row))]
+    results = []
+    for key in distinct:
+        versions = {id(x): x._versions[choice] for x, choice in zip(use.per_row, key[len(lengths) :], strict=True)}
+        try:
+            results.append(use.run(_for_row(dict(zip(lengths, key, strict=False)), 0, versions)))
+        except Exception as error:
+            if keys and hasattr(error, "add_note"):  # Python 3.11
+                error.add_note(f"with the sizes that the ragged axis has in row {keys.index(key)}")
+            raise
+    is_probed = len(distinct) == 1 and any(map(torch.is_tensor, torch_private.tree_leaves(results)))
+    probe = _probe(use, dict(zip(lengths, distinct[0], strict=False))) if is_probed else None
+    choices, lease = list(map({key: place for place, key in enumerate(distinct)}.__getitem__, keys)), watch.held()
+    sources = [size.leased(lease) for size in {(size.formula, size.made_in): size for size in use.sizes}.values()]
+
+    def gathered(results: Sequence[Any], probe: Any) -> Any:
+        first = results[0]
+        if isinstance(first, torch.Tensor) and all(x.dim() == first.dim() for x in results):
+            probe = probe if isinstance(probe, torch.Tensor) and probe.dim() == first.dim() else None
+            is_whole = rows == 1 and probe is not None and probe.shape == first.shape
+            return first if is_whole else PerRow(results, choices, probe, sources)
+        if isinstance(first, tuple) and all(len(each) == len(first) for each in results):
+            probes = probe if isinstance(probe, tuple) and len(probe) == len(first) else [None] * len(first)
+            return type(first)([*map(gathered, zip(*results, strict=True), probes)])
+        if isinstance(first, (torch.Tensor, tuple)) or any(result != first for result in results[1:]):
+            raise disagreement(use)
+        return first
+
+    return gathered(results, probe)
+
+
+def disagreement(use: Use) -> ValueError:
+    return ValueError(
+        f"{use.name}: this was computed from the size of a ragged axis and differs from row to row, so it has no one "
+        "value. Give the tensor the batch axis first, as in t.expand(B, *t.shape), or call this code in "
+        f"jagged.map_rows(fn, x). {PLAIN_BOUND}"
+    )
+
+
+def _probe(use: Use, lengths: dict[Length, int]) -> Any:
+    """The results at other lengths, without their values. So equal lengths do not hide a ragged axis."""
+    for_row = _for_row({length: own // 2 if own else 1 for length, own in lengths.items()}, 0, {})
+
+    def change(item: Any) -> Any:
+        item = (item._versions[0] if item._probe is None else item._probe) if type(item) is PerRow else for_row(item)
+        return item.detach().to("meta") if isinstance(item, torch.Tensor) else item
+
+    try:
+        args, kwargs = use.arguments(change)
+        if "device" in kwargs or not use.tensors:
+            kwargs["device"] = "meta"
+        is_move = use.name in ("to", "cpu", "cuda")
+        return args[0] if is_move else use.func(*args, **kwargs)
+    except Exception:  # such as an operator whose shape depends on data
+        return None
+
+
+def beside_rows(use: Use) -> Any:
+    """For a call with a batch axis: on groups of equal rows, as dense calls."""
+    rows, lengths = use.rows(), _lengths_in(use)
+    batches = {id(x): (x, batch) for x in use.tensors if (batch := batch_of(x)) is not None}
+    if use.is_edit or "out" in use.kwargs:
+        raise use.refusal("in this edit", "Use the out-of-place operator.")
+    if any(label.holds_row_numbers for _, (_, label) in batches.values()):
+        raise use.refusal("beside the numbers of rows, such as arange(B)")
+    dense = {key: x.movedim(dim, 0) for key, (x, (dim, _)) in batches.items() if not isinstance(x, JaggedTensor)}
+    given = {id(x): x for x in use.jagged} | dense
+    given |= {id(x): lifted(use.name, x, rows, -1 - x.dim()) for x in use.per_row}
+    # These hold nothing, and only tell the groups apart.
+    axes = [Ragged(length.offsets, length.axis.bound, 0) for length in lengths]
+    axes += [
+        measured_axis(use.name, torch.tensor(x._choices, dtype=torch.int64, device=_CPU), 0, _CPU) for x in use.per_row
+    ]
+    blanks = [
+        blank(layout_of(use.name, 0, {1: axis})[0], int(offsets_cache.host_copy(axis.offsets)[-1]), [0])
+        for axis in axes
+    ]
+
+    def run(parts: Sequence[torch.Tensor], blanks: Sequence[torch.Tensor]) -> Any:
+        others = dict(zip(given, parts, strict=True))
+        others |= {key: others[key].movedim(0, batches[key][1][0]) for key in dense}
+        others |= {id(x): others[id(x)][0] for x in use.per_row}
+        own = {length: part.size(1) for length, part in zip(lengths, blanks, strict=False)}
+        return use.run(_for_row(own, len(blanks[0]), others))
+
+    try:
+        result = map_rows(run, list(given.values()), blanks, per_row=list(given.values()))
+    except ValueError as error:
+        if not str(error).startswith("map_rows"):
+            raise
+        raise use.refusal("where it has no separate result for each row") from error
+    is_view = use.name == "__getitem__" or any(op.is_view for op in torch_private.overloads_of(use.name)[:1])
+
+    def finished(x: torch.Tensor) -> torch.Tensor:
+        if isinstance(x, JaggedTensor):
+            return read_only(x, use.tensors[0], "it is a copy that stands for a view") if is_view and use.tensors else x
+        return mark_batch(x, rows) if x.shape[:1] == (rows,) and rows not in x.shape[1:] else x
+
+    return torch_private.tree_map_only(torch.Tensor, finished, result)
+
+
+def edit_for_each_length(use: Use) -> Any:
+    """An edit that leaves a table or a `PerRow` different from row to row. The result takes over its target's object."""
+    target = use.args[0]
+    shares_memory = type(target) is PerRow and any(version._base is not None for version in target._versions)
+    if type(target) not in (Table, PerRow) or target._base is not None or shares_memory or "out" in use.kwargs:
+        raise use.refusal(
+            "to edit a tensor that all rows share", "Use the out-of-place operator, or edit a JaggedTensor."
+        )
+
+    def edit(own: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+        use.func(own := own.clone(), *args, **kwargs)
+        return own
+
+    result = for_each_length(Use(edit, use.args, use.kwargs))
+    try:
+        torch.utils.swap_tensors(target, result)
+    except RuntimeError:
+        raise use.refusal("to edit a tensor that is still in use elsewhere", "Use the out-of-place operator.") from None
+    return None if use.name == "__setitem__" else target
+
+
+def require_size(use: Use, size: Any) -> RaggedSize:
+    if type(size) is not RaggedSize:
+        raise TypeError(f"{use.name}: a size or an index must be an integer; round it, as in T // 2")
+    return size

@@ -1,0 +1,173 @@
+"""A call with each tensor reduced to its shape and its labelled axes, and how the axes of its operands meet."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from jagged._base.checks import one_list
+from jagged._rules.generic.pointwise import is_elementwise
+from jagged._tensor.sizes import RaggedFloat, RaggedSize, leaves_of, replaced
+from jagged._tensor.tables import Axes
+
+NUMBERS = (RaggedSize, RaggedFloat)
+FACTORIES = frozenset("zeros ones empty full rand randn randint new_zeros new_ones new_empty new_full".split())
+EXPANSIONS = frozenset({"expand", "broadcast_to", "repeat", "tile"})
+RESHAPES = frozenset({"view", "reshape", "unflatten"})
+LOSSES = frozenset(
+    "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits kl_div "
+    "cosine_similarity pairwise_distance".split()
+)
+_PRODUCTS = frozenset({"matmul", "__matmul__", "mm", "bmm", "mv", "addmm", "baddbmm"})
+
+
+class Form:
+    """What matters of a tensor here. `ragged_dims` are those of a JaggedTensor."""
+
+    __slots__ = ("axes", "dtype", "ndim", "ragged_dims", "shape", "tensor")
+
+    def __init__(self, tensor: Any, shape: Sequence[int], axes: Axes, ragged_dims: Sequence[int] = ()) -> None:
+        self.tensor, self.shape, self.axes, self.ragged_dims = tensor, shape, axes, ragged_dims
+        self.ndim, self.dtype = len(shape), tensor.dtype
+
+    @property
+    def table_dims(self) -> list[int]:
+        return [dim for dim, label in self.axes.items() if type(label) is RaggedSize]
+
+
+class Step:
+    """One call, on forms."""
+
+    def __init__(self, func: Any, name: str, args: Any, kwargs: Any, form_of: Callable[[Any], Any]) -> None:
+        def change(item: Any) -> Any:
+            return form_of(item) if isinstance(item, torch.Tensor) else item
+
+        self.func, self.name, self.args = func, name, [replaced(item, change) for item in args]
+        self.kwargs = {key: replaced(item, change) for key, item in kwargs.items()}
+        self.leaves = leaves_of((*self.args, *self.kwargs.values()))
+        self.forms = [leaf for leaf in self.leaves if type(leaf) is Form]
+
+    def argument(self, place: int, *names: str, default: Any = None) -> Any:
+        if place < len(self.args):
+            return self.args[place]
+        return next((self.kwargs[name] for name in names if name in self.kwargs), default)
+
+
+def shape_in(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Callable[[Any], Any]]:
+    """The sizes that a factory, expansion or reshape is given, and what makes its arguments with others."""
+    for key in ("size", "shape", "sizes", "repeats", "dims"):
+        if key in kwargs:
+            return one_list(kwargs[key]), lambda shape: (args, {**kwargs, key: shape})  # noqa: B023
+    for place, item in enumerate(args):
+        if isinstance(item, (tuple, list)):
+            return list(item), lambda shape: ((*args[:place], shape, *args[place + 1 :]), kwargs)  # noqa: B023
+    first = name not in FACTORIES or name.startswith("new_")
+    return list(args[first:]), lambda shape: ((*args[:first], shape), kwargs)
+
+
+def spelled_out(rank: int, index: Any) -> list[tuple[int, Any]]:
+    """Each entry of an index after the axis at which it starts, with slices in the place of `...`."""
+
+    def taken(entry: Any) -> int:
+        if entry is None or entry is Ellipsis or type(entry) is bool:
+            return 0
+        return entry.ndim if getattr(entry, "dtype", None) is torch.bool else 1  # type: ignore[no-any-return]
+
+    is_tuple = isinstance(index, tuple) or (isinstance(index, list) and any(type(item) is slice for item in index))
+    entries = list(index) if is_tuple else [index]
+    place = next((place for place, entry in enumerate(entries) if entry is Ellipsis), len(entries))
+    entries[place : place + 1] = [slice(None)] * (rank - sum(map(taken, entries)))
+    placed, axis = [], 0
+    for entry in entries:
+        placed.append((axis, entry))
+        axis += taken(entry)
+    return placed
+
+
+class Subscripts(NamedTuple):
+    """As in `einsum`: axes with the same key meet. A negative key is that of an axis which lines up from the right."""
+
+    operands: list[tuple[Form, Sequence[Any]]]
+    result: Sequence[Any] | None
+    broadcasts: bool = True  # an operand may gain leading axes
+
+    def ragged_keys(self) -> set[Any]:
+        return {keys[dim] for form, keys in self.operands for dim in form.ragged_dims}
+
+
+def _ending(rank: int, *last: str) -> list[Any]:
+    return [*range(-rank, -len(last)), *last[max(len(last) - rank, 0) :]]
+
+
+@functools.cache
+def _is_broadcast(name: str) -> bool:
+    return name in LOSSES or name in ("where", "expand_as", "broadcast_tensors", "max", "min") or is_elementwise(name)
+
+
+def subscripts_of(step: Step) -> Subscripts | None:
+    name, forms = step.name, step.forms
+    if (
+        _is_broadcast(name)
+        and (len(forms) > 1 or name not in ("max", "min"))
+        and (name != "where" or len(step.leaves) > 2)
+    ):
+        result = None if name in LOSSES else range(-max([form.ndim for form in forms], default=0), 0)
+        return Subscripts([(form, range(-form.ndim, 0)) for form in forms], result)
+    if name in _PRODUCTS and len(step.args) == len(forms):
+        *added, left, right = forms
+        inner = _ending(right.ndim, "k", "j") if right.ndim > 1 else ["k"]
+        result = [*range(-max(left.ndim, right.ndim), -2), *"i" * (left.ndim > 1), *"j" * (right.ndim > 1)]
+        operands = [(form, result[len(result) - form.ndim :]) for form in added]
+        return Subscripts(
+            [*operands, (left, _ending(left.ndim, "i", "k")), (right, inner)], result, min(left.ndim, right.ndim) > 1
+        )
+    if name == "scaled_dot_product_attention" and len(step.args) >= 3:
+        keys = zip(forms, ("id", "jd", "je", "ij"), strict=False)
+        return Subscripts([(form, _ending(form.ndim, *own)) for form, own in keys], _ending(forms[0].ndim, "i", "e"))
+    if name == "linear" and len(step.args) >= 2:
+        keys = _ending(forms[0].ndim, "k"), "jk", "j"
+        return Subscripts(list(zip(forms, keys, strict=False)), _ending(forms[0].ndim, "j"), False)
+    if name in ("outer", "ger"):
+        return Subscripts(list(zip(forms, "ij", strict=True)), "ij", False)
+    if name in ("cat", "concat", "concatenate", "stack"):
+        return _joined(step)
+    return _of_equation(step) if name == "einsum" and isinstance(step.args[0], str) else None
+
+
+def _joined(step: Step) -> Subscripts:
+    rank, dim = max(form.ndim for form in step.forms), step.argument(1, "dim", "axis", default=0)
+    keys: list[Any] = [*range(-rank, 0)]
+    if step.name == "stack":
+        dim %= rank + 1
+        return Subscripts([(form, keys) for form in step.forms], [*keys[:dim], None, *keys[dim:]], False)
+
+    def along(key: Any) -> list[Any]:
+        return [key if own == dim % rank - rank else own for own in keys]
+
+    operands = [(form, along(f"part {place}")) for place, form in enumerate(step.forms) if form.ndim == rank]
+    return Subscripts(operands, along(None), False)  # type: ignore[arg-type]
+
+
+def _of_equation(step: Step) -> Subscripts | None:
+    inputs, arrow, output = step.args[0].replace(" ", "").partition("->")
+    if not arrow or len(terms := inputs.split(",")) != len(step.forms):
+        return None
+
+    def keys(term: str, hidden: int) -> list[Any]:
+        before, dots, after = term.partition("...")
+        return [*before, *range(-hidden if dots else 0, 0), *after]
+
+    hidden = [form.ndim - len(term.replace("...", "")) for form, term in zip(step.forms, terms, strict=True)]
+    operands = [(form, keys(term, count)) for form, term, count in zip(step.forms, terms, hidden, strict=True)]
+    return Subscripts(operands, keys(output, max(hidden)), False)  # type: ignore[arg-type]
+
+
+def meets_as_dense(step: Step, table: Form) -> bool:
+    """Whether each axis of a table lies along a ragged one, where a row reads a prefix of any dense operand."""
+    if step.name == "multi_head_attention_forward":
+        return step.kwargs.get("attn_mask") is table and all(form.ragged_dims for form in step.args[:3])
+    if (subscripts := subscripts_of(step)) is None:
+        return False
+    ragged = subscripts.ragged_keys()
+    return all(keys[dim] in ragged for form, keys in subscripts.operands if form is table for dim in table.table_dims)

@@ -1,0 +1,109 @@
+"""A call that uses a size which knows its rows, with its operands sorted by kind."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from jagged._base import torch_private
+from jagged._sizes.forms import NUMBERS, Form, Step
+from jagged._structure.ambiguity import Batch, origin_of
+from jagged._tensor import rule_table, watch
+from jagged._tensor.sizes import PLAIN_BOUND, BatchSize, RaggedSize, ValueCount, leaves_of, replaced
+from jagged._tensor.tables import PerRow, Table
+from jagged._tensor.tensor import JaggedTensor
+
+
+def form_of(tensor: Any) -> Form:
+    shape = torch_private.plain_size(tensor)
+    if isinstance(tensor, JaggedTensor):
+        layout = tensor._layout
+        axes = {} if layout.groups else {layout.axes[0]: Batch(shape[layout.axes[0]], layout.rows)}
+        return Form(tensor, shape, axes, layout.ragged_dims)
+    return Form(tensor, shape, tensor._axes if type(tensor) is Table else origin_of(tensor) or {})
+
+
+def batch_of(tensor: Any) -> tuple[int, Batch] | None:
+    """The batch axis of a JaggedTensor, or of a dense tensor that is known to have one in memory."""
+    axes = None if isinstance(tensor, (Table, PerRow)) else form_of(tensor).axes
+    return next(iter(axes.items())) if axes else None
+
+
+def as_number(item: Any) -> Any:
+    """A size that is the same number to torch as to Python."""
+    return int(item) if type(item) is BatchSize or type(item) is ValueCount else item
+
+
+def call_again(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """As a user would, once the sizes are resolved."""
+    with torch_private.torch_function_on():
+        return rule_table.stand_in(rule_table.WATCHED)(func, (), args, kwargs)
+
+
+class Use:
+    def __init__(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.func, self.name, self.args, self.kwargs = func, rule_table.name_of(func), args, kwargs
+        self.leaves = leaves_of((*args, *kwargs.values()))
+        self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
+        self.numbers = [leaf for leaf in self.leaves if type(leaf) in NUMBERS]
+        self.jagged, self.tables, self.per_row = (
+            [x for x in self.tensors if isinstance(x, kind)] for kind in (JaggedTensor, Table, PerRow)
+        )
+
+    @functools.cached_property
+    def step(self) -> Step:
+        return Step(self.func, self.name, self.args, self.kwargs, form_of)
+
+    @functools.cached_property
+    def sizes(self) -> list[Any]:
+        """All that its result may depend on: its numbers, and those that its tensors came from."""
+        labels = [label for table in self.tables for label in table._axes.values() if type(label) is RaggedSize]
+        return [*self.numbers, *labels, *(size for x in self.per_row for size in x._sources)]
+
+    @property
+    def is_edit(self) -> bool:
+        name = self.name
+        if name.startswith("__"):
+            return name == "__setitem__" or (
+                name.startswith("__i") and name[3:-2] not in ("nvert", "nt", "ndex", "ter")
+            )
+        return (name.endswith("_") and not name.endswith("__")) or bool(self.kwargs.get("inplace"))
+
+    def arguments(self, change: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
+        kwargs = {key: replaced(item, change) for key, item in self.kwargs.items()}
+        return [replaced(item, change) for item in self.args], kwargs
+
+    def run(self, change: Callable[[Any], Any]) -> Any:
+        """With each leaf changed, and `__torch_function__` off."""
+        args, kwargs = self.arguments(change)
+        return self.func(*args, **kwargs)
+
+    def again(self, change: Callable[[Any], Any]) -> Any:
+        args, kwargs = self.arguments(change)
+        return call_again(self.func, *args, **kwargs)
+
+    def rows(self) -> int:
+        """How many its sizes describe. Ask before giving each row its own, which a size of another batch must not."""
+        counts = {size.formula.rows for size in self.sizes}
+        for size in self.sizes:
+            if (running := watch.later_pass(size.made_in)) is not None:
+                seen = running.offsets | {id(axis.offsets) for x in self.jagged for axis in x._layout.ragged}
+                if any(id(length.axis.offsets) not in seen for length in size.formula.lengths()):
+                    raise ValueError(
+                        f"{self.name}: a ragged size, or a tensor made from one, was kept from an earlier call of the "
+                        f"model and has the lengths of that call's batch; compute it afresh in each call. {PLAIN_BOUND}"
+                    )
+        counts |= {batch[1].rows for batch in map(batch_of, self.tensors) if batch is not None}
+        if len(counts) > 1:
+            raise ValueError(
+                f"{self.name}: its sizes and operands belong to batches of {' and '.join(map(str, sorted(counts)))} "
+                f"rows, so it has no result for each row. {PLAIN_BOUND}"
+            )
+        return counts.pop()  # type: ignore[no-any-return]
+
+    def refusal(self, case: str, way_out: str = "") -> NotImplementedError:
+        return NotImplementedError(
+            f"{self.name} cannot use the size of a ragged axis, or a tensor made from it, {case}. "
+            f"{way_out or 'Call this code in jagged.map_rows(fn, x).'} {PLAIN_BOUND}"
+        )

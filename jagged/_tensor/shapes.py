@@ -1,0 +1,88 @@
+"""`shape`, `size` and `numel` of a tensor some of whose sizes know their rows."""
+
+import math
+import operator
+import sys
+from typing import Any
+
+import torch
+
+from jagged._base import dynamo_private, torch_private
+from jagged._base.torch_private import is_torch_function_on, without_torch_function
+from jagged._structure.formula import Length
+from jagged._structure.size import Bound
+from jagged._tensor import watch
+from jagged._tensor.sizes import RaggedSize, batch_size, size_of, value_count
+
+# Torch's own code takes a JaggedTensor for a padded one, but for these modules, which are written as a user's are.
+_MODELS_IN_TORCH = tuple(
+    f"torch.{name}" for name in "nn.modules nn.functional functional masked distributions signal ao".split()
+)
+_size = torch_private.plain_size
+
+
+class Sized:
+    """These are Python attributes, so that no mode is being asked while a size is made, and the stack can be changed."""
+
+    def _mark(self, sizes: list[int], dim: int | None) -> None:
+        """Replace those of `sizes` that know their rows. Only the one at `dim` is needed, if that is given."""
+        raise NotImplementedError
+
+    def _mark_for_rules(self, sizes: list[int]) -> None:
+        """Within the library a size stays the bound."""
+
+    def _sizes(self, dim: Any = None) -> Any:
+        with without_torch_function():
+            sizes = [*_size(self)]
+            if dim is not None:
+                _size(self, dim)  # which checks it
+                dim = operator.index(dim) % len(sizes)
+            caller = sys._getframe(2).f_globals.get("__name__", "")
+            if caller.startswith("jagged."):
+                self._mark_for_rules(sizes)
+            elif not caller.startswith("torch.") or caller.startswith(_MODELS_IN_TORCH):
+                self._mark(sizes, dim)
+        return torch.Size(sizes) if dim is None else sizes[dim]
+
+    @property
+    def shape(self) -> Any:
+        return self._sizes() if is_torch_function_on() else _size(self)
+
+    def size(self, dim: Any = None) -> Any:
+        return self._sizes(dim) if is_torch_function_on() else _size(self, dim)
+
+    def numel(self) -> Any:
+        return math.prod(self._sizes()) if is_torch_function_on() else torch_private.plain_numel(self)
+
+    nelement = numel
+
+
+for _function in Sized._sizes, vars(Sized)["shape"].fget, Sized.size, Sized.numel:
+    dynamo_private.run_eagerly(_function)
+
+
+def mark_rows(x: Any, sizes: list[int], dim: int | None) -> None:
+    """`_mark` for a JaggedTensor. In a compiled graph a size is followed by its node."""
+    layout, values = x._layout, x._values
+    if type(values) is not torch.Tensor:
+        return
+    for place, axis in zip(layout.ragged_dims, layout.ragged, strict=True):
+        if dim is None or dim == place:
+            length = Length(axis, values.size(0) if len(layout.ragged) == 1 else axis.total)
+            sizes[place] = size_of(length, watch.lease())
+    if not layout.groups and (size := sizes[layout.axes[0]]):
+        sizes[layout.axes[0]] = batch_size(size, size // layout.rows)
+
+
+def mark_bounds(x: Any, sizes: list[int]) -> None:
+    if type(x._values) is torch.Tensor:
+        for place in x._layout.ragged_dims:
+            sizes[place] = Bound(sizes[place])
+
+
+def mark_tokens(flat: Any, sizes: list[int], dim: int | None) -> None:
+    """`_mark` for flattened values, so that a buffer of their size can become rows too."""
+    axis = flat._axis
+    if dim in (None, axis.dim) and axis.outer == 1 and type(flat._values) is torch.Tensor:
+        size: RaggedSize = size_of(Length(flat._layout.ragged[0], axis.total), watch.lease())
+        sizes[axis.dim] = value_count(size * axis.inner)

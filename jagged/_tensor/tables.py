@@ -1,0 +1,134 @@
+"""Tensors that were made from a ragged size and have no batch axis, such as `arange(T)`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from jagged._base import dynamo_private, torch_private
+from jagged._structure import offsets_cache
+from jagged._structure.ambiguity import Batch
+from jagged._structure.formula import Length
+from jagged._structure.layout import Ragged
+from jagged._tensor import sizes, watch
+from jagged._tensor.shapes import Sized
+from jagged._tensor.sizes import PLAIN_BOUND, RaggedSize
+
+Axes = dict[int, Any]  # a `RaggedSize` or a `Batch` for some axes of a tensor
+
+
+class _FromSizes(Sized, sizes.ForResolving, torch.Tensor):  # type: ignore[misc]
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return sizes.resolve(func, args, kwargs)
+
+
+dynamo_private.run_eagerly(_FromSizes.__torch_function__.__func__)  # type: ignore[attr-defined]
+
+
+class Table(_FromSizes):
+    """A dense tensor that is a prefix of itself: a row's own is what it holds up to that row's sizes along `_axes`.
+
+    An axis that is labelled as the batch has size 1 in memory, so that no mask is written out for each row.
+    """
+
+    _axes: Axes
+    _is_cut = False  # it is a view that ends where the row does, in memory that goes on
+
+    def _mark(self, found: list[int], dim: int | None) -> None:
+        for place, label in self._axes.items():
+            if type(label) is Batch:
+                found[place] = sizes.batch_size(label.size, label.size // label.rows)
+            elif dim is None or dim == place:
+                found[place] = label.leased(watch.lease())
+
+    @property
+    def _dense(self) -> torch.Tensor:
+        """A plain view of what the table is at the bounds."""
+        with torch_private.without_torch_function():
+            return _with_batch(self.as_subclass(torch.Tensor), self._axes)
+
+    @property
+    def _ragged_dims(self) -> tuple[int, ...]:
+        return tuple(dim for dim, label in self._axes.items() if type(label) is RaggedSize)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._dense.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self._dense.detach().clone()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._dense)
+
+
+def as_table(tensor: Any, axes: Axes) -> torch.Tensor:
+    """Label a new tensor. Changing its class costs neither a call nor an autograd node."""
+    if RaggedSize not in map(type, axes.values()):
+        return _with_batch(tensor, axes)
+    tensor.__class__ = Table
+    tensor._axes = {dim: label if type(label) is Batch else label.leased(None) for dim, label in axes.items()}
+    return tensor  # type: ignore[no-any-return]
+
+
+def _with_batch(dense: torch.Tensor, axes: Axes) -> torch.Tensor:
+    batch = {dim: label.size for dim, label in axes.items() if type(label) is Batch}
+    return dense.expand([batch.get(dim, -1) for dim in range(dense.dim())]) if batch else dense
+
+
+class PerRow(_FromSizes):
+    """A tensor that differs from row to row, such as `arange(T).flip(0)`. Its batch axis is implied until it meets one.
+
+    Row i has `_versions[_choices[i]]`, and rows of equal lengths share a version. If all do, `_probe` is a meta tensor
+    for some other length, which shows the axes that are ragged all the same.
+    """
+
+    _versions: Sequence[torch.Tensor]
+    _choices: Sequence[int]
+    _probe: torch.Tensor | None
+    _sources: Sequence[Any]  # the sizes that it came from, which keep the mode on
+
+    @staticmethod
+    def __new__(cls: Any, versions: Sequence[torch.Tensor], *others: Any) -> "PerRow":
+        first, shape = versions[0], [max(each) for each in zip(*(version.shape for version in versions), strict=True)]
+        return torch_private.make_wrapper(cls, shape, dtype=first.dtype, device=first.device)  # type: ignore[no-any-return]
+
+    def __init__(self, versions: Sequence[torch.Tensor], choices: Sequence[int], probe: Any, sources: Any) -> None:
+        self._versions, self._choices, self._probe, self._sources = versions, choices, probe, sources
+
+    def _varying_dims(self) -> list[int]:
+        shapes = [version.shape for version in (*self._versions, self._probe) if version is not None]
+        return [dim for dim, own in enumerate(zip(*shapes, strict=True)) if len(set(own)) > 1]
+
+    def _axis(self, dim: int) -> Ragged:
+        """One that varies, with its total."""
+        own = [version.size(dim) for version in self._versions]
+        lengths = torch.tensor([own[choice] for choice in self._choices], dtype=torch.int64, device="cpu")
+        host = offsets_cache.running_sums(lengths)
+        return Ragged(offsets_cache.from_host(host, self._versions[0].device), max(own), int(host[-1]))
+
+    def _mark(self, found: list[int], dim: int | None) -> None:
+        for place in self._varying_dims():
+            if dim is None or dim == place:
+                axis = self._axis(place)
+                found[place] = sizes.size_of(Length(axis, axis.total), watch.lease())
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise NotImplementedError(
+            "this tensor was computed from the size of a ragged axis and differs from row to row, so only torch's "
+            f"operators can take it; give it the batch axis first, as in t.expand(B, *t.shape). {PLAIN_BOUND}"
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"PerRow({[self._versions[choice] for choice in self._choices]})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise TypeError(
+            "a tensor that was computed from the size of a ragged axis and differs from row to row cannot be saved; "
+            f"give it the batch axis first, as in t.expand(B, *t.shape). {PLAIN_BOUND}"
+        )
+
+    def __deepcopy__(self, memo: Any) -> "PerRow":
+        versions = [version.detach().clone() for version in self._versions]
+        return PerRow(versions, self._choices, self._probe, self._sources)

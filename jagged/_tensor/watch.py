@@ -1,0 +1,136 @@
+"""Keep a `TorchFunctionMode` on the stack while a size that knows its rows is alive, and no longer.
+
+A call such as `arange(T)` has no jagged operand, so only a mode can see it. Each size holds the one `Lease`, and the
+mode leaves with that.
+"""
+
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from jagged._base import dynamo_private, torch_private
+from jagged._base.torch_private import is_torch_function_on
+from jagged._tensor import rule_table
+
+
+class Lease:
+    __slots__ = ("__weakref__",)
+
+
+class _Mode(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling() or not is_torch_function_on():
+            return func(*args, **kwargs) if kwargs else func(*args)
+        if leases:
+            return rule_table.stand_in(rule_table.WATCHED)(func, types, args, kwargs or {})
+        # The last size died in another thread, or within a handler, where torch holds the mode out of reach.
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        if isinstance(result, torch.Tensor):
+            weakref.finalize(result, _leave)
+        return result
+
+
+dynamo_private.run_eagerly(_Mode.__torch_function__)
+
+_MODE = _Mode()
+leases: list[weakref.ref[Lease]] = []  # one while a size is alive, unless two threads made theirs at once
+_thread = threading.local()
+
+
+def held() -> Lease | None:
+    """The lease of the sizes that are alive."""
+    return leases[-1]() if leases else None
+
+
+def lease() -> Lease:
+    """For a new size to hold. This thread's calls are watched from now on."""
+    if (own := held()) is None:
+        leases.append(weakref.ref(own := Lease(), _expire))
+    enter()
+    return own
+
+
+def _expire(reference: weakref.ref[Lease]) -> None:
+    leases.remove(reference)
+    _leave()
+
+
+def enter() -> None:
+    """At the bottom, since `with torch.device(...)` and users' modes pop the top."""
+    modes, _thread.lease = torch_private.function_modes(), leases[-1:]
+    if _MODE not in modes:
+        modes.insert(bool(modes) and modes[0] is torch_private.default_device_mode(), _MODE)
+        torch_private.set_function_modes(modes)
+
+
+def enter_once() -> None:
+    """For a thread that may have been handed a size, and has made none."""
+    if getattr(_thread, "lease", None) != leases[-1:]:
+        enter()
+
+
+def _leave() -> None:
+    if not leases and _MODE in (modes := torch_private.function_modes()):
+        torch_private.set_function_modes([mode for mode in modes if mode is not _MODE])
+
+
+@contextlib.contextmanager
+def restored() -> Iterator[None]:
+    """Within the mode's handler, where torch has taken it off the stack, put it back."""
+    before = torch_private.function_modes()
+    enter()
+    try:
+        yield
+    finally:
+        torch_private.set_function_modes(before)
+
+
+class Pass:
+    """One call of the outermost module, in which a size was read."""
+
+    __slots__ = ("frame", "is_over", "module", "offsets")
+
+    def __init__(self, frame: int, module: torch.nn.Module) -> None:
+        self.frame, self.module, self.is_over = frame, weakref.ref(module), False
+        self.offsets: set[int] = set()  # the ids of those whose sizes it has read
+
+
+class _EndOfPass:
+    """Lies among the locals of that call, and so dies as it returns. A forward hook would slow every module."""
+
+    def __init__(self, call: Pass) -> None:
+        self.call = call
+
+    def __del__(self) -> None:
+        self.call.is_over = True
+
+
+def current_pass() -> Pass | None:
+    """None outside any module."""
+    known: Pass | None = getattr(_thread, "call", None)
+    frame: Any = sys._getframe(1)
+    outermost, wanted = None, None if known is None or known.is_over else known.frame
+    while frame is not None:
+        if frame.f_code is torch_private.MODULE_CALL:
+            if id(outermost := frame) == wanted:
+                return known
+        frame = frame.f_back
+    if known is not None:
+        known.is_over = True  # a traceback may hold its frame
+    if outermost is None:
+        return None
+    call = _thread.call = Pass(id(outermost), outermost.f_locals["self"])
+    outermost.f_locals["_jagged_pass"] = _EndOfPass(call)
+    return call
+
+
+def later_pass(call: Pass | None) -> Pass | None:
+    """The running pass, if `call` was an earlier one. A checkpoint's second pass belongs to its first."""
+    return None if call is None or not call.is_over or torch_private.in_backward() else current_pass()
