@@ -12,6 +12,7 @@ from jagged._rules.generic.lengths import host_offsets, measured_layout, one_for
 from jagged._rules.indexing.masks import marked_tokens
 from jagged._rules.shape.slicing import Bound, cut, span_in_rows
 from jagged._tensor.autograd import unwrap
+from jagged._tensor.sizes import RaggedSize
 from jagged._tensor.tensor import JaggedTensor, wrap
 
 Positions = torch.Tensor | Sequence[int] | int
@@ -84,6 +85,8 @@ def _require_jagged(op: str, x: object) -> None:
 
 
 def _bound(x: JaggedTensor, given: Any, name: str) -> Bound:
+    if type(given) is RaggedSize:
+        given = given.formula.on_host()
     if given is None or not (isinstance(given, Sequence) or getattr(given, "ndim", 0) > 0):
         return given if given is None else operator.index(given)
     bound = JaggedTensor._plain(integer_vector(given, name))

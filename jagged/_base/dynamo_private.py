@@ -245,3 +245,38 @@ def example_of(node: torch.fx.Node) -> Any:
 def runs_subgraph(node: torch.fx.Node) -> bool:
     """Whether this is a checkpoint, an autograd Function, a `cond` or the like."""
     return isinstance(node.target, compiler_names.HigherOrderOperator)
+
+
+def hint_of(number: Any) -> Any:
+    """The value that a symbolic number has in the example. One that depends on data gets a value that fits nothing else."""
+    if not isinstance(number, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return number
+    return 2**31 - 1 if number.node.hint is None else number.node.hint
+
+
+def read_as_node(tx: Any, tensor: Any, method: str, *args: int) -> Any:
+    """Dynamo's variable for `tensor.size(dim)` or `tensor.numel()`: a node, even where it would fold a constant."""
+    value = getattr(example_of(tensor.as_proxy().node), method)(*args)
+    if type(value) is int:
+        value = torch.SymInt(compiler_names.SymNode(compiler_names.Integer(value), tx.output.shape_env, int, value))
+    proxy = tx.output.create_proxy("call_method", method, (tensor.as_proxy(), *args), {})
+    return compiler_names.SymNodeVariable.create(tx, proxy, value)
+
+
+def wrap_attribute(builder: Any, value: Any, name: str, *guarded: str) -> Any:
+    """Dynamo's variable for an attribute of an input, which takes that input's place."""
+    source, guards = builder.source, compiler_names.GuardBuilder
+    compiler_names.install_guard(
+        source.make_guard(guards.TYPE_MATCH),
+        *(compiler_names.AttrSource(source, other).make_guard(guards.EQUALS_MATCH) for other in guarded),
+    )
+    variable = type(builder)(builder.tx, compiler_names.AttrSource(source, name))(getattr(value, name)).realize()
+    variable.source = source  # what a frame passes on is the input itself
+    return variable
+
+
+def skip_frame(reason: str) -> None:
+    """Have Dynamo leave the frame that it is tracing to run eagerly, or raise under `fullgraph`."""
+    hints = ["Compile without fullgraph, or move this code out of the compiled function."]
+    kind = "jagged: a size for each row"
+    compiler_names.unimplemented(gb_type=kind, context="", explanation=reason, hints=hints, skip_frame=True)

@@ -9,6 +9,8 @@
 | `TracingContext.__init__`               | On import                | To do the rest without loading Dynamo sooner |
 | Dynamo's `allow_in_graph` list          | At the first compilation | Dynamo cannot trace the constructors         |
 | `OutputGraph.compile_and_call_fx_graph` | At the first compilation | Aliases, the total's guards, DDP's buckets   |
+| How Dynamo reads sizes and makes nodes  | At the first compilation | To follow a ragged size through the graph    |
+| How Dynamo takes an input               | At the first compilation | It may be such a size, or a table            |
 | `CausalBias._dispatch`                  | At the first compilation | Dynamo skips our `__torch_function__` for it |
 """
 
@@ -22,10 +24,15 @@ from torch import fx
 from jagged._base import compiler_names, dynamo_private, torch_private
 from jagged._base.dynamo_private import example_of
 from jagged._compile import aliases
+from jagged._compile.sizes import GraphSizes
 from jagged._rules.nn.attention import attend_with_causal_bias
 from jagged._tensor import custom_functions, graph_inputs, sizes, watch
+from jagged._tensor.shapes import is_model
+from jagged._tensor.tables import PerRow, Table
 from jagged._tensor.tensor import JaggedTensor
 from jagged._tensor.wrapper import Wrapper
+
+_SIZES = "jagged_sizes"  # an attribute of Dynamo's graph
 
 
 @functools.cache
@@ -109,6 +116,8 @@ def _patch_compiler() -> None:
     compiler_names.load_all()
     if not compiler_names.missing:
         _patch_output_graph()
+        _patch_size_reads()
+        _patch_inputs()
         _patch_causal_bias()
 
 
@@ -117,15 +126,79 @@ def _patch_output_graph() -> None:
     original = compiler_names.compile_and_call_fx_graph
 
     @functools.wraps(original)
-    def compile_and_call_fx_graph(output: Any, *args: Any, **kwargs: Any) -> Any:
+    def compile_and_call_fx_graph(output: Any, tx: Any, results: Any, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(output, _SIZES) and (reason := _sizes_in(output).failure([x.as_proxy().node for x in results])):
+            dynamo_private.skip_frame(reason)
         examples = torch_private.tree_leaves([example_of(node) for node in output.graph.nodes])
         if not output.export and any(isinstance(example, Wrapper) for example in examples):
             _keep_aliases(output)
             _keep_whole_under_ddp(output)
             output.remove_unused_graphargs = functools.partial(_remove_unused_but_inner_sizes, output)
-        return original(output, *args, **kwargs)
+        return original(output, tx, results, *args, **kwargs)
 
     compiler_names.OutputGraph.compile_and_call_fx_graph = compile_and_call_fx_graph
+
+
+def _sizes_in(output: Any) -> GraphSizes:
+    return vars(output).setdefault(_SIZES, GraphSizes())  # type: ignore[no-any-return]
+
+
+def _patch_size_reads() -> None:
+    """Each read of a ragged size becomes a node, and each node after the first such read is noted."""
+    variable, tracer = compiler_names.TensorVariable, compiler_names.SubgraphTracer
+    call_method, shape, create_proxy = variable.call_method, compiler_names.shape_attribute, tracer.create_proxy
+
+    def sizes_of(tensor: Any, tx: Any) -> dict[int, Any]:
+        node = tensor.as_proxy().node
+        may_have_any = hasattr(tx.output, _SIZES) or isinstance(example_of(node), Wrapper)
+        return _sizes_in(tx.output).sizes_of(node) if may_have_any and is_model(tx.f_globals) else {}
+
+    def declared(tx: Any, size: Any, value: Any) -> Any:
+        _sizes_in(tx.output).declare(size.as_proxy().node, value)
+        return size
+
+    def read(tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name not in ("size", "numel", "nelement") or not (known := sizes_of(tensor, tx)):
+            return call_method(tensor, tx, name, args, kwargs)
+        node = tensor.as_proxy().node
+        if name != "size":
+            return declared(tx, dynamo_private.read_as_node(tx, tensor, name), _sizes_in(tx.output).count_of(node))
+
+        def size(dim: int) -> Any:
+            if dim in known:
+                return declared(tx, dynamo_private.read_as_node(tx, tensor, name, dim), known[dim])
+            return call_method(tensor, tx, name, [compiler_names.ConstantVariable.create(dim)], {})
+
+        dims, dim = range(example_of(node).dim()), compiler_names.guard_if_dyn([*args, *kwargs.values(), None][0])
+        return compiler_names.SizeVariable([*map(size, dims)]) if dim is None else size(dims[dim])
+
+    def noting(self: Any, kind: str, target: Any, args: Any, kwargs: Any, *others: Any, **options: Any) -> Any:
+        proxy = create_proxy(self, kind, target, args, kwargs, *others, **options)
+        if hasattr(self.output_graph, _SIZES):
+            getattr(self.output_graph, _SIZES).note(proxy.node, args, kwargs)
+        return proxy
+
+    variable.call_method, tracer.create_proxy = read, noting
+    variable.method_attr_shape = lambda x, tx: read(x, tx, "size", [], {}) if sizes_of(x, tx) else shape(x, tx)
+
+
+def _patch_inputs() -> None:
+    """A table enters a graph as a plain tensor with labels, and `B` as an integer. Nothing else of their kinds can."""
+    original = compiler_names.wrap_input
+
+    def wrap(builder: Any, value: Any) -> Any:
+        if type(value) is Table:
+            variable = dynamo_private.wrap_attribute(builder, value, "_dense", "_ragged_dims")
+            _sizes_in(builder.tx.output).declare_table(variable.as_proxy().node, value._ragged_dims)
+            return variable
+        if type(value) is sizes.BatchSize:
+            return dynamo_private.wrap_attribute(builder, value, "real")
+        kinds = {*map(type, value if type(value) is torch.Size else [value])} - {sizes.BatchSize}
+        if not kinds.isdisjoint({*sizes.KINDS, PerRow}):
+            dynamo_private.skip_frame(f"{builder.source.name} has a value for each row. {sizes.PLAIN_BOUND}")
+        return original(builder, value)
+
+    compiler_names.VariableBuilder._wrap = wrap
 
 
 def _keep_aliases(output: Any) -> None:

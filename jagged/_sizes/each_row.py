@@ -43,8 +43,10 @@ def _for_row(lengths: dict[Length, int], rows: int, others: dict[int, Any]) -> C
             for dim, label in item._axes.items():
                 if type(label) is Batch:
                     dense = dense.repeat_interleave(rows * (label.size // label.rows), dim)
-                else:
-                    dense = dense.narrow(dim, 0, value(label))
+                elif (size := value(label)) <= dense.size(dim):
+                    dense = dense.narrow(dim, 0, size)
+                else:  # a made-up length, of which only the result's shape is asked
+                    dense = dense.new_zeros(*dense.shape[:dim], size, *dense.shape[dim + 1 :])
             return dense
         return rows * item.factor if rows and type(item) is BatchSize else others.get(id(item), as_number(item))
 
@@ -81,13 +83,21 @@ def for_each_length(use: Use) -> Any:
             probes = probe if isinstance(probe, tuple) and len(probe) == len(first) else [None] * len(first)
             return type(first)([*map(gathered, zip(*results, strict=True), probes)])
         if isinstance(first, (torch.Tensor, tuple)) or any(result != first for result in results[1:]):
-            raise disagreement(use)
+            raise _disagreement(use)
         return first
 
     return gathered(results, probe)
 
 
-def disagreement(use: Use) -> ValueError:
+def agreed(use: Use, x: PerRow) -> torch.Tensor:
+    """The one tensor that `x` is in all rows. Reads the device if their lengths differ."""
+    first, *others = x._versions
+    if others and (first.requires_grad or not all(map(first.equal, others))):
+        raise _disagreement(use)
+    return first
+
+
+def _disagreement(use: Use) -> ValueError:
     return ValueError(
         f"{use.name}: this was computed from the size of a ragged axis and differs from row to row, so it has no one "
         "value. Give the tensor the batch axis first, as in t.expand(B, *t.shape), or call this code in "
@@ -160,6 +170,8 @@ def beside_rows(use: Use) -> Any:
 def edit_for_each_length(use: Use) -> Any:
     """An edit that leaves a table or a `PerRow` different from row to row. The result takes over its target's object."""
     target = use.args[0]
+    if use.per_row and not (use.tables or use.numbers or type(target) is PerRow):
+        return use.again(lambda x: agreed(use, x) if type(x) is PerRow else x)
     shares_memory = type(target) is PerRow and any(version._base is not None for version in target._versions)
     if type(target) not in (Table, PerRow) or target._base is not None or shares_memory or "out" in use.kwargs:
         raise use.refusal(

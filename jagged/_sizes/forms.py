@@ -20,6 +20,49 @@ LOSSES = frozenset(
     "cosine_similarity pairwise_distance".split()
 )
 _PRODUCTS = frozenset({"matmul", "__matmul__", "mm", "bmm", "mv", "addmm", "baddbmm"})
+_PROPERTIES = frozenset(
+    """dim ndimension stride storage_offset element_size is_contiguous is_floating_point is_complex is_inference is_conj
+    is_neg is_signed is_pinned is_shared get_device _is_view has_names __hash__ result_type""".split()
+)
+_VIEWING_ATTRIBUTES = frozenset(f"{name}.__get__" for name in "T mT H mH data real imag".split())
+
+
+def is_property(name: str) -> bool:
+    """Whether it concerns a tensor's kind, and neither its values nor its sizes."""
+    return name in _PROPERTIES or (name.endswith(("__get__", "__set__")) and name not in _VIEWING_ATTRIBUTES)
+
+
+def is_edit(name: str, kwargs: dict[str, Any]) -> bool:
+    if name.endswith("__"):
+        return name == "__setitem__" or (name.startswith("__i") and hasattr(int, name.replace("__i", "__r")))
+    return name.endswith("_") or bool(kwargs.get("inplace"))
+
+
+def respelled(
+    func: Any,
+    name: str,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    stand_in: Callable[[Any], Any],
+    shape_of: Callable[[Any], Any],
+) -> tuple[Any, Sequence[Any], dict[str, Any]]:
+    """A call with one spelling for slices and reshapes, and a `stand_in` for a tensor that only lends its dtype."""
+
+    def lent(x: Any) -> Any:
+        return stand_in(x) if isinstance(x, torch.Tensor) else x
+
+    if not args and "input" in kwargs:
+        args, kwargs = [kwargs["input"]], {key: item for key, item in kwargs.items() if key != "input"}
+    if name.startswith("new_"):
+        return func, (lent(args[0]), *args[1:]), kwargs
+    if name in ("to", "type_as"):
+        return func, (args[0], *map(lent, args[1:])), {key: lent(item) for key, item in kwargs.items()}
+    if name in ("view_as", "reshape_as", "expand_as") and len(args) == 2 and (shape := shape_of(args[1])) is not None:
+        return getattr(torch.Tensor, name.removesuffix("_as")), (args[0], shape), {}
+    if (name, len(args)) == ("select", 3) or ((name, len(args)) == ("narrow", 4) and args[2] >= 0):
+        where = args[2] if name == "select" else slice(args[2], args[2] + args[3])
+        return torch.Tensor.__getitem__, (args[0], (*[slice(None)] * (args[1] % args[0].dim()), where)), {}
+    return func, args, kwargs
 
 
 class Form:

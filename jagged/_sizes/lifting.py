@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from jagged._base import torch_private
-from jagged._rules.lowering.broadcasting import for_each_value
 from jagged._rules.generic.pointwise import standing_for
+from jagged._rules.lowering.broadcasting import for_each_value
 from jagged._sizes.uses import call_again
 from jagged._structure import levels, offsets_cache
 from jagged._structure.ambiguity import Batch, mark_batch

@@ -12,8 +12,9 @@ from jagged._sizes.indexing import own_size
 from jagged._sizes.lifting import axis_of, blank, dense_on_rows, layout_of, lifted
 from jagged._sizes.origins import may_have_batch
 from jagged._sizes.uses import Use, as_number, batch_of, call_again
-from jagged._structure.ambiguity import Batch
+from jagged._structure.ambiguity import origin_of
 from jagged._structure.layout import sequences
+from jagged._structure.size import resolve_sizes
 from jagged._tensor.flattened import FlattenedTensor, blank_for
 from jagged._tensor.sizes import BatchSize, RaggedSize, ValueCount, plain_size
 from jagged._tensor.tables import PerRow, Table
@@ -65,50 +66,41 @@ def make(use: Use) -> Any:
 
 
 def expand(use: Use) -> Any:
-    """Also `repeat` of axes of size 1."""
+    """Also `repeat`, where it repeats axes of size 1 or the whole tensor."""
     source, shape = use.args[0], shape_in(use.name, use.args, use.kwargs)[0]
-    repeats = use.name in ("repeat", "tile")
     shape = [*[1] * (source.dim() - len(shape)), *shape] if use.name == "tile" else shape
-    ragged, extra = _ragged_in(use, shape), len(shape) - source.dim()
-    if extra < 0 or not (ragged or isinstance(source, (Table, PerRow))):
+    if len(shape) < source.dim() or not use.sizes:
         return NotImplemented
-    if isinstance(source, JaggedTensor) and not repeats:
-        new = {dim: size for dim, size in ragged.items() if dim - extra not in source._layout.ragged_dims}
-        if not new:
-            return call_again(use.func, source, [-1 if dim in ragged else int(size) for dim, size in enumerate(shape)])
-    labels = {dim + extra: label for dim, label in source._axes.items()} if type(source) is Table else {}
-    found, place = batch_of(source), _batch_in(use, shape)
+    ragged, extra, repeats = _ragged_in(use, shape), len(shape) - source.dim(), use.name in ("repeat", "tile")
+    is_jagged = isinstance(source, JaggedTensor)
+    if is_jagged and not repeats and all(dim - extra in source._layout.ragged_dims for dim in ragged):
+        return call_again(use.func, source, [-1 if dim in ragged else int(size) for dim, size in enumerate(shape)])
+    own = {dim + extra: source._axes[dim] for dim in source._ragged_dims} if type(source) is Table else {}
+    sizes, found, place = [*[1] * extra, *source.shape], batch_of(source), _batch_in(use, shape)
     if found is not None:
         place = found[0] + extra
-    elif place is None and may_have_batch(source, use.rows()) and not labels and extra not in ragged:
+    elif place is None and extra not in ragged and may_have_batch(source, use.rows()):
         place = extra
-    is_mask = found is None and type(source) is not PerRow and len({*ragged, *source_dims(labels)}) > 1
-    if place is None or (is_mask and (place < extra or source.size(place - extra) == 1)):
-        return NotImplemented  # a table, which is never written out for each row
-    rows, widened = use.rows(), [dim for dim, size in enumerate(shape) if type(size) in (BatchSize, RaggedSize)]
-    if repeats and any(dim >= extra and (source.size(dim - extra) != 1 or dim in labels) for dim in widened):
+    if place is None or any(repeats and (sizes[dim] != 1 or dim in own) for dim in ragged):
         return NotImplemented
-    factor = shape[place].factor if type(shape[place]) is BatchSize else 1
-    if type(source) is PerRow:
-        source = lifted(use.name, source, rows, place - len(shape))
-        if factor != 1:
-            raise use.refusal("to expand such a tensor over a multiple of the batch")
-    if isinstance(source, JaggedTensor):
-        result = _with_more_axes(use, source, len(shape), ragged)
-    else:
-        dense = source.as_subclass(torch.Tensor)[(None,) * (len(shape) - source.dim())]
-        sizes = ragged | {dim: labels[dim] for dim in source_dims(labels)}
-        result = (
-            dense_on_rows(use.name, dense, place, sizes, factor)
-            if sizes
-            else source[(None,) * (len(shape) - source.dim())]
-        )
-    rest = [(1 if repeats else -1) if dim in widened else size for dim, size in enumerate(shape)]
+    if repeats and found is None and type(shape[place]) is BatchSize and sizes[place] != 1:  # as heads in each row
+        split = call_again(torch.Tensor.unsqueeze, source, place - extra)
+        repeated = call_again(torch.Tensor.repeat, split, [*shape[: place + 1], 1, *shape[place + 1 :]])
+        return call_again(torch.Tensor.flatten, repeated, place, place + 1)
+    if found is None and type(source) is not PerRow and len(ragged | own) > 1 and sizes[place] == 1:
+        return NotImplemented  # a mask, which is never written out for each row
+    factor = shape[place].factor if type(shape[place]) is BatchSize and not is_jagged else 1
+    if (found is not None and repeats and shape[place] != 1) or (type(source) is PerRow and factor != 1):
+        raise use.refusal("to repeat the batch in the same call", "Use one call for each.")
+    rows = use.rows()
+    result = lifted(use.name, source, rows, place - len(shape)) if type(source) is PerRow else source
+    if isinstance(result, JaggedTensor):
+        result = _with_more_axes(use, result, len(shape), ragged)
+    elif ragged or own:
+        dense = result.as_subclass(torch.Tensor)[(None,) * (len(shape) - result.dim())]
+        result = dense_on_rows(use.name, dense, place, ragged | own, factor)
+    rest = [(1 if repeats else -1) if dim == place or dim in ragged else int(size) for dim, size in enumerate(shape)]
     return call_again(use.func, result, rest)
-
-
-def source_dims(labels: dict[int, Any]) -> list[int]:
-    return [dim for dim, label in labels.items() if type(label) is not Batch]
 
 
 def _with_more_axes(use: Use, x: JaggedTensor, rank: int, ragged: dict[int, RaggedSize]) -> torch.Tensor:
@@ -132,7 +124,7 @@ def reshape(use: Use) -> Any:
     if isinstance(source, (Table, PerRow)):
         return NotImplemented
     if isinstance(source, JaggedTensor) and len(ragged) == 2 and not keeps_axes(source, [*ragged.values()]):
-        return _recut(use, source, shape, ragged)
+        return _recut(use, source, _whole_shape(use, shape))
     if isinstance(source, FlattenedTensor) and len(ragged) == 1 and len(shape) > 1 and shape[0] == -1 and 1 in ragged:
         rest, size = math.prod(map(int, shape[2:])), ragged[1]
         if use.name != "unflatten" and (count := size.formula.total() * rest) and source.numel() == count:
@@ -141,46 +133,44 @@ def reshape(use: Use) -> Any:
         counts = isinstance(source, JaggedTensor)
         args, kwargs = with_shape([plain_size(size if counts else as_number(size)) for size in shape])
         return call_again(use.func, *args, **kwargs)
-    return _as_rows(use, source, shape, ragged) if ragged else NotImplemented
+    return _as_rows(use, source, _whole_shape(use, shape)) if ragged else NotImplemented
 
 
-def _recut(use: Use, x: JaggedTensor, shape: list[Any], ragged: dict[int, RaggedSize]) -> Any:
+def _whole_shape(use: Use, shape: list[Any]) -> list[Any]:
+    if use.name != "unflatten":
+        return shape
+    old = use.args[0].shape
+    start = use.step.argument(1, "dim") % len(old)
+    return [*old[:start], *shape, *old[start + 1 :]]
+
+
+def _recut(use: Use, x: JaggedTensor, shape: list[Any]) -> Any:
     """As in the shift of relative positions, `view(B, T + 1, T)` of `[B, T, T + 1]`."""
-    if use.name == "unflatten":
-        start = use.step.argument(1, "dim") % x.dim()
-        shape = [*x.shape[:start], *shape, *x.shape[start + 1 :]]
-    first, second = (dims := _ragged_in(use, shape))
-    if second != first + 1 or min(x._layout.ragged_dims) != first:
+    (first, second), dims = (ragged := _ragged_in(use, shape)), sorted(x._layout.ragged_dims)
+    others = [size for dim, size in enumerate(shape) if dim not in ragged]
+    kept = [size for dim, size in enumerate(x.shape) if dim not in dims]
+    if second != first + 1 or dims not in ([first], [first, second]) or len(others) != len(kept):
+        return NotImplemented
+    if any(size not in (-1, own) for size, own in zip(others, kept, strict=True)):
         return NotImplemented
     use.rows()
-    merged = call_again(torch.Tensor.flatten, x, first, max(x._layout.ragged_dims))
-    if len(merged._layout.ragged) != 1 or [*merged.shape[:first], *merged.shape[first + 1 :]] != [
-        size if size != -1 else merged.size(dim - (dim > first)) for dim, size in enumerate(shape) if dim not in dims
-    ]:
-        return NotImplemented
+    merged = call_again(torch.Tensor.flatten, x, first, dims[-1])
     result = recut(use.name, merged, [axis_of(use.name, size, x.device) for size in ragged.values()])
     return read_only(result, x, "it is a copy that stands for a reshape")
 
 
-def _as_rows(use: Use, dense: torch.Tensor, shape: list[Any], ragged: dict[int, RaggedSize]) -> Any:
+def _as_rows(use: Use, dense: torch.Tensor, shape: list[Any]) -> Any:
     """A plain tensor holds either the values of all rows end to end, or padded rows."""
-    if use.name == "unflatten":
-        start = use.step.argument(1, "dim") % dense.dim()
-        shape, ragged = (
-            [*dense.shape[:start], *shape, *dense.shape[start + 1 :]],
-            {dim + start: size for dim, size in ragged.items()},
-        )
-    if list(ragged) == [1] and not batch_of(dense):
-        size, rows = ragged[1], ragged[1].formula.rows
-        is_padded = dense.dim() > 1 and dense.shape[:2] == (rows, size.value) and dense.size(0) != size.formula.total()
-        if shape[0] in (rows, -1) and not is_padded and dense.dim():
-            total, features = size.formula.total(), [*map(int, shape[2:])]
-            if len(dense) == total if -1 in features else dense.numel() == total * math.prod(features):
-                use.rows()
-                layout, _ = layout_of(use.name, 0, {1: axis_of(use.name, size, dense.device)})
-                if -1 in features and not total:
-                    features[features.index(-1)] = math.prod(dense.shape[1:]) // -math.prod(features)
-                return wrap_alias(dense.reshape(total, *features), layout)
-    if not all(size.value in dense.shape for size in ragged.values()):
-        return NotImplemented
+    ragged = _ragged_in(use, shape)
+    if list(ragged) == [1] and shape[0] in (rows := ragged[1].formula.rows, -1) and dense.dim() and not batch_of(dense):
+        total, features = ragged[1].formula.total(), [*map(int, shape[2:])]
+        is_padded = dense.shape[:2] == (rows, ragged[1].value) and len(dense) != total
+        width = math.prod(dense.shape[1:]) if len(dense) == total else math.prod(features)
+        if not is_padded and dense.numel() == total * width and (found := resolve_sizes(features, width)) is not None:
+            use.rows()
+            layout, _ = layout_of(use.name, 0, {1: axis_of(use.name, ragged[1], dense.device)})
+            return wrap_alias(dense.reshape(total, *found), layout)
+    # One that was made while T was alive, and has the bound for a size, went by `int(T)` or `range(T)`.
+    if origin_of(dense) is not None or not all(size.value in dense.shape for size in ragged.values()):
+        raise use.refusal(f"to reshape the plain tensor {list(dense.shape)}, whose size does not follow the rows")
     return use.again(lambda item: int(item) if type(item) is RaggedSize else item)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from jagged._base import torch_private
-from jagged._sizes.forms import NUMBERS, Form, Step
+from jagged._sizes.forms import NUMBERS, Form, Step, is_edit
 from jagged._structure.ambiguity import Batch, origin_of
 from jagged._tensor import rule_table, watch
 from jagged._tensor.sizes import PLAIN_BOUND, BatchSize, RaggedSize, ValueCount, leaves_of, replaced
@@ -44,6 +44,7 @@ def call_again(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 class Use:
     def __init__(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.func, self.name, self.args, self.kwargs = func, rule_table.name_of(func), args, kwargs
+        self.is_edit = is_edit(self.name, kwargs)
         self.leaves = leaves_of((*args, *kwargs.values()))
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
         self.numbers = [leaf for leaf in self.leaves if type(leaf) in NUMBERS]
@@ -60,15 +61,6 @@ class Use:
         """All that its result may depend on: its numbers, and those that its tensors came from."""
         labels = [label for table in self.tables for label in table._axes.values() if type(label) is RaggedSize]
         return [*self.numbers, *labels, *(size for x in self.per_row for size in x._sources)]
-
-    @property
-    def is_edit(self) -> bool:
-        name = self.name
-        if name.startswith("__"):
-            return name == "__setitem__" or (
-                name.startswith("__i") and name[3:-2] not in ("nvert", "nt", "ndex", "ter")
-            )
-        return (name.endswith("_") and not name.endswith("__")) or bool(self.kwargs.get("inplace"))
 
     def arguments(self, change: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
         kwargs = {key: replaced(item, change) for key, item in self.kwargs.items()}

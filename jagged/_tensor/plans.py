@@ -63,12 +63,14 @@ def _plan(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
     if {sizes.RaggedSize, sizes.BatchSize, sizes.ValueCount}.isdisjoint(kinds):
         plan = _plan_without_sizes(func, args, kwargs)
         return functools.partial(_unless_sliced_by_size, plan) if slice in kinds else plan
-    if name in _RESHAPES and not kwargs and dispatch.are_sequences(args, kwargs):  # its rule goes by the mark alone
+    if name in _RESHAPES and not kwargs and dispatch.are_sequences(args, kwargs):  # its rule goes by the mark
         return functools.partial(_with_bounds, _plan_without_sizes(func, [*map(sizes.plain_size, args)], kwargs))
     return _resolved
 
 
 def _with_bounds(plan: Rule, func: Any, x: Any, /, *shape: Any) -> Any:
+    if [*map(type, shape[-1] if isinstance(shape[-1], (tuple, list)) else shape)].count(sizes.RaggedSize) > 1:
+        return sizes.resolve(func, (x, *shape), None)
     return plan(func, x, *map(sizes.plain_size, shape))
 
 

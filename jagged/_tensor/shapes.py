@@ -3,6 +3,7 @@
 import math
 import operator
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,12 @@ _MODELS_IN_TORCH = tuple(
 _size = torch_private.plain_size
 
 
+def is_model(names: dict[str, Any]) -> bool:
+    """Whether code with these globals gets sizes that know their rows."""
+    module = names.get("__name__", "")
+    return module.startswith(_MODELS_IN_TORCH) or not (module.startswith("torch.") or watch.is_library(names))
+
+
 class Sized:
     """These are Python attributes, so that no mode is being asked while a size is made, and the stack can be changed."""
 
@@ -31,16 +38,18 @@ class Sized:
     def _mark_for_rules(self, sizes: list[int]) -> None:
         """Within the library a size stays the bound."""
 
+    def _count(self, sizes: Sequence[int]) -> int:
+        return math.prod(sizes)
+
     def _sizes(self, dim: Any = None) -> Any:
         with without_torch_function():
             sizes = [*_size(self)]
             if dim is not None:
                 _size(self, dim)  # which checks it
                 dim = operator.index(dim) % len(sizes)
-            caller = sys._getframe(2).f_globals.get("__name__", "")
-            if caller.startswith("jagged."):
+            if watch.is_library(names := sys._getframe(2).f_globals):
                 self._mark_for_rules(sizes)
-            elif not caller.startswith("torch.") or caller.startswith(_MODELS_IN_TORCH):
+            elif is_model(names):
                 self._mark(sizes, dim)
         return torch.Size(sizes) if dim is None else sizes[dim]
 
@@ -52,7 +61,7 @@ class Sized:
         return self._sizes(dim) if is_torch_function_on() else _size(self, dim)
 
     def numel(self) -> Any:
-        return math.prod(self._sizes()) if is_torch_function_on() else torch_private.plain_numel(self)
+        return self._count(self._sizes()) if is_torch_function_on() else torch_private.plain_numel(self)
 
     nelement = numel
 
@@ -72,6 +81,12 @@ def mark_rows(x: Any, sizes: list[int], dim: int | None) -> None:
             sizes[place] = size_of(length, watch.lease())
     if not layout.groups and (size := sizes[layout.axes[0]]):
         sizes[layout.axes[0]] = batch_size(size, size // layout.rows)
+
+
+def count_values(x: Any, sizes: Sequence[int]) -> int:
+    """Only a product with one batch axis and lengths for its rows counts the values by itself."""
+    is_marked = RaggedSize in map(type, sizes)
+    return x._values.numel() if is_marked and (x._layout.groups or x._layout.is_nested) else math.prod(sizes)  # type: ignore[no-any-return]
 
 
 def mark_bounds(x: Any, sizes: list[int]) -> None:

@@ -115,6 +115,10 @@ class RaggedFloat(_ForEachRow):
     def __bool__(self) -> bool:
         return bool(self.value)
 
+    def is_integer(self) -> bool:
+        """In every row, since code that asks goes on to round up if it is not. Reads the lengths the first time."""
+        return not self.formula.on_host().frac().any()
+
     def __ceil__(self) -> Any:
         return _computed(math.ceil(self.value), torch.ceil, [self])
 

@@ -30,7 +30,7 @@ from jagged._tensor import (
 )
 from jagged._tensor.autograd import Tracked, UnwrapView, is_recorded, make_current, unwrap
 from jagged._tensor.copied_views import OUTSIDE_GRAPH
-from jagged._tensor.shapes import Sized, mark_bounds, mark_rows
+from jagged._tensor.shapes import Sized, count_values, mark_bounds, mark_rows
 
 
 @inner_tensors.with_properties
@@ -66,7 +66,7 @@ class JaggedTensor(Sized, Tracked):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    _mark, _mark_for_rules = mark_rows, mark_bounds
+    _mark, _mark_for_rules, _count = mark_rows, mark_bounds, count_values
 
     def values(self) -> torch.Tensor:
         """The rows end to end, `[total, *F]`. A view, through which gradients flow.

@@ -24,11 +24,18 @@ class Lease:
     __slots__ = ("__weakref__",)
 
 
+def is_library(names: dict[str, Any]) -> bool:
+    """Whether code with these globals is ours, to which a size is the bound."""
+    return names.get("__name__", "").startswith(("jagged.", "jagged_kernels."))  # type: ignore[no-any-return]
+
+
 class _Mode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling() or not is_torch_function_on():
             return func(*args, **kwargs) if kwargs else func(*args)
         if leases:
+            if not types and is_library(sys._getframe(1).f_globals):
+                return func(*args, **kwargs) if kwargs else func(*args)
             return rule_table.stand_in(rule_table.WATCHED)(func, types, args, kwargs or {})
         # The last size died in another thread, or within a handler, where torch holds the mode out of reach.
         result = func(*args, **kwargs) if kwargs else func(*args)

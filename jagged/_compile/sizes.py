@@ -1,0 +1,253 @@
+"""Follow ragged sizes through the graph that Dynamo is building, which computes with the bounds.
+
+That is right as long as a size only shapes tables that stay prefixes of themselves, and these only meet rows as dense
+operands. A frame that does anything else with one, or lets one out, is left to run eagerly.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from jagged._base import dynamo_private, torch_private
+from jagged._base.dynamo_private import example_of, hint_of
+from jagged._sizes import indexing, shaping
+from jagged._sizes.follow import follow
+from jagged._sizes.forms import (
+    FACTORIES,
+    NUMBERS,
+    RESHAPES,
+    Form,
+    Step,
+    is_edit,
+    is_property,
+    meets_as_dense,
+    respelled,
+    shape_in,
+    spelled_out,
+)
+from jagged._sizes.prefixes import keeps_target
+from jagged._structure.formula import Length
+from jagged._structure.layout import Ragged
+from jagged._tensor import rule_table
+from jagged._tensor.flattened import FlattenedTensor
+from jagged._tensor.sizes import PLAIN_BOUND, RaggedSize, leaves_of, size_of
+from jagged._tensor.tables import Axes
+from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.wrapper import Wrapper
+
+_COUNT = "the number of flattened values"  # which a graph has right, but cannot turn into rows again
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")  # whose bodies use the outer graph's nodes
+
+
+class _Unfollowed(Exception):
+    pass
+
+
+def _require(condition: Any) -> None:
+    if not condition:
+        raise _Unfollowed
+
+
+class GraphSizes:
+    """For each node of one compilation that came from a ragged size: the size that eager code has there, or the axes of its
+    table. The numbers in these are those of the example.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[fx.Node, Any] = {}
+        self._waiting: list[tuple[fx.Node, Any, Any]] = []  # a node gets its example after it is made
+        self._failure: str | None = None
+
+    def note(self, node: fx.Node, args: Any, kwargs: Any) -> None:
+        """With the arguments as they were before a subgraph took them as inputs of its own."""
+        self._waiting.append((node, *fx.node.map_aggregate((tuple(args), dict(kwargs)), _as_node)))  # type: ignore[misc]
+
+    def declare(self, node: fx.Node, value: Any) -> None:
+        self._waiting = [entry for entry in self._waiting if entry[0] is not node]
+        self._known[node] = value
+
+    def declare_table(self, node: fx.Node, dims: Sequence[int]) -> None:
+        """An input, whose sizes are those of no batch that the graph knows. All of one bound may be the same."""
+        bounds = {dim: hint_of(example_of(node).size(dim)) for dim in dims}
+        self.declare(node, {dim: _unknown_size(bound) for dim, bound in bounds.items()})
+
+    def sizes_of(self, node: fx.Node) -> dict[int, Any]:
+        """Those of a tensor's sizes that know their rows."""
+        self._catch_up()
+        if isinstance(x := example_of(node), JaggedTensor):
+            axes = zip(x._layout.ragged_dims, x._layout.ragged, strict=True)
+            return {dim: size_of(Length(axis._replace(bound=hint_of(axis.bound)), 0), None) for dim, axis in axes}
+        return {x._axis.dim: _COUNT} if isinstance(x, FlattenedTensor) else self._known.get(node, {})
+
+    def count_of(self, node: fx.Node) -> Any:
+        sizes = self.sizes_of(node)
+        if any(size is _COUNT for size in sizes.values()):
+            return _COUNT
+        return math.prod(sizes.get(dim, hint_of(size)) for dim, size in enumerate(example_of(node).shape))
+
+    def failure(self, outputs: Sequence[fx.Node]) -> str | None:
+        """Why the graph would differ from eager code, if it may."""
+        self._catch_up()
+        leaving = [node for node in self._known if node in outputs or any(user.op == "output" for user in node.users)]
+        if self._failure is None and leaving:
+            return (
+                f"`{leaving[0].name}` came from the size of a ragged axis, and is used beyond this graph. {PLAIN_BOUND}"
+            )
+        return self._failure
+
+    def _catch_up(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for node, args, kwargs in waiting:
+            used = [
+                leaf for leaf in leaves_of((*args, *kwargs.values())) if type(leaf) is fx.Node and leaf in self._known
+            ]
+            if not used or self._failure is not None or node.op == "output":
+                continue
+            try:
+                with torch_private.without_torch_function():
+                    value = self._visit(node, args, kwargs, used)
+            except Exception:  # also where eager code raises, which it is left to do
+                self._failure = f"`{node.name}` needs the size of a ragged axis for each row. {PLAIN_BOUND}"
+                continue
+            if (
+                value is _COUNT
+                or type(value) in NUMBERS
+                or (type(value) in (dict, tuple) and any(map(bool, [value] if type(value) is dict else value)))
+            ):
+                self._known[node] = value
+
+    def _visit(self, node: fx.Node, args: Any, kwargs: Any, used: Sequence[fx.Node]) -> Any:
+        result, known = example_of(node), self._known
+        if dynamo_private.runs_subgraph(node):
+            return _require(node.target.__name__ in _CHECKPOINTS)  # type: ignore[union-attr]
+        if node.target is operator.getitem and type(known.get(used[0])) is tuple:
+            return known[used[0]][args[1]]
+        if result is None and node.target is not operator.setitem:  # an assertion, or a call that failed
+            return None
+        tables: dict[int, Axes] = {}
+
+        def example(leaf: Any) -> Any:
+            if type(leaf) is not fx.Node:
+                return leaf
+            if isinstance(value := example_of(leaf), torch.Tensor):
+                tables[id(value)] = known.get(leaf, {})
+                return value
+            return known[leaf] if leaf in known and known[leaf] is not _COUNT else hint_of(value)
+
+        args, kwargs = fx.node.map_aggregate((args, kwargs), example)  # type: ignore[misc]
+        args, kwargs = _plain_lists(args), {key: _plain_lists(item) for key, item in kwargs.items()}
+        if not tables and not isinstance(result, (torch.Tensor, tuple, list)):
+            return _computed(node, args, any(known[each] is _COUNT for each in used))
+        func = _function_of(node, args)
+        args = args[:1] if node.target is getattr else args
+        if any(known[each] is _COUNT for each in used):
+            _require(rule_table.name_of(func) not in FACTORIES or any(isinstance(x, Wrapper) for x in args[:1]))
+            if all(known[each] is _COUNT for each in used):
+                return None
+        return _called(func, args, kwargs, tables, result)
+
+
+def _as_node(item: Any) -> Any:
+    return item.node if isinstance(item, fx.Proxy) else item
+
+
+def _plain_lists(item: Any) -> Any:
+    """A graph has lists of its own."""
+    return (
+        (list if isinstance(item, list) else tuple)(map(_plain_lists, item))
+        if isinstance(item, (list, tuple))
+        else item
+    )
+
+
+_UNKNOWN = torch.zeros(1, dtype=torch.int64, device="meta")
+
+
+def _unknown_size(bound: int) -> RaggedSize:
+    return size_of(Length(Ragged(_UNKNOWN, bound), 0), None)
+
+
+def _function_of(node: fx.Node, args: Sequence[Any]) -> Any:
+    """As `__torch_function__` would see it."""
+    if node.op == "call_method":
+        return getattr(type(args[0]) if isinstance(args[0], JaggedTensor) else torch.Tensor, node.target)  # type: ignore[arg-type]
+    if node.target is getattr:
+        return getattr(torch.Tensor, args[1]).__get__
+    is_operator = getattr(node.target, "__module__", None) == "_operator"
+    return getattr(torch.Tensor, f"__{node.target.__name__.rstrip('_')}__") if is_operator else node.target  # type: ignore[union-attr]
+
+
+def _computed(node: fx.Node, args: Sequence[Any], has_count: bool) -> Any:
+    """Python's arithmetic."""
+    sizes = [item for item in args if type(item) in NUMBERS]
+    if has_count:
+        _require(not sizes)
+        return None if node.target in _COMPARISONS else _COUNT
+    if node.target in _COMPARISONS:  # `B * T` is no bound to eager code, but is 0 only if that is
+        counts = [size for size in sizes if size.formula.rows > 1 and size.formula.over(size.formula.rows) is not None]
+        _require(not counts or any(type(item) is int and item == 0 for item in args))
+        return None
+    own = {torch.sym_int: int, torch.sym_float: float, torch.sym_max: max, torch.sym_min: min}
+    value = own.get(node.target, node.target)(*args)  # type: ignore[arg-type, operator]
+    if node.target in (torch.sym_max, torch.sym_min):  # either, for another batch
+        return _unknown_size(int(value))
+    _require(type(value) not in NUMBERS or not isinstance(example_of(node), (int, float)))  # or Dynamo has folded it
+    return value
+
+
+def _called(func: Any, args: Any, kwargs: Any, tables: dict[int, Axes], result: Any) -> Any:
+    """The labels of the result of a call with a tensor."""
+    name = rule_table.name_of(func)
+    is_ours = getattr(func, "__module__", None) is not None and func.__module__.startswith("jagged.")
+    if is_property(name) or is_ours or name.startswith(("sym_", "jagged::")):
+        return None
+
+    def form_of(x: Any) -> Form:
+        dims = x._layout.ragged_dims if isinstance(x, JaggedTensor) else ()
+        return Form(x, [*map(hint_of, x.shape)], tables.get(id(x), {}), dims)
+
+    def shape_of(x: Any) -> list[Any] | None:
+        return (
+            [axes.get(dim, hint_of(size)) for dim, size in enumerate(x.shape)] if (axes := tables.get(id(x))) else None
+        )
+
+    func, args, kwargs = respelled(func, name, args, kwargs, lambda x: _UNKNOWN, shape_of)
+    step = Step(func, rule_table.name_of(func), args, kwargs, form_of)
+    if any(isinstance(form.tensor, Wrapper) for form in step.forms):
+        return _require(_holds_on_rows(step))
+    if is_edit(step.name, kwargs):
+        _require(keeps_target(step) and torch_private.view_base(args[0]) is args[0])
+        return step.forms[0].axes
+    results = result if isinstance(result, (tuple, list)) else [result]
+    labels = tuple(follow(step, [*map(hint_of, x.shape)], forgets=False) for x in results)
+    _require(None not in labels and "out" not in kwargs)
+    return labels if results is result else labels[0]
+
+
+def _holds_on_rows(step: Step) -> bool:
+    """Whether a call with a JaggedTensor, or flattened values, means at the bounds what it means in eager code."""
+    tables = [form for form in step.forms if form.axes]
+    if not any(type(leaf) in NUMBERS for leaf in step.leaves):
+        is_target = is_edit(step.name, step.kwargs) and step.forms[0].axes
+        return not is_target and all(meets_as_dense(step, table) for table in tables)
+    x = step.forms[0].tensor
+    if tables or not isinstance(x, Wrapper):
+        return False
+    if step.name in (*RESHAPES, "expand", "broadcast_to"):
+        shape = shape_in(step.name, step.args, step.kwargs)[0]
+        ragged = {dim: size for dim, size in enumerate(shape) if type(size) in NUMBERS}
+        if step.name in RESHAPES:
+            return len(ragged) == 1 or (isinstance(x, JaggedTensor) and shaping.keeps_axes(x, [*ragged.values()]))
+        return all(dim - len(shape) + x.dim() in step.forms[0].ragged_dims for dim in ragged)
+    if step.name not in ("__getitem__", "__setitem__") or not isinstance(x, JaggedTensor):
+        return False
+    entries = [
+        entry for entry in spelled_out(x.dim(), step.args[1]) if any(type(leaf) in NUMBERS for leaf in leaves_of(entry))
+    ]
+    is_whole = all(type(where) is slice and indexing.is_whole(x, dim, where) for dim, where in entries)
+    return is_whole and not any(type(value) in NUMBERS for value in step.args[2:])

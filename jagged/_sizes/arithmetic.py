@@ -1,0 +1,70 @@
+"""Arithmetic between a tensor that has the batch axis and a number for each row, which reads nothing."""
+
+from typing import Any
+
+import torch
+
+from jagged._sizes.lifting import number_on_rows
+from jagged._sizes.origins import may_have_batch
+from jagged._sizes.uses import Use, batch_of, call_again
+from jagged._structure.ambiguity import Batch, mark_batch
+from jagged._tensor.sizes import PLAIN_BOUND
+from jagged._tensor.tensor import JaggedTensor
+
+
+def _spellings(names: str) -> set[str]:
+    return {form.format(name) for name in names.split() for form in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")}
+
+
+_SCALINGS = _spellings("mul multiply div divide truediv true_divide")
+_OTHERS = _spellings("add sub subtract rsub pow floordiv floor_divide mod remainder fmod eq ne lt le gt ge")
+
+
+def arithmetic(use: Use) -> Any:
+    is_binary = len(use.args) == 2 and len(use.tensors) == len(use.sizes) == len(use.numbers) == 1
+    if not (
+        is_binary and use.name in _SCALINGS | _OTHERS and {*map(id, use.args)} >= {*map(id, use.tensors + use.numbers)}
+    ):
+        return NotImplemented
+    (x,), (number,), rows = use.tensors, use.numbers, use.rows()
+    batch = batch_of(x) or _batch_by_size(use, x, rows)
+    if batch is not None and batch[1].holds_row_numbers:
+        raise use.refusal("with the numbers of rows, as in arange(B) * T", "Rows start at x.offsets()[:-1].")
+    if not isinstance(x, JaggedTensor) and (batch is None or batch[1].size != rows):
+        return NotImplemented
+
+    # Torch computes with a Python number in at least float32, and lets it promote only an integer tensor.
+    empty, one = torch.empty(0, dtype=x.dtype, device="cpu"), type(number.value)(1)
+    dtype, wide = (
+        use.run(lambda item: empty if item is x else one if item is number else item).dtype,
+        torch.result_type(empty, one),
+    )
+    wide = torch.promote_types(wide, torch.float32 if wide.is_floating_point or wide.is_complex else torch.int64)
+    place = batch[0] - x.dim() if batch and batch[1].size == rows else None
+    operand = number_on_rows(number, x.device, wide, place or -1)
+    operand = operand if place else _over_groups(x, operand)
+    result = call_again(torch.Tensor.to, use.again(lambda item: operand if item is number else item), dtype)
+    return result if isinstance(result, JaggedTensor) else mark_batch(result, rows, batch[0])  # type: ignore[index]
+
+
+def _batch_by_size(use: Use, x: torch.Tensor, rows: int) -> tuple[int, Batch] | None:
+    if not may_have_batch(x, rows):
+        return None
+    if use.name not in _SCALINGS or not (x.is_floating_point() or x.is_complex()):
+        raise ValueError(
+            f"{use.name}: the first axis of the dense operand {list(x.shape)} could be the batch of {rows} rows, or have "
+            "that size by chance, and a ragged size has a value for each row. For rows use x.lengths(), and otherwise "
+            f"give the operand a leading axis, as dense[None] does. {PLAIN_BOUND}"
+        )
+    return 0, Batch(rows, rows)
+
+
+def _over_groups(x: Any, numbers: torch.Tensor) -> torch.Tensor:
+    """One for each row, as a dense operand of a batch that is split into groups or merged with features."""
+    layout = x._layout
+    is_merged = layout.features([False] * x.dim(), merged=True)
+    sizes = [
+        *[1] * len(layout.ragged),
+        *(size if own else 1 for size, own in zip(x._values.shape[1:], is_merged, strict=True)),
+    ]
+    return layout.restore(numbers.view(layout.rows, *[1] * len(sizes)).expand(-1, *sizes))  # type: ignore[no-any-return]

@@ -1,0 +1,55 @@
+"""Tables and `PerRow` tensors as operands beside one that has the batch axis."""
+
+from typing import Any
+
+from jagged._sizes.forms import Form, Subscripts, meets_as_dense, subscripts_of
+from jagged._sizes.lifting import lifted
+from jagged._sizes.uses import Use, batch_of
+from jagged._structure.ambiguity import Batch
+from jagged._tensor.tables import PerRow, Table
+
+
+def broadcast(use: Use) -> Any:
+    """A table along the ragged axes is a dense operand. Any other gains the batch axis, where the others have it."""
+    step, changed = use.step, {}
+    subscripts = subscripts_of(step)
+    if use.is_edit and isinstance(use.args[0], (Table, PerRow)):
+        raise use.refusal("as the target of an edit by rows", "Make it with B from x.shape, as in zeros(B, T).")
+    for form in step.forms:
+        if type(x := form.tensor) is Table and meets_as_dense(step, form):
+            changed[id(x)] = _as_positions(use, subscripts, x._dense)
+        elif isinstance(x, (Table, PerRow)):
+            if subscripts is None or (place := _batch_place(subscripts, form)) is None:
+                return NotImplemented
+            changed[id(x)] = lifted(use.name, x, use.rows(), place)
+    return use.again(lambda item: changed.get(id(item), item))
+
+
+def _as_positions(use: Use, subscripts: Subscripts | None, dense: Any) -> Any:
+    """A leading axis says that a first size which equals the number of rows does so by chance."""
+    x = use.jagged[0]
+    is_doubtful = subscripts is not None and subscripts.broadcasts and dense.dim() < x.dim()
+    return dense[None] if is_doubtful and len(dense) == x._layout.rows else dense
+
+
+def _batch_place(subscripts: Subscripts, form: Form) -> int | None:
+    """Where the batch axis of the other operands meets this one, counted from the right."""
+    batches = [(keys, batch_of(other.tensor)) for other, keys in subscripts.operands]
+    found = {keys[batch[0]] for keys, batch in batches if batch is not None and batch[1].size == batch[1].rows}
+    own = next((keys for other, keys in subscripts.operands if other is form), None)
+    if len(found) != 1 or own is None:
+        return None
+    if (key := found.pop()) in own:
+        return own.index(key) - len(own)
+    return key if subscripts.broadcasts and type(key) is int else None
+
+
+def with_batch_in_memory(use: Use) -> Any:
+    """Write out the masks that were only expanded over the batch."""
+
+    def change(item: Any) -> Any:
+        dims = [dim for dim, label in item._axes.items() if type(label) is Batch] if type(item) is Table else []
+        return lifted(use.name, item, use.rows(), dims[0] - item.dim()) if dims else item
+
+    has_any = any(Batch in map(type, table._axes.values()) for table in use.tables)
+    return use.again(change) if has_any else NotImplemented
