@@ -11,6 +11,7 @@
 | `OutputGraph.compile_and_call_fx_graph` | At the first compilation | Aliases, the total's guards, DDP's buckets   |
 | How Dynamo reads sizes and makes nodes  | At the first compilation | To follow a ragged size through the graph    |
 | How Dynamo takes an input               | At the first compilation | It may be such a size, or a table            |
+| Whether Dynamo is in a mode             | At the first compilation | Ours has nothing to add to a graph           |
 | `CausalBias._dispatch`                  | At the first compilation | Dynamo skips our `__torch_function__` for it |
 """
 
@@ -24,7 +25,7 @@ from torch import fx
 from jagged._base import compiler_names, dynamo_private, torch_private
 from jagged._base.dynamo_private import example_of
 from jagged._compile import aliases
-from jagged._compile.sizes import GraphSizes
+from jagged._compile.sizes import GraphSizes, skip_frame
 from jagged._rules.nn.attention import attend_with_causal_bias
 from jagged._tensor import custom_functions, graph_inputs, sizes, watch
 from jagged._tensor.shapes import is_model
@@ -118,6 +119,7 @@ def _patch_compiler() -> None:
         _patch_output_graph()
         _patch_size_reads()
         _patch_inputs()
+        _patch_mode_tracing()
         _patch_causal_bias()
 
 
@@ -127,8 +129,8 @@ def _patch_output_graph() -> None:
 
     @functools.wraps(original)
     def compile_and_call_fx_graph(output: Any, tx: Any, results: Any, *args: Any, **kwargs: Any) -> Any:
-        if hasattr(output, _SIZES) and (reason := _sizes_in(output).failure([x.as_proxy().node for x in results])):
-            dynamo_private.skip_frame(reason)
+        if hasattr(output, _SIZES):
+            _sizes_in(output).finish([variable.as_proxy().node for variable in results])
         examples = torch_private.tree_leaves([example_of(node) for node in output.graph.nodes])
         if not output.export and any(isinstance(example, Wrapper) for example in examples):
             _keep_aliases(output)
@@ -151,7 +153,7 @@ def _patch_size_reads() -> None:
     def sizes_of(tensor: Any, tx: Any) -> dict[int, Any]:
         node = tensor.as_proxy().node
         may_have_any = hasattr(tx.output, _SIZES) or isinstance(example_of(node), Wrapper)
-        return _sizes_in(tx.output).sizes_of(node) if may_have_any and is_model(tx.f_globals) else {}
+        return _sizes_in(tx.output).sizes_of(node) if may_have_any and is_model(tx) else {}
 
     def declared(tx: Any, size: Any, value: Any) -> Any:
         _sizes_in(tx.output).declare(size.as_proxy().node, value)
@@ -178,6 +180,12 @@ def _patch_size_reads() -> None:
             getattr(self.output_graph, _SIZES).note(proxy.node, args, kwargs)
         return proxy
 
+    def evaluate(number: Any, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(output := number.proxy.tracer.output_graph, _SIZES):
+            _sizes_in(output).require_plain(number.proxy.node)
+        return evaluate_expr(number, *args, **kwargs)
+
+    evaluate_expr, compiler_names.SymNodeVariable.evaluate_expr = compiler_names.evaluate_expr, evaluate
     variable.call_method, tracer.create_proxy = read, noting
     variable.method_attr_shape = lambda x, tx: read(x, tx, "size", [], {}) if sizes_of(x, tx) else shape(x, tx)
 
@@ -193,12 +201,21 @@ def _patch_inputs() -> None:
             return variable
         if type(value) is sizes.BatchSize:
             return dynamo_private.wrap_attribute(builder, value, "real")
-        kinds = {*map(type, value if type(value) is torch.Size else [value])} - {sizes.BatchSize}
+        kinds = {*map(type, sizes.leaves_of([value]) if type(value) in (torch.Size, slice, tuple) else [value])} - {sizes.BatchSize}
         if not kinds.isdisjoint({*sizes.KINDS, PerRow}):
-            dynamo_private.skip_frame(f"{builder.source.name} has a value for each row. {sizes.PLAIN_BOUND}")
+            skip_frame(f"the input {builder.source.name} came from the size of a ragged axis")
         return original(builder, value)
 
     compiler_names.VariableBuilder._wrap = wrap
+
+
+def _patch_mode_tracing() -> None:
+    """A size that is alive outside leaves our mode on the stack. Dynamo would trace it, and all else in another way."""
+
+    def is_in_mode(state: Any) -> bool:
+        return any(getattr(mode, "value", None) is not watch.MODE for mode in state.mode_stack)
+
+    compiler_names.TorchFunctionState.in_torch_function_mode = is_in_mode
 
 
 def _keep_aliases(output: Any) -> None:

@@ -15,7 +15,7 @@ from torch import fx
 from jagged._base import dynamo_private, torch_private
 from jagged._base.dynamo_private import example_of, hint_of
 from jagged._sizes import indexing, shaping
-from jagged._sizes.follow import follow
+from jagged._sizes.follow import can_follow, follow
 from jagged._sizes.forms import (
     FACTORIES,
     NUMBERS,
@@ -34,7 +34,7 @@ from jagged._structure.formula import Length
 from jagged._structure.layout import Ragged
 from jagged._tensor import rule_table
 from jagged._tensor.flattened import FlattenedTensor
-from jagged._tensor.sizes import PLAIN_BOUND, RaggedSize, leaves_of, size_of
+from jagged._tensor.sizes import PLAIN_BOUND, RaggedSize, leaves_of, replaced, size_of
 from jagged._tensor.tables import Axes
 from jagged._tensor.tensor import JaggedTensor
 from jagged._tensor.wrapper import Wrapper
@@ -46,6 +46,14 @@ _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")  # wh
 
 class _Unfollowed(Exception):
     pass
+
+
+class _NoExample(Exception):
+    """The node has not been traced yet."""
+
+
+def skip_frame(reason: str) -> None:
+    dynamo_private.skip_frame(f"{reason}, so this frame must run eagerly. {PLAIN_BOUND}")
 
 
 def _require(condition: Any) -> None:
@@ -61,11 +69,12 @@ class GraphSizes:
     def __init__(self) -> None:
         self._known: dict[fx.Node, Any] = {}
         self._waiting: list[tuple[fx.Node, Any, Any]] = []  # a node gets its example after it is made
-        self._failure: str | None = None
 
     def note(self, node: fx.Node, args: Any, kwargs: Any) -> None:
         """With the arguments as they were before a subgraph took them as inputs of its own."""
-        self._waiting.append((node, *fx.node.map_aggregate((tuple(args), dict(kwargs)), _as_node)))  # type: ignore[misc]
+        args, kwargs = fx.node.map_aggregate((tuple(args), dict(kwargs)), _as_node)  # type: ignore[misc]
+        self._waiting.append((node, _plain_lists(args), {key: _plain_lists(item) for key, item in kwargs.items()}))
+        self._catch_up()
 
     def declare(self, node: fx.Node, value: Any) -> None:
         self._waiting = [entry for entry in self._waiting if entry[0] is not node]
@@ -90,35 +99,36 @@ class GraphSizes:
             return _COUNT
         return math.prod(sizes.get(dim, hint_of(size)) for dim, size in enumerate(example_of(node).shape))
 
-    def failure(self, outputs: Sequence[fx.Node]) -> str | None:
-        """Why the graph would differ from eager code, if it may."""
+    def require_plain(self, node: fx.Node) -> None:
+        """Before Dynamo puts a constant in the place of a number."""
         self._catch_up()
-        leaving = [node for node in self._known if node in outputs or any(user.op == "output" for user in node.users)]
-        if self._failure is None and leaving:
-            return (
-                f"`{leaving[0].name}` came from the size of a ragged axis, and is used beyond this graph. {PLAIN_BOUND}"
-            )
-        return self._failure
+        if self._known.get(node, _COUNT) is not _COUNT:
+            skip_frame(f"Python needs `{node.name}`, a size of a ragged axis, as a constant")
 
-    def _catch_up(self) -> None:
+    def finish(self, outputs: Sequence[fx.Node]) -> None:
+        self._catch_up(is_last=True)
+        for node in self._known:
+            if node in outputs or any(user.op == "output" for user in node.users):
+                skip_frame(f"`{node.name}` came from the size of a ragged axis, and is used beyond this graph")
+
+    def _catch_up(self, is_last: bool = False) -> None:
+        """A call on rows is judged before it is traced, which might fail at the bounds."""
         waiting, self._waiting = self._waiting, []
         for node, args, kwargs in waiting:
-            used = [
-                leaf for leaf in leaves_of((*args, *kwargs.values())) if type(leaf) is fx.Node and leaf in self._known
-            ]
-            if not used or self._failure is not None or node.op == "output":
+            operands = [leaf for leaf in leaves_of((*args, *kwargs.values())) if type(leaf) is fx.Node]
+            if not (used := [operand for operand in operands if operand in self._known]) or node.op == "output":
                 continue
             try:
                 with torch_private.without_torch_function():
                     value = self._visit(node, args, kwargs, used)
-            except Exception:  # also where eager code raises, which it is left to do
-                self._failure = f"`{node.name}` needs the size of a ragged axis for each row. {PLAIN_BOUND}"
+            except _NoExample:
+                self._waiting += [] if is_last else [(node, args, kwargs)]
                 continue
-            if (
-                value is _COUNT
-                or type(value) in NUMBERS
-                or (type(value) in (dict, tuple) and any(map(bool, [value] if type(value) is dict else value)))
-            ):
+            except Exception:  # also where eager code raises, which it is left to do
+                value = _Unfollowed
+            if value is _Unfollowed:
+                skip_frame(f"`{node.name}` needs the size of a ragged axis for each row")
+            if type(value) in (str, list, *NUMBERS) or (type(value) is dict and value) or (type(value) is tuple and any(value)):
                 self._known[node] = value
 
     def _visit(self, node: fx.Node, args: Any, kwargs: Any, used: Sequence[fx.Node]) -> Any:
@@ -127,8 +137,6 @@ class GraphSizes:
             return _require(node.target.__name__ in _CHECKPOINTS)  # type: ignore[union-attr]
         if node.target is operator.getitem and type(known.get(used[0])) is tuple:
             return known[used[0]][args[1]]
-        if result is None and node.target is not operator.setitem:  # an assertion, or a call that failed
-            return None
         tables: dict[int, Axes] = {}
 
         def example(leaf: Any) -> Any:
@@ -139,8 +147,11 @@ class GraphSizes:
                 return value
             return known[leaf] if leaf in known and known[leaf] is not _COUNT else hint_of(value)
 
-        args, kwargs = fx.node.map_aggregate((args, kwargs), example)  # type: ignore[misc]
-        args, kwargs = _plain_lists(args), {key: _plain_lists(item) for key, item in kwargs.items()}
+        args, kwargs = replaced(args, example), {key: replaced(item, example) for key, item in kwargs.items()}
+        if node.target is torch.Size:
+            return _COUNT if any(known[each] is _COUNT for each in used) else [*args[0]]
+        if not tables and result is None:
+            raise _NoExample
         if not tables and not isinstance(result, (torch.Tensor, tuple, list)):
             return _computed(node, args, any(known[each] is _COUNT for each in used))
         func = _function_of(node, args)
@@ -204,7 +215,7 @@ def _called(func: Any, args: Any, kwargs: Any, tables: dict[int, Axes], result: 
     """The labels of the result of a call with a tensor."""
     name = rule_table.name_of(func)
     is_ours = getattr(func, "__module__", None) is not None and func.__module__.startswith("jagged.")
-    if is_property(name) or is_ours or name.startswith(("sym_", "jagged::")):
+    if is_property(name) or is_ours or name.startswith(("size", "sym_", "jagged::")):
         return None
 
     def form_of(x: Any) -> Form:
@@ -223,6 +234,9 @@ def _called(func: Any, args: Any, kwargs: Any, tables: dict[int, Axes], result: 
     if is_edit(step.name, kwargs):
         _require(keeps_target(step) and torch_private.view_base(args[0]) is args[0])
         return step.forms[0].axes
+    if result is None:
+        _require(can_follow(step) and (step.name not in RESHAPES or step.forms[0].axes))
+        raise _NoExample
     results = result if isinstance(result, (tuple, list)) else [result]
     labels = tuple(follow(step, [*map(hint_of, x.shape)], forgets=False) for x in results)
     _require(None not in labels and "out" not in kwargs)

@@ -165,7 +165,7 @@ def _as_rows(use: Use, dense: torch.Tensor, shape: list[Any]) -> Any:
     if list(ragged) == [1] and shape[0] in (rows := ragged[1].formula.rows, -1) and dense.dim() and not batch_of(dense):
         total, features = ragged[1].formula.total(), [*map(int, shape[2:])]
         is_padded = dense.shape[:2] == (rows, ragged[1].value) and len(dense) != total
-        width = math.prod(dense.shape[1:]) if len(dense) == total else math.prod(features)
+        width = math.prod(dense.shape[1:] if -1 in features else features)
         if not is_padded and dense.numel() == total * width and (found := resolve_sizes(features, width)) is not None:
             use.rows()
             layout, _ = layout_of(use.name, 0, {1: axis_of(use.name, ragged[1], dense.device)})

@@ -19,13 +19,16 @@ from jagged._tensor.sizes import RaggedSize, batch_size, size_of, value_count
 _MODELS_IN_TORCH = tuple(
     f"torch.{name}" for name in "nn.modules nn.functional functional masked distributions signal ao".split()
 )
+_TORCH = torch.__file__.removesuffix("__init__.py")
 _size = torch_private.plain_size
 
 
-def is_model(names: dict[str, Any]) -> bool:
-    """Whether code with these globals gets sizes that know their rows."""
-    module = names.get("__name__", "")
-    return module.startswith(_MODELS_IN_TORCH) or not (module.startswith("torch.") or watch.is_library(names))
+def is_model(frame: Any) -> bool:
+    """Whether the code in this frame gets sizes that know their rows."""
+    module = frame.f_globals.get("__name__")
+    if module is None:  # generated code
+        return not frame.f_code.co_filename.startswith(_TORCH)
+    return module.startswith(_MODELS_IN_TORCH) or not module.startswith(("torch.", "jagged."))  # type: ignore[no-any-return]
 
 
 class Sized:
@@ -47,10 +50,10 @@ class Sized:
             if dim is not None:
                 _size(self, dim)  # which checks it
                 dim = operator.index(dim) % len(sizes)
-            if watch.is_library(names := sys._getframe(2).f_globals):
-                self._mark_for_rules(sizes)
-            elif is_model(names):
+            if is_model(caller := sys._getframe(2)):
                 self._mark(sizes, dim)
+            elif caller.f_globals.get("__name__", "").startswith("jagged."):
+                self._mark_for_rules(sizes)
         return torch.Size(sizes) if dim is None else sizes[dim]
 
     @property

@@ -19,14 +19,11 @@ from jagged._base import dynamo_private, torch_private
 from jagged._base.torch_private import is_torch_function_on
 from jagged._tensor import rule_table
 
+_ON_BOUNDS = ("jagged.", "jagged_kernels.", "torch._inductor.", "torch._functorch.")  # code to which a size is a number
+
 
 class Lease:
     __slots__ = ("__weakref__",)
-
-
-def is_library(names: dict[str, Any]) -> bool:
-    """Whether code with these globals is ours, to which a size is the bound."""
-    return names.get("__name__", "").startswith(("jagged.", "jagged_kernels."))  # type: ignore[no-any-return]
 
 
 class _Mode(TorchFunctionMode):
@@ -34,7 +31,7 @@ class _Mode(TorchFunctionMode):
         if is_dynamo_compiling() or not is_torch_function_on():
             return func(*args, **kwargs) if kwargs else func(*args)
         if leases:
-            if not types and is_library(sys._getframe(1).f_globals):
+            if not types and sys._getframe(1).f_globals.get("__name__", "").startswith(_ON_BOUNDS):
                 return func(*args, **kwargs) if kwargs else func(*args)
             return rule_table.stand_in(rule_table.WATCHED)(func, types, args, kwargs or {})
         # The last size died in another thread, or within a handler, where torch holds the mode out of reach.
@@ -46,7 +43,7 @@ class _Mode(TorchFunctionMode):
 
 dynamo_private.run_eagerly(_Mode.__torch_function__)
 
-_MODE = _Mode()
+MODE = _Mode()
 leases: list[weakref.ref[Lease]] = []  # one while a size is alive, unless two threads made theirs at once
 _thread = threading.local()
 
@@ -72,8 +69,8 @@ def _expire(reference: weakref.ref[Lease]) -> None:
 def enter() -> None:
     """At the bottom, since `with torch.device(...)` and users' modes pop the top."""
     modes, _thread.lease = torch_private.function_modes(), leases[-1:]
-    if _MODE not in modes:
-        modes.insert(bool(modes) and modes[0] is torch_private.default_device_mode(), _MODE)
+    if MODE not in modes:
+        modes.insert(bool(modes) and modes[0] is torch_private.default_device_mode(), MODE)
         torch_private.set_function_modes(modes)
 
 
@@ -84,8 +81,8 @@ def enter_once() -> None:
 
 
 def _leave() -> None:
-    if not leases and _MODE in (modes := torch_private.function_modes()):
-        torch_private.set_function_modes([mode for mode in modes if mode is not _MODE])
+    if not leases and MODE in (modes := torch_private.function_modes()):
+        torch_private.set_function_modes([mode for mode in modes if mode is not MODE])
 
 
 @contextlib.contextmanager

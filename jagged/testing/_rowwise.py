@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from jagged._base import torch_private
+from jagged._base import dynamo_private, torch_private
 from jagged._structure.ambiguity import origin_of
 from jagged._tensor.flattened import FlattenedTensor
 from jagged._tensor.tables import PerRow, Table
@@ -88,7 +88,7 @@ def assert_rowwise(
 
     sources = {
         id(x): (f"the parameter {key} of {names[module]}", x)
-        for module, _ in calls[::-1]
+        for module in [*(module for module, _ in calls[::-1]), *names]
         for key, x in module.named_parameters(recurse=False)
     }
     sources |= {
@@ -118,8 +118,10 @@ def _recording() -> Iterator[Calls]:
     calls: Calls = []
 
     def note(module: nn.Module, inputs: Any, result: Any) -> None:
-        calls.append((module, [x.detach().clone() for x in _tensors_in(result)]))
+        if not torch.compiler.is_compiling():
+            calls.append((module, [x.detach().clone() for x in _tensors_in(result)]))
 
+    dynamo_private.run_eagerly(note)
     with nn.modules.module.register_module_forward_hook(note):
         yield calls
 
