@@ -196,12 +196,14 @@ def _patch_inputs() -> None:
 
     def wrap(builder: Any, value: Any) -> Any:
         if type(value) is Table:
-            variable = dynamo_private.wrap_attribute(builder, value, "_dense", "_ragged_dims")
+            variable = dynamo_private.wrap_attribute(builder, value, "_for_graph", "_ragged_dims")
             _sizes_in(builder.tx.output).declare_table(variable.as_proxy().node, value._ragged_dims)
             return variable
         if type(value) is sizes.BatchSize:
             return dynamo_private.wrap_attribute(builder, value, "real")
-        kinds = {*map(type, sizes.leaves_of([value]) if type(value) in (torch.Size, slice, tuple) else [value])} - {sizes.BatchSize}
+        kinds = {*map(type, sizes.leaves_of([value]) if type(value) in (torch.Size, slice, tuple) else [value])} - {
+            sizes.BatchSize
+        }
         if not kinds.isdisjoint({*sizes.KINDS, PerRow}):
             skip_frame(f"the input {builder.source.name} came from the size of a ragged axis")
         return original(builder, value)

@@ -128,7 +128,11 @@ class GraphSizes:
                 value = _Unfollowed
             if value is _Unfollowed:
                 skip_frame(f"`{node.name}` needs the size of a ragged axis for each row")
-            if type(value) in (str, list, *NUMBERS) or (type(value) is dict and value) or (type(value) is tuple and any(value)):
+            if (
+                type(value) in (str, list, *NUMBERS)
+                or (type(value) is dict and value)
+                or (type(value) is tuple and any(value))
+            ):
                 self._known[node] = value
 
     def _visit(self, node: fx.Node, args: Any, kwargs: Any, used: Sequence[fx.Node]) -> Any:
@@ -160,6 +164,7 @@ class GraphSizes:
             _require(rule_table.name_of(func) not in FACTORIES or any(isinstance(x, Wrapper) for x in args[:1]))
             if all(known[each] is _COUNT for each in used):
                 return None
+        _require(not (is_edit(rule_table.name_of(func), kwargs) and used[0].op == "placeholder" and example_of(used[0]) is args[0]))
         return _called(func, args, kwargs, tables, result)
 
 

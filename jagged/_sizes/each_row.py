@@ -1,5 +1,6 @@
 """The exact meaning of any call with a ragged size: make it once for each distinct length."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -182,7 +183,9 @@ def edit_for_each_length(use: Use) -> Any:
         use.func(own := own.clone(), *args, **kwargs)
         return own
 
-    result = for_each_length(Use(edit, use.args, use.kwargs))
+    on_copies = copy.copy(use)
+    on_copies.func = edit
+    result = for_each_length(on_copies)
     try:
         torch.utils.swap_tensors(target, result)
     except RuntimeError:

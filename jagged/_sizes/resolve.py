@@ -60,7 +60,7 @@ def resolve(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if is_property(name):
         return _property(func, name, args, kwargs)
     use = Use(*respelled(func, name, args, kwargs, _stand_in, _shape_of))
-    if use.name in _WHOLE or use.name.startswith("jagged::"):
+    if use.name in _WHOLE or (name == "__len__" and use.tables) or use.name.startswith("jagged::"):
         return _on_whole(use)
     if (rule := _RULES.get(use.name)) is not None and (result := rule(use)) is not NotImplemented:
         return result

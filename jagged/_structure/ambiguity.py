@@ -4,6 +4,7 @@
 """
 
 import functools
+import threading
 import weakref
 from typing import Any, NamedTuple
 
@@ -18,20 +19,34 @@ class Batch(NamedTuple):
     holds_row_numbers: bool = False  # the tensor came from `arange(B)`
 
 
-_origins: dict[int, tuple[dict[int, Any], weakref.ref[torch.Tensor]]] = {}
+class _Shared(threading.local):
+    def __init__(self) -> None:
+        self.tensors: dict[int, weakref.ref[torch.Tensor]] = {}
+
+
+_batches: dict[int, tuple[dict[int, Any], weakref.ref[torch.Tensor]]] = {}
+_shared = _Shared()
 
 
 def origin_of(tensor: torch.Tensor) -> dict[int, Any] | None:
     """Its batch axis with a label; empty if it is known to have none; None if nothing is known."""
-    entry = _origins.get(id(tensor))
-    return None if entry is None else entry[0]
+    entry = _batches.get(key := id(tensor))
+    return entry[0] if entry is not None else {} if key in _shared.tensors else None
 
 
 def set_origin(tensor: torch.Tensor, axes: dict[int, Any] | None) -> None:
-    if axes is None:
-        _origins.pop(id(tensor), None)
-    else:
-        _origins[id(tensor)] = axes, weakref.ref(tensor, functools.partial(_origins.pop, id(tensor)))
+    key, shared = id(tensor), _shared.tensors
+    _batches.pop(key, None)
+    shared.pop(key, None)
+    if axes:
+        _batches[key] = axes, weakref.ref(tensor, functools.partial(_batches.pop, key))
+    elif axes is not None:
+        shared[key] = weakref.ref(tensor, functools.partial(shared.pop, key))
+
+
+def forget_shared() -> None:
+    """As a model is called. Its inputs may have been made while a size of the batch before was still alive."""
+    _shared.tensors.clear()
 
 
 def mark_batch(result: torch.Tensor, rows: int, dim: int = 0) -> torch.Tensor:

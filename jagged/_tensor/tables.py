@@ -49,6 +49,15 @@ class Table(_FromSizes):
             return _with_batch(self.as_subclass(torch.Tensor), self._axes)
 
     @property
+    def _for_graph(self) -> torch.Tensor:
+        """`_dense` as one object, by which guards tell inputs apart. As a view it would keep the table alive for ever."""
+        with torch_private.without_torch_function(), torch.enable_grad():
+            if (kept := vars(self).get("_kept")) is None or kept[0] is not self.grad_fn:
+                dense = self._dense
+                kept = self._kept = self.grad_fn, torch.ops.aten._unsafe_view(dense, dense.shape)
+        return kept[1]  # type: ignore[no-any-return]
+
+    @property
     def _ragged_dims(self) -> tuple[int, ...]:
         return tuple(dim for dim, label in self._axes.items() if type(label) is RaggedSize)
 

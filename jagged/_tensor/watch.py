@@ -5,6 +5,7 @@ mode leaves with that.
 """
 
 import contextlib
+import functools
 import sys
 import threading
 import weakref
@@ -17,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from jagged._base import dynamo_private, torch_private
 from jagged._base.torch_private import is_torch_function_on
+from jagged._structure import ambiguity
 from jagged._tensor import rule_table
 
 _ON_BOUNDS = ("jagged.", "jagged_kernels.", "torch._inductor.", "torch._functorch.")  # code to which a size is a number
@@ -56,13 +58,13 @@ def held() -> Lease | None:
 def lease() -> Lease:
     """For a new size to hold. This thread's calls are watched from now on."""
     if (own := held()) is None:
-        leases.append(weakref.ref(own := Lease(), _expire))
+        leases.append(weakref.ref(own := Lease(), functools.partial(_expire, leases)))
     enter()
     return own
 
 
-def _expire(reference: weakref.ref[Lease]) -> None:
-    leases.remove(reference)
+def _expire(among: list[weakref.ref[Lease]], reference: weakref.ref[Lease]) -> None:
+    among.remove(reference)
     _leave()
 
 
@@ -130,6 +132,7 @@ def current_pass() -> Pass | None:
         known.is_over = True  # a traceback may hold its frame
     if outermost is None:
         return None
+    ambiguity.forget_shared()
     call = _thread.call = Pass(id(outermost), outermost.f_locals["self"])
     outermost.f_locals["_jagged_pass"] = _EndOfPass(call)
     return call

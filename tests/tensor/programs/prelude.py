@@ -22,7 +22,7 @@ def numbers(seed, *shape, strided=False):
 
 def weigh(x, seed):
     """A loss that gives each element of `x` another gradient."""
-    return (x * numbers(seed, *x.shape)).sum()
+    return (x * numbers(seed, *map(int, x.shape))).sum()
 
 
 def bend(grad):

@@ -52,7 +52,7 @@ class Variable:
 
     @property
     def shape(self):
-        return list(self.real.shape)
+        return [*map(int, self.real.shape)]
 
     @property
     def rank(self):
