@@ -342,13 +342,14 @@ def number_pair() -> Any:
 is_torch_function_on = torch._C._is_torch_function_enabled  # for subclasses
 without_torch_function = torch._C.DisableTorchFunction  # for modes too
 function_modes = torch.overrides._get_current_function_mode_stack  # from the bottom up
+count_function_modes, function_mode_at = torch._C._len_torch_function_stack, torch._C._get_function_stack_at
 plain_size: Callable[..., Any] = torch._C.TensorBase.size
 plain_numel = torch._C.TensorBase.numel
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
 def set_function_modes(modes: Sequence[Any]) -> None:
-    for _ in range(torch._C._len_torch_function_stack()):
+    for _ in range(count_function_modes()):
         torch._C._pop_torch_function_stack()
     for mode in modes:
         torch._C._push_on_torch_function_stack(mode)

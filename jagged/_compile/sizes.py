@@ -164,7 +164,13 @@ class GraphSizes:
             _require(rule_table.name_of(func) not in FACTORIES or any(isinstance(x, Wrapper) for x in args[:1]))
             if all(known[each] is _COUNT for each in used):
                 return None
-        _require(not (is_edit(rule_table.name_of(func), kwargs) and used[0].op == "placeholder" and example_of(used[0]) is args[0]))
+        _require(
+            not (
+                is_edit(rule_table.name_of(func), kwargs)
+                and used[0].op == "placeholder"
+                and example_of(used[0]) is args[0]
+            )
+        )
         return _called(func, args, kwargs, tables, result)
 
 

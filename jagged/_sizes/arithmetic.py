@@ -17,14 +17,13 @@ def _spellings(names: str) -> set[str]:
 
 
 _SCALINGS = _spellings("mul multiply div divide truediv true_divide")
-_OTHERS = _spellings("add sub subtract rsub pow floordiv floor_divide mod remainder fmod eq ne lt le gt ge")
+_ALL = _SCALINGS | _spellings("add sub subtract rsub pow floordiv floor_divide mod remainder fmod eq ne lt le gt ge")
 
 
 def arithmetic(use: Use) -> Any:
-    is_binary = len(use.args) == 2 and len(use.tensors) == len(use.sizes) == len(use.numbers) == 1
-    if not (
-        is_binary and use.name in _SCALINGS | _OTHERS and {*map(id, use.args)} >= {*map(id, use.tensors + use.numbers)}
-    ):
+    if not (use.name in _ALL and len(use.args) == 2 and len(use.tensors) == len(use.sizes) == 1):
+        return NotImplemented
+    if {*map(id, use.args)} != {id(use.tensors[0]), id(use.numbers[0])}:
         return NotImplemented
     (x,), (number,), rows = use.tensors, use.numbers, use.rows()
     batch = batch_of(x) or _batch_by_size(use, x, rows)

@@ -1,12 +1,15 @@
 """Tables and `PerRow` tensors as operands beside one that has the batch axis."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jagged._sizes.forms import Form, Subscripts, meets_as_dense, subscripts_of
 from jagged._sizes.lifting import lifted
 from jagged._sizes.uses import Use, batch_of
 from jagged._structure.ambiguity import Batch
+from jagged._tensor.rule_table import Rule
 from jagged._tensor.tables import PerRow, Table
+from jagged._tensor.tensor import JaggedTensor
 
 
 def broadcast(use: Use) -> Any:
@@ -17,7 +20,7 @@ def broadcast(use: Use) -> Any:
         raise use.refusal("as the target of an edit by rows", "Make it with B from x.shape, as in zeros(B, T).")
     for form in step.forms:
         if type(x := form.tensor) is Table and meets_as_dense(step, form):
-            changed[id(x)] = _as_positions(use, subscripts, x._dense)
+            changed[id(x)] = _as_positions(x, use.jagged[0], subscripts is not None and subscripts.broadcasts)
         elif isinstance(x, (Table, PerRow)):
             if subscripts is None or (place := _batch_place(subscripts, form)) is None:
                 return NotImplemented
@@ -25,11 +28,34 @@ def broadcast(use: Use) -> Any:
     return use.again(lambda item: changed.get(id(item), item))
 
 
-def _as_positions(use: Use, subscripts: Subscripts | None, dense: Any) -> Any:
+def _as_positions(table: Any, x: Any, broadcasts: bool) -> Any:
     """A leading axis says that a first size which equals the number of rows does so by chance."""
-    x = use.jagged[0]
-    is_doubtful = subscripts is not None and subscripts.broadcasts and dense.dim() < x.dim()
-    return dense[None] if is_doubtful and len(dense) == x._layout.rows else dense
+    dense = table._dense
+    return dense[None] if broadcasts and dense.size(0) == x._layout.rows and dense.dim() < x.dim() else dense
+
+
+def specialized(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
+    """For a form of call whose tables are all dense operands, as position embeddings and masks are."""
+    use, operands = Use(func, args, kwargs), [*args, *kwargs.values()]
+    subscripts, tables = subscripts_of(use.step), [form for form in use.step.forms if type(form.tensor) is Table]
+    places = [place for place, operand in enumerate(operands) if type(operand) is Table]
+    first = next((place for place, operand in enumerate(operands) if type(operand) is JaggedTensor), None)
+    if first is None or len(places) != len(tables) or use.numbers or (use.is_edit and 0 in places):
+        return rule
+    if subscripts is None or use.name == "einsum":  # whose equation is no part of a form
+        return rule
+    if not all(meets_as_dense(use.step, table) for table in tables):
+        return rule
+    broadcasts = subscripts.broadcasts
+
+    def run(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        operands = [*args, *kwargs.values()]
+        for place in places:
+            operands[place] = _as_positions(operands[place], operands[first], broadcasts)
+        options = dict(zip(kwargs, operands[len(args) :], strict=True)) if kwargs else None
+        return JaggedTensor.__torch_function__(func, (), operands[: len(args)], options)
+
+    return run
 
 
 def _batch_place(subscripts: Subscripts, form: Form) -> int | None:

@@ -8,7 +8,7 @@ import torch
 
 from jagged._base.checks import one_list
 from jagged._rules.generic.pointwise import is_elementwise
-from jagged._tensor.sizes import RaggedFloat, RaggedSize, leaves_of, replaced
+from jagged._tensor.sizes import RaggedFloat, RaggedSize, replaced
 from jagged._tensor.tables import Axes
 
 NUMBERS = (RaggedSize, RaggedFloat)
@@ -19,6 +19,7 @@ LOSSES = frozenset(
     "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits kl_div "
     "cosine_similarity pairwise_distance".split()
 )
+_RESPELLED = frozenset("to type_as view_as reshape_as expand_as select narrow".split())
 _PRODUCTS = frozenset({"matmul", "__matmul__", "mm", "bmm", "mv", "addmm", "baddbmm"})
 _PROPERTIES = frozenset(
     """dim ndimension stride storage_offset element_size is_contiguous is_floating_point is_complex is_inference is_conj
@@ -27,6 +28,7 @@ _PROPERTIES = frozenset(
 _VIEWING_ATTRIBUTES = frozenset(f"{name}.__get__" for name in "T mT H mH data real imag".split())
 
 
+@functools.cache
 def is_property(name: str) -> bool:
     """Whether it concerns a tensor's kind, and neither its values nor its sizes."""
     return name in _PROPERTIES or (name.endswith(("__get__", "__set__")) and name not in _VIEWING_ATTRIBUTES)
@@ -51,6 +53,8 @@ def respelled(
     def lent(x: Any) -> Any:
         return stand_in(x) if isinstance(x, torch.Tensor) else x
 
+    if name not in _RESPELLED and args and not name.startswith("new_"):
+        return func, args, kwargs
     if not args and "input" in kwargs:
         args, kwargs = [kwargs["input"]], {key: item for key, item in kwargs.items() if key != "input"}
     if name.startswith("new_"):
@@ -83,13 +87,22 @@ class Step:
     """One call, on forms."""
 
     def __init__(self, func: Any, name: str, args: Any, kwargs: Any, form_of: Callable[[Any], Any]) -> None:
-        def change(item: Any) -> Any:
-            return form_of(item) if isinstance(item, torch.Tensor) else item
+        self.func, self.name, self._form_of = func, name, form_of
+        self.leaves: list[Any] = []
+        self.forms: list[Form] = []
+        self.args = [*map(self._taken, args)]
+        self.kwargs = {key: self._taken(item) for key, item in kwargs.items()} if kwargs else kwargs
 
-        self.func, self.name, self.args = func, name, [replaced(item, change) for item in args]
-        self.kwargs = {key: replaced(item, change) for key, item in kwargs.items()}
-        self.leaves = leaves_of((*self.args, *self.kwargs.values()))
-        self.forms = [leaf for leaf in self.leaves if type(leaf) is Form]
+    def _taken(self, item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            self.forms.append(item := self._form_of(item))
+        elif isinstance(item, (tuple, list, slice)):
+            return replaced(item, self._leaf)
+        self.leaves.append(item)
+        return item
+
+    def _leaf(self, item: Any) -> Any:
+        return item if isinstance(item, (tuple, list)) else self._taken(item)
 
     def argument(self, place: int, *names: str, default: Any = None) -> Any:
         if place < len(self.args):

@@ -77,7 +77,7 @@ def _is_for_each_row(entry: Any) -> bool:
 def index(use: Use) -> Any:
     """`x[...]` and assignment to it."""
     x, given, *value = use.args
-    if isinstance(x, (Table, PerRow)):
+    if isinstance(x, (Table, PerRow)) or not use.has_batch:
         return NotImplemented
     placed = spelled_out(x.dim(), given)
     entries = [as_number(entry) for _, entry in placed]

@@ -9,7 +9,7 @@ from jagged._sizes.follow import can_follow, follow
 from jagged._sizes.follow_sizes import ends_with_row
 from jagged._sizes.forms import EXPANSIONS, NUMBERS, RESHAPES, Step
 from jagged._sizes.lifting import dense_on_rows
-from jagged._sizes.uses import Use, as_number, batch_of
+from jagged._sizes.uses import Use, as_number
 from jagged._structure.ambiguity import Batch, mark_batch
 from jagged._tensor.sizes import BatchSize
 from jagged._tensor.tables import Axes, Table, as_table
@@ -25,7 +25,7 @@ def keeps_target(step: Step) -> bool:
 
 
 def at_bounds(use: Use) -> Any:
-    step, has_batch = use.step, any(map(batch_of, use.tensors))
+    step, has_batch = use.step, use.has_batch
     if use.name in ("all", "any") and len(use.leaves) == 1:  # what holds for a whole table holds for each prefix
         result = use.func(use.args[0])
         return result if bool(result) == (use.name == "all") else NotImplemented

@@ -15,7 +15,8 @@ from jagged._base import torch_private
 from jagged._rules.registry import ANY, FUNCTION, implements
 from jagged._sizes import arithmetic, broadcasting, each_row, indexing, origins, prefixes, shaping
 from jagged._sizes.forms import EXPANSIONS, FACTORIES, RESHAPES, is_property, respelled
-from jagged._sizes.uses import Use, as_number, batch_of
+from jagged._sizes.uses import Use, as_number
+from jagged._structure.ambiguity import origin_of
 from jagged._tensor import rule_table, sizes
 from jagged._tensor.flattened import FlattenedTensor
 from jagged._tensor.sizes import BatchSize, leaves_of
@@ -41,20 +42,29 @@ _WHOLE = frozenset(
 @implements(rule_table.WATCHED, route=FUNCTION, takes=ANY)
 def watched(func: Any, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Any call while a size is alive."""
-    is_planned = len(types) == 1 and types[0] is JaggedTensor  # and plans look for sizes themselves
-    if is_planned and type(result := JaggedTensor.__torch_function__(func, types, args, kwargs)) is not torch.Tensor:
-        return result
+    if len(types) == 2 and JaggedTensor in types and Table in types:
+        return JaggedTensor.__torch_function__(func, (), args, kwargs)
     leaves = leaves_of((*args, *kwargs.values()) if kwargs else args)
     if not _KINDS.isdisjoint(map(type, leaves)):
-        return result if is_planned else sizes.resolve(func, args, kwargs)
-    result = result if is_planned else func(*args, **kwargs)
-    if type(result) is torch.Tensor or isinstance(result, tuple):
+        return sizes.resolve(func, args, kwargs)
+    if type(result := func(*args, **kwargs)) is torch.Tensor or isinstance(result, tuple):
         with torch_private.no_torch_function():
             origins.remember(func, args, kwargs, leaves, result)
     return result
 
 
-@implements(rule_table.SIZED, route=FUNCTION, takes=ANY)
+@implements(rule_table.NOTED, route=FUNCTION, takes=ANY)
+def noted(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: torch.Tensor) -> None:
+    if (
+        result.dim()
+        and origin_of(result) is None
+        and _KINDS.isdisjoint(map(type, leaves := leaves_of((*args, *kwargs.values()))))
+    ):
+        with torch_private.no_torch_function():
+            origins.remember(func, args, kwargs, leaves, result)
+
+
+@implements(rule_table.SIZED, route=FUNCTION, takes=ANY, specialize=broadcasting.specialized)
 def resolve(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = rule_table.name_of(func)
     if is_property(name):
@@ -64,17 +74,16 @@ def resolve(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _on_whole(use)
     if (rule := _RULES.get(use.name)) is not None and (result := rule(use)) is not NotImplemented:
         return result
-    if not use.sizes:
+    if not use.has_sizes:
         return _with_counts(use)
     if any(isinstance(x, FlattenedTensor) for x in use.tensors):
         raise use.refusal("on flattened values, which lie end to end", "View them as [B, T, ...] first.")
-    has_batch = bool(use.jagged) or any(map(batch_of, use.tensors))
-    attempts = [arithmetic.arithmetic] if use.numbers else [broadcasting.broadcast] * has_batch
+    attempts = [arithmetic.arithmetic] if use.numbers else [broadcasting.broadcast] * use.has_batch
     attempts += [] if use.jagged or use.per_row else [prefixes.at_bounds]
     for attempt in (*attempts, broadcasting.with_batch_in_memory):
         if (result := attempt(use)) is not NotImplemented:
             return result
-    if has_batch or (rule is not None and BatchSize in map(type, use.leaves)):
+    if use.has_batch or (rule is not None and BatchSize in map(type, use.leaves)):
         return each_row.beside_rows(use)
     return each_row.edit_for_each_length(use) if use.is_edit or "out" in kwargs else each_row.for_each_length(use)
 

@@ -69,7 +69,7 @@ def expand(use: Use) -> Any:
     """Also `repeat`, where it repeats axes of size 1 or the whole tensor."""
     source, shape = use.args[0], shape_in(use.name, use.args, use.kwargs)[0]
     shape = [*[1] * (source.dim() - len(shape)), *shape] if use.name == "tile" else shape
-    if len(shape) < source.dim() or not use.sizes:
+    if len(shape) < source.dim() or not use.has_sizes:
         return NotImplemented
     ragged, extra, repeats = _ragged_in(use, shape), len(shape) - source.dim(), use.name in ("repeat", "tile")
     is_jagged = isinstance(source, JaggedTensor)

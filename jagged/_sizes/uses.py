@@ -1,16 +1,15 @@
 """A call that uses a size which knows its rows, with its operands sorted by kind."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from jagged._base import torch_private
-from jagged._sizes.forms import NUMBERS, Form, Step, is_edit
+from jagged._sizes.forms import Form, Step, is_edit
 from jagged._structure.ambiguity import Batch, origin_of
 from jagged._tensor import rule_table, watch
-from jagged._tensor.sizes import PLAIN_BOUND, BatchSize, RaggedSize, ValueCount, leaves_of, replaced
+from jagged._tensor.sizes import PLAIN_BOUND, BatchSize, RaggedFloat, RaggedSize, ValueCount, leaves_of, replaced
 from jagged._tensor.tables import PerRow, Table
 from jagged._tensor.tensor import JaggedTensor
 
@@ -42,24 +41,45 @@ def call_again(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class Use:
+    tensors: list[Any]
+    numbers: list[Any]
+    jagged: list[JaggedTensor]
+    tables: list[Any]
+    per_row: list[Any]
+    _step: Step | None = None
+
     def __init__(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.func, self.name, self.args, self.kwargs = func, rule_table.name_of(func), args, kwargs
-        self.is_edit = is_edit(self.name, kwargs)
-        self.leaves = leaves_of((*args, *kwargs.values()))
-        self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
-        self.numbers = [leaf for leaf in self.leaves if type(leaf) in NUMBERS]
-        self.jagged, self.tables, self.per_row = (
-            [x for x in self.tensors if isinstance(x, kind)] for kind in (JaggedTensor, Table, PerRow)
-        )
+        self.is_edit, self.leaves = is_edit(self.name, kwargs), leaves_of((*args, *kwargs.values()) if kwargs else args)
+        self.tensors, self.numbers, self.jagged, self.tables, self.per_row = [], [], [], [], []
+        self.has_batch = False
+        for leaf in self.leaves:
+            if (kind := type(leaf)) is RaggedSize or kind is RaggedFloat:
+                self.numbers.append(leaf)
+            elif isinstance(leaf, torch.Tensor):
+                self.tensors.append(leaf)
+                if kind is Table or kind is PerRow:
+                    (self.tables if kind is Table else self.per_row).append(leaf)
+                elif isinstance(leaf, JaggedTensor):
+                    self.jagged.append(leaf)
+                    self.has_batch = True
+                elif origin_of(leaf):
+                    self.has_batch = True
 
-    @functools.cached_property
+    @property
     def step(self) -> Step:
-        return Step(self.func, self.name, self.args, self.kwargs, form_of)
+        if self._step is None:
+            self._step = Step(self.func, self.name, self.args, self.kwargs, form_of)
+        return self._step
 
-    @functools.cached_property
+    @property
+    def has_sizes(self) -> bool:
+        return bool(self.numbers or self.tables or self.per_row)
+
+    @property
     def sizes(self) -> list[Any]:
         """All that its result may depend on: its numbers, and those that its tensors came from."""
-        labels = [label for table in self.tables for label in table._axes.values() if type(label) is RaggedSize]
+        labels = [table._axes[dim] for table in self.tables for dim in table._ragged_dims]
         return [*self.numbers, *labels, *(size for x in self.per_row for size in x._sources)]
 
     def arguments(self, change: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:

@@ -14,11 +14,11 @@ from jagged._structure.layout import Ragged
 class Length:
     """The length of each row along one ragged axis."""
 
-    __slots__ = ("axis", "version")
+    __slots__ = ("axis", "rows", "version")
 
     def __init__(self, axis: Ragged, total: int | None) -> None:
         offsets = axis.offsets
-        self.axis = Ragged(offsets, axis.bound, total, axis.parent)
+        self.axis, self.rows = Ragged(offsets, axis.bound, total, axis.parent), offsets.size(0) - 1
         self.version = None if offsets.is_inference() else torch_private.version_of(offsets)
 
     def __eq__(self, other: object) -> bool:
@@ -27,15 +27,17 @@ class Length:
     def __hash__(self) -> int:
         return id(self.axis.offsets)
 
+    def is_current(self) -> bool:
+        return self.version is None or self.version == torch_private.version_of(self.axis.offsets)
+
     @property
     def offsets(self) -> torch.Tensor:
-        offsets = self.axis.offsets
-        if self.version is not None and self.version != torch_private.version_of(offsets):
+        if not self.is_current():
             raise ValueError(
                 "this size was read from a JaggedTensor whose offsets were edited since; read it again, or use "
                 "x.max_len for the plain bound"
             )
-        return offsets
+        return self.axis.offsets
 
 
 class Operation(NamedTuple):
@@ -88,7 +90,9 @@ class Formula(NamedTuple):
 
     @property
     def rows(self) -> int:
-        counts = {length.axis.offsets.size(0) - 1 for length in self.lengths()}
+        if len(self.terms) == 1 and type(term := self.terms[0][0]) is Length:
+            return term.rows
+        counts = {length.rows for length in self.lengths()}
         if len(counts) > 1:
             raise ValueError(
                 f"this number was computed from the sizes of batches of {' and '.join(map(str, sorted(counts)))} "
@@ -98,7 +102,10 @@ class Formula(NamedTuple):
 
     def grows(self) -> bool:
         """Whether it never falls as a length rises, so that it is largest at the bounds."""
-        return all(factor > 0 and (isinstance(term, Length) or _grows(term)) for term, factor in self.terms)
+        for term, factor in self.terms:
+            if factor < 0 or (type(term) is Operation and not _grows(term)):
+                return False
+        return True
 
     def evaluate(self, length_of: Callable[[Length], torch.Tensor], float_dtype: torch.dtype) -> torch.Tensor:
         """For each row, given its int64 lengths."""

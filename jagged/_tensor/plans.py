@@ -17,8 +17,8 @@ from jagged._base.integers import with_plain_integers
 from jagged._base.torch_private import no_torch_function
 from jagged._tensor import dispatch, rule_table, sizes, watch
 from jagged._tensor.rule_table import Rule
+from jagged._tensor.tables import Table
 
-_RESHAPES = ("view", "reshape", "unflatten")
 _plans: dict[tuple[Any, ...], Rule] = {}
 
 
@@ -26,9 +26,9 @@ def torch_function(
     cls: Any, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
 ) -> Any:
     for kind in types:
-        if kind is not cls and kind is not Tensor and not _is_attention_mask(func, kind):
+        if kind is not cls and kind is not Tensor and kind is not Table and not _is_attention_mask(func, kind):
             return NotImplemented
-    if watch.leases:
+    if types and watch.leases:  # the mode passes none
         watch.enter_once()
     with no_torch_function():
         form = [func, *kwargs] if kwargs else [func]
@@ -43,6 +43,8 @@ def torch_function(
                 for item in operand if cls in kinds else ():
                     if type(item) is cls and not item._layout.is_sequences:
                         form[-1] = kinds, None
+            elif kind is Table:
+                form.append((operand.dim(), operand._ragged_dims))
             elif isinstance(operand, Tensor):
                 form.append((kind, operand.dim()))
             else:
@@ -60,18 +62,14 @@ def _plan(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
     """What runs this call, and every other of its form."""
     operands, name = (*args, *kwargs.values()), rule_table.name_of(func)
     kinds = [type(item) for each in operands for item in (each if isinstance(each, (tuple, list)) else [each])]
-    if {sizes.RaggedSize, sizes.BatchSize, sizes.ValueCount}.isdisjoint(kinds):
-        plan = _plan_without_sizes(func, args, kwargs)
-        return functools.partial(_unless_sliced_by_size, plan) if slice in kinds else plan
-    if name in _RESHAPES and not kwargs and dispatch.are_sequences(args, kwargs):  # its rule goes by the mark
-        return functools.partial(_with_bounds, _plan_without_sizes(func, [*map(sizes.plain_size, args)], kwargs))
-    return _resolved
-
-
-def _with_bounds(plan: Rule, func: Any, x: Any, /, *shape: Any) -> Any:
-    if [*map(type, shape[-1] if isinstance(shape[-1], (tuple, list)) else shape)].count(sizes.RaggedSize) > 1:
-        return sizes.resolve(func, (x, *shape), None)
-    return plan(func, x, *map(sizes.plain_size, shape))
+    is_on_sequences = dispatch.are_sequences(args, kwargs)
+    if Table in kinds:
+        specialize = rule_table.function_rules[rule_table.SIZED].specialize
+        return specialize(_resolved, func, args, kwargs) if is_on_sequences else _resolved  # type: ignore[no-any-return]
+    if not sizes.KINDS.isdisjoint(kinds) and not (name in ("view", "reshape") and is_on_sequences):  # which go by marks
+        return _resolved
+    plan = _plan_without_sizes(func, args, kwargs)
+    return functools.partial(_unless_sliced_by_size, plan) if slice in kinds else plan
 
 
 def _resolved(func: Any, /, *args: Any, **kwargs: Any) -> Any:

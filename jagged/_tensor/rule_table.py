@@ -23,8 +23,9 @@ Specializer = Callable[[Rule, Any, Sequence[Any], dict[str, Any]], Rule]
 
 # Stand-ins for the name of any operator that ATen tags as pointwise and that has no rule of its own.
 POINTWISE, POINTWISE_IN_PLACE = "<pointwise>", "<pointwise_>"
-# Stand-ins for any call that holds a size which knows its rows, and for any other that is made while one is alive.
-SIZED, WATCHED = "<sized>", "<watched>"
+# Stand-ins for any call that holds a size which knows its rows, for any other that is made while one is alive, and
+# for what is done with the dense result of such a call on a JaggedTensor.
+SIZED, WATCHED, NOTED = "<sized>", "<watched>", "<noted>"
 
 
 class Route(enum.Flag):
@@ -83,7 +84,7 @@ class Lookup(dict[Any, Any]):
         self.route = route
 
     def __missing__(self, func: Any) -> Entry | None:
-        name = key = name_of(func)
+        name = key = func if type(func) is str else name_of(func)
         if (name, Route.FUNCTION) not in table and (name, Route.DISPATCH) not in table and is_pointwise(name):
             key = POINTWISE_IN_PLACE if name.endswith("_") and not name.endswith("__") else POINTWISE
         entry = self[func] = table.get((key, self.route))
@@ -94,7 +95,7 @@ function_rules, dispatch_rules = Lookup(Route.FUNCTION), Lookup(Route.DISPATCH)
 
 
 def stand_in(name: str) -> Rule:
-    return table[name, Route.FUNCTION].in_general
+    return function_rules[name].in_general  # type: ignore[no-any-return]
 
 
 def unsupported(func: Any, case: str = "", way_out: str | None = None) -> NotImplementedError:

@@ -10,7 +10,7 @@ import torch
 
 from jagged._base import dynamo_private, torch_private
 from jagged._base.torch_private import is_torch_function_on, without_torch_function
-from jagged._structure.formula import Length
+from jagged._structure.formula import Length, formula_of
 from jagged._structure.size import Bound
 from jagged._tensor import watch
 from jagged._tensor.sizes import RaggedSize, batch_size, size_of, value_count
@@ -78,10 +78,20 @@ def mark_rows(x: Any, sizes: list[int], dim: int | None) -> None:
     layout, values = x._layout, x._values
     if type(values) is not torch.Tensor:
         return
+    if layout.is_sequences:  # which keep what costs most to make
+        (batch, ragged), kept = layout.axes, vars(layout).get("marks")
+        if kept is None or not kept[0].is_current():
+            length = Length(layout.ragged[0], values.size(0))
+            kept = layout.marks = length, formula_of(length), layout.rows and batch_size(layout.rows)
+        sizes[batch] = kept[2]
+        if dim is None or dim == ragged:
+            sizes[ragged] = size_of(kept[0], watch.lease(), kept[1])
+        return
     for place, axis in zip(layout.ragged_dims, layout.ragged, strict=True):
         if dim is None or dim == place:
-            length = Length(axis, values.size(0) if len(layout.ragged) == 1 else axis.total)
-            sizes[place] = size_of(length, watch.lease())
+            sizes[place] = size_of(
+                Length(axis, values.size(0) if len(layout.ragged) == 1 else axis.total), watch.lease()
+            )
     if not layout.groups and (size := sizes[layout.axes[0]]):
         sizes[layout.axes[0]] = batch_size(size, size // layout.rows)
 

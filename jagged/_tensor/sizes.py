@@ -324,11 +324,11 @@ for _name in "eq ne lt le gt ge".split():
     _define_comparison(_name)
 
 
-def size_of(length: Length, lease: watch.Lease | None) -> RaggedSize:
+def size_of(length: Length, lease: watch.Lease | None, formula: Formula | None = None) -> RaggedSize:
     call = lease and watch.current_pass()
     if call is not None:
         call.offsets.add(id(length.axis.offsets))
-    return _number(length.axis.bound, formula_of(length), call, lease)  # type: ignore[no-any-return]
+    return _number(length.axis.bound, formula or formula_of(length), call, lease)  # type: ignore[no-any-return]
 
 
 def same_size(first: RaggedSize, second: RaggedSize) -> bool:

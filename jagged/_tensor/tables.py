@@ -33,6 +33,7 @@ class Table(_FromSizes):
     """
 
     _axes: Axes
+    _ragged_dims: tuple[int, ...]
     _is_cut = False  # it is a view that ends where the row does, in memory that goes on
 
     def _mark(self, found: list[int], dim: int | None) -> None:
@@ -46,7 +47,8 @@ class Table(_FromSizes):
     def _dense(self) -> torch.Tensor:
         """A plain view of what the table is at the bounds."""
         with torch_private.without_torch_function():
-            return _with_batch(self.as_subclass(torch.Tensor), self._axes)
+            dense = self.as_subclass(torch.Tensor)
+            return dense if len(self._axes) == len(self._ragged_dims) else _with_batch(dense, self._axes)
 
     @property
     def _for_graph(self) -> torch.Tensor:
@@ -56,10 +58,6 @@ class Table(_FromSizes):
                 dense = self._dense
                 kept = self._kept = self.grad_fn, torch.ops.aten._unsafe_view(dense, dense.shape)
         return kept[1]  # type: ignore[no-any-return]
-
-    @property
-    def _ragged_dims(self) -> tuple[int, ...]:
-        return tuple(dim for dim, label in self._axes.items() if type(label) is RaggedSize)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._dense.detach().__reduce_ex__(protocol)
@@ -73,9 +71,9 @@ class Table(_FromSizes):
 
 def as_table(tensor: Any, axes: Axes) -> torch.Tensor:
     """Label a new tensor. Changing its class costs neither a call nor an autograd node."""
-    if RaggedSize not in map(type, axes.values()):
+    if not (dims := tuple([dim for dim, label in axes.items() if type(label) is RaggedSize])):
         return _with_batch(tensor, axes)
-    tensor.__class__ = Table
+    tensor.__class__, tensor._ragged_dims = Table, dims
     tensor._axes = {dim: label if type(label) is Batch else label.leased(None) for dim, label in axes.items()}
     return tensor  # type: ignore[no-any-return]
 

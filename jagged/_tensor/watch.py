@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
@@ -30,15 +31,21 @@ class Lease:
 
 class _Mode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_dynamo_compiling() or not is_torch_function_on():
+        if is_dynamo_compiling():
+            return func(*args, **kwargs) if kwargs else func(*args)
+        if len(types) == 1 and hasattr(types[0], "_has_plans"):  # the common case, which looks for sizes itself
+            if type(result := types[0].__torch_function__(func, (), args, kwargs)) is Tensor:
+                rule_table.stand_in(rule_table.NOTED)(func, args, kwargs or {}, result)
+            return result
+        if not is_torch_function_on() or (
+            not types and sys._getframe(1).f_globals.get("__name__", "").startswith(_ON_BOUNDS)
+        ):
             return func(*args, **kwargs) if kwargs else func(*args)
         if leases:
-            if not types and sys._getframe(1).f_globals.get("__name__", "").startswith(_ON_BOUNDS):
-                return func(*args, **kwargs) if kwargs else func(*args)
             return rule_table.stand_in(rule_table.WATCHED)(func, types, args, kwargs or {})
         # The last size died in another thread, or within a handler, where torch holds the mode out of reach.
         result = func(*args, **kwargs) if kwargs else func(*args)
-        if isinstance(result, torch.Tensor):
+        if isinstance(result, Tensor):
             weakref.finalize(result, _leave)
         return result
 
@@ -57,9 +64,10 @@ def held() -> Lease | None:
 
 def lease() -> Lease:
     """For a new size to hold. This thread's calls are watched from now on."""
-    if (own := held()) is None:
+    if (own := leases[-1]() if leases else None) is None:
         leases.append(weakref.ref(own := Lease(), functools.partial(_expire, leases)))
-    enter()
+    if torch_private.count_function_modes() != 1 or torch_private.function_mode_at(0) is not MODE:
+        enter()
     return own
 
 

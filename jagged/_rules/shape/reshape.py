@@ -21,6 +21,7 @@ from jagged._structure.size import Bound, contiguous_strides, ragged_places, res
 from jagged._tensor.autograd import is_recorded, unwrap
 from jagged._tensor.flattened import flatten_rows
 from jagged._tensor.rule_table import Rule, name_of, unsupported
+from jagged._tensor.sizes import BatchSize, RaggedSize, plain_size, resolve
 from jagged._tensor.tensor import JaggedTensor, wrap, wrap_alias
 from jagged._tensor.views import aliases_of, direct_view, read_only, view_of, viewable_values
 
@@ -256,14 +257,14 @@ def _reshape(func: Any, x: JaggedTensor, shape: Sequence[int], marks: Marks, cop
 def _behind_rows(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
     """Specialize for `[B, T, ...]`, given as sizes of which no later one came from the ragged axis."""
     x, *sizes = args
-    if kwargs or x._layout.axes != STANDARD_AXES or len(sizes) < 2 or type(sizes[1]) not in (int, Bound):
+    if kwargs or x._layout.axes != STANDARD_AXES or len(sizes) < 2 or type(sizes[1]) not in (int, Bound, RaggedSize):
         return rule
-    if any(type(size) is not int for size in (sizes[0], *sizes[2:])):
+    if any(type(size) not in (int, BatchSize) for size in (sizes[0], *sizes[2:])):
         return rule
 
     def run(func: Any, x: JaggedTensor, rows: int, bound: int, /, *features: int) -> Any:
         layout, values = x._layout, viewable_values(x)
-        is_clear = type(bound) is Bound or -1 not in features
+        is_clear = type(bound) is not int or -1 not in features
         is_whole = is_clear and rows == layout.rows and bound in (layout.max_len, -1)
         if is_whole and values is not None and (total := values.size(0)):
             try:
@@ -281,6 +282,9 @@ def reshape(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Ten
     shape = one_list(*listed, *named.values())
     if shape and isinstance(shape[0], torch.dtype):
         return torch.ops.aten.view.dtype(x, *shape)
+    if [*map(type, shape)].count(RaggedSize) > 1:
+        return resolve(func, (x, shape), None)  # type: ignore[no-any-return]
+    shape = plain_size(shape)
     if shape.count(-1) > 1:
         raise ValueError(f"{name_of(func)}: only one size can be -1, but the shape is {shape}")
     return _reshape(func, x, shape, ragged_places(shape, x._layout.bounds), name_of(func) == "reshape")
