@@ -6,7 +6,7 @@ import torch
 
 from jagged._sizes.lifting import number_on_rows
 from jagged._sizes.origins import may_have_batch
-from jagged._sizes.uses import Use, batch_of, call_again
+from jagged._sizes.uses import ROW_STARTS, Use, batch_of, call_again
 from jagged._structure.ambiguity import Batch, mark_batch
 from jagged._tensor.sizes import PLAIN_BOUND
 from jagged._tensor.tensor import JaggedTensor
@@ -27,8 +27,9 @@ def arithmetic(use: Use) -> Any:
         return NotImplemented
     (x,), (number,), rows = use.tensors, use.numbers, use.rows()
     batch = batch_of(x) or _batch_by_size(use, x, rows)
-    if batch is not None and batch[1].holds_row_numbers:
-        raise use.refusal("with the numbers of rows, as in arange(B) * T", "Rows start at x.offsets()[:-1].")
+    may_count_rows = batch is None and "mul" in use.name and x.numel() == rows > 1 and not x.is_floating_point()
+    if may_count_rows or (batch is not None and batch[1].holds_row_numbers):
+        raise use.refusal("with the numbers of rows, as in arange(B) * T", ROW_STARTS)
     if not isinstance(x, JaggedTensor) and (batch is None or batch[1].size != rows):
         return NotImplemented
 

@@ -15,7 +15,7 @@ from jagged._base import torch_private
 from jagged._rules.registry import ANY, FUNCTION, implements
 from jagged._sizes import arithmetic, broadcasting, each_row, indexing, origins, prefixes, shaping
 from jagged._sizes.forms import EXPANSIONS, FACTORIES, RESHAPES, is_property, respelled
-from jagged._sizes.uses import Use, as_number
+from jagged._sizes.uses import ROW_STARTS, Use, as_number
 from jagged._structure.ambiguity import origin_of
 from jagged._tensor import rule_table, sizes
 from jagged._tensor.flattened import FlattenedTensor
@@ -76,6 +76,8 @@ def resolve(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return result
     if not use.has_sizes:
         return _with_counts(use)
+    if name == "arange" and type(use.step.argument(2, "step")) is sizes.RaggedSize:
+        raise use.refusal("as its step", ROW_STARTS)
     if any(isinstance(x, FlattenedTensor) for x in use.tensors):
         raise use.refusal("on flattened values, which lie end to end", "View them as [B, T, ...] first.")
     attempts = [arithmetic.arithmetic] if use.numbers else [broadcasting.broadcast] * use.has_batch

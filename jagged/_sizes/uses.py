@@ -13,6 +13,8 @@ from jagged._tensor.sizes import PLAIN_BOUND, BatchSize, RaggedFloat, RaggedSize
 from jagged._tensor.tables import PerRow, Table
 from jagged._tensor.tensor import JaggedTensor
 
+ROW_STARTS = "Rows start at x.offsets()[:-1]."
+
 
 def form_of(tensor: Any) -> Form:
     shape = torch_private.plain_size(tensor)

@@ -41,7 +41,7 @@ class FlattenedTensor(Sized, Wrapper):  # type: ignore[misc]
     """A dense tensor whose `_axis` runs over the tokens of the rows of `_layout`."""
 
     _axis: TokenAxis
-    _mark = mark_tokens
+    _mark, _finds_sizes = mark_tokens, True
 
     @functools.cached_property
     def _blank(self) -> torch.Tensor:

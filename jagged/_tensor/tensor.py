@@ -311,7 +311,7 @@ class JaggedTensor(Sized, Tracked):  # type: ignore[misc]
         return self if self._origin is None else build(self._values, self._layout, self.stride())
 
     __torch_function__ = classmethod(plans.torch_function)  # type: ignore[assignment]
-    _has_plans = True
+    _finds_sizes = True  # among the arguments, so the mode need not
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

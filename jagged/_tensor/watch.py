@@ -33,7 +33,7 @@ class _Mode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
             return func(*args, **kwargs) if kwargs else func(*args)
-        if len(types) == 1 and hasattr(types[0], "_has_plans"):  # the common case, which looks for sizes itself
+        if len(types) == 1 and hasattr(types[0], "_finds_sizes"):
             if type(result := types[0].__torch_function__(func, (), args, kwargs)) is Tensor:
                 rule_table.stand_in(rule_table.NOTED)(func, args, kwargs or {}, result)
             return result
@@ -71,9 +71,10 @@ def lease() -> Lease:
     return own
 
 
-def _expire(among: list[weakref.ref[Lease]], reference: weakref.ref[Lease]) -> None:
+def _expire(among: list[weakref.ref[Lease]], reference: weakref.ref[Lease], is_exiting: Any = sys.is_finalizing) -> None:
     among.remove(reference)
-    _leave()
+    if not is_exiting():  # when this module's names may be gone
+        _leave()
 
 
 def enter() -> None:

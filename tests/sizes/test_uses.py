@@ -101,6 +101,8 @@ REFUSED = {
     "torch.zeros(len(x), T, D).add_(x)": "target of an edit",
     "torch.tensor([*range(T)][::-1]).view(1, T, 1) * x": "does not follow the rows",
     "x[torch.arange(B).flip(0), T // 2]": "picked",
+    "ids + torch.arange(len(x))[:, None] * T": "numbers of rows",
+    "torch.arange(0, len(x) * T, T)": "as its step",
     "x[:2].sum(1) / T": "batches of 2 and 3 rows",
     "torch.zeros(B, T - 3)": "row 2 it is -1",
     "x[:, : T / 2]": "an integer",
