@@ -345,6 +345,7 @@ function_modes = torch.overrides._get_current_function_mode_stack  # from the bo
 count_function_modes, function_mode_at = torch._C._len_torch_function_stack, torch._C._get_function_stack_at
 plain_size: Callable[..., Any] = torch._C.TensorBase.size
 plain_numel = torch._C.TensorBase.numel
+GRAPH_RUNNERS = "torch._inductor.", "torch._functorch."  # the modules of compiled code
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 

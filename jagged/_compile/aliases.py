@@ -234,7 +234,7 @@ def _require_repeatable(node: fx.Node, call: _Call) -> None:
     if isinstance(origin, Link) and torch_private.version_of(origin.values) > 0:  # which its base may not have had
         raise _CannotCompile("returns a slice that it has edited, and the base of that slice")
     is_torchs = inspect.isbuiltin(call.target) or str(getattr(call.target, "__module__", "")).startswith("torch.")
-    if not (call.op == "call_method" or is_torchs or call.target in (_unchanged, _watched)):
+    if not (call.op == "call_method" or is_torchs or call.target in (_unchanged, _watched, torch.Size)):
         raise _CannotCompile(f"returns a view of a JaggedTensor's memory that {_name_of(node)} has taken")
 
 

@@ -153,7 +153,7 @@ def _patch_size_reads() -> None:
     def sizes_of(tensor: Any, tx: Any) -> dict[int, Any]:
         node = tensor.as_proxy().node
         may_have_any = hasattr(tx.output, _SIZES) or isinstance(example_of(node), Wrapper)
-        return _sizes_in(tx.output).sizes_of(node) if may_have_any and is_model(tx) else {}
+        return _sizes_in(tx.output).sizes_of(node) if may_have_any and is_model(tx.f_code) else {}
 
     def declared(tx: Any, size: Any, value: Any) -> Any:
         _sizes_in(tx.output).declare(size.as_proxy().node, value)

@@ -18,11 +18,13 @@ from jagged._sizes import indexing, shaping
 from jagged._sizes.follow import can_follow, follow
 from jagged._sizes.forms import (
     FACTORIES,
+    NORMS,
     NUMBERS,
     RESHAPES,
     Form,
     Step,
     is_edit,
+    is_own_shape,
     is_property,
     meets_as_dense,
     respelled,
@@ -257,7 +259,7 @@ def _called(func: Any, args: Any, kwargs: Any, tables: dict[int, Axes], result: 
 def _holds_on_rows(step: Step) -> bool:
     """Whether a call with a JaggedTensor, or flattened values, means at the bounds what it means in eager code."""
     tables = [form for form in step.forms if form.axes]
-    if not any(type(leaf) in NUMBERS for leaf in step.leaves):
+    if (step.name in NORMS and is_own_shape(step)) or not any(type(leaf) in NUMBERS for leaf in step.leaves):
         is_target = is_edit(step.name, step.kwargs) and step.forms[0].axes
         return not is_target and all(meets_as_dense(step, table) for table in tables)
     x = step.forms[0].tensor

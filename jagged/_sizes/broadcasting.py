@@ -1,13 +1,18 @@
 """Tables and `PerRow` tensors as operands beside one that has the batch axis."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from jagged._sizes.forms import Form, Subscripts, meets_as_dense, subscripts_of
-from jagged._sizes.lifting import lifted
-from jagged._sizes.uses import Use, batch_of
+import torch
+
+from jagged._sizes.forms import Form, Subscripts, is_own_shape, meets_as_dense, subscripts_of
+from jagged._sizes.lifting import lifted, number_on_rows
+from jagged._sizes.uses import Use, batch_of, call_again
 from jagged._structure.ambiguity import Batch
 from jagged._tensor.rule_table import Rule
+from jagged._tensor.signatures import Call
+from jagged._tensor.sizes import RaggedSize, plain_size
 from jagged._tensor.tables import PerRow, Table
 from jagged._tensor.tensor import JaggedTensor
 
@@ -79,3 +84,28 @@ def with_batch_in_memory(use: Use) -> Any:
 
     has_any = any(Batch in map(type, table._axes.values()) for table in use.tables)
     return use.again(change) if has_any else NotImplemented
+
+
+def norm(use: Use) -> Any:
+    if use.per_row or not is_own_shape(use.step):
+        return NotImplemented
+    return use.again(lambda item: item._dense if type(item) is Table else plain_size(item))
+
+
+def class_loss(use: Use) -> Any:
+    """Over the positions of each row, as for the span of an answer, where the target T means none."""
+    call = Call(use.func, use.args, use.kwargs)
+    x, target, ignored = call["input"], call["target"], call["ignore_index"]
+    if (batch := batch_of(x)) is None or batch[0] != 0 or target.is_floating_point() or not use.has_sizes:
+        return NotImplemented
+    if isinstance(target, (Table, PerRow)):
+        target = lifted(use.name, target, use.rows(), 1 - x.dim())
+    if type(ignored) is RaggedSize:
+        is_ignored = call_again(torch.eq, target, number_on_rows(ignored, x.device, torch.int64, -target.dim()))
+        target, ignored = call_again(torch.masked_fill, target, is_ignored, -100), -100
+    call.func = functools.partial(call_again, use.func)
+    return (
+        call.run(target=target, ignore_index=ignored)
+        if not isinstance(call["weight"], (Table, PerRow))
+        else NotImplemented
+    )

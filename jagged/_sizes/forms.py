@@ -14,7 +14,8 @@ from jagged._tensor.tables import Axes
 NUMBERS = (RaggedSize, RaggedFloat)
 FACTORIES = frozenset("zeros ones empty full rand randn randint new_zeros new_ones new_empty new_full".split())
 EXPANSIONS = frozenset({"expand", "broadcast_to", "repeat", "tile"})
-RESHAPES = frozenset({"view", "reshape", "unflatten"})
+RESHAPES = frozenset({"view", "reshape", "unflatten", "_reshape_alias", "_unsafe_view"})
+NORMS = frozenset({"layer_norm", "rms_norm", "native_layer_norm"})
 LOSSES = frozenset(
     "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits kl_div "
     "cosine_similarity pairwise_distance".split()
@@ -219,8 +220,17 @@ def _of_equation(step: Step) -> Subscripts | None:
     return Subscripts(operands, keys(output, max(hidden)), False)  # type: ignore[arg-type]
 
 
+def is_own_shape(step: Step) -> bool:
+    """Whether the sizes in a norm's `normalized_shape` are those of the ragged axes, which its rule reads for each row."""
+    x, shape = step.forms[0], step.argument(1, "normalized_shape")
+    dims = [dim for dim, size in enumerate(shape, x.ndim - len(shape)) if type(size) in NUMBERS]
+    return len(x.ragged_dims) == 1 and set(dims) <= set(x.ragged_dims)
+
+
 def meets_as_dense(step: Step, table: Form) -> bool:
     """Whether each axis of a table lies along a ragged one, where a row reads a prefix of any dense operand."""
+    if step.name in NORMS:
+        return step.forms[0] is not table and is_own_shape(step)
     if step.name == "multi_head_attention_forward":
         return step.kwargs.get("attn_mask") is table and all(form.ragged_dims for form in step.args[:3])
     if (subscripts := subscripts_of(step)) is None:

@@ -14,7 +14,7 @@ import torch
 from jagged._base import torch_private
 from jagged._rules.registry import ANY, FUNCTION, implements
 from jagged._sizes import arithmetic, broadcasting, each_row, indexing, origins, prefixes, shaping
-from jagged._sizes.forms import EXPANSIONS, FACTORIES, RESHAPES, is_property, respelled
+from jagged._sizes.forms import EXPANSIONS, FACTORIES, NORMS, RESHAPES, is_property, respelled
 from jagged._sizes.uses import ROW_STARTS, Use, as_number
 from jagged._structure.ambiguity import origin_of
 from jagged._tensor import rule_table, sizes
@@ -30,6 +30,8 @@ _RULES: dict[str, Callable[[Use], Any]] = {
     **dict.fromkeys(("__getitem__", "__setitem__"), indexing.index),
     **dict.fromkeys(("split", "split_with_sizes"), indexing.split),
     "pad": indexing.pad,
+    **dict.fromkeys(NORMS, broadcasting.norm),
+    **dict.fromkeys(("cross_entropy", "nll_loss"), broadcasting.class_loss),
 }
 _KINDS = sizes.KINDS | {Table, PerRow}
 # To these a table is dense, and a `PerRow` must be the same in all rows.

@@ -2,8 +2,10 @@
 
 import math
 import operator
+import os
 import sys
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -15,20 +17,19 @@ from jagged._structure.size import Bound
 from jagged._tensor import watch
 from jagged._tensor.sizes import RaggedSize, batch_size, size_of, value_count
 
-# Torch's own code takes a JaggedTensor for a padded one, but for these modules, which are written as a user's are.
+_JAGGED, _TORCH = (os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), torch.__file__))
+# Torch's own code takes a JaggedTensor for a padded one, but for these parts, which are written as a user's code is.
 _MODELS_IN_TORCH = tuple(
-    f"torch.{name}" for name in "nn.modules nn.functional functional masked distributions signal ao".split()
+    _TORCH + part.replace("/", os.sep)
+    for part in "nn/modules nn/functional functional masked distributions signal ao".split()
 )
-_TORCH = torch.__file__.removesuffix("__init__.py")
 _size = torch_private.plain_size
 
 
-def is_model(frame: Any) -> bool:
-    """Whether the code in this frame gets sizes that know their rows."""
-    module = frame.f_globals.get("__name__")
-    if module is None:  # generated code
-        return not frame.f_code.co_filename.startswith(_TORCH)
-    return module.startswith(_MODELS_IN_TORCH) or not module.startswith(("torch.", "jagged."))  # type: ignore[no-any-return]
+def is_model(code: CodeType) -> bool:
+    """Whether this code gets sizes that know their rows."""
+    path = code.co_filename
+    return not path.startswith((_JAGGED, _TORCH)) or path.startswith(_MODELS_IN_TORCH)
 
 
 class Sized:
@@ -50,9 +51,9 @@ class Sized:
             if dim is not None:
                 _size(self, dim)  # which checks it
                 dim = operator.index(dim) % len(sizes)
-            if is_model(caller := sys._getframe(2)):
+            if is_model(caller := sys._getframe(2).f_code):
                 self._mark(sizes, dim)
-            elif caller.f_globals.get("__name__", "").startswith("jagged."):
+            elif caller.co_filename.startswith(_JAGGED):
                 self._mark_for_rules(sizes)
         return torch.Size(sizes) if dim is None else sizes[dim]
 

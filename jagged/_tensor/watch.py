@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn.functional import l1_loss
 from torch.overrides import TorchFunctionMode
 
 from jagged._base import dynamo_private, torch_private
@@ -22,7 +23,7 @@ from jagged._base.torch_private import is_torch_function_on
 from jagged._structure import ambiguity
 from jagged._tensor import rule_table
 
-_ON_BOUNDS = ("jagged.", "jagged_kernels.", "torch._inductor.", "torch._functorch.")  # code to which a size is a number
+_ON_BOUNDS = ("jagged.", "jagged_kernels.", *torch_private.GRAPH_RUNNERS)  # code to which a size is a number
 
 
 class Lease:
@@ -33,6 +34,8 @@ class _Mode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
             return func(*args, **kwargs) if kwargs else func(*args)
+        if func is l1_loss:  # which does not hand its weight to a mode
+            kwargs = {"weight": torch_private.l1_loss_weight(), **kwargs}
         if len(types) == 1 and hasattr(types[0], "_finds_sizes"):
             if type(result := types[0].__torch_function__(func, (), args, kwargs)) is Tensor:
                 rule_table.stand_in(rule_table.NOTED)(func, args, kwargs or {}, result)
@@ -66,12 +69,15 @@ def lease() -> Lease:
     """For a new size to hold. This thread's calls are watched from now on."""
     if (own := leases[-1]() if leases else None) is None:
         leases.append(weakref.ref(own := Lease(), functools.partial(_expire, leases)))
-    if torch_private.count_function_modes() != 1 or torch_private.function_mode_at(0) is not MODE:
+        enter()
+    elif torch_private.count_function_modes() != 1 or torch_private.function_mode_at(0) is not MODE:
         enter()
     return own
 
 
-def _expire(among: list[weakref.ref[Lease]], reference: weakref.ref[Lease], is_exiting: Any = sys.is_finalizing) -> None:
+def _expire(
+    among: list[weakref.ref[Lease]], reference: weakref.ref[Lease], is_exiting: Any = sys.is_finalizing
+) -> None:
     among.remove(reference)
     if not is_exiting():  # when this module's names may be gone
         _leave()

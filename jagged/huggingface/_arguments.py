@@ -83,9 +83,6 @@ def prepare(given: dict[str, Any], keywords: frozenset[str], architecture: Archi
         arguments["shift_labels"] = rows.with_values(labels.roll(-1))
         if examples is not rows:  # for a loss function that does its own shifting
             arguments["labels"] = rows.with_values(labels)
-    for name in ("start_positions", "end_positions"):
-        if name in arguments:
-            arguments[name] = _ignored_past_the_end(arguments[name], rows)
     return Call(rows, examples, arguments)
 
 
@@ -207,8 +204,3 @@ def _position_ids(arguments: dict[str, Any], rows: JaggedTensor, architecture: A
         return rows + first
     counts = rows.with_values(arguments["input_ids"].values() != config.pad_token_id)
     return counts.cumsum(1) * counts + config.pad_token_id
-
-
-def _ignored_past_the_end(positions: torch.Tensor, rows: JaggedTensor) -> torch.Tensor:
-    """A model ignores an answer that lies beyond its sequence, but takes the bound for the length."""
-    return torch.where(positions < rows.lengths().view_as(positions), positions, rows.max_len)

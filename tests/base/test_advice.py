@@ -45,7 +45,7 @@ ONE_AXIS = {
 TWO_AXES = {
     "eigvalsh": torch.linalg.eigvalsh,
     "fft2": torch.fft.fft2,
-    "layer_norm": lambda s: F.layer_norm(s, s.shape[2:]),
+    "layer_norm": lambda s: F.layer_norm(s, [*map(int, s.shape[2:])]),
     "spectral norm": lambda s: torch.linalg.norm(s, 2, (1, 2)),
 }
 

@@ -194,6 +194,9 @@ x * torch.arange(T).max()
 x * torch.arange(T)[-1]
 torch.masked.mean(x, 1)
 F.max_pool1d(x.mT, T)[..., 0]
+F.layer_norm(x, x.shape[1:], table[:T], table[:T] * 2)
+F.cross_entropy(x[..., 0], (c[:, 0, 0] * 0 + 3).long().clamp(0, T), ignore_index=T, reduction="none")
+torch.arange(T)[None, None].repeat(2, 1, 1).repeat(B, 1, 1).view(B, 2, T)
 F.conv1d(x.mT, m[:, None], padding=2, groups=D)[..., :T].mT * x
 torch.cat([x, y], 1).split(T, 1)[1]
 x.topk((T + 1) // 2, 1).values

@@ -50,6 +50,12 @@ def test_it_goes_after_an_exception():
         fail(random_rows([3, 1]))
 
 
+def test_a_dense_loss_keeps_its_weight():
+    T, (a, b, weight) = random_rows([3, 1]).size(1), randn(3, 4).abs()
+    found = torch.nn.functional.l1_loss(a, b, weight=weight, reduction="none")
+    assert len(modes()) == 1 and T == 3 and torch.equal(found, (a - b).abs() * weight)
+
+
 def test_beside_a_device_context():
     x = random_rows([3, 1])
     with torch.device("meta"):

@@ -111,7 +111,7 @@ def test_the_outer_level_of_rows_of_rows_is_refused(expression):
 @pytest.mark.parametrize("structure", ["three ragged axes", "three ragged axes, permuted", "rows of rows"])
 def test_a_dense_operand_of_each_shape(structure):
     x = STRUCTURES[structure]()
-    for sizes in itertools.product(*((1, size) for size in x.shape)):
+    for sizes in itertools.product(*((1, int(size)) for size in x.shape)):
         dense = randn(*sizes, requires_grad=True)
         results = (x * dense).to_dense(), x.to_dense() * dense
         torch.testing.assert_close(*results)
