@@ -248,7 +248,7 @@ def runs_subgraph(node: torch.fx.Node) -> bool:
 
 
 def hint_of(number: Any) -> Any:
-    """The value that a symbolic number has in the example. One that depends on data gets a value that fits nothing else."""
+    """The value of a symbolic number in the example. One that depends on data gets a value that fits nothing else."""
     if not isinstance(number, (torch.SymInt, torch.SymFloat, torch.SymBool)):
         return number
     return 2**31 - 1 if number.node.hint is None else number.node.hint

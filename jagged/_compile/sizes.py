@@ -64,8 +64,8 @@ def _require(condition: Any) -> None:
 
 
 class GraphSizes:
-    """For each node of one compilation that came from a ragged size: the size that eager code has there, or the axes of its
-    table. The numbers in these are those of the example.
+    """For each node of one compilation that came from a ragged size: the size that eager code has there, or the
+    axes of its table. The numbers in these are those of the example.
     """
 
     def __init__(self) -> None:

@@ -52,9 +52,9 @@ def _batch_by_size(use: Use, x: torch.Tensor, rows: int) -> tuple[int, Batch] | 
         return None
     if use.name not in _SCALINGS or not (x.is_floating_point() or x.is_complex()):
         raise ValueError(
-            f"{use.name}: the first axis of the dense operand {list(x.shape)} could be the batch of {rows} rows, or have "
-            "that size by chance, and a ragged size has a value for each row. For rows use x.lengths(), and otherwise "
-            f"give the operand a leading axis, as dense[None] does. {PLAIN_BOUND}"
+            f"{use.name}: the first axis of the dense operand {list(x.shape)} could be the batch of {rows} rows, or "
+            "have that size by chance, and a ragged size has a value for each row. For rows use x.lengths(), and "
+            f"otherwise give the operand a leading axis, as dense[None] does. {PLAIN_BOUND}"
         )
     return 0, Batch(rows, rows)
 

@@ -169,7 +169,7 @@ def beside_rows(use: Use) -> Any:
 
 
 def edit_for_each_length(use: Use) -> Any:
-    """An edit that leaves a table or a `PerRow` different from row to row. The result takes over its target's object."""
+    """An edit whose result differs from row to row. That result takes over the Python object of the target."""
     target = use.args[0]
     if use.per_row and not (use.tables or use.numbers or type(target) is PerRow):
         return use.again(lambda x: agreed(use, x) if type(x) is PerRow else x)

@@ -1,7 +1,7 @@
 """Follow the labelled axes of a call's operands into its result.
 
-A rule holds only if each entry of the result is the same whatever the sizes of those axes are. So a table stays a prefix
-of itself, and a batch axis keeps its rows apart. An operator that is not known here counts as one that mixes them.
+A rule holds only if each entry of the result is the same whatever the sizes of those axes are. So a table stays a
+prefix of itself, and a batch axis keeps its rows apart. An operator that is not known here counts as one that mixes.
 """
 
 import functools
@@ -45,7 +45,7 @@ def follow(step: Step, shape: Sequence[int], forgets: bool = True) -> Axes | Non
             if shape[dim] in (1, label.size):
                 axes[dim] = label if label.holds_row_numbers else axes.get(dim, label)
         elif label is not None and dim not in plain:
-            known = axes.setdefault(dim, label)
+            known: Any = axes.setdefault(dim, label)
             if type(label) is not RaggedSize or type(known) is Batch or shape[dim] != label.value:
                 return None
             if known is not label and not same_size(known, label):

@@ -161,7 +161,8 @@ def _listed(index: list[Any]) -> Form:
 
 
 def indexed(step: Step, rank: int) -> Labels:
-    source, axes, indices = step.args[0], [], []
+    source, indices = step.args[0], []
+    axes: list[Any] = []  # a label for each axis that is kept, and () for one that a tensor indexes
     for axis, entry in spelled_out(source.ndim, step.args[1]):
         label = source.axes.get(axis)
         if entry is None:

@@ -164,6 +164,8 @@ def _is_broadcast(name: str) -> bool:
 
 def subscripts_of(step: Step) -> Subscripts | None:
     name, forms = step.name, step.forms
+    result: Any
+    keys: Any
     if (
         _is_broadcast(name)
         and (len(forms) > 1 or name not in ("max", "min"))
@@ -221,7 +223,7 @@ def _of_equation(step: Step) -> Subscripts | None:
 
 
 def is_own_shape(step: Step) -> bool:
-    """Whether the sizes in a norm's `normalized_shape` are those of the ragged axes, which its rule reads for each row."""
+    """Whether a norm's `normalized_shape` has T only for the ragged axis, which its rule reads for each row."""
     x, shape = step.forms[0], step.argument(1, "normalized_shape")
     dims = [dim for dim, size in enumerate(shape, x.ndim - len(shape)) if type(size) in NUMBERS]
     return len(x.ragged_dims) == 1 and set(dims) <= set(x.ragged_dims)

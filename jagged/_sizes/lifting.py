@@ -1,4 +1,4 @@
-"""Give a number, a table or a tensor that differs from row to row the batch axis, and so make it an ordinary operand."""
+"""Give a number, a table or a `PerRow` the batch axis, and so make it an ordinary operand."""
 
 import math
 from collections.abc import Sequence

@@ -40,5 +40,5 @@ def may_have_batch(tensor: torch.Tensor, rows: int) -> bool:
     if type(tensor) is not torch.Tensor or origin_of(tensor) is not None or tensor.shape[:1] != (rows,) or rows == 1:
         return False
     running = watch.current_pass()
-    module = running and running.module()
+    module = None if running is None else running.module()
     return module is None or not any(buffer is tensor for buffer in module.buffers())

@@ -46,11 +46,11 @@ def make(use: Use) -> Any:
         return use.func(*map(as_number, args), **{**kwargs, "requires_grad": False})  # type: ignore[no-any-return]
 
     if not ragged and shape and type(shape[0]) is ValueCount and shape[0] and not shape[0].size.formula.constant:
-        (length, factor), *others = shape[0].size.formula.terms
+        (_, factor), *others = shape[0].size.formula.terms
         if others or not shape[0].size.formula.is_linear:
             return NotImplemented
-        axis = axis_of(use.name, shape[0].size // factor, (values := made(shape)).device)
-        result = blank_for(sequences(axis.offsets, len(axis.offsets) - 1, axis.bound), values, axis.total)
+        axis = axis_of(use.name, require_size(use, shape[0].size // factor), (values := made(shape)).device)
+        result = blank_for(sequences(axis.offsets, len(axis.offsets) - 1, axis.bound), values, int(shape[0]) // factor)
     elif not ragged or (batch := _batch_in(use, shape)) is None:
         return NotImplemented
     else:

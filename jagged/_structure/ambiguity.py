@@ -1,6 +1,6 @@
 """Remember which axis of a dense tensor is the batch, since a size that equals the number of rows proves nothing.
 
-`x.mean(1)` has an entry for each row, and `pos[:T]` one for each position. Broadcasting lays either along the ragged axis.
+`x.mean(1)` has an entry for each row, and `pos[:T]` one for each position, but both broadcast along the ragged axis.
 """
 
 import functools

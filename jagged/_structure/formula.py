@@ -102,10 +102,7 @@ class Formula(NamedTuple):
 
     def grows(self) -> bool:
         """Whether it never falls as a length rises, so that it is largest at the bounds."""
-        for term, factor in self.terms:
-            if factor < 0 or (type(term) is Operation and not _grows(term)):
-                return False
-        return True
+        return all(factor > 0 and (isinstance(term, Length) or _grows(term)) for term, factor in self.terms)
 
     def evaluate(self, length_of: Callable[[Length], torch.Tensor], float_dtype: torch.dtype) -> torch.Tensor:
         """For each row, given its int64 lengths."""

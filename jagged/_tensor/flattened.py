@@ -37,7 +37,7 @@ _NEED_MEMORY = frozenset(
 )
 
 
-class FlattenedTensor(Sized, Wrapper):  # type: ignore[misc]
+class FlattenedTensor(Wrapper, Sized):
     """A dense tensor whose `_axis` runs over the tokens of the rows of `_layout`."""
 
     _axis: TokenAxis

@@ -32,8 +32,8 @@ def is_model(code: CodeType) -> bool:
     return not path.startswith((_JAGGED, _TORCH)) or path.startswith(_MODELS_IN_TORCH)
 
 
-class Sized:
-    """These are Python attributes, so that no mode is being asked while a size is made, and the stack can be changed."""
+class Sized(torch.Tensor):
+    """These are Python attributes, so that no mode is being asked while a size is made, and the stack can change."""
 
     def _mark(self, sizes: list[int], dim: int | None) -> None:
         """Replace those of `sizes` that know their rows. Only the one at `dim` is needed, if that is given."""
@@ -58,7 +58,7 @@ class Sized:
         return torch.Size(sizes) if dim is None else sizes[dim]
 
     @property
-    def shape(self) -> Any:
+    def shape(self) -> Any:  # type: ignore[override]
         return self._sizes() if is_torch_function_on() else _size(self)
 
     def size(self, dim: Any = None) -> Any:

@@ -280,7 +280,7 @@ def _linear(function: Callable[..., Any], left: Any, right: Any) -> Formula | No
         return size.formula.times(-1).plus(theirs).times(-1 if size is left else 1)  # type: ignore[no-any-return]
     if type(other) is not RaggedSize:
         if function is operator.mul:
-            return size.formula.times(theirs)  # type: ignore[no-any-return]
+            return size.formula.times(int(other))  # type: ignore[no-any-return]
         return size.formula.over(theirs) if size is left else None  # type: ignore[no-any-return]
     if function is operator.floordiv and right and right.formula.times(left.value // right.value) == left.formula:
         return Formula((), left.value // right.value)
@@ -325,7 +325,7 @@ for _name in "eq ne lt le gt ge".split():
 
 
 def size_of(length: Length, lease: watch.Lease | None, formula: Formula | None = None) -> RaggedSize:
-    call = lease and watch.current_pass()
+    call = None if lease is None else watch.current_pass()
     if call is not None:
         call.offsets.add(id(length.axis.offsets))
     return _number(length.axis.bound, formula or formula_of(length), call, lease)  # type: ignore[no-any-return]

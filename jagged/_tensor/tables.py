@@ -17,7 +17,7 @@ from jagged._tensor.sizes import PLAIN_BOUND, RaggedSize
 Axes = dict[int, Any]  # a `RaggedSize` or a `Batch` for some axes of a tensor
 
 
-class _FromSizes(Sized, sizes.ForResolving, torch.Tensor):  # type: ignore[misc]
+class _FromSizes(Sized, sizes.ForResolving):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         return sizes.resolve(func, args, kwargs)
@@ -52,7 +52,7 @@ class Table(_FromSizes):
 
     @property
     def _for_graph(self) -> torch.Tensor:
-        """`_dense` as one object, by which guards tell inputs apart. As a view it would keep the table alive for ever."""
+        """`_dense` as one object, by which guards tell inputs apart. As a view it would keep the table alive."""
         with torch_private.without_torch_function(), torch.enable_grad():
             if (kept := vars(self).get("_kept")) is None or kept[0] is not self.grad_fn:
                 dense = self._dense

@@ -34,7 +34,7 @@ from jagged._tensor.shapes import Sized, count_values, mark_bounds, mark_rows
 
 
 @inner_tensors.with_properties
-class JaggedTensor(Sized, Tracked):  # type: ignore[misc]
+class JaggedTensor(Tracked, Sized):
     """A batch of rows of different lengths, shaped `[B, max_len, *F]` and stored without padding.
 
     Row i is `values[offsets[i] : offsets[i + 1]]`, for `values [total, *F]` and `offsets [B + 1]`. The tensor

@@ -6,6 +6,7 @@ mode leaves with that.
 
 import contextlib
 import functools
+import gc
 import sys
 import threading
 import weakref
@@ -46,7 +47,7 @@ class _Mode(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         if leases:
             return rule_table.stand_in(rule_table.WATCHED)(func, types, args, kwargs or {})
-        # The last size died in another thread, or within a handler, where torch holds the mode out of reach.
+        # The last size died where the mode could not leave, and now torch holds it out of reach.
         result = func(*args, **kwargs) if kwargs else func(*args)
         if isinstance(result, Tensor):
             weakref.finalize(result, _leave)
@@ -57,7 +58,7 @@ dynamo_private.run_eagerly(_Mode.__torch_function__)
 
 MODE = _Mode()
 leases: list[weakref.ref[Lease]] = []  # one while a size is alive, unless two threads made theirs at once
-_thread = threading.local()
+_thread, _is_interrupting = threading.local(), False
 
 
 def held() -> Lease | None:
@@ -85,6 +86,8 @@ def _expire(
 
 def enter() -> None:
     """At the bottom, since `with torch.device(...)` and users' modes pop the top."""
+    if _note_collection not in gc.callbacks:
+        gc.callbacks.append(_note_collection)
     modes, _thread.lease = torch_private.function_modes(), leases[-1:]
     if MODE not in modes:
         modes.insert(bool(modes) and modes[0] is torch_private.default_device_mode(), MODE)
@@ -98,8 +101,18 @@ def enter_once() -> None:
 
 
 def _leave() -> None:
-    if not leases and MODE in (modes := torch_private.function_modes()):
+    """A garbage collection may have interrupted torch between seeing the mode and taking it; then the mode stays for now."""
+    if not leases and not _is_interrupting and MODE in (modes := torch_private.function_modes()):
         torch_private.set_function_modes([mode for mode in modes if mode is not MODE])
+
+
+def _note_collection(phase: str, info: dict[str, int]) -> None:
+    global _is_interrupting
+    caller = sys._getframe().f_back
+    is_asked_for = info["generation"] == 2 and caller is not None and "collect" in caller.f_code.co_names
+    _is_interrupting = phase == "start" and not is_asked_for
+    if is_asked_for:
+        _leave()
 
 
 @contextlib.contextmanager
@@ -139,9 +152,8 @@ def current_pass() -> Pass | None:
     frame: Any = sys._getframe(1)
     outermost, wanted = None, None if known is None or known.is_over else known.frame
     while frame is not None:
-        if frame.f_code is torch_private.MODULE_CALL:
-            if id(outermost := frame) == wanted:
-                return known
+        if frame.f_code is torch_private.MODULE_CALL and id(outermost := frame) == wanted:
+            return known
         frame = frame.f_back
     if known is not None:
         known.is_over = True  # a traceback may hold its frame

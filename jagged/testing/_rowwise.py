@@ -17,7 +17,8 @@ from jagged._tensor.tensor import JaggedTensor
 Calls = list[tuple[nn.Module, list[torch.Tensor]]]  # in the order in which they returned
 
 # Relative to the largest entry, since a whole model's sums run in another order on a batch.
-_TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# Many float64 models round to float32 within.
+_TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _CAUSES = (
     "Look there for a comparison or a range() of a ragged size, a float on its left as in 1.0 / T, or anything that "
     "mixes rows or draws random numbers, as batch norm and dropout do in training."
@@ -32,11 +33,12 @@ def assert_rowwise(
     tolerance: float | None = None,
     **kwargs: Any,
 ) -> None:
-    """Raise `AssertionError` unless `fn(*args, **kwargs)` gives each row what it gives that row alone, as a dense batch.
+    """Raise `AssertionError` unless `fn(*args, **kwargs)` gives each row what it gives that row alone.
 
-    It compares the outputs, and the gradients of the inputs and of all modules that run, and names the first module that
-    differs. A dense argument goes whole to each row, unless it is listed in `per_row`; then its axis 0 is the batch.
-    `tolerance` is relative to a tensor's largest entry, and by default follows its dtype.
+    It compares the outputs, and the gradients of the inputs and of all modules that run, and names the first module
+    that differs. A dense argument goes whole to each row, unless it is listed in `per_row`; then its axis 0 is the
+    batch. `tolerance` is relative to a tensor's largest entry, and by default follows its dtype. A 0-D output,
+    such as a loss, belongs to no row and is left out.
 
     >>> x = jagged.from_rows([[1.0, 2.0, 3.0], [4.0]])
     >>> assert_rowwise(lambda x: x / x.size(1), x)
@@ -49,30 +51,33 @@ def assert_rowwise(
     rows = _rows_of(list(batched.values()), per_row)
     batched = {key: x.detach().requires_grad_(x.is_floating_point()) for key, x in batched.items()}
 
+    def given(row: int | None) -> dict[int, Any]:
+        return batched if row is None else {key: _row_of(x, row, rows) for key, x in batched.items()}
+
     def run(row: int | None) -> tuple[list[torch.Tensor], Calls]:
-        given = {key: (x if row is None else _row_of(x, row, rows)).clone() for key, x in batched.items()}  # type: ignore[union-attr]
-        args, kwargs = torch_private.tree_unflatten([given.get(id(x), x) for x in leaves], structure)
+        copies = {key: x.clone() for key, x in given(row).items()}
+        args, kwargs = torch_private.tree_unflatten([copies.get(id(x), x) for x in leaves], structure)
         with _recording() as calls:
-            return _tensors_in(fn(*args, **kwargs)), calls
+            return [x for x in _tensors_in(fn(*args, **kwargs)) if x.dim()], calls
 
     outputs, calls = run(None)
     if not outputs:
-        raise ValueError("assert_rowwise: fn returned no tensor")
-    names, losses = _names(fn, calls), [[], []]  # type: tuple[dict[nn.Module, str], list[list[torch.Tensor]]]
+        raise ValueError("assert_rowwise: fn returned no tensor with a batch axis; for a loss, pass reduction='none'")
+    names, pairs = _names(fn, calls), []
     for row in range(rows):
         try:
             alone, own_calls = run(row)
         except Exception:
-            if all(_row_of(x, row, rows).numel() for x in batched.values()):  # type: ignore[union-attr]
+            if all(x.numel() for x in given(row).values()):
                 raise
-            continue  # an empty row that dense code cannot take
+            continue  # an empty row, which dense code need not take
         if len(alone) != len(outputs):
             raise AssertionError(f"fn returns {len(outputs)} tensors for the batch, but {len(alone)} for row {row}")
         for place, (output, expected) in enumerate(zip(outputs, alone, strict=True)):
             if (found := _row_of(output, row, rows, expected.shape)) is None:
                 raise ValueError(
-                    f"assert_rowwise: output {place}, {list(output.shape)}, has no part that stands for a row, whose own "
-                    f"is {list(expected.shape)}; return a tensor with a batch axis, such as a loss with reduction='none'"
+                    f"assert_rowwise: output {place}, {list(output.shape)}, has no part that stands for a row, whose "
+                    f"own is {list(expected.shape)}; give it one batch axis, as in view(B, T, -1)"
                 )
             if (how := _difference(found, expected, tolerance)) is not None:
                 module = _first_to_differ(calls, own_calls, row, rows, tolerance)
@@ -80,21 +85,16 @@ def assert_rowwise(
                 raise AssertionError(
                     f"row {row} differs from that row alone in output {place} ({how}).{where} {_CAUSES}"
                 )
-            weights = torch.rand(
-                expected.shape, generator=torch.Generator().manual_seed(row * len(alone) + place), device="cpu"
-            )
-            for terms, x in zip(losses, (found, expected), strict=True):
-                terms += [((x.real if x.is_complex() else x) * weights.to(x.device)).sum()] if x.requires_grad else []
+            pairs.append((found, expected))
 
-    sources = {
-        id(x): (f"the parameter {key} of {names[module]}", x)
-        for module in [*(module for module, _ in calls[::-1]), *names]
-        for key, x in module.named_parameters(recurse=False)
-    }
-    sources |= {
-        id(x): (f"input {place}", batched.get(id(x), x)) for place, x in enumerate(leaves) if torch.is_tensor(x)
-    }
-    _compare_gradients({name: x for name, x in sources.values() if x.requires_grad}, losses, tolerance)
+    sources: dict[int, tuple[str, torch.Tensor]] = {}  # in the order in which a backward pass reaches them
+    for module in *(module for module, _ in calls[::-1]), *names:
+        for key, x in module.named_parameters(recurse=False):
+            sources.setdefault(id(x), (f"the parameter {key} of {names[module]}", x))
+    for place, x in enumerate(leaves):
+        if isinstance(x, torch.Tensor):
+            sources.setdefault(id(x), (f"input {place}", batched.get(id(x), x)))
+    _compare_gradients([(name, x) for name, x in sources.values() if x.requires_grad], pairs, tolerance)
 
 
 def _rows_of(batched: Sequence[torch.Tensor], per_row: Sequence[torch.Tensor]) -> int:
@@ -155,17 +155,17 @@ def _row_of(x: torch.Tensor, row: int, rows: int, shape: Sequence[int] | None = 
     fits = [dim for dim, size in enumerate(shape) if x.size(dim) == size * rows and x.size(dim) != size]
     if dims := [dim for dim in origin_of(x) or () if dim in fits] or fits:
         return x.narrow(dims[0], row * shape[dims[0]], shape[dims[0]])
-    return x if x.dim() or rows == 1 else None
+    return x
 
 
-def _difference(found: torch.Tensor, expected: torch.Tensor, tolerance: float | None) -> str | None:
+def _difference(found: torch.Tensor, expected: torch.Tensor, tolerance: float | None, least: float = 0) -> str | None:
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return f"{found.dtype} {list(found.shape)} against {expected.dtype} {list(expected.shape)}"
     found, expected = found.detach(), expected.detach()
     if not (found.is_floating_point() or found.is_complex()):
         return None if torch.equal(found, expected) else f"{int((found != expected).sum())} of {found.numel()} entries"
     tolerance = _TOLERANCES.get(found.real.dtype, 0.0) if tolerance is None else tolerance
-    largest = float(expected.abs().nan_to_num(0, 0, 0).max()) if expected.numel() else 0.0
+    largest = max(_largest(expected), least)
     wrong = ~torch.isclose(found, expected, rtol=0, atol=tolerance * largest, equal_nan=True)
     return (
         f"by up to {float((found - expected)[wrong].abs().max()):.3g}, in entries up to {largest:.3g}"
@@ -182,11 +182,8 @@ def _first_to_differ(calls: Calls, own_calls: Calls, row: int, rows: int, tolera
     remaining = {module: iter(results) for module, results in alone.items() if len(results) == counts[module]}
     for module, results in calls:
         for x, expected in zip(results, next(remaining[module]), strict=False) if module in remaining else ():
-            has_rows = (
-                isinstance(x, (JaggedTensor, Table, PerRow))
-                or x.shape[1:] == expected.shape[1:]
-                and x.shape[:1] == (rows,)
-            )
+            has_batch = x.shape == (rows, *expected.shape[1:])
+            has_rows = has_batch or isinstance(x, (JaggedTensor, Table, PerRow))
             found = _row_of(x, row, rows, expected.shape) if has_rows else None
             if found is not None and _difference(found, expected, tolerance) is not None:
                 return module
@@ -194,19 +191,29 @@ def _first_to_differ(calls: Calls, own_calls: Calls, row: int, rows: int, tolera
 
 
 def _compare_gradients(
-    sources: dict[str, torch.Tensor], losses: Sequence[list[torch.Tensor]], tolerance: float | None
+    sources: Sequence[tuple[str, torch.Tensor]], pairs: Sequence[Sequence[torch.Tensor]], tolerance: float | None
 ) -> None:
-    """`sources` come in the order in which a backward pass reaches them."""
-    tensors, sides = list(sources.values()), []
-    for terms in losses if tensors else ():
-        found = torch.autograd.grad(terms, tensors, materialize_grads=True) if terms else map(torch.zeros_like, tensors)
-        sides.append([x.values() if isinstance(x, JaggedTensor) else x for x in found])
-    # A gradient that cancels to 0, as a key's bias does, is only as exact as the others are large.
-    scale = max([float(x.abs().nan_to_num(0, 0, 0).max()) for x in (sides[1] if sides else ()) if x.numel()], default=0)
-    for name, *pair in zip(sources, *sides, strict=True):
-        if (
-            how := _difference(*(torch.cat([x.flatten(), x.new_full([1], scale / 100)]) for x in pair), tolerance)
-        ) is not None:  # type: ignore[call-arg]
+    """Of one weighted sum of the first results of all pairs, and of the second."""
+    if not (sources and pairs):
+        return
+    tensors = [x for _, x in sources]
+    found, expected = (_gradients(side, tensors) for side in zip(*pairs, strict=True))
+    # A gradient that cancels to 0, as that of a key's bias does, is only as exact as the others are large.
+    least = max(map(_largest, expected)) / 100
+    for (name, _), own, wanted in zip(sources, found, expected, strict=True):
+        if (how := _difference(own, wanted, tolerance, least)) is not None:
             raise AssertionError(
                 f"the outputs agree with each row alone, but not the gradient of {name} ({how}). {_CAUSES}"
             )
+
+
+def _gradients(results: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    weights = [torch.rand(x.shape, generator=generator, device="cpu").to(x.device) for x in results]
+    terms = [(x * weight).real.sum() for x, weight in zip(results, weights, strict=True) if x.requires_grad]
+    found = torch.autograd.grad(terms, tensors, materialize_grads=True) if terms else map(torch.zeros_like, tensors)
+    return [x.values() if isinstance(x, JaggedTensor) else x for x in found]
+
+
+def _largest(x: torch.Tensor) -> float:
+    return float(x.abs().nan_to_num(0, 0, 0).max()) if x.numel() else 0.0

@@ -60,8 +60,8 @@ def test_leaves_the_model_and_its_inputs_as_they_were():
 
 def test_refuses_what_it_cannot_compare():
     for function, given, message in [
-        (torch.sum, random_rows([3, 2]), "no part that stands for a row"),
-        (lambda x: None, random_rows([3, 2]), "no tensor"),
+        (torch.flatten, random_rows([3, 2]), "no part that stands for a row"),
+        (torch.sum, random_rows([3, 2]), "no tensor with a batch axis"),
         (torch.sin, randn(2, 3), "no argument is a JaggedTensor"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -69,5 +69,6 @@ def test_refuses_what_it_cannot_compare():
 
 
 def test_needs_no_hypothesis():
-    code = "import sys, jagged; sys.modules['hypothesis'] = None; jagged.testing.assert_rowwise(abs, jagged.from_rows([[1.]]))"
+    code = "import sys, jagged; sys.modules['hypothesis'] = None\n"
+    code += "jagged.testing.assert_rowwise(abs, jagged.from_rows([[1.0]]))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

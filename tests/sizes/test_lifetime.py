@@ -42,6 +42,20 @@ def test_the_mode_comes_and_goes_with_the_sizes():
     assert modes() == []
 
 
+def test_a_collection_never_takes_it_from_under_a_call():
+    x, dense, thresholds = random_rows([3, 1]), torch.ones(2, 2), gc.get_threshold()
+    try:
+        for threshold in range(1, 60):
+            gc.set_threshold(0)
+            cycle = [x.size(1)]
+            cycle.append(cycle)
+            del cycle
+            gc.set_threshold(gc.get_count()[0] + threshold)
+            assert torch.nn.functional.normalize(torch.cat([dense, dense]), 1.0).sum() == 4
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def test_it_goes_after_an_exception():
     def fail(x):
         return torch.zeros(x.size(1)) @ torch.zeros(7)

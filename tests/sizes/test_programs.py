@@ -12,8 +12,8 @@ from jagged import JaggedTensor
 from jagged.testing import assert_rowwise
 from tests.sizes.cases import function_of, operands
 
-# In each form a kind stands for an earlier value of it. `x` is `[B, T, D]` throughout, a table `[T, D]`, a mask `[T, T]`,
-# what is pooled `[B, D]` and a vector `[D]`. A size is at least 0.
+# In each form a kind stands for an earlier value of it. `x` is `[B, T, D]` throughout, a table `[T, D]`, a mask
+# `[T, T]`, what is pooled `[B, D]` and a vector `[D]`. A size is at least 0.
 FORMS = {
     "size": "{size} + 1 | {size} // 2 | -{size} % 3 | ({size} + T) // 2 | math.ceil({size} / 3) | abs({size} - 2)"
     " | {table}.size(0) | {x}.size(1) | z.size(1) | {x}[:, 1:].size(1)",
@@ -28,7 +28,8 @@ FORMS = {
     " | {table} @ {table}.T | {mask}.flip(-1) | {mask} * {mask}",
     "vector": "v * {number} | {table}.sum(0) | {table}[:2].sum(0) | {table}[-1:].sum(0) | {vector}.cos()",
     "pooled": "{x}.sum(1) | {pooled} * {number} | {pooled} + {vector} | {pooled}.tanh() | {x}[:, : {size}].sum(1)"
-    " | {x}[:, {size} :].sum(1) | F.pad({x}, (0, 0, {size}, 0), value=1.0).sum(1) | torch.ones(B, {size}, D).sum(1) + {pooled}",
+    " | {x}[:, {size} :].sum(1) | F.pad({x}, (0, 0, {size}, 0), value=1.0).sum(1)"
+    " | torch.ones(B, {size}, D).sum(1) + {pooled}",
     "x": "{x} + {table} | {x} * {number} | {x} - {vector} | {x} * {pooled}[:, None] | {pooled}[:, None] + {table}"
     " | {mask} @ {x} | {table}.expand(B, T, D) * {x} | {pooled}[:, None].expand(-1, T, -1) + y | {x}.roll({size}, 1)"
     " | torch.cat([{x}, z], 1)[:, :T] | torch.cat([z, {x}], 1)[:, z.size(1) :] | ({x} @ y.mT * {mask}) @ y"

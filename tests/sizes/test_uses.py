@@ -118,7 +118,7 @@ def test_refusals(expression, message):
 
 def test_padded_tensors_stay_padded():
     x = random_rows([3, 1], 4)
-    (B, T, C), table, dense = x.shape, randn(5, 4), x.to_dense()
+    (B, T, _), table, dense = x.shape, randn(5, 4), x.to_dense()
     for found, expected in [(dense + table[:T], dense + table[:3]), (dense.view(B, T, 2, 2), dense.view(2, 3, 2, 2))]:
         assert type(found) is torch.Tensor and torch.equal(found, expected)
     assert torch.equal(x.to_dense(length=T), dense) and torch.equal(table[:T], table[:3])

@@ -177,7 +177,7 @@ def merge_ragged(x: JaggedTensor) -> Reshaped | None:
 
 
 def recut(op: str, x: JaggedTensor, axes: Sequence[Ragged]) -> JaggedTensor:
-    """The inverse of `merge_ragged`: `x` with these ragged axes in the place of its one, whose lengths they multiply to."""
+    """The inverse of `merge_ragged`: `x` with these ragged axes in the place of its one, which is their product."""
     (dim,), old = x._layout.ragged_dims, x._layout
     layout = levels.with_ragged(op, old.inserting(dim + 1, len(axes) - 1), axes, range(dim, dim + len(axes)))
     offsets_cache.require_equal(old.starts, layout.starts, op)
