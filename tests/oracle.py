@@ -1,6 +1,8 @@
 """The judge of every operator: the dense operator on each row alone, in float64."""
 
 import contextlib
+import itertools
+import math
 
 import torch
 from hypothesis import strategies as st
@@ -62,6 +64,40 @@ def random_rows(lengths, *features, requires_grad=False):
 
 def split(values, x):
     return list(values.split(x.lengths().tolist())) if len(x) else []
+
+
+def depth_of(x):
+    """How many levels of lists `as_lists` gives: 1 for sequences or images, 2 for rows of those."""
+    return len(x._layout.outer_dims) + 1
+
+
+def as_lists(x, values=None):
+    """Nested lists of dense innermost rows, cut by the offsets alone from `values`, by default those of `x`.
+
+    The batch axis and the outer levels must come first.
+    """
+    depth, values = depth_of(x), x.values() if values is None else values
+    dims = sorted(x._layout.ragged_dims)[depth - 1 :]
+    shapes = list(zip(*(x.offsets(dim).diff().tolist() for dim in dims), strict=True))
+    blocks = values.split([math.prod(shape) for shape in shapes]) if shapes else []
+    rows = [
+        block.unflatten(0, shape).movedim(list(range(len(dims))), [dim - depth for dim in dims])
+        for block, shape in zip(blocks, shapes, strict=True)
+    ]
+    for dim in reversed(range(1, depth)):
+        rows = [rows[start:stop] for start, stop in itertools.pairwise(x.offsets(dim).tolist())]
+    return rows
+
+
+def at_level(level, change, *lists):
+    """Nested lists with `change` applied to what lies `level` levels down, in all of them together."""
+    if level == 0:
+        return change(*lists)
+    return [at_level(level - 1, change, *items) for items in zip(*lists, strict=True)]
+
+
+def innermost(lists):
+    return [row for item in lists for row in innermost(item)] if isinstance(lists, list) else [lists]
 
 
 def exact(leaf):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from jagged._api.row_lists import join_rows
+from jagged._api.row_shapes import Layouts, join_any_rows, require_depth, require_dims
 from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import (
     as_host_array,
@@ -18,12 +19,13 @@ from jagged._base.checks import (
     require_size,
     require_tensor,
 )
+from jagged._ops import levels as level_ops
 from jagged._ops import padding
-from jagged._structure import offsets_cache
+from jagged._structure import levels, offsets_cache
 from jagged._structure.layout import STANDARD_AXES, Layout, sequences
 from jagged._structure.size import larger
 from jagged._structure.validation import layout_from_host
-from jagged._tensor.tensor import JaggedTensor, require_values, wrap, wrap_alias
+from jagged._tensor.tensor import JaggedTensor, nest, one_for_each_row, require_values, wrap, wrap_alias
 
 Lengths = torch.Tensor | Sequence[int]
 
@@ -31,28 +33,41 @@ Lengths = torch.Tensor | Sequence[int]
 def from_rows(
     rows: Iterable[Any],
     *,
+    ragged_dims: int | Sequence[int] | None = None,
+    depth: int = 1,
     dtype: torch.dtype | None = None,
     device: torch.device | str | int | None = None,
     requires_grad: bool = False,
 ) -> JaggedTensor:
     """Copy rows `[L_i, *F]`, which may be tensors, arrays, Series or lists, into a `[B, j, *F]` tensor.
 
+    `ragged_dims` names the axes of one row that vary, if not just the first: -1 for audio `[C, L]`, `(1, 2)` for images
+    `[C, H, W]`. With `depth=2` each row is a sequence of such rows, or a JaggedTensor of them, and so on.
+
     The dtype is the rows' promotion, in which an empty row takes no part. Gradients flow back to tensors.
 
     >>> from_rows([[1, 2], [], [3]]).offsets()
     tensor([0, 2, 2, 3])
+    >>> from_rows([torch.ones(2, 5), torch.ones(2, 3)], ragged_dims=-1).shape
+    torch.Size([2, 2, 5])
+    >>> from_rows([[[1], [2, 3]], [[4]]], depth=2).sum(2).tolist()
+    [[1, 5], [4]]
     """
     is_traceable = torch.compiler.is_dynamo_compiling() and isinstance(rows, (list, tuple)) and not requires_grad
-    if is_traceable and all(isinstance(row, torch.Tensor) for row in rows):
+    if is_traceable and ragged_dims is None and depth == 1 and all(isinstance(row, torch.Tensor) for row in rows):
         return _from_rows(rows, dtype, device)
-    return _from_any_rows(rows, dtype, device, requires_grad)
+    return _from_any_rows(rows, ragged_dims, depth, dtype, device, requires_grad)
 
 
 @dynamo_private.disable
-def _from_any_rows(rows: Iterable[Any], dtype: torch.dtype | None, device: Any, requires_grad: bool) -> JaggedTensor:
+def _from_any_rows(
+    rows: Iterable[Any], ragged_dims: Any, depth: int, dtype: torch.dtype | None, device: Any, requires_grad: bool
+) -> JaggedTensor:
     if isinstance(rows, Mapping) or hasattr(rows, "columns"):  # iterating would give the names
         raise TypeError(f"from_rows: expected rows, not a {type(rows).__name__}; pass one column, as in rows[name]")
-    x = _from_rows(as_host_array(rows) if hasattr(rows, "to_pylist") else list(rows), dtype, device)
+    listed = as_host_array(rows) if hasattr(rows, "to_pylist") else list(rows)
+    joined = join_any_rows(listed, require_dims(ragged_dims), require_depth(depth), dtype)
+    x = Layouts().wrap(joined._replace(values=joined.values.to(device=device)))
     if requires_grad:
         x.requires_grad_()
     return x
@@ -100,15 +115,34 @@ def _host_layout(lengths: torch.Tensor, total: int | None, device: torch.device,
 def from_lengths(values: torch.Tensor, lengths: Lengths, max_len: int | None = None) -> JaggedTensor:
     """Cut `values [total, *F]` into rows of these lengths, sharing its memory and history.
 
-    >>> from_lengths(torch.tensor([1, 2, 3]), [2, 0, 1]).tolist()
-    [[1, 2], [], [3]]
+    The result has rows of rows if `lengths` is a JaggedTensor, or if `values` is one, whose rows they then count.
+
+    >>> x = from_lengths(torch.tensor([1, 2, 3]), [2, 0, 1])
+    >>> x.tolist(), from_lengths(x, [1, 2]).tolist()
+    ([[1, 2], [], [3]], [[[1, 2]], [[], [3]]])
     """
-    require_values(values)
+    if isinstance(lengths, JaggedTensor):
+        outer = _outer_levels(lengths.to(require_tensor(values, "values", 1).device))  # type: ignore[arg-type]
+        return functools.reduce(nest, outer[::-1], from_lengths(values, lengths.values(), max_len))
+    items = one_for_each_row(values) if isinstance(values, JaggedTensor) else require_values(values)
     if isinstance(lengths, torch.Tensor) and not offsets_cache.is_readable(lengths):
         offsets = offsets_cache.running_sums(integer_vector(lengths, "lengths"))
         return JaggedTensor(values, offsets.to(values.device), max_len)
     max_len = None if max_len is None else require_size(max_len, "max_len")
-    return wrap_alias(values, _layout_of(lengths, values, values.size(0), max_len)[0])
+    layout = _layout_of(lengths, items, items.size(0), max_len)[0]
+    return nest(values, layout) if isinstance(values, JaggedTensor) else wrap_alias(values, layout)
+
+
+def _outer_levels(lengths: JaggedTensor) -> list[Layout]:
+    """The levels of jagged lengths, each as sequences."""
+    layout = lengths._layout
+    if layout.merged or layout.axes != tuple(range(lengths.dim())) or len(layout.outer_dims) + 2 != lengths.dim():
+        raise ValueError(
+            f"jagged lengths must be [B, j] or rows of such rows, with one length for each inner row, but their shape "
+            f"is {list(lengths.shape)}, with ragged axes {sorted(layout.ragged_dims)}"
+        )
+    layout.require_current(lengths._values)
+    return [levels.only(layout, dim) for dim in layout.ragged_dims]
 
 
 @dynamo_private.disable
@@ -210,6 +244,8 @@ def from_dense(
     `lengths [B]`, or the rows of `like`, count them from the side opposite the padding. `mask [B, S]` marks them
     one by one, with true or any non-zero integer, and may have gaps.
 
+    `like` may have several ragged axes, and jagged `lengths [B, j]` take rows of rows out of `dense [B, S, S2, *F]`.
+
     >>> dense = torch.tensor([[1, 2, 3], [4, 5, 6]])
     >>> from_dense(dense, [2, 1], padding_side="left").tolist()
     [[2, 3], [6]]
@@ -227,16 +263,26 @@ def from_dense(
     if mask is not None:
         return _from_mask(dense, mask)
     assert lengths is not None
+    if isinstance(lengths, JaggedTensor):
+        return _from_like(dense, _blank_rows(lengths, dense.device), padding_side)
     return (_from_lengths if isinstance(lengths, (list, tuple)) else _from_read_lengths)(dense, lengths, padding_side)
+
+
+@dynamo_private.disable
+def _blank_rows(lengths: JaggedTensor, device: torch.device) -> JaggedTensor:
+    total = int(integer_vector(lengths.values().flatten(), "lengths").sum())
+    return from_lengths(torch.empty(max(total, 0), 0, device=device), lengths)
 
 
 @dynamo_private.allow_in_graph
 def _from_like(dense: torch.Tensor, like: JaggedTensor, side: str) -> JaggedTensor:
     if not isinstance(like, JaggedTensor):
         raise TypeError(f"like must be a JaggedTensor, not {type(like).__name__}")
-    if isinstance(like, JaggedTensor) and not like._layout.is_sequences:
-        raise like._layout.refusal("from_dense", "as `like`", "dense.expand_as(like) takes the real pairs.")
+    if like._layout.groups or like._layout.merged:
+        raise like._layout.refusal("from_dense", "as `like`", "dense.expand_as(like) takes the real values.")
     require_same_device("from_dense", (dense, like._values))
+    if not like._layout.is_sequences:
+        return _gather_levels(dense, like, side)
     # As in `with_values`: `like.to_dense()` comes back with its axes where they were.
     layout = like._layout if dense.dim() == like._values.dim() + 1 else like._layout.moved(*STANDARD_AXES)
     return _gather(layout.standardize(dense), layout, like._offsets, like._values.size(0), side)
@@ -254,25 +300,45 @@ def _from_read_lengths(dense: torch.Tensor, lengths: Lengths, side: str) -> Jagg
 
 
 def _gather(dense: torch.Tensor, layout: Layout, offsets: torch.Tensor, total: int, side: str) -> JaggedTensor:
-    rows, columns = dense.shape[:2]
-    if rows != layout.rows:
-        raise ValueError(f"from_dense: dense has {rows} rows, but {layout.rows} lengths were given")
-    if columns < layout.max_len:
-        longest = (
-            offsets_cache.summarize(offsets, "offsets")[1] if offsets_cache.is_readable(offsets) else layout.max_len
-        )
-        if columns < longest:
-            raise ValueError(
-                f"from_dense: dense is too short: it has {columns} columns, but a row has length {longest}; "
-                "pad it, or clamp the lengths"
-            )
+    _require_room(dense, layout)
     return wrap(padding.from_dense(dense, offsets, total, side), layout)
+
+
+def _gather_levels(dense: torch.Tensor, like: JaggedTensor, side: str) -> JaggedTensor:
+    layout = like._layout
+    layout.require_current(like._values)
+    if require_tensor(dense, "dense", len(layout.axes)).dim() != like.dim():
+        layout = like._in_logical_order().moved(*range(len(layout.axes)))
+    _require_room(dense := layout.standardize(dense), layout)
+    return wrap(level_ops.unpadded(dense, layout, side), layout)
+
+
+def _require_room(dense: torch.Tensor, layout: Layout) -> None:
+    """For `dense [B, *ragged, *F]`."""
+    if dense.size(0) != layout.rows:
+        raise ValueError(f"from_dense: dense has {dense.size(0)} rows, but {layout.rows} lengths were given")
+    for columns, (offsets, bound, *_), dim in zip(dense.shape[1:], layout.ragged, layout.ragged_dims, strict=False):
+        if columns < bound:
+            longest = offsets_cache.summarize(offsets, "offsets")[1] if offsets_cache.is_readable(offsets) else bound
+            if columns < longest:
+                where = "" if layout.is_sequences else f" along axis {dim}"
+                raise ValueError(
+                    f"from_dense: dense is too short: it has {columns} columns{where}, but a row has length "
+                    f"{longest}; pad it, or clamp the lengths"
+                )
 
 
 @dynamo_private.disable
 def _from_mask(dense: torch.Tensor, mask: torch.Tensor) -> JaggedTensor:
     if require_tensor(mask, "mask", 0).shape != dense.shape[:2]:
-        raise ValueError(f"mask must have the shape {list(dense.shape[:2])}, not {list(mask.shape)}")
+        advice = (
+            "; a mask cannot tell an empty inner row from padding, so for rows of rows pass like=, or "
+            "lengths=jagged.from_dense(mask.sum(2), mask=mask.any(2)) if none is empty and none has gaps"
+        )
+        is_deeper = mask.dim() > 2 and mask.shape == dense.shape[: mask.dim()]
+        raise ValueError(
+            f"mask must have the shape {list(dense.shape[:2])}, not {list(mask.shape)}{advice * is_deeper}"
+        )
     if mask.is_floating_point() or mask.is_complex():
         raise ValueError(f"mask must be bool or integer, not {mask.dtype}; compare it, as in mask != 0")
     mask = mask.bool()

@@ -1,7 +1,7 @@
 """Filter, slice and split with a different choice in each row, which torch has no spelling for."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,9 @@ from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import integer_vector, require_tensor
 from jagged._rules.generic.lengths import host_offsets, measured_layout, one_for_each_value
 from jagged._rules.indexing.masks import marked_tokens
+from jagged._rules.lowering.nested import OuterLevel, inner_rows, is_nested, moved_inner_rows
 from jagged._rules.shape.slicing import Bound, cut, span_in_rows
+from jagged._structure import nesting
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.tensor import JaggedTensor, wrap
 
@@ -21,13 +23,22 @@ Positions = torch.Tensor | Sequence[int] | int
 def keep_where(x: JaggedTensor, mask: torch.Tensor) -> JaggedTensor:
     """A copy of the values that `mask` marks, each still in its row. The bound is the longest row that is left.
 
-    `mask` is bool: jagged `[B, j]` with the same lengths, or dense `[B, S]`. Reads the device once.
+    `mask` is bool: jagged `[B, j]` with the same lengths, or dense `[B, S]`. Reads the device once. Of rows of
+    rows, such a mask keeps whole inner rows, and a jagged `[B, j, k]` keeps entries of those.
 
     >>> x = jagged.from_rows([[1, 2, 3], [4], [5, 6]])
     >>> keep_where(x, x % 2 == 1).tolist()
     [[1, 3], [], [5]]
     """
     _require_jagged("keep_where", x)
+    if is_nested(x) and is_nested(mask):
+        with torch_private.no_torch_function():
+            outer = OuterLevel("keep_where", [x, mask]).layout
+            kept = keep_where(inner_rows(x), inner_rows(mask))  # type: ignore[arg-type]
+            ragged_dims = x._layout.ragged_dims
+            return wrap(unwrap(kept), nesting.nested(outer, kept._layout.moved(*ragged_dims), kept._values.size(0)))
+    if is_nested(x):
+        return _along_outer_level("keep_where", x, lambda table: keep_where(table, mask))
     if isinstance(mask, JaggedTensor) and not mask._layout.is_sequences:
         raise mask._layout.refusal("keep_where", "as its mask")
     if require_tensor(mask, "mask", 0).dtype is not torch.bool:
@@ -54,6 +65,8 @@ def slice_rows(x: JaggedTensor, start: Positions | None = None, stop: Positions 
     [[2, 3], [5]]
     """
     _require_jagged("slice_rows", x)
+    if is_nested(x):
+        return _along_outer_level("slice_rows", x, lambda table: slice_rows(table, start, stop))
     with torch_private.no_torch_function():
         first, count = _span(x, _bound(x, start, "start"), _bound(x, stop, "stop"))
         return cut(x, first, *measured_layout(x, count))
@@ -79,8 +92,13 @@ def split_rows(x: JaggedTensor, at: Positions) -> tuple[JaggedTensor, JaggedTens
 def _require_jagged(op: str, x: object) -> None:
     if not isinstance(x, JaggedTensor):
         raise TypeError(f"x must be a JaggedTensor, not {type(x).__name__}")
-    if not x._layout.is_sequences:
+    if not (x._layout.is_sequences or x._layout.is_nested) or x._layout.groups or x._layout.merged:
         raise x._layout.refusal(op)
+
+
+def _along_outer_level(op: str, x: JaggedTensor, choose: Callable[[Any], JaggedTensor]) -> JaggedTensor:
+    with torch_private.no_torch_function():
+        return moved_inner_rows(op, [x], lambda tables: choose(tables[0]))  # type: ignore[no-any-return]
 
 
 def _bound(x: JaggedTensor, given: Any, name: str) -> Bound:

@@ -1,44 +1,50 @@
 """Join a DataLoader's samples into a batch, with a JaggedTensor for each field of sequences."""
 
-import array
 import contextlib
 import io
+import itertools
 import pickle
-import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
-from jagged._api.constructors import from_lengths
-from jagged._api.row_lists import TOO_DEEP, as_sequence, is_number, join_rows
-from jagged._base import torch_private
+from jagged._api.row_lists import TOO_DEEP, Name, as_sequence, is_number
+from jagged._api.row_shapes import Joined, Layouts, join_any_rows, require_depth, require_dims, within
 from jagged._base.checks import MAX_DEPTH, is_missing, is_numpy
-from jagged._tensor.tensor import JaggedTensor
+from jagged._data.fields import ByField, Path, in_lists
+from jagged._data.joining import end_to_end
 
-Path = tuple[str, ...]  # the keys and positions that lead from a sample to one of its fields
+_NOTHING = object()  # the first entry of sequences that are all empty
 
 
 def collate(
     samples: Sequence[Any],
     *,
     ragged: bool | Iterable[str | int] | Mapping[str | int, torch.dtype | None] | None = None,
+    ragged_dims: int | Sequence[int] | Mapping[str | int, int | Sequence[int]] | None = None,
+    depth: int | Mapping[str | int, int] | None = None,
 ) -> Any:
     """Join samples field by field, as a DataLoader's `collate_fn`. Mappings and tuples keep their structure.
 
     A field of sequences `[L_i, *F]`, which are lists, tensors, arrays or Series, becomes a jagged `[B, j, *F]` or a
-    dense `[B, L, *F]`. Numbers become `[B]`, and anything else, such as strings, a list of the samples' values.
+    dense `[B, L, *F]`. A field of lists of dicts becomes a dict of JaggedTensors on shared offsets. Numbers become
+    `[B]`, and anything else, such as strings, a list of the samples' values.
 
     By default a field is jagged if its lengths differ, so its type can change from batch to batch. `ragged` settles
     that: `True` makes all sequences jagged, and a list makes exactly those that it names, by key, by position, or by a
     path such as `"user.clicks"`. A mapping from names also gives their dtypes.
+
+    `ragged_dims` and `depth` are those of `from_rows`, for all sequences or by name. Such a field is always jagged.
 
     >>> batch = collate([{"ids": [1, 2], "label": 0}, {"ids": [3], "label": 1}])
     >>> batch["ids"].tolist(), batch["label"]
     ([[1, 2], [3]], tensor([0, 1]))
     >>> collate([([1, 2], [0.5]), ([3, 4], [1.5])], ragged=[0])[0].offsets()
     tensor([0, 2, 4])
+    >>> collate([{"audio": torch.ones(2, 5)}, {"audio": torch.ones(2, 3)}], ragged_dims={"audio": -1})["audio"].shape
+    torch.Size([2, 2, 5])
     """
     if hasattr(samples, "columns"):  # iterating would give the names
         raise TypeError(
@@ -55,89 +61,151 @@ def collate(
             "collate: a sample is a Series with named entries, which could be fields or one sequence; return its "
             "to_dict() or its to_numpy()"
         )
-    collation = _Collation(ragged)
-    batch = collation.join(samples, ())
+    collation = _Collation(ragged, ragged_dims, depth)
+    batch = collation.join(samples, _Field())
     collation.require_every_name_used()
     return batch
+
+
+class _Field(NamedTuple):
+    """Where the items that are being joined come from."""
+
+    path: Path = ()
+    outer: tuple[Sequence[int], ...] = ()  # the lengths of the lists of records that hold them, outermost first
+    name: Name = str  # of an item: its sample, and its position in each of those lists
+
+    def at(self, key: object) -> "_Field":
+        return self._replace(path=(*self.path, str(key)))
+
+    def in_lists(self, lengths: Sequence[int]) -> "_Field":
+        return _Field(self.path, (*self.outer, lengths), within(lengths, self.name))
+
+    def mismatch(self, need: str, first: object, index: int, other: object, advice: str = "") -> ValueError:
+        return ValueError(
+            f"collate: {_describe(self.path)} must have {need} throughout, but sample {self.name(0)} has {first} and "
+            f"sample {self.name(index)} has {other}{advice}"
+        )
 
 
 class _Collation:
     """The state of one call: which names have met a field, and which rows have been built."""
 
-    def __init__(self, ragged: Any) -> None:
-        self.dtypes = _named_fields(ragged)
+    def __init__(self, ragged: Any, ragged_dims: Any, depth: Any) -> None:
+        self.dtypes = ByField("ragged", _named_fields(ragged))
+        self.dims, self.depths = (
+            ByField("ragged_dims", ragged_dims, require_dims),
+            ByField("depth", depth, require_depth),
+        )
+        self.options = self.dtypes, self.dims, self.depths
         self.others_ragged = ragged if ragged is None else ragged is True  # None leaves it to the lengths
-        self.unused = set(self.dtypes)
         self.sequences: list[str] = []
-        self.rows: dict[tuple[torch.device, tuple[int, ...]], JaggedTensor] = {}
+        self.layouts = Layouts()
         self.trial = None if get_worker_info() is None else _TrialPickler(io.BytesIO())
 
-    def join(self, items: Sequence[Any], path: Path) -> Any:
-        if len(path) > MAX_DEPTH:
-            raise ValueError(f"collate: {_describe(path[:1])} {TOO_DEEP}")
-        field = self._join_by_kind(items, path)
+    def join(self, items: Sequence[Any], field: _Field) -> Any:
+        if len(field.path) + len(field.outer) > MAX_DEPTH:
+            raise ValueError(f"collate: {_describe(field.path[:1])} {TOO_DEEP}")
+        joined = self._join_by_kind(items, field)
         if self.trial is not None:
-            self.trial.require_sendable(field, path)
-        return field
+            self.trial.require_sendable(joined, field.path)
+        return joined
 
-    def _join_by_kind(self, items: Sequence[Any], path: Path) -> Any:
-        kind = _common_kind(items, path)
+    def _is_named(self, field: _Field) -> bool:
+        return any(option.names(field.path) for option in self.options)
+
+    def _named_keys(self, field: _Field) -> list[str]:
+        return [key for option in self.options for key in option.keys_below(field.path)]
+
+    def _join_by_kind(self, items: Sequence[Any], field: _Field) -> Any:
+        if not items:  # every list of records is empty, so only names tell their fields
+            keys = dict.fromkeys(self._named_keys(field))
+            return {key: self.join([], field.at(key)) for key in keys} or self._join_sequences([], field)
+        kind = _common_kind(items, field)
         if kind == "mapping":
-            return self._join_mappings(items, path)
+            return self._join_mappings(items, field)
         if kind == "tuple":
-            return self._join_tuples(items, path)
-        if kind == "sequence" and not _holds_objects(items):
-            return self._join_sequences([as_sequence(item) for item in items], path)
-        return _join_numbers(items, path) if kind == "number" else list(items)
+            return self._join_tuples(items, field)
+        if kind == "number":
+            return self._join_sequences(items, field, True) if field.outer else _join_numbers(items, field.path)
+        if kind == "sequence":
+            rows, first = list(map(as_sequence, items)), _first_entry(items)
+            if self._are_records(rows, first, field):
+                return self.join(list(itertools.chain.from_iterable(rows)), field.in_lists(list(map(len, rows))))
+            if first is _NOTHING or _kind(first) == "number":
+                return self._join_sequences(rows, field)
+        return in_lists(items, field.outer)
 
-    def _join_mappings(self, items: Sequence[Mapping[Any, Any]], path: Path) -> Mapping[Any, Any]:
+    def _are_records(self, rows: Sequence[Any], first: Any, field: _Field) -> bool:
+        """Whether these are lists of dicts to take apart. Those without a number, such as chat messages, stay whole."""
+        if first is _NOTHING or self._named_keys(field):
+            return bool(self._named_keys(field)) and (first is _NOTHING or isinstance(first, Mapping))
+        is_wanted = bool(field.outer) or self.others_ragged is not False or self._is_named(field)
+        return is_wanted and isinstance(first, Mapping) and _has_numbers(rows)
+
+    def _join_mappings(self, items: Sequence[Mapping[Any, Any]], field: _Field) -> Mapping[Any, Any]:
         first = items[0]
         for index, item in enumerate(items):
             if item.keys() != first.keys():
-                raise _mismatch(path, "the same keys", list(first), index, list(item))
-        return _mapping_like(first, {key: self.join([item[key] for item in items], (*path, str(key))) for key in first})
+                raise field.mismatch("the same keys", list(first), index, list(item))
+        return _mapping_like(first, {key: self.join([item[key] for item in items], field.at(key)) for key in first})
 
-    def _join_tuples(self, items: Sequence[tuple[Any, ...]], path: Path) -> tuple[Any, ...]:
+    def _join_tuples(self, items: Sequence[tuple[Any, ...]], field: _Field) -> tuple[Any, ...]:
         first = items[0]
         for index, item in enumerate(items):
             if len(item) != len(first):
                 advice = "; a tuple holds fields, so give a sequence as a list"
-                raise _mismatch(path, "the same number of fields", len(first), index, len(item), advice)
+                raise field.mismatch("the same number of fields", len(first), index, len(item), advice)
         keys = getattr(first, "_fields", range(len(first)))
-        fields = [self.join([item[place] for item in items], (*path, str(key))) for place, key in enumerate(keys)]
+        fields = [self.join([item[place] for item in items], field.at(key)) for place, key in enumerate(keys)]
         return type(first)(*fields) if hasattr(first, "_fields") else tuple(fields)
 
-    def _join_sequences(self, rows: Sequence[Any], path: Path) -> torch.Tensor:
+    def _join_sequences(self, rows: Sequence[Any], field: _Field, are_numbers: bool = False) -> torch.Tensor:
+        """Within lists of records, the `rows` are features unless an option makes them a level of their own."""
+        path, outer, _ = field
         self.sequences.append(".".join(path))
-        prefixes = (".".join(path[:depth]) for depth in range(len(path), 0, -1))
-        names = [name for name in prefixes if name in self.dtypes]  # the field's own first, then its containers'
-        self.unused.difference_update(names)
-        lengths, is_ragged = tuple(map(len, rows)), bool(names) or self.others_ragged
+        is_ragged = self._is_named(field) or self.others_ragged
+        dtype, dims, depth = (option.take(path) for option in self.options)
+        if is_ragged is False and not outer:  # options for all fields leave out those that `ragged` makes dense
+            dims = depth = None
+        depth = 0 if are_numbers else max((depth or 1) - len(outer), dims is not None)
+        lengths = [] if are_numbers else list(map(len, rows))
         uneven = next((index for index, length in enumerate(lengths) if length != lengths[0]), None)
-        if uneven is not None and is_ragged is False:
-            advice = "; name it in `ragged`, or pass ragged=True"
-            raise _mismatch(path, "the same length", lengths[0], uneven, lengths[uneven], advice)
+        if uneven is not None and (not depth or (is_ragged is False and not outer)):
+            advice = (
+                f"pass depth={ {'.'.join(path): len(outer) + 1} }"
+                if outer
+                else "name it in `ragged`, or pass ragged=True"
+            )
+            raise field.mismatch("the same length", lengths[0], uneven, lengths[uneven], f"; {advice}")
         try:
-            values = _end_to_end(rows, self.dtypes[names[0]] if names else None)
+            joined = join_any_rows(
+                [list(rows)] if are_numbers else rows,
+                dims if depth else None,
+                depth or 1,
+                dtype,
+                field.name,
+                end_to_end,
+            )
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-            is_record = not path and isinstance(rows[0], list) and len(set(map(_kind, rows[0]))) > 1
+            is_record = not (path or outer) and isinstance(rows[0], list) and len(set(map(_kind, rows[0]))) > 1
             advice = ". A list is one sequence, so give several fields as a tuple" if is_record else ""
             raise ValueError(f"collate: cannot join {_describe(path)} as rows: {error}{advice}") from error
-        if uneven is None and not is_ragged:
-            return values.unflatten(0, (len(rows), lengths[0]))
-        # Fields on one offsets tensor combine with no check, and share its indices and its copies on other devices.
-        key = values.device, lengths
-        if key in self.rows:
-            return self.rows[key].with_values(values)
-        self.rows[key] = from_lengths(values, lengths)
-        return self.rows[key]
+        if depth and (outer or is_ragged or uneven is not None or dims is not None or joined.outer):
+            return self.layouts.wrap(joined._replace(outer=(*outer, *joined.outer)))
+        values = joined.values.unflatten(0, (len(rows), lengths[0])) if lengths else joined.values
+        return self.layouts.wrap(Joined(values, outer[-1:], outer=outer[:-1])) if outer else values
 
     def require_every_name_used(self) -> None:
-        if self.unused:
-            are_bare = self.sequences == [""]
-            advice = "they are bare sequences, so pass ragged=True" if are_bare else f"choose from {self.sequences}"
+        for option in (option for option in self.options if option.unused):
+            whole = "ragged=True" if option is self.dtypes else f"one {option.option} for all"
+            advice = (
+                f"they are bare sequences, so pass {whole}"
+                if self.sequences == [""]
+                else f"choose from {self.sequences}"
+            )
             raise ValueError(
-                f"collate: `ragged` names {sorted(self.unused)}, but no sequence of numbers is there; {advice}"
+                f"collate: `{option.option}` names {sorted(option.unused)}, but no sequence of numbers is there; "
+                f"{advice}"
             )
 
 
@@ -180,13 +248,6 @@ def _describe(path: Path) -> str:
     return f"field {'.'.join(path)!r}" if path else "the samples"
 
 
-def _mismatch(path: Path, need: str, first: object, index: int, other: object, advice: str = "") -> ValueError:
-    return ValueError(
-        f"collate: {_describe(path)} must have {need} throughout, but sample 0 has {first} and sample {index} has "
-        f"{other}{advice}"
-    )
-
-
 def _kind(item: Any) -> str:
     if isinstance(item, (list, range)):
         return "sequence"
@@ -199,7 +260,7 @@ def _kind(item: Any) -> str:
     return "sequence" if hasattr(item, "__array__") and hasattr(item, "__len__") else "object"
 
 
-def _common_kind(items: Sequence[Any], path: Path) -> str:
+def _common_kind(items: Sequence[Any], field: _Field) -> str:
     kinds = list(map(_kind, items))
     if len(set(kinds)) == 1:
         return kinds[0]
@@ -207,30 +268,42 @@ def _common_kind(items: Sequence[Any], path: Path) -> str:
         if is_missing(item):
             advice = "put [] there for an empty row" if "sequence" in kinds else "fill it in"
             raise ValueError(
-                f"collate: {_describe(path)} must have one kind of value throughout, but sample {index} has {item}; "
-                f"{advice}, or drop that sample"
+                f"collate: {_describe(field.path)} must have one kind of value throughout, but sample "
+                f"{field.name(index)} has {item}; {advice}, or drop that sample"
             )
     index = next(index for index, kind in enumerate(kinds) if kind != kinds[0])
     first, other = (f"a {type(item).__name__}" for item in (items[0], items[index]))
-    raise _mismatch(path, "one kind of value", first, index, other, "; convert it, or drop that sample")
+    raise field.mismatch("one kind of value", first, index, other, "; convert it, or drop that sample")
 
 
-def _holds_objects(rows: Sequence[Any]) -> bool:
-    """Whether the first innermost item is no number, as in a list of words or of chat messages."""
-    pending, seen = list(reversed(rows)), {}
+def _entries(items: Sequence[Any], opens_records: bool) -> Iterator[Any]:
+    """The innermost items of nested sequences, in order. An array gives one that stands for all of its own."""
+    pending, seen = list(reversed(items)), {}
     while pending:
         item = pending.pop()
+        inner = list(item.values()) if opens_records and isinstance(item, Mapping) else as_sequence(item)
         if is_numpy(item) and item.dtype.kind not in "biufcO":  # strings or dates, even if there are none
-            return True
-        if (inner := as_sequence(item)) is None:
-            return _kind(item) != "number"
-        if not isinstance(inner, (list, tuple)):
-            if len(inner):
-                return False
+            yield ""
+        elif inner is None:
+            yield item
+        elif not isinstance(inner, (list, tuple)):
+            yield from [0] * bool(len(inner))
         elif id(item) not in seen:  # a list may contain itself, which joining the rows reports
             seen[id(item)] = item
             pending += reversed(inner)
-    return False
+
+
+def _first_entry(rows: Sequence[Any]) -> Any:
+    """A missing one gives way to a dict after it, so that it is reported wherever it stands among records."""
+    entries = _entries(rows, False)
+    if (first := next(entries, _NOTHING)) is None:
+        later = next((entry for entry in entries if entry is not None), None)
+        return later if isinstance(later, Mapping) else None
+    return first
+
+
+def _has_numbers(rows: Sequence[Any]) -> bool:
+    return any(_kind(entry) == "number" for entry in _entries(rows, True))
 
 
 def _mapping_like(model: Mapping[Any, Any], fields: dict[Any, Any]) -> Mapping[Any, Any]:
@@ -247,52 +320,3 @@ def _join_numbers(items: Sequence[Any], path: Path) -> torch.Tensor:
         return default_collate(list(items))  # type: ignore[no-any-return]
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"collate: cannot join the numbers of {_describe(path)}: {error}") from error
-
-
-def _end_to_end(rows: Sequence[Any], dtype: torch.dtype | None) -> torch.Tensor:
-    """The values `[total, *F]`, in new memory. The usual kinds of rows get there with one copy."""
-    # Empty rows have no say in the dtype, as `np.array([])` is float64 even among ids.
-    filled = [row for row in rows if len(row)]
-    telling = filled or [row for row in rows if hasattr(row, "dtype")]
-    if not telling:  # nothing but empty lists; an integer dtype at least changes no later promotion
-        return torch.empty(0, dtype=dtype or torch.int64, device="cpu")
-    values = _python_integers(telling, dtype) if isinstance(telling[0], list) else _alike_arrays(telling, dtype)
-    if values is not None:
-        return values
-    return join_rows([row if len(row) or not filled else [] for row in rows], dtype)[0]
-
-
-def _python_integers(rows: Sequence[Any], dtype: torch.dtype | None) -> torch.Tensor | None:
-    """Token ids, which `array` reads several times as fast as `torch.tensor` does."""
-    if type(rows[0][0]) is not int or dtype not in (None, torch.int64):
-        return None
-    numbers = array.array("q")
-    try:
-        for row in rows:
-            numbers.fromlist(row)
-    except (TypeError, OverflowError):
-        return None
-    return _new_values([len(numbers)], torch.int64).copy_(torch.frombuffer(numbers, dtype=torch.int64))
-
-
-def _alike_arrays(rows: Sequence[Any], dtype: torch.dtype | None) -> torch.Tensor | None:
-    """Plain CPU tensors, or NumPy arrays, of one dtype and one shape of features."""
-    first = rows[0]
-    are_tensors = all(type(row) is torch.Tensor and row.is_cpu and not row.requires_grad for row in rows)
-    if not (are_tensors or all(map(is_numpy, rows))) or len({(row.dtype, row.shape[1:]) for row in rows}) > 1:
-        return None
-    own = first.dtype if are_tensors else torch.from_numpy(first[:0].astype(first.dtype.newbyteorder("="))).dtype
-    if dtype not in (None, own):
-        return None
-    values = _new_values([sum(map(len, rows)), *first.shape[1:]], own)
-    if are_tensors:
-        return torch.cat(list(rows), out=values)
-    sys.modules["numpy"].concatenate(rows, out=values.numpy())
-    return values
-
-
-def _new_values(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """In a worker this is shared memory, into which the queue would otherwise copy them again."""
-    if get_worker_info() is not None and all(shape):
-        return torch_private.empty_shared(shape, dtype)
-    return torch.empty(shape, dtype=dtype, device="cpu")

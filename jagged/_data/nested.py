@@ -64,7 +64,7 @@ def _from_strided(nested: torch.Tensor) -> JaggedTensor:
     if len(varying) > 1:
         raise ValueError(
             f"from_nested: rows may differ along one axis, but these differ along axes {[dim + 1 for dim in varying]}; "
-            "use jagged.from_rows(row.flatten() for row in nested.unbind()), or nested.to_padded_tensor(0)"
+            f"use jagged.from_rows(nested.unbind(), ragged_dims={tuple(varying)})"
         )
     dim = varying[0] if varying else 0
     if dim == 0 and nested.is_contiguous():

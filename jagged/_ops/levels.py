@@ -13,7 +13,7 @@ from jagged._ops.function import Function
 from jagged._ops.indices import inverse_offsets
 from jagged._ops.library import needs_history, on_saved_backend, save
 from jagged._ops.square import square_mul
-from jagged._structure import offsets_cache
+from jagged._structure import nesting, offsets_cache
 from jagged._structure.layout import Layout
 from jagged._structure.levels import along, count_at, offsets_of, segments
 
@@ -83,7 +83,9 @@ def spread(values: torch.Tensor, source: Layout, target: Layout) -> torch.Tensor
         inner = segments(target, len(dims) - len(own))
         return padding.from_dense(values.unsqueeze(1), inner.offsets, target.count, "row", inner.max_len)
     if target.is_nested:
-        raise target.refusal("this call", "unless each operand has the outer levels of rows of rows")
+        if source.outer_dims != target.outer_dims:
+            raise target.refusal("this call", "unless each operand has the outer levels of rows of rows")
+        return spread(values, nesting.inner(source), nesting.inner(target))
     if len(own) == len(dims) and needs_history(values):
         return _Reorder.apply(values, source, target)
     return _gather(values, source, target)
@@ -176,3 +178,10 @@ def to_dense(values: torch.Tensor, layout: Layout, sizes: Sequence[int], side: s
     for level in reversed(range(len(sizes))):
         values = padding.to_dense(values, offsets_of(layout, level), sizes[level], side, 0, fill)
     return values
+
+
+def unpadded(dense: torch.Tensor, layout: Layout, side: str) -> torch.Tensor:
+    """The inverse of `to_dense`, for several ragged axes."""
+    for level in range(len(layout.ragged)):
+        dense = padding.from_dense(dense, offsets_of(layout, level), count_at(layout, level), side)
+    return dense

@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
 from jagged._base import torch_private
 from jagged._ops import levels, padding
 from jagged._ops.copy_rows import Runs, copy_runs
-from jagged._structure import offsets_cache
+from jagged._structure import nesting, offsets_cache
 from jagged._structure.factors import BATCH, FEATURE, Factor, factors_of, with_factors
 from jagged._structure.layout import Layout, Ragged, require_same_lengths
 from jagged._structure.levels import in_order, with_ragged
@@ -38,8 +38,11 @@ class AsRows:
         rows = layout.replace(rows=layout.rows * self.times)
         if self.times != 1 or not self.keeps_order:
             if layout.is_nested:
-                raise layout.refusal(op, "when it reorders rows of rows")
-            rows = with_ragged(op, rows, list(map(self._repeated, layout.ragged)), layout.ragged_dims)
+                offsets_cache.require_readable(op, layout.starts)
+                numbers = torch.arange(layout.rows, device="cpu").view(batch).expand(self.sizes)
+                rows = nesting.picked(op, [layout], numbers.permute(self.order).flatten())
+            else:
+                rows = with_ragged(op, rows, list(map(self._repeated, layout.ragged)), layout.ragged_dims)
         factors = factors_of(layout, shape[1:])
         for dim in dims:
             factors[dim] = [Factor(BATCH, math.prod(factor.size for factor in factors[dim]), (dim,))]
@@ -181,27 +184,18 @@ def take_rows(
     Also the runs that copied them, or None if they are a view. The caller gives the layout its batch axes.
     """
     first = parts[0][1]
-    if first.is_nested:
-        raise first.refusal(op, "along the batch axis")
     offsets_cache.require_readable(op, first.starts)
     features = [list(values.shape[1:]) for values, _ in parts]
     if any(sorted(own.ragged_dims) != sorted(first.ragged_dims) for _, own in parts) or features != features[:1] * len(
         parts
     ):
         raise ValueError(f"{op}: the tensors need their ragged axes in the same places, and the same features")
+    if any(own.outer_dims != first.outer_dims for _, own in parts):
+        raise ValueError(f"{op}: the tensors need the same levels of rows within rows, in the same places")
     layouts = [in_order(layout, first.ragged_dims) for _, layout in parts]
     values = [levels.spread(own, layout, ordered) for (own, layout), ordered in zip(parts, layouts, strict=True)]
-
-    def lengths(offsets: Iterable[torch.Tensor]) -> torch.Tensor:
-        return torch.cat([offsets_cache.host_copy(own).diff() for own in offsets])
-
-    def taken(axes: Sequence[Ragged]) -> Ragged:
-        host = offsets_cache.running_sums(lengths(axis.offsets for axis in axes)[numbers])
-        return Ragged(offsets_cache.from_host(host, first.starts.device), max(axis.bound for axis in axes))
-
-    ragged = list(map(taken, zip(*(layout.ragged for layout in layouts), strict=True)))
-    rows = with_ragged(op, first.replace(rows=len(numbers)), ragged, first.ragged_dims)
-    starts = offsets_cache.running_sums(lengths(layout.starts for layout in layouts))[numbers]
+    rows = nesting.picked(op, layouts, numbers)
+    starts = nesting.joined_offsets([layout.starts for layout in layouts])[numbers]
     total = int(offsets_cache.host_copy(rows.starts)[-1])
     if may_view and bool((numbers.diff() == 1).all()):
         return values[0].narrow(0, int(starts[0]) if len(starts) else 0, total), rows, None

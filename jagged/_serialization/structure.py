@@ -92,7 +92,8 @@ def _check_axes(parts: Parts) -> None:
     if any(parent is not None and parent >= k for k, parent in enumerate(parents)):
         raise ValueError(f"the parent of a ragged axis must be an earlier one, but the parents are {parents}")
     is_merged = any(len(axis) > 1 and any(kind == "ragged" for kind, _ in axis) for axis in parts.axes)
-    if is_merged or any(parent not in (None, k - 1) for k, parent in enumerate(parents)):
+    outer = [None, *range(0 if parents[-1] is None else parents[-1] + 1)]
+    if is_merged or parents != [outer[min(k, len(outer) - 1)] for k in range(len(parents))]:
         raise NotImplementedError(
             f"this JaggedTensor was saved with a structure that this release cannot build (batch {parts.batch}, "
             f"ragged axes with parents {parents}, axes {parts.axes}); upgrade jagged-tensor"
@@ -104,14 +105,15 @@ def _check_rows(parts: Parts) -> Layout:
     rows, (count, *features), bounds = math.prod(parts.batch), parts.values.shape, [axis.bound for axis in parts.ragged]
     if math.prod(max(size, 1) for size in (*parts.batch, *bounds, *features)) >= 2**63:
         raise ValueError(f"the bounds {bounds} give a shape too large for 64-bit sizes")
-    layout, items = sequences(parts.ragged[0].offsets, rows, bounds[0]), rows
+    layout, totals = sequences(parts.ragged[0].offsets, rows, bounds[0]), [rows]
     ragged = [layouts.Ragged(offsets, bound, parent=parent) for offsets, bound, parent in parts.ragged]
     for k, (offsets, bound, parent) in enumerate(parts.ragged):
-        if offsets.size(0) != (needed := rows if parent is None else items) + 1:
+        if offsets.size(0) != (needed := totals[0 if parent is None else parent + 1]) + 1:
             raise ValueError(f"{needed} rows need {needed + 1} offsets, not {offsets.size(0)}")
         knowledge = offsets_cache.known(offsets)
         items = count if len(bounds) == 1 else offsets_cache.summarize(offsets, "offsets", knowledge)[0]
         offsets_cache.check_rows(offsets, items, bound, "offsets", knowledge)
+        totals.append(items)
         if k:
             layout = levels.with_ragged("load", layout, ragged[: k + 1], range(1, k + 2))
             items = layout.count

@@ -21,7 +21,7 @@ class Ragged(NamedTuple):
     offsets: torch.Tensor
     bound: int
     total: int | None = None  # None if it is the only one, whose total is the number of values
-    parent: int | None = None  # for rows of rows, the ragged axis before it
+    parent: int | None = None  # for rows of rows, the level whose items have these lengths
     version: int | None = None  # of the offsets, when the values of several axes were counted
     blank: torch.Tensor | None = None  # `[total, 0]`: a graph can take the total as symbolic only if it is a size
 
@@ -44,6 +44,9 @@ class Layout:
     - `merged` lists the logical axes that are products, as `B * H` is: each factor is the number of a batch factor, or
       None for a feature axis.
     - `starts` are the offsets of the rows in the values, and `count` is their end if there are several ragged axes.
+
+    Rows of rows have outer levels, each the parent of the next. The ragged axes after them all have the last as their
+    parent, so that the innermost rows are sequences or, for one, images.
 
     The common case, one batch axis and one ragged axis, `is_sequences`. Only it has `offsets` and `max_len`.
     """
@@ -86,7 +89,13 @@ class Layout:
 
     @property
     def is_nested(self) -> bool:
-        return any(axis.parent is not None for axis in self.ragged)
+        return self.ragged[-1].parent is not None
+
+    @property
+    def outer_dims(self) -> tuple[int, ...]:
+        """The ragged axes whose items are rows themselves, outermost first."""
+        parent = self.ragged[-1].parent
+        return () if parent is None else self.ragged_dims[: parent + 1]
 
     def axis_at(self, dim: int) -> Ragged:
         return self.ragged[self.ragged_dims.index(dim)]
@@ -241,12 +250,13 @@ def sequences(offsets: torch.Tensor, rows: int, max_len: int, axes: tuple[int, .
 
 
 def require_same_lengths(op: str, left: Ragged, right: Ragged) -> None:
+    if left.parent != right.parent:
+        raise ValueError(f"{op}: one operand has a length for each row there, and the other one for each inner row")
     if left.offsets is right.offsets:
         return
+    op = op if left.parent is None else f"{op}, with the inner rows counted through the batch"
     require_same_device(op, (left.offsets, right.offsets))
     rows, others = left.offsets.size(0) - 1, right.offsets.size(0) - 1
     if rows != others:
         raise ValueError(f"{op}: the left has {rows} rows and the right {others}; both need the same")
-    if (left.parent is None) != (right.parent is None):
-        raise ValueError(f"{op}: one operand has a length for each row there, and the other one for each item")
     offsets_cache.require_equal(left.offsets, right.offsets, op)

@@ -52,10 +52,10 @@ def _checked(axis: Ragged) -> Ragged:
     knowledge = offsets_cache.track(axis.offsets)
     total = offsets_cache.summarize(axis.offsets, "offsets", knowledge)[0]
     offsets_cache.check_rows(axis.offsets, total, axis.bound, "offsets", knowledge)
-    return _counted_axis(axis, total)
+    return counted_axis(axis, total)
 
 
-def _counted_axis(axis: Ragged, total: int) -> Ragged:
+def counted_axis(axis: Ragged, total: int) -> Ragged:
     blank = offsets_cache.cached(axis.offsets, ("blank", str(total)), lambda: axis.offsets.new_empty((total, 0)))
     version = None if torch_private.is_traced(axis.offsets) else torch_private.version_of(axis.offsets)
     return axis._replace(total=total, version=version, blank=blank)
@@ -65,12 +65,11 @@ def _divide(
     ragged: Sequence[Ragged], counts: Sequence[int | None], offsets: Sequence[torch.Tensor], dtype: torch.dtype
 ) -> list[torch.Tensor]:
     """The offsets of each level, from those of the axes on any device. With `counts` of the levels it reads nothing."""
-    levels = [starts := offsets[0].to(dtype)]
+    levels = [offsets[0].to(dtype)]
     for axis, own, count in zip(ragged[1:], offsets[1:], counts, strict=False):
-        if len(levels) > 1:
-            starts = levels[-1][starts]
-        if axis.parent is None:
-            own = offsets_cache.running_sums(own.diff().repeat_interleave(starts.diff(), output_size=count))
+        if beside := levels[0 if axis.parent is None else axis.parent + 1 :]:
+            repeats = _composed(beside).diff()
+            own = offsets_cache.running_sums(own.diff().repeat_interleave(repeats, output_size=count))
         levels.append(own.to(dtype))
     return levels
 
@@ -116,7 +115,7 @@ def count_at(layout: Layout, level: int) -> int:
     axis = layout.ragged[level]
     if level == len(layout.ragged) - 1:
         return layout.count
-    if axis.total is not None and (level == 0 or axis.parent is not None):
+    if axis.total is not None and (level == 0 or axis.parent == level - 1):
         return axis.total
     return _counted(layout.ragged[: level + 1])[1]
 
@@ -124,7 +123,7 @@ def count_at(layout: Layout, level: int) -> int:
 def offsets_of(layout: Layout, first: int, last: int | None = None) -> torch.Tensor:
     """What divides the items of level `last`, by default `first`, among those of the level before `first`."""
     last, ragged = first if last is None else last, layout.ragged
-    if first == last and (first == 0 or ragged[first].parent is not None):
+    if first == last and (first == 0 or ragged[first].parent == first - 1):
         return ragged[first].offsets
     if (first, last) == (0, len(ragged) - 1):
         return layout.starts
@@ -159,8 +158,8 @@ def in_order(layout: Layout, dims: Sequence[int]) -> Layout:
     """The same shape, stored with the ragged axes at `dims` in this order, outermost first."""
     if tuple(dims) == layout.ragged_dims:
         return layout
-    if layout.is_nested:
-        raise layout.refusal("this call", "along an outer level")
+    if tuple(dims[: len(outer := layout.outer_dims)]) != outer:
+        raise layout.refusal("this call", "along an outer level, or with an inner level in front of it")
     return layout.replace(ragged=tuple(map(layout.axis_at, dims)), axes=(*layout.batch_dims, *dims))
 
 
@@ -176,6 +175,6 @@ def with_offsets(layout: Layout, copy: Callable[[torch.Tensor], torch.Tensor]) -
 
     def copied(axis: Ragged) -> Ragged:
         axis = axis._replace(offsets=copies[id(axis.offsets)])
-        return axis if axis.total is None else _counted_axis(axis, axis.total)
+        return axis if axis.total is None else counted_axis(axis, axis.total)
 
     return layout.replace(ragged=tuple(map(copied, layout.ragged)), starts=copies[id(layout.starts)])

@@ -9,8 +9,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from jagged._base import dynamo_private, optional, torch_private
-from jagged._structure import offsets_cache
-from jagged._structure.layout import STANDARD_AXES, Layout
+from jagged._structure import nesting, offsets_cache
+from jagged._structure.layout import Layout
 from jagged._structure.offsets_cache import require_readable, upload
 from jagged._tensor.rows import dense_rows, without_batch
 
@@ -38,25 +38,32 @@ def _checked_offsets(op: str, values: torch.Tensor, rows: Layout) -> torch.Tenso
 def _misplaced_axes(op: str, values: torch.Tensor, rows: Layout, expected: str) -> ValueError:
     return ValueError(
         f"{op}: expected {expected}, but in {rows.shape(values.shape[1:])} the batch and ragged axes are {rows.axes}; "
-        f"call movedim({rows.axes}, (0, 1)) first"
+        f"call movedim({rows.axes}, {tuple(range(len(rows.axes)))}) first"
     )
 
 
 @dynamo_private.disable
 def to_arrow(values: torch.Tensor, rows: Layout) -> Any:
     pa = optional.require("pyarrow", "arrow", "to_arrow")
-    if rows.axes != STANDARD_AXES:
+    if rows.axes != tuple(range(len(rows.axes))):
         raise _misplaced_axes("to_arrow", values, rows, "[B, j, *F]")
+    if rows.is_nested:
+        inner = to_arrow(values, nesting.inner(rows).removing([0]))
+        return _arrow_lists(pa, inner, rows.ragged[0].blank, nesting.outer(rows))  # type: ignore[arg-type]
     if values.dtype not in ARROW_DTYPES.values():
         way_out = "torch.view_as_real(x)" if values.is_complex() else "x.float()"
         raise ValueError(f"to_arrow: Arrow has no type for {values.dtype}; convert {way_out} instead")
-    offsets = _checked_offsets("to_arrow", values, rows).to(rows.offsets.dtype, copy=True)
     # A copy: Arrow's arrays must not change, and `share_memory_`, as in a queue, would free the memory under one.
     values = values.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
     array = pa.array(values.view(-1).numpy())
     for dim in reversed(range(1, values.dim())):
         kind = pa.list_(array.type, values.size(dim))  # `from_arrays` would crash on a size of 0
         array = pa.Array.from_buffers(kind, math.prod(values.shape[:dim]), [None], children=[array])
+    return _arrow_lists(pa, array, values, rows)
+
+
+def _arrow_lists(pa: Any, array: Any, values: torch.Tensor, rows: Layout) -> Any:
+    offsets = _checked_offsets("to_arrow", values, rows).to(rows.offsets.dtype, copy=True)
     lists = pa.ListArray if offsets.dtype is torch.int32 else pa.LargeListArray
     return lists.from_arrays(offsets.numpy(), array)
 

@@ -15,7 +15,7 @@ from jagged._structure.validation import with_visible_edits
 
 T = TypeVar("T", bound=type)
 
-_MOST_RAGGED_AXES = 8
+_MOST_RAGGED_AXES = 32
 
 
 def described(layout: Layout) -> tuple[list[str], Any]:

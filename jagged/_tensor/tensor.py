@@ -10,12 +10,19 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from jagged._base import dynamo_private, torch_private
-from jagged._base.checks import require_memory, require_memory_for, require_side, require_size, require_tensor
+from jagged._base.checks import (
+    positive_dim,
+    require_memory,
+    require_memory_for,
+    require_side,
+    require_size,
+    require_tensor,
+)
 from jagged._ops import indices, padding, rearrange
 from jagged._ops import levels as level_ops
-from jagged._structure import levels, offsets_cache
+from jagged._structure import levels, nesting, offsets_cache
 from jagged._structure.ambiguity import mark_per_row
-from jagged._structure.layout import Layout
+from jagged._structure.layout import Layout, Ragged
 from jagged._structure.size import smaller
 from jagged._structure.validation import layout_of_offsets
 from jagged._tensor import (
@@ -39,6 +46,7 @@ class JaggedTensor(Tracked):
     Row i is `values[offsets[i] : offsets[i + 1]]`, for `values [total, *F]` and `offsets [B + 1]`. The tensor
     shares the memory and the autograd history of `values`. `max_len` is a bound on the lengths, by default
     the longest. Checking the offsets reads the device once; with `max_len` and `check=False` nothing is read.
+    If `values` is a JaggedTensor, the offsets count its rows, and the result has rows of rows.
 
     An operator gives what it would give on each row alone, as a dense batch of one.
 
@@ -58,8 +66,10 @@ class JaggedTensor(Tracked):
         *,
         check: bool = True,
     ) -> "JaggedTensor":
-        require_values(values)
         max_len = None if max_len is None else require_size(max_len, "max_len")
+        if isinstance(values, JaggedTensor):
+            return nest(values, layout_of_offsets(one_for_each_row(values), offsets, max_len, check))
+        require_values(values)
         return wrap_alias(values, layout_of_offsets(values, offsets, max_len, check))
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -105,9 +115,12 @@ class JaggedTensor(Tracked):
             self._layout.current_offsets(self._values)
             return self._layout
         if len(self._layout.ragged) > 1:
+            kind = "whose rows hold rows" if self._layout.is_nested else "with two ragged axes"
+            other = "x.flatten(0, 1)" if self._layout.is_nested else "x.sum(-1)"
+            advice = f"name one, as in x.{method}(2)" if method in ("lengths", "positions") else f"ask {other}"
             raise NotImplementedError(
-                f"{method} is not defined for a JaggedTensor with two ragged axes; ask a tensor that has one of them, "
-                "such as x.sum(-1), or use x.shape, x.mask() or x.to_dense()"
+                f"{method} is not defined for a JaggedTensor {kind}, as it needs one ragged axis; {advice}, or use "
+                "x.shape, x.mask() or x.to_dense()"
             )
         layout = self._in_logical_order()
         return Layout(layout.rows, layout.ragged)
@@ -117,16 +130,51 @@ class JaggedTensor(Tracked):
         layout, shape = self._layout, self._values.shape
         return shape[0] * rearrange.AsRows("values", layout, shape).times if layout.merged else shape[0]
 
-    def offsets(self) -> torch.Tensor:
-        """Where each row starts in `values()`, then the total: `[B + 1]`."""
+    def _ragged_axis(self, method: str, dim: int | None) -> tuple[Layout, Ragged]:
+        """The layout with its rows in the order of the shape, and its axis at `dim`; by default the outermost."""
+        layout = self._layout
+        layout.require_current(self._values)
+        if layout.groups or layout.merged:
+            layout = rearrange.AsRows(method, layout, self._values.shape).layout
+        if dim is None:
+            return layout, layout.ragged[0]
+        if (own := positive_dim(dim, self.dim(), method)) not in layout.ragged_dims:
+            raise ValueError(f"{method}: axis {dim} is not ragged; the ragged axes are {sorted(layout.ragged_dims)}")
+        return layout, layout.axis_at(own)
+
+    def offsets(self, dim: int | None = None) -> torch.Tensor:
+        """Where each row starts in `values()`, then the total: `[B + 1]`.
+
+        With `dim`, the running sums of the lengths along that ragged axis. Rows of rows give those of the outermost.
+
+        >>> x = jagged.from_rows([[[1], [2, 3]], [[4]]], depth=2)
+        >>> x.offsets(), x.offsets(2)
+        (tensor([0, 2, 3]), tensor([0, 1, 3, 4]))
+        """
+        if dim is not None or self._layout.is_nested:
+            return self._ragged_axis("offsets", dim)[1].offsets
         if len(self._layout.ragged) > 1:
             return self._in_logical_order().starts.clone()  # other tensors on these rows rely on the original
         return self._rows("offsets").starts
 
-    def lengths(self) -> torch.Tensor:
-        """The length of each row: `[B]`, or with an axis for each axis of a batch that is split into groups."""
-        rows = self._rows("lengths")
-        lengths = mark_per_row(rows.offsets.diff(), rows.rows, rows.max_len)
+    def lengths(self, dim: int | None = None) -> torch.Tensor:
+        """The length of each row: `[B]`, or with an axis for each axis of a batch that is split into groups.
+
+        `dim` names one of several ragged axes; for rows of rows it is by default the outermost. Along an inner level
+        the lengths are jagged.
+
+        >>> x = jagged.from_rows([[[1], [2, 3]], [[4]]], depth=2)
+        >>> x.lengths().tolist(), x.lengths(2).tolist()
+        ([2, 1], [[1, 2], [1]])
+        """
+        if dim is None and not self._layout.is_nested:
+            layout = self._rows("lengths")
+            axis = layout.ragged[0]
+        else:
+            layout, axis = self._ragged_axis("lengths", dim)
+        if axis.parent is not None:
+            return build(axis.offsets.diff(), _in_front(nesting.outer(layout, axis.parent + 1)))
+        lengths = mark_per_row(axis.offsets.diff(), layout.rows, axis.bound)
         return lengths.view(self._batch_shape()) if self._layout.groups else lengths
 
     def _batch_shape(self) -> list[int]:
@@ -135,9 +183,9 @@ class JaggedTensor(Tracked):
 
     @property
     def max_len(self) -> int:
-        """The size of the ragged axis: a bound on the lengths, which no row needs to reach."""
+        """The size of the ragged axis, or of the outermost level: a bound on the lengths, which none need reach."""
         layout = self._layout
-        return layout.ragged[0].bound if len(layout.ragged) == 1 else self._rows("max_len").max_len
+        return layout.ragged[0].bound if len(layout.ragged) == 1 or layout.is_nested else self._rows("max_len").max_len
 
     def inverse_offsets(self) -> torch.Tensor:
         """The row of each value, int32 `[total]`. Built on first use, and shared by all tensors on these offsets.
@@ -147,12 +195,16 @@ class JaggedTensor(Tracked):
         """
         return indices.inverse_offsets(self._rows("inverse_offsets").offsets, self._total())
 
-    def positions(self) -> "JaggedTensor":
-        """0, 1, 2, ... in each row, as int64 `[B, j]`.
+    def positions(self, dim: int | None = None) -> "JaggedTensor":
+        """0, 1, 2, ... in each row, as int64 `[B, j]`. Of several ragged axes, each value's position along `dim`.
 
         >>> jagged.from_rows([[5, 6], [], [7]]).positions().tolist()
         [[0, 1], [], [0]]
         """
+        if dim is not None and len(self._ragged_axis("positions", dim)[0].ragged) > 1:
+            layout = self._in_logical_order()
+            each = level_ops.coordinates(layout, len(layout.ragged) - 1)[1]
+            return build(each[layout.ragged_dims.index(dim % self.dim())], _in_front(layout))
         rows, total = self._rows("positions"), self._total()
         columns = rows.max_len if torch.compiler.is_compiling() else smaller(rows.max_len, total)
         table = torch.arange(columns, device=self._values.device)[None]
@@ -230,11 +282,14 @@ class JaggedTensor(Tracked):
         return offsets_cache.as_int32(self._rows("cu_seqlens").offsets, self._total(), "cu_seqlens"), self.max_len
 
     def to_arrow(self) -> Any:
-        """`[B, j, *F]` copied into an Arrow array of lists.
+        """`[B, j, *F]` copied into an Arrow array of lists, or rows of rows into one of nested lists.
 
         >>> jagged.from_rows([[5, 6], [], [7]]).to_arrow().to_pylist()
         [[5, 6], [], [7]]
         """
+        layout = self._layout
+        if len(layout.outer_dims) + 1 == len(layout.ragged) > 1 and not (layout.groups or layout.merged):
+            return exports.to_arrow(self.values(), layout)
         return exports.to_arrow(*self._as_sequences("to_arrow"))
 
     def to_nested(self, layout: torch.layout = torch.jagged) -> torch.Tensor:
@@ -334,8 +389,28 @@ def _padded_sizes(layout: Layout, length: int | Sequence[int]) -> list[int]:
 
 def require_values(values: torch.Tensor) -> torch.Tensor:
     if isinstance(values, JaggedTensor):
-        raise ValueError("values must be a plain tensor, not a JaggedTensor; pass its values()")
+        raise ValueError(
+            "values must be a plain tensor, not a JaggedTensor; pass its values(), or put its rows into rows with "
+            "JaggedTensor(values, offsets)"
+        )
     return require_tensor(values, "values", 1)
+
+
+def one_for_each_row(x: JaggedTensor) -> torch.Tensor:
+    """What stands for the values when the rows of `x` are cut into rows."""
+    if x._layout.groups or x._layout.merged:
+        raise x._layout.refusal("putting rows into rows")
+    x._layout.require_current(x._values)
+    return x._layout.starts[1:]
+
+
+def nest(x: JaggedTensor, outer: Layout) -> JaggedTensor:
+    """A view whose batch axis is split into the rows of the sequences `outer`, whose items are the rows of `x`."""
+    dim = x._layout.axes[0]
+    layout = nesting.nested(outer.moved(dim, dim + 1), x._layout.inserting(dim), x._values.size(0))
+    nested = wrap_alias(x._stored_values(), layout)
+    nested._origin = x._origin
+    return nested
 
 
 build, wrap, wrap_result = JaggedTensor._build, JaggedTensor._wrap, JaggedTensor._wrap_result

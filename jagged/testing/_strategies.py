@@ -4,6 +4,7 @@ Each argument of a strategy takes a value or a strategy. Lengths are drawn first
 and contents come from a drawn seed, so examples are quick to make and shrink toward few, short rows.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -15,7 +16,10 @@ try:
 except ImportError as error:
     raise ImportError("jagged.testing needs Hypothesis: pip install hypothesis") from error
 
-from jagged._tensor.tensor import JaggedTensor
+from jagged._api.row_shapes import require_depth, require_dims
+from jagged._base.checks import positive_dim
+from jagged._structure import levels
+from jagged._tensor.tensor import JaggedTensor, wrap_alias
 
 __all__ = ["assert_close", "jagged_tensors", "lengths", "offsets", "tensors"]
 
@@ -25,6 +29,7 @@ Given: TypeAlias = T | st.SearchStrategy[T]
 _FLOATS = st.sampled_from([torch.float32, torch.float64, torch.float16, torch.bfloat16])
 _OFFSET_DTYPES = st.sampled_from([torch.int64, torch.int32])
 _FEATURES = st.sampled_from([(), (1,), (3,), (8,), (20,), (2, 4), (3, 1, 2), (0,)])
+_FEW = 24  # the budget of each of several ragged axes, whose sizes multiply
 
 
 def _draw(draw: st.DrawFn, given: Any) -> Any:
@@ -135,17 +140,38 @@ def jagged_tensors(
     device: torch.device | str = "cpu",
     strided: bool = True,
     slack: Given[int] = 0,
+    depth: Given[int] = 1,
+    ragged_dims: Given[int | Sequence[int]] = 0,
 ) -> JaggedTensor:
-    """A `[B, j, *features]` tensor whose `max_len` exceeds its longest row by `slack`."""
-    sizes = list(_draw(draw, _lengths() if lengths is None else lengths))
-    values = draw(tensors((sum(sizes), *_draw(draw, features)), dtype, device=device, strided=strided))
-    return JaggedTensor(values, draw(offsets(sizes, device=device)), max(sizes, default=0) + _draw(draw, slack))
+    """A `[B, j, *features]` tensor whose `max_len` exceeds its longest row by `slack`, as does any other bound.
+
+    `depth` and `ragged_dims` are those of `from_rows`. `lengths` are then those of the first ragged axis.
+    """
+    depth, dims = require_depth(_draw(draw, depth)), require_dims(_draw(draw, ragged_dims)) or (0,)
+    is_plain = depth == len(dims) == 1
+    each = [list(_draw(draw, (_lengths() if is_plain else _lengths(max_total=_FEW)) if lengths is None else lengths))]
+    for axis in range(1, depth - 1 + len(dims)):
+        each.append(draw(_lengths(sum(each[-1]) if axis < depth else len(each[-1]), max_total=_FEW)))
+    outer, inner, features = each[: depth - 1], each[depth - 1 :], _draw(draw, features)
+    total = sum(map(math.prod, zip(*inner, strict=True)))
+    values = draw(tensors((total, *features), dtype, device=device, strided=strided))
+
+    def cut(items: torch.Tensor, sizes: list[int]) -> JaggedTensor:
+        return JaggedTensor(items, draw(offsets(sizes, device=device)), max(sizes, default=0) + _draw(draw, slack))
+
+    if is_plain and dims == (0,):
+        return cut(values, inner[0])
+    axes = [0, *sorted(1 + positive_dim(dim, len(features) + len(dims), "jagged_tensors") for dim in dims)]
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"ragged_dims names an axis twice: {dims}")
+    layouts = [cut(values.new_empty(sum(sizes), 0), sizes)._layout for sizes in inner]
+    return functools.reduce(cut, reversed(outer), wrap_alias(values, levels.crossing("jagged_tensors", layouts, axes)))
 
 
 def assert_close(actual: Any, expected: Any, **options: Any) -> None:
     """`torch.testing.assert_close`, row by row. Each side is a JaggedTensor or a sequence of rows.
 
-    Bounds and offset dtypes are not compared. Two dense tensors go to torch's function as they are.
+    A row may hold rows in turn. Bounds and offset dtypes are not compared. Two dense tensors go straight to torch.
 
     >>> assert_close(jagged.from_rows([[1, 2], [3]]), jagged.from_rows([[1], [2, 3]]))
     Traceback (most recent call last):
@@ -156,12 +182,21 @@ def assert_close(actual: Any, expected: Any, **options: Any) -> None:
         return torch.testing.assert_close(actual, expected, **options)
     if any(dense):
         raise AssertionError("one side is a dense tensor and the other has rows; convert one, or pass unbind()")
+    _assert_rows_close(actual, expected, (), options)
+
+
+def _assert_rows_close(actual: Any, expected: Any, place: tuple[int, ...], options: dict[str, Any]) -> None:
     found, wanted = (
         side.unbind(side._layout.axes[0]) if isinstance(side, JaggedTensor) else side for side in (actual, expected)
     )
     if len(found) != len(wanted):
-        raise AssertionError(f"there are {len(found)} rows, but {len(wanted)} were expected")
-    for index, (row, model) in enumerate(zip(found, wanted, strict=True)):
+        where = f" in row {place[0] if len(place) == 1 else place}" if place else ""
+        raise AssertionError(f"there are {len(found)} rows{where}, but {len(wanted)} were expected")
+    for number, (row, model) in enumerate(zip(found, wanted, strict=True)):
+        if isinstance(row, (JaggedTensor, list, tuple)) or isinstance(model, JaggedTensor):
+            _assert_rows_close(row, model, (*place, number), options)
+            continue
+        index = (*place, number) if place else number
         if not isinstance(model, torch.Tensor):
             model = torch.tensor(model, dtype=row.dtype, device=row.device)
             model = model.view(0, *row.shape[1:]) if model.shape == (0,) else model

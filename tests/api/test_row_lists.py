@@ -153,7 +153,7 @@ def circle():
         (lambda: {1, 2}, "is a set"),
         (lambda: 3, "is a number; wrap it in a list"),
         (lambda: [2**70], "has a number that torch cannot hold"),
-        (lambda: from_rows([[1]]), "is a JaggedTensor, and rows of rows are not supported"),
+        (lambda: [from_rows([[1]])], "holds a JaggedTensor; pass a larger depth"),
         (lambda: nested(5000), "is nested more than 16 levels deep"),
         (circle, "is nested more than 16 levels deep, or contains itself"),
     ],

@@ -229,9 +229,8 @@ def test_only_nulls_inside_the_slice_are_refused(rows, kind):
         (pa.table({"ids": ROWS}), TypeError, r"not a table; pass table\[name\] for one of \['ids'\]"),
         (pa.array([1]), ValueError, "lists, not of int64"),
         (pa.array([[(1, 2)]], pa.map_(pa.int8(), pa.int8())), ValueError, "lists, not of map"),
-        (pa.array([["a"]]), ValueError, "floats or bools, not string"),
+        (pa.array([["a"]]), ValueError, "times or structs, not string"),
         (pa.array([[], [None]]), ValueError, "row 1 is or has one"),
-        (pa.array([[{"a": 1}]]), ValueError, "floats or bools, not struct"),
         (pa.array([functools.reduce(lambda inner, _: [inner], range(20), 1)]), ValueError, "more than 16 levels"),
         (pa.array([[], [[1]], [[2], [3, 4]]]), ValueError, "row 1 has an inner list of 1 and row 2 one of 2"),
     ],
@@ -328,12 +327,7 @@ def replaced(rows, replace):
     ("rows", "advice", "follow", "expected"),
     [
         ([[1], None], "array.drop_null()", lambda array: from_arrow(array.drop_null()), [[1]]),
-        (
-            [[1, None], None],
-            "each None in array.to_pylist()",
-            lambda array: replaced(array.to_pylist(), lambda item: item or 0),
-            [[1, 0], []],
-        ),
+        ([[1, None], None], "fill_null=0", lambda array: from_arrow(array, fill_null=0), [[1, 0], []]),
         (
             [[[1], [2, 3]], [[]]],
             "pyarrow.compute.list_flatten(array)",

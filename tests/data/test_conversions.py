@@ -263,14 +263,8 @@ def test_errors(call, error, message):
         (
             lambda: torch.nested.nested_tensor([tensor([[1, 2]]), tensor([[3], [4], [5]])]),
             "from_nested(nested)",
-            "jagged.from_rows(row.flatten() for row in nested.unbind())",
-            [[1, 2], [3, 4, 5]],
-        ),
-        (
-            lambda: torch.nested.nested_tensor([tensor([[1, 2]]), tensor([[3], [4]])]),
-            "from_nested(nested)",
-            "nested.to_padded_tensor(0)",
-            [[[1, 2], [0, 0]], [[3, 0], [4, 0]]],
+            "jagged.from_rows(nested.unbind(), ragged_dims=(0, 1))",
+            [[[1, 2]], [[3], [4], [5]]],
         ),
         (lambda: jagged.from_rows([[1], [], [2, 3]]), "x.to_packed()", "x[x.lengths() > 0]", [[1], [2, 3]]),
         (lambda: jagged.from_rows([[1], [], [2, 3]]).t(), "x.to_packed()", "x[:, x.lengths() > 0]", [[1], [2, 3]]),

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+import jagged
 from jagged._serialization import structure
 from jagged._structure import offsets_cache
 from tests.oracle import DEVICE, randn, random_rows
@@ -70,4 +71,6 @@ STRUCTURES = {
     "three ragged axes": _cubes,
     "three ragged axes, permuted": lambda: _cubes().permute(4, 0, 3, 1, 2),
     "rows of rows": lambda: rows_of_rows(2),
+    "rows of scores": lambda: jagged.from_lengths(_scores(), [1, 0, 3]),
+    "three levels in groups": lambda: jagged.from_lengths(rows_of_rows(2), [1, 0, 2, 0]).unflatten(0, (2, 2)),
 }

@@ -102,13 +102,15 @@ def test_the_inner_rows_of_rows_are_sequences(case):
         torch.testing.assert_close(found.to_dense()[real], expected.to_dense())
 
 
-@pytest.mark.parametrize("expression", ["x.cumsum(1)", "x[:, 1:]", "x.sum(1)", "x[0]", "jagged.map_rows(torch.sin, x)"])
-def test_the_outer_level_of_rows_of_rows_is_refused(expression):
+@pytest.mark.parametrize("expression", ["x.cummax(1)", "x.median(1)", "jagged.map_rows(torch.sin, x)"])
+def test_a_refusal_of_rows_of_rows_names_the_inner_rows(expression):
     with pytest.raises(NotImplementedError, match=r"whose rows hold rows.*x.flatten\(0, 1\)"):
         eval(expression, globals() | {"x": rows_of_rows(2)})
 
 
-@pytest.mark.parametrize("structure", ["three ragged axes", "three ragged axes, permuted", "rows of rows"])
+@pytest.mark.parametrize(
+    "structure", ["three ragged axes", "three ragged axes, permuted", "rows of rows", "rows of scores"]
+)
 def test_a_dense_operand_of_each_shape(structure):
     x = STRUCTURES[structure]()
     for sizes in itertools.product(*((1, size) for size in x.shape)):

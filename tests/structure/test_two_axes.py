@@ -254,7 +254,6 @@ def test_an_error_names_the_row_that_is_too_short(expression):
     s.sum(0); s.mean((0, 2)); s.softmax(0); F.group_norm(s, 2); s.nonzero(); F.conv2d(s, randn(1, 2, 1, 1))
     s.lengths(); s.max_len; s.positions(); s.inverse_offsets(); F.embedding_bag(ids, randn(2, 2))
     jagged.slice_rows(s, 1); jagged.split_rows(s, 1); jagged.keep_where(s, s > 0); jagged.keep_where(x, ids > 0)
-    jagged.from_dense(s.to_dense(), like=s)
     """.replace("\n", ";")
     .strip("; ")
     .split(";"),

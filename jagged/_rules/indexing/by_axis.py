@@ -10,7 +10,7 @@ from jagged._ops import rearrange
 from jagged._rules.generic.lengths import ALL, only_axis, require_lengths
 from jagged._rules.indexing.index_tensors import assign
 from jagged._rules.indexing.parse import Entries, is_integer, is_mask
-from jagged._rules.lowering import batch, lower
+from jagged._rules.lowering import Declaration, Effect, batch, lower, nested
 from jagged._rules.lowering.results import standing_for_view
 from jagged._rules.shape.slicing import checked_slice, is_whole
 from jagged._structure.factors import factors_of
@@ -18,7 +18,7 @@ from jagged._structure.offsets_cache import require_readable
 from jagged._tensor import dispatch
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.inplace import mutate
-from jagged._tensor.rows import dense_rows, without_batch
+from jagged._tensor.rows import dense_rows, jagged_rows, without_batch
 from jagged._tensor.rule_table import name_of
 from jagged._tensor.tensor import JaggedTensor, build, wrap
 from jagged._tensor.views import aliases_of
@@ -33,6 +33,8 @@ def getitem(func: Any, x: Any, entries: Entries, pick: Pick) -> torch.Tensor:
     layout, op = x._layout, name_of(func)
     layout.require_current(x._values)
     tensors = [(axis, entry) for axis, entry in entries if isinstance(entry, torch.Tensor)]
+    if layout.is_nested and (picked := _inner_rows(func, x, entries, pick)) is not None:
+        return picked
     if (
         len(layout.ragged) > 1
         and len(tensors) == 1
@@ -54,6 +56,8 @@ def getitem(func: Any, x: Any, entries: Entries, pick: Pick) -> torch.Tensor:
     )
     if on_rows and is_simple and all(axis in on_rows for axis, _ in tensors):
         return _rows(func, x, entries, on_rows)
+    if layout.is_nested and on_rows and not any(isinstance(entry, torch.Tensor) for entry in on_rows.values()):
+        return _rows(func, x, entries, on_rows)
     if len(tensors) > 1 or not is_simple or any(entry.dim() != 1 for _, entry in tensors) or on_rows:
         operands = [
             item if not isinstance(item, JaggedTensor) else batch.with_one_batch_axis(func, item)
@@ -63,6 +67,33 @@ def getitem(func: Any, x: Any, entries: Entries, pick: Pick) -> torch.Tensor:
             raise layout.refusal(op, "with index tensors, other than for its rows or one vector for another axis")
         return pick(func, operands[0], tuple(operands[1:]))
     return _within_rows(func, x, entries, chosen, pick)
+
+
+def _inner_rows(func: Any, x: JaggedTensor, entries: Entries, pick: Pick) -> torch.Tensor | None:
+    """For rows of rows: an index that picks inner rows by a mask, or by tensors for the batch and the outer level."""
+    head, rest = ([entry for axis, entry in entries if (axis < 2) is wanted] for wanted in (True, False))
+    tensors = [entry for entry in head if isinstance(entry, torch.Tensor)]
+    if x._layout.axes[:2] != (0, 1) or x._layout.groups or x._layout.merged or any(entry is None for entry in head):
+        return None
+    if len(head) == 1 and nested.is_nested(mask := head[0]):
+        nested.OuterLevel(name_of(func), [x, mask])
+        return dispatch.call(torch.Tensor.__getitem__, nested.inner_rows(x), (nested.inner_rows(mask), *rest))  # type: ignore[no-any-return]
+    if (
+        not tensors
+        or is_integer(head[0])
+        or not isinstance(head[-1], torch.Tensor)
+        or (len(head) == 1 and head[0].dim() != 2)
+    ):
+        return None
+    if any(isinstance(entry, torch.Tensor) for entry in rest):
+        if len(tensors) < len(head):
+            return None
+        numbers = pick(func, nested.table_of(x), tuple(head))
+        return dispatch.call(torch.Tensor.__getitem__, nested.inner_rows(x), (numbers, *rest))  # type: ignore[no-any-return]
+    part = nested.moved_inner_rows(name_of(func), [x], lambda tables: pick(func, tables[0], tuple(head)))
+    if all(entry is ALL for entry in rest):
+        return part  # type: ignore[no-any-return]
+    return dispatch.call(torch.Tensor.__getitem__, part, (*[ALL] * (part.dim() + 2 - x.dim()), *rest))  # type: ignore[no-any-return]
 
 
 def _chosen(op: str, x: JaggedTensor, entries: Entries) -> dict[int, Any]:
@@ -95,6 +126,10 @@ def _rows(func: Any, x: JaggedTensor, entries: Entries, chosen: dict[int, Any]) 
         for axis, entry in entries
         for part in ([ALL] * ranks[axis] if entry is not None and axis in ranks else [entry])
     ]
+    if numbers.dim() == 0 and x._layout.is_nested:
+        ((values, layout),) = jagged_rows(unwrap(rows), rows._layout, [int(numbers)])
+        row = aliases_of(x, [values], layout)[0] if _is_view(rows, x) else standing_for_view(x, wrap(values, layout))
+        return row if all(entry is ALL for entry in rest) else dispatch.call(torch.Tensor.__getitem__, row, tuple(rest))
     if numbers.dim() == 0:
         values = x._stored_values() if rows._values.size(0) == x._values.size(0) and _is_view(rows, x) else unwrap(rows)
         if values.shape != rows._values.shape:
@@ -131,10 +166,13 @@ def _within_rows(func: Any, x: JaggedTensor, entries: Entries, chosen: dict[int,
         return view
     pairs = zip(entries, basic, strict=True)
     kept = [None if entry is None else axis for (axis, _), entry in pairs if not is_integer(entry)]
-    left = sorted(((kept.index(axis), entry) for axis, entry in chosen.items()), key=lambda item: -item[0])
+    # Outer levels come first, since only the inner rows that they keep need to have a position.
+    axes = [axis for axis in x._layout.outer_dims if axis in chosen]
+    left = [(kept.index(axis), chosen[axis]) for axis in (*axes, *sorted(chosen.keys() - axes, reverse=True))]
 
     def taken(part: Any) -> Any:
-        for dim, entry in left:
+        for step, (dim, entry) in enumerate(left):
+            dim -= sum(earlier < dim and is_integer(done) for earlier, done in left[:step])
             if is_integer(entry) and len(part._layout.ragged) > 1 and not part._layout.is_nested:
                 rows = only_axis(part, dim)
                 require_lengths(
@@ -144,7 +182,10 @@ def _within_rows(func: Any, x: JaggedTensor, entries: Entries, chosen: dict[int,
             def run(operands: Sequence[torch.Tensor], dims: Any, entry: Any = entry) -> torch.Tensor:
                 return pick(func, operands[0], (*[ALL] * dims[0], entry))
 
-            part = lower(func, run, [part], [dim]) if isinstance(part, JaggedTensor) else part[(*[ALL] * dim, entry)]
+            if isinstance(part, JaggedTensor):
+                part = lower(func, run, [part], [dim], Declaration(effect=Effect.MOVES))
+            else:
+                part = part[(*[ALL] * dim, entry)]
         return part
 
     def tokens() -> torch.Tensor:
@@ -180,6 +221,8 @@ def fitted_marks(func: Any, x: JaggedTensor, entries: Entries) -> JaggedTensor |
     if not (isinstance(mask, JaggedTensor) and is_mask(mask)) or any(entry is not ALL for entry in others):
         return None
     dims = sorted(x._layout.ragged_dims)
+    if x._layout.is_nested and mask.dim() <= dims[-1]:  # it marks whole inner rows
+        return None
     sizes = ([size for dim, size in enumerate(t.shape[: mask.dim()]) if dim not in dims] for t in (x, mask))
     if sorted(mask._layout.ragged_dims) != dims or next(sizes) != next(sizes):
         raise IndexError(f"{name_of(func)}: the mask {list(mask.shape)} does not match {list(x.shape)}")

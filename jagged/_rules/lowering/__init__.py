@@ -1,6 +1,7 @@
 """Lower a call on any structure to one that its rule takes, or refuse it, so that no rule can mistake a structure."""
 
 import enum
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from jagged._ops import rearrange
-from jagged._rules.lowering import batch, ragged
+from jagged._rules.lowering import batch, nested, ragged
+from jagged._rules.lowering.broadcasting import layout_at_rank
 from jagged._rules.lowering.results import Dims, Run, each_result, standing_for_view
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.dispatch import tensors_in
@@ -45,6 +47,10 @@ class Declaration(NamedTuple):
     broadcasts: bool = False  # dense operands line up from the right; else only those of full rank beside a `dim` do
     effect: Effect = Effect.COMPUTES
 
+    @property
+    def moves(self) -> bool:
+        return self.effect in (Effect.MOVES, Effect.VIEWS)
+
 
 def lower(
     func: Any,
@@ -54,18 +60,54 @@ def lower(
     how: Declaration = Declaration(),  # noqa: B008
 ) -> Any:
     """`run(operands, dims)`, for a `run` that takes only what `how` says. It acts along `dims`, or None for all."""
-    moves = how.effect in (Effect.MOVES, Effect.VIEWS)
+    if any(x._layout.groups or x._layout.merged for x in _jagged(operands)):
+        return batch.lower(func, functools.partial(_on_one_batch_axis, func, run, how), run, operands, dims, how.moves)
+    return _on_one_batch_axis(func, run, how, operands, dims)
 
-    def on_one_batch_axis(operands: Sequence[torch.Tensor], dims: Dims) -> Any:
-        if how.takes is Takes.SEQUENCES and any(len(x._layout.ragged) > 1 for x in _jagged(operands)):
+
+def _on_one_batch_axis(func: Any, run: Run, how: Declaration, operands: Sequence[torch.Tensor], dims: Dims) -> Any:
+    if any(len(x._layout.ragged) > 1 for x in _jagged(operands)):
+        again = functools.partial(_on_one_batch_axis, func, run, how)
+        if dims and (step := _nested_step(func, again, operands, dims, how)) is not None:
+            return step()
+        if how.takes is Takes.SEQUENCES:
             if not how.broadcasts and len(operands) > 1:
                 ragged.require_no_broadcast(func, operands, dims)
-            return ragged.lower(func, run, operands, dims, moves)
-        return run(operands, dims)
+            return ragged.lower(func, run, operands, dims, how.moves)
+    return run(operands, dims)
 
-    if any(x._layout.groups or x._layout.merged for x in _jagged(operands)):
-        return batch.lower(func, on_one_batch_axis, run, operands, dims, moves)
-    return on_one_batch_axis(operands, dims)
+
+def _nested_step(
+    func: Any, run: Run, operands: Sequence[Any], dims: Sequence[int], how: Declaration
+) -> Callable[[], Any] | None:
+    """The call on rows of rows as one with a level less, unless it acts along no ragged axis or along all."""
+    x = max(filter(nested.is_nested, operands), key=lambda x: len(x._layout.ragged), default=None)
+    if x is None:
+        return None
+    op, rank = name_of(func), max(own.dim() for own in operands)
+    layout = layout_at_rank(x, rank) if how.broadcasts else x._layout
+    rows, level, *inner = (dim in dims for dim in layout.axes)
+    if not (rows or level):
+        if not how.broadcasts and len(operands) > 1:
+            ragged.require_no_broadcast(func, operands, dims)
+        is_along_ragged = any(set(layout_at_rank(own, rank).ragged_dims) & set(dims) for own in _jagged(operands))
+        is_within = is_along_ragged or any(inner)
+        return (lambda: nested.within_inner_rows(func, run, operands, dims, how.broadcasts)) if is_within else None
+    if how.takes is not Takes.SEQUENCES:
+        raise layout.refusal(op, "along the batch axis or an outer level")
+    if not level or all(inner):
+        return None
+    if how.moves and len(dims) == 1 and "pad" not in op:  # a pad makes up entries
+        count = 1 if op == "repeat_interleave" else len(operands)  # its counts may be jagged too
+        return lambda: nested.moved_inner_rows(
+            op, operands[:count], lambda tables: run([*tables, *operands[count:]], [1])
+        )
+    if op in nested.ACROSS_INNER_ROWS and len(operands) == 1:
+        if rows:
+            return lambda: nested.within_inner_rows(func, run, operands, dims, False)
+        if len(layout.ragged) == 2:
+            return lambda: nested.across_inner_rows(func, run, x, dims)
+    return None
 
 
 def lowered_call(how: Declaration, rule: Rule, func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -77,7 +119,8 @@ def lowered_call(how: Declaration, rule: Rule, func: Any, /, *args: Any, **kwarg
     for x in jagged:
         x._layout.require_current(x._values)
     has_one_batch_axis = not any(x._layout.groups or x._layout.merged for x in jagged)
-    if has_one_batch_axis and (how.takes is Takes.RAGGED_AXES or all(x._layout.is_sequences for x in jagged)):
+    takes_them = how.takes is Takes.RAGGED_AXES and not (how.acts_on and any(map(nested.is_nested, jagged)))
+    if has_one_batch_axis and (takes_them or all(x._layout.is_sequences for x in jagged)):
         return rule(func, *args, **kwargs)
 
     is_named = how.acts_on is None and takes_dim(name)

@@ -66,16 +66,24 @@ def common_axes(func: Any, operands: Sequence[Any], rank: int, without: int | No
                 require_same_lengths(f"{op} along axis {dim}", known, axis)
                 if axis.bound is not known.bound:
                     found[dim] = known._replace(bound=larger(known.bound, axis.bound))
+    outer = max((layout.outer_dims for layout in layouts), key=len)
+    if outer and (without in outer or not all(_shares_levels(layout, outer) for layout in layouts)):
+        raise next(layout for layout in layouts if layout.is_nested).refusal(op, "beside other ragged axes or levels")
     model = next((layout for layout in layouts if found.keys() <= set(layout.ragged_dims)), None)
     if model is None or len(model.ragged) > len(found):
-        dims = [dim for dim in (sorted(found) if model is None else model.ragged_dims) if dim in found]
-        if model is None and any(layout.is_nested for layout in layouts):
-            raise unsupported(func, "when rows of rows meet another ragged axis")
+        order = (*outer, *sorted(found.keys() - outer)) if model is None else model.ragged_dims
+        dims = [dim for dim in order if dim in found]
         return levels.with_ragged(op, layouts[0], [found[dim] for dim in dims], dims)
     for which, dim in enumerate(model.ragged_dims):
         if found[dim].bound is not model.ragged[which].bound:
             model = model.with_bound(found[dim].bound, which)
     return model
+
+
+def _shares_levels(layout: Layout, outer: tuple[int, ...]) -> bool:
+    """Whether it has these outer levels; or the first few of them, and no other ragged axis."""
+    own = layout.outer_dims
+    return own == outer or (len(layout.ragged) == len(own) + 1 and layout.ragged_dims == outer[: len(own) + 1])
 
 
 def place_dense(func: Any, dense: torch.Tensor, layout: Layout, rank: int) -> torch.Tensor:
@@ -156,6 +164,8 @@ def _spread(func: Any, x: JaggedTensor, layout: Layout, rank: int) -> torch.Tens
         require_memory_for(layout.count, placed, 2)
         return level_ops.spread_dense_axis(placed, own.axes[1], layout)
     values = values_at_rank(x, rank)
+    if own.ragged_dims == layout.ragged_dims[:-1] and values.size(lacking[0]) == layout.bounds[-1]:
+        return level_ops.repeat(values.movedim(lacking[0], 1), layout)
     if any(values.size(dim) != 1 for dim in lacking):
         raise ValueError(f"{name_of(func)}: the operand {list(x.shape)} needs size 1 where another is ragged")
     return level_ops.spread(values.squeeze(lacking) if lacking else values, own, layout)

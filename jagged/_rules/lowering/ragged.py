@@ -17,7 +17,7 @@ from jagged._structure import levels
 from jagged._structure.layout import Layout, Ragged, sequences
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.dispatch import tensors_in
-from jagged._tensor.rule_table import Rule, name_of, unsupported
+from jagged._tensor.rule_table import Rule, name_of
 from jagged._tensor.signatures import dim_parameter
 from jagged._tensor.tensor import JaggedTensor, build, wrap, wrap_result
 
@@ -70,6 +70,8 @@ def lower(func: Any, run: Run, operands: Sequence[Any], dims: Dims, moves: bool)
         if moves and len(dims) == 1:
             return moved_rows(op, operands, lambda tables: run(tables, dims))
         raise layout.refusal(op, "along the batch axis", advice.PADDED)
+    if layout.is_nested and 0 < len(named) < len(ragged):
+        raise layout.refusal(op, "along an outer level")
     if len(named) == 1:
         return _AlongOne(func, operands, named[0], rank).call(run, dims)
 
@@ -104,7 +106,7 @@ def _without_spares(result: JaggedTensor, layout: Layout) -> JaggedTensor:
     return wrap(unwrap(result).squeeze(spares), layout)
 
 
-def _from_segments(result: torch.Tensor, outer: Layout, place: int) -> JaggedTensor:
+def from_segments(result: torch.Tensor, outer: Layout, place: int) -> JaggedTensor:
     """A dense result, with an entry at `place` for each value of `outer`."""
     spares = [dim for dim in outer.axes if dim != place]
     return wrap(result.squeeze(spares).movedim(place - sum(dim < place for dim in spares), 0), outer)
@@ -119,7 +121,7 @@ def _reduce_inner(func: Any, run: Run, operands: Sequence[Any], layout: Layout, 
         if isinstance(result, JaggedTensor):
             raise layout.refusal(op, "along several of them at once")
         own = outer.removing(dropped_dims(dims, rank, result))
-        return _from_segments(result, own, own.axes[1])
+        return from_segments(result, own, own.axes[1])
 
     return each_result(run([_as_sequences(func, x, layout, rows, rank) for x in operands], dims), raised)
 
@@ -132,8 +134,6 @@ class _AlongOne:
         self.outer = broadcasting.common_axes(func, operands, rank, without=dim)
         self.place = self.outer.axes[1]  # where the rows stand
         self.layouts = [self._with(x._layout.axis_at(dim), x._layout) if self._has_axis(x) else None for x in operands]
-        if len({layout.ragged[-1].parent for layout in self.layouts if layout is not None}) > 1:
-            raise unsupported(func, "when rows of rows meet another ragged axis")
 
     def _has_axis(self, x: torch.Tensor) -> bool:
         return isinstance(x, JaggedTensor) and self.dim in x._layout.ragged_dims
@@ -165,7 +165,7 @@ class _AlongOne:
 
     def call(self, run: Run, dims: Dims) -> Any:
         model = next(layout for layout in self.layouts if layout is not None)
-        rows, parent = levels.count_at(model, len(model.ragged) - 2), model.ragged[-1].parent
+        rows = levels.count_at(model, len(model.ragged) - 2)
         lowered = [self._lowered(x, layout, rows) for x, layout in zip(self.operands, self.layouts, strict=True)]
         probes: list[Any] = []
 
@@ -179,7 +179,7 @@ class _AlongOne:
             if " row " not in str(error) and "[" not in str(error):  # it names neither a row nor a shape
                 raise
             try:  # if lengths are at fault, this names the caller's row
-                if parent is None and " row " in str(error):
+                if " row " in str(error):
                     probed()
             except type(error) as own:
                 raise own from None
@@ -188,8 +188,6 @@ class _AlongOne:
         parts = tensors_in([results])
 
         def with_new_lengths(result: JaggedTensor) -> Layout:
-            if parent is not None:
-                return self._with(result._layout.ragged[0]._replace(parent=parent))
             # A row with no position along the other axes is missing from the result, and needs a length too.
             place = next(place for place, part in enumerate(parts) if part is result)
             layout = self._with(probed()[place]._layout.ragged[0]) if len(probed()) == len(parts) else None
@@ -201,7 +199,7 @@ class _AlongOne:
             dropped = dropped_dims(dims, self.rank, result)
             if not isinstance(result, JaggedTensor):
                 outer = self.outer.removing(dropped)
-                return _from_segments(result, outer, outer.axes[1])
+                return from_segments(result, outer, outer.axes[1])
             layout = known.get(id(result._layout.offsets)) or with_new_lengths(result)
             return _without_spares(result, layout.removing(dropped))
 

@@ -18,6 +18,7 @@ from jagged._base.checks import require_same_device
 from jagged._ops.library import wide_dtype
 from jagged._ops.product import Matrix, multiply
 from jagged._rules.generic.dtypes import autocast, is_inexact
+from jagged._rules.lowering.nested import OuterLevel, is_nested
 from jagged._rules.matmul.labels import Axes, Term, among, without
 from jagged._tensor.rule_table import name_of, unsupported
 from jagged_kernels.common.operands import Pairs
@@ -50,6 +51,8 @@ def contract(
         device = next(operand.device for operand in operands if operand.dim())
         operands = [operand if operand.dim() else operand.to(device) for operand in operands]
     require_same_device(name_of(func), operands)
+    if any(map(is_nested, operands)):
+        return _within_inner_rows(func, operands, labels, output, exact, contiguous)
     axes = Axes(func, operands, labels, exact)
     terms = _in_common_dtype(axes, list(map(axes.term, operands, labels)), "".join(labels), output)
 
@@ -66,6 +69,33 @@ def contract(
     by_row = axes.tensor(term, axes.batch + output, False)
     with torch_private.torch_function_on():
         return by_row.sum(0, dtype=by_row.dtype)
+
+
+def _within_inner_rows(
+    func: Any, operands: Sequence[torch.Tensor], labels: Sequence[str], output: str, exact: str, contiguous: bool
+) -> torch.Tensor:
+    """For rows of rows: the product of each inner row, and then any sum over the outer level and the batch."""
+    x, own = next(pair for pair in zip(operands, labels, strict=True) if is_nested(pair[0]))
+    if x._layout.groups or x._layout.merged:  # type: ignore[attr-defined]
+        raise x._layout.refusal(name_of(func))  # type: ignore[attr-defined]
+    front = "".join(own[dim] for dim in x._layout.axes[:2])  # type: ignore[attr-defined]
+    names, kept = [front + without(own, front) for own in labels], front + without(output, front)
+
+    def arranged(operand: torch.Tensor, own: str, wanted: str) -> torch.Tensor:
+        lacking = without(wanted, own)
+        return operand[(None,) * len(lacking)].permute([(lacking + own).index(label) for label in wanted])
+
+    with torch_private.torch_function_on():
+        operands = list(map(arranged, operands, labels, names))
+    level = OuterLevel(name_of(func), operands)
+    lowered = [level.lowered(func, operand, operand.dim(), broadcasts=True) for operand in operands]
+    result = level.raised(
+        level.naming_rows(lambda: contract(func, lowered, names, kept, without(exact, front), contiguous))
+    )
+    with torch_private.torch_function_on():
+        if summed := without(front, output):
+            result = result.sum([front.index(label) for label in summed], dtype=result.dtype)
+        return arranged(result, without(kept, summed), output)
 
 
 def _diagonal(operand: torch.Tensor, labels: str) -> tuple[torch.Tensor, str]:

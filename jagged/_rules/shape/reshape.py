@@ -13,7 +13,7 @@ from jagged._rules.registry import ANY, DISPATCH, FUNCTION, SOUND, implements
 from jagged._rules.shape.reshape_plan import Marks, Plan, regroup, regroup_batch, regroup_features
 from jagged._rules.shape.reshape_ragged import changed, merge_ragged, plan_change
 from jagged._rules.shape.views import feature_dim
-from jagged._structure import levels
+from jagged._structure import levels, nesting
 from jagged._structure.factors import BATCH, Factor, factors_of, regrouped, with_factors
 from jagged._structure.layout import STANDARD_AXES, Layout
 from jagged._structure.offsets_cache import host_copy
@@ -163,10 +163,18 @@ def _require_one_reading(func: Any, x: JaggedTensor, shape: Sequence[int]) -> No
         )
 
 
+def _levels_merged(x: JaggedTensor, start: int, end: int) -> JaggedTensor | None:
+    x._layout.require_current(x._values)
+    layout = nesting.with_levels_merged(x._layout, start, end)
+    return layout and _derived(x, unwrap(x), layout, copy=False)  # type: ignore[return-value]
+
+
 def _merge_leading(func: Any, x: JaggedTensor, count: int, copy: bool) -> torch.Tensor | None:
     """`x.flatten(0, count - 1)`, where those axes are the batch, maybe features, and then some ragged axes."""
     layout, dims = x._layout, sorted(x._layout.ragged_dims)
     merged = [dim for dim in dims if dim < count]
+    if layout.is_nested and (inner := _levels_merged(x, 0, count - 1)) is not None:
+        return inner
     if not merged or max(layout.batch_dims) > dims[0] or merged != list(range(dims[0], count)):
         return None
     rows = rearrange.AsRows(name_of(func), layout, x._values.shape, range(dims[0]))
@@ -309,6 +317,8 @@ def flatten(func: Any, x: JaggedTensor, start_dim: int = 0, end_dim: int = -1) -
     layout, (start, end) = x._layout, (positive_dim(dim, x.dim(), "flatten") for dim in (start_dim, end_dim))
     if start >= end:
         return x.flatten(start, end)
+    if layout.is_nested and (rows := _levels_merged(x, start, end)) is not None:
+        return rows
     if start > max(layout.axes) and not layout.merged:
         features = [*x._values.shape[1:]]
         first, last = start - len(layout.axes), end + 1 - len(layout.axes)

@@ -1,5 +1,6 @@
-"""Whole rows: one as a dense view, all as a list, and several as a new batch."""
+"""Whole rows: one as a view, all as a list, and several as a new batch."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,13 +14,14 @@ from jagged._ops.backend import launchers_for
 from jagged._ops.copy_rows import Runs, copy_runs
 from jagged._rules.generic.lengths import derived_layout, missing_row
 from jagged._rules.registry import ANY, DISPATCH, FUNCTION, implements
-from jagged._structure import offsets_cache
+from jagged._structure import nesting, offsets_cache
 from jagged._structure.layout import Layout, sequences
 from jagged._structure.offsets_cache import require_readable, upload
 from jagged._tensor.autograd import is_recorded, unwrap
-from jagged._tensor.rows import dense_rows, without_batch
+from jagged._tensor.rows import dense_rows, jagged_rows, without_batch
 from jagged._tensor.rule_table import Builtin
 from jagged._tensor.tensor import JaggedTensor, wrap, wrap_result
+from jagged._tensor.views import aliases_of
 
 
 def span_of(x: JaggedTensor, index: int) -> tuple[int, int]:
@@ -54,6 +56,10 @@ def rows_of(x: JaggedTensor) -> tuple[torch.Tensor, ...]:
     """For one batch axis that is not merged."""
     layout = x._layout
     layout.require_current(x._values)
+    if layout.is_nested:
+        return tuple(
+            aliases_of(x, [values], own)[0] for values, own in jagged_rows(unwrap(x), layout, range(layout.rows))
+        )
     return tuple(without_batch(row, layout) for row in dense_rows(x._stored_values(), layout, range(layout.rows)))
 
 
@@ -61,8 +67,19 @@ def rows_of(x: JaggedTensor) -> tuple[torch.Tensor, ...]:
 def tolist(func: Any, x: JaggedTensor) -> list[Any]:
     """One nested list for each row, within a list for each axis of groups."""
     x._layout.require_current(x._values)
-    values, layout = rearrange.in_logical_order("tolist", unwrap(x).detach(), x._layout)
-    rows = [without_batch(row, layout).tolist() for row in dense_rows(values.cpu(), layout, range(layout.rows))]
+    return _lists(unwrap(x).detach(), x._layout)
+
+
+def _lists(values: torch.Tensor, layout: Layout) -> list[Any]:
+    if layout.is_nested:
+        ordered = rearrange.AsRows("tolist", layout, values.shape)
+        values, layout = ordered.forward(values), ordered.layout
+        inner = _lists(values, nesting.inner(layout).removing(layout.batch_dims))
+        ends = offsets_cache.host_copy(layout.ragged[0].offsets).tolist()
+        rows = [inner[start:stop] for start, stop in itertools.pairwise(ends)]
+    else:
+        values, layout = rearrange.in_logical_order("tolist", values, layout)
+        rows = [without_batch(row, layout).tolist() for row in dense_rows(values.cpu(), layout, range(layout.rows))]
     for depth, size in reversed(list(enumerate(layout.groups))[1:]):
         rows = [rows[size * k : size * (k + 1)] for k in range(math.prod(layout.groups[:depth]))]
     return rows
