@@ -19,9 +19,9 @@ import jagged
 from jagged import JaggedTensor, testing
 from tests.oracle import DEVICE, as_lists, at_level, depth_of, gradients, innermost, randn
 
-STRUCTURES = st.sampled_from([((), 0), ((2,), 0), ((2,), 1), ((2,), (1, 2)), ((), (0, 1))]).flatmap(
+STRUCTURES = st.sampled_from([((2,), 0), ((), 0), ((2,), 1), ((2,), (1, 2)), ((), (0, 1))]).flatmap(
     lambda form: testing.jagged_tensors(
-        st.lists(st.integers(0, 3), max_size=4),
+        st.lists(st.sampled_from([2, 0, 1, 3]), min_size=2, max_size=4) | st.sampled_from([[], [2]]),
         form[0],
         torch.float64,
         device=DEVICE,
@@ -190,7 +190,7 @@ def build_again(rng, x, rows):
     options = {"depth": depth_of(x), "ragged_dims": [dim - depth_of(x) for dim in inner_ragged(x)]}
     if not any(row.numel() for row in innermost(rows)):
         return None
-    return rng.choice([jagged.from_rows, jagged.collate])(rng.choice([rows, x.unbind()]), **options), rows
+    return rng.choice([jagged.from_rows, jagged.collate])(rng.choice([as_lists(x), x.unbind()]), **options), rows
 
 
 @step
@@ -203,11 +203,12 @@ def save(rng, x, rows):
 
 
 def run(start, seed, tally):
-    rng, values = random.Random(seed), start.values().clone().requires_grad_()
+    """Hypothesis repeats seeds often, so the shape also has a say in the program."""
+    rng, values = random.Random(f"{seed} {start.values().shape}"), start.values().clone().requires_grad_()
     torch.manual_seed(seed)
     x, rows, done = start.requires_grad_(), as_lists(start, values), []
     try:
-        for change in rng.choices(STEPS, k=8):
+        for change in rng.sample(STEPS * 2, k=12):
             done.append(f"{change.__name__} of {list(x.shape)}")
             if (changed := change(rng, x, rows)) is not None:
                 (x, rows), tally[change] = changed, tally[change] + 1
