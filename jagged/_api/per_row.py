@@ -11,6 +11,7 @@ from jagged._base.checks import integer_vector, require_tensor
 from jagged._rules.generic.lengths import host_offsets, measured_layout, one_for_each_value
 from jagged._rules.indexing.masks import marked_tokens
 from jagged._rules.lowering.nested import OuterLevel, inner_rows, is_nested, moved_inner_rows
+from jagged._rules.shape.inner_rows import remembered
 from jagged._rules.shape.slicing import Bound, cut, span_in_rows
 from jagged._structure import nesting
 from jagged._tensor.autograd import unwrap
@@ -50,7 +51,7 @@ def keep_where(x: JaggedTensor, mask: torch.Tensor) -> JaggedTensor:
         )
     with torch_private.no_torch_function():
         tokens, layout = marked_tokens("keep_where", x, one_for_each_value("keep_where", x, mask, "the mask"))
-        return wrap(unwrap(x).index_select(0, tokens), layout)
+        return remembered(x, wrap(unwrap(x).index_select(0, tokens), layout))
 
 
 @dynamo_private.disable
@@ -69,7 +70,7 @@ def slice_rows(x: JaggedTensor, start: Positions | None = None, stop: Positions 
         return _along_outer_level("slice_rows", x, lambda table: slice_rows(table, start, stop))
     with torch_private.no_torch_function():
         first, count = _span(x, _bound(x, start, "start"), _bound(x, stop, "stop"))
-        return cut(x, first, *measured_layout(x, count))
+        return remembered(x, cut(x, first, *measured_layout(x, count)))
 
 
 @dynamo_private.disable

@@ -16,4 +16,4 @@ from jagged._rules.nn import (  # noqa: F401
     transformer,
 )
 from jagged._rules.reductions import decompositions, reduce, scans, sorting  # noqa: F401
-from jagged._rules.shape import cat, copies, flip_roll_pad, reshape, slicing, views, whole_rows  # noqa: F401
+from jagged._rules.shape import cat, copies, flip_roll_pad, inner_rows, reshape, slicing, views, whole_rows  # noqa: F401

@@ -53,6 +53,9 @@ class Layout:
 
     offsets: torch.Tensor = _OnlyForSequences()  # type: ignore[assignment]
     max_len: int = _OnlyForSequences()  # type: ignore[assignment]
+    outer: "Layout | None" = None  # the sequences whose items are these rows, if they were flattened from rows of rows
+    blank: torch.Tensor  # `[max_len, items, 0]`, of such sequences: a graph can take only sizes as symbolic
+    form: Any = None  # what a plan goes by
 
     def __init__(
         self,
@@ -69,11 +72,20 @@ class Layout:
         self.is_sequences = len(axes) == 2 and not merged
         if self.is_sequences:
             self.offsets, self.max_len = ragged[0][:2]
+            self.form = axes
 
     def replace(self, **changes: Any) -> "Layout":
         ragged = changes.get("ragged", self.ragged)
         own = {"rows": self.rows, "axes": self.axes, "groups": self.groups, "merged": self.merged, "count": self.count}
         return Layout(**{**own, "ragged": ragged, "starts": self.starts if len(ragged) > 1 else None, **changes})
+
+    def within(self, outer: "Layout | None") -> "Layout":
+        """The same, with its rows as the items of `outer`. Layouts that are made from it forget that."""
+        if outer is None:
+            return self
+        layout = self.replace()
+        layout.outer, layout.form = outer, (layout.form, "inner rows")
+        return layout
 
     @property
     def batch_dims(self) -> tuple[int, ...]:
@@ -251,7 +263,10 @@ def sequences(offsets: torch.Tensor, rows: int, max_len: int, axes: tuple[int, .
 
 def require_same_lengths(op: str, left: Ragged, right: Ragged) -> None:
     if left.parent != right.parent:
-        raise ValueError(f"{op}: one operand has a length for each row there, and the other one for each inner row")
+        raise ValueError(
+            f"{op}: one operand has a length for each row there, and the other one for each inner row; give both the "
+            "same levels, or reduce the inner level too, as in x.mean((1, 2), keepdim=True)"
+        )
     if left.offsets is right.offsets:
         return
     op = op if left.parent is None else f"{op}, with the inner rows counted through the batch"

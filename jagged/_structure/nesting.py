@@ -49,6 +49,13 @@ def outer(layout: Layout, count: int = 1) -> Layout:
     return layout.replace(ragged=layout.ragged[:count], axes=axes, starts=starts, count=total)
 
 
+def as_outer(level: Layout, count: int, above: Layout | None) -> Layout:
+    """The sequences `level`, which have `count` items, in the form that `Layout.within` takes."""
+    own = sequences(level.offsets, level.rows, level.max_len).within(above)
+    own.blank = level.offsets.new_empty((level.max_len, count, 0))
+    return own
+
+
 def with_levels_merged(layout: Layout, start: int, end: int) -> Layout | None:
     """Rows of rows with the axes from `start` to `end` as one, if those are successive levels, or the batch and some.
 
@@ -67,7 +74,10 @@ def with_levels_merged(layout: Layout, start: int, end: int) -> Layout | None:
         parts.append(inner(parts[-1]))
     last = first + count
     if first == 0:
-        return parts[last].removing(range(start, end))
+        above = layout.outer
+        for part in parts[:last]:
+            above = as_outer(outer(part), levels.count_at(part, 0), above)
+        return parts[last].removing(range(start, end)).within(above)
     offsets, bound = levels.offsets_of(layout, first - 1, last - 1), math.prod(layout.bounds[first - 1 : last])
     result = sequences(offsets, parts[first - 1].rows, bound, (chain[first - 1], end))
     result = nested(result, parts[last], layout.count) if last < len(parts) else result

@@ -18,7 +18,19 @@ T = TypeVar("T", bound=type)
 _MOST_RAGGED_AXES = 32
 
 
+def _outer_levels(layout: Layout) -> list[Layout]:
+    return [] if layout.outer is None else [layout.outer, *_outer_levels(layout.outer)]
+
+
 def described(layout: Layout) -> tuple[list[str], Any]:
+    if layout.is_sequences and layout.outer is None:
+        return ["_values", "_offsets"], layout.axes
+    names, structure = _described_rows(layout)
+    count = len(_outer_levels(layout))
+    return names + [f"_outer_{part}_{k}" for k in range(count) for part in ("offsets", "blank")], structure
+
+
+def _described_rows(layout: Layout) -> tuple[list[str], Any]:
     if layout.is_sequences:
         return ["_values", "_offsets"], layout.axes
     count = len(layout.ragged)
@@ -35,6 +47,17 @@ def described(layout: Layout) -> tuple[list[str], Any]:
 
 
 def layout_from(inner: dict[str, torch.Tensor], structure: Any, shape: Sequence[int]) -> Layout:
+    layout, outer = _rows_from(inner, structure, shape), None
+    if "_outer_blank_0" not in inner:
+        return layout
+    for k in reversed(range(sum(name.startswith("_outer_blank") for name in inner))):
+        offsets, blank = with_visible_edits(inner[f"_outer_offsets_{k}"]), inner[f"_outer_blank_{k}"]
+        outer = sequences(offsets, offsets.size(0) - 1, blank.size(0)).within(outer)
+        outer.blank = blank
+    return layout.within(outer)
+
+
+def _rows_from(inner: dict[str, torch.Tensor], structure: Any, shape: Sequence[int]) -> Layout:
     if "_offsets" in inner:
         dynamo_private.fix_if_tiny(shape[structure[1]])
         return sequences(with_visible_edits(inner["_offsets"]), shape[structure[0]], shape[structure[1]], structure)
@@ -64,4 +87,6 @@ def with_properties(cls: T) -> T:
     for k in range(_MOST_RAGGED_AXES):
         setattr(cls, f"_ragged_offsets_{k}", property(lambda x, k=k: x._layout.ragged[k].offsets))  # type: ignore[misc]
         setattr(cls, f"_ragged_blank_{k}", property(lambda x, k=k: x._layout.ragged[k].blank))  # type: ignore[misc]
+        setattr(cls, f"_outer_offsets_{k}", property(lambda x, k=k: _outer_levels(x._layout)[k].offsets))  # type: ignore[misc]
+        setattr(cls, f"_outer_blank_{k}", property(lambda x, k=k: _outer_levels(x._layout)[k].blank))  # type: ignore[misc]
     return cls
