@@ -10,6 +10,7 @@ import torch
 from jagged._api.row_groups import RowGroups
 from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import positive_dim
+from jagged._rules.shape.inner_rows import remembered
 from jagged._structure import offsets_cache
 from jagged._tensor.tensor import JaggedTensor
 
@@ -71,7 +72,8 @@ def map_rows(
 
     results = results or [_result_of_no_rows(function, sample, result, batch_dims)]
     columns = zip(*(each.tensors for each in results), strict=True)
-    return result.with_tensors([groups.join(*column) for column in zip(columns, batch_dims, ragged_dims, strict=True)])
+    joined = [groups.join(*column) for column in zip(columns, batch_dims, ragged_dims, strict=True)]
+    return result.with_tensors([remembered(function.operands[0], *own) for own in zip(joined, batch_dims, strict=True)])
 
 
 class _Result(NamedTuple):

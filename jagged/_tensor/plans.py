@@ -19,6 +19,7 @@ from jagged._tensor import dispatch, rule_table
 from jagged._tensor.rule_table import Rule
 
 _plans: dict[tuple[Any, ...], Rule] = {}
+around_inner_rows: Rule  # `_rules/shape/inner_rows.py` sets it
 
 
 def torch_function(
@@ -31,22 +32,27 @@ def torch_function(
         form = [func, *kwargs] if kwargs else [func]
         for operand in (*args, *kwargs.values()) if kwargs else args:
             if (kind := type(operand)) is cls:
-                layout = operand._layout
-                form += layout.axes if layout.is_sequences else None, operand._values.dim()
+                form += operand._layout.form, operand._values.dim()
             elif kind is Tensor or kind is Parameter:
                 form.append(operand.dim())
             elif isinstance(operand, (tuple, list)):  # a graph passes a subclass of list
                 form.append(kinds := frozenset(map(type, operand)))
                 for item in operand if cls in kinds else ():
-                    if type(item) is cls and not item._layout.is_sequences:
-                        form[-1] = kinds, None
+                    if type(item) is cls and item._layout.form is not item._layout.axes:
+                        form[-1] = kinds = kinds | {item._layout.form}
             elif isinstance(operand, Tensor):
                 form.append((kind, operand.dim()))
             else:
                 form.append(kind)
         if (plan := _plans.get(key := tuple(form))) is None:
-            plan = _plans[key] = _plan(func, args, kwargs or {})
+            plan = _plans[key] = _with_outer_level(cls, _plan(func, args, kwargs or {}), args, kwargs or {})
         return plan(func, *args, **kwargs) if kwargs else plan(func, *args)
+
+
+def _with_outer_level(cls: Any, plan: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
+    tensors: list[Any] = dispatch.tensors_in((*args, *kwargs.values()))
+    has_one = any(type(x) is cls and x._layout.outer for x in tensors)
+    return functools.partial(around_inner_rows, plan) if has_one else plan  # noqa: F821
 
 
 def _is_attention_mask(func: Any, kind: type) -> bool:
