@@ -14,7 +14,7 @@ from jagged._api.row_lists import TOO_DEEP, Name, as_sequence, is_number
 from jagged._api.row_shapes import Joined, Layouts, join_any_rows, require_depth, require_dims, within
 from jagged._base.checks import MAX_DEPTH, is_missing, is_numpy
 from jagged._data.fields import ByField, Path, in_lists
-from jagged._data.joining import end_to_end
+from jagged._data.joining import end_to_end, lengths_of
 
 _NOTHING = object()  # the first entry of sequences that are all empty
 
@@ -146,7 +146,8 @@ class _Collation:
         first = items[0]
         for index, item in enumerate(items):
             if item.keys() != first.keys():
-                raise field.mismatch("the same keys", list(first), index, list(item))
+                advice = "; to leave such lists whole, name the other fields in `ragged`" if field.outer else ""
+                raise field.mismatch("the same keys", list(first), index, list(item), advice)
         return _mapping_like(first, {key: self.join([item[key] for item in items], field.at(key)) for key in first})
 
     def _join_tuples(self, items: Sequence[tuple[Any, ...]], field: _Field) -> tuple[Any, ...]:
@@ -168,7 +169,7 @@ class _Collation:
         if is_ragged is False and not outer:  # options for all fields leave out those that `ragged` makes dense
             dims = depth = None
         depth = 0 if are_numbers else max((depth or 1) - len(outer), dims is not None)
-        lengths = [] if are_numbers else list(map(len, rows))
+        lengths = [] if are_numbers else lengths_of(rows)
         uneven = next((index for index, length in enumerate(lengths) if length != lengths[0]), None)
         if uneven is not None and (not depth or (is_ragged is False and not outer)):
             advice = (
@@ -261,6 +262,8 @@ def _kind(item: Any) -> str:
 
 
 def _common_kind(items: Sequence[Any], field: _Field) -> str:
+    if type(items[0]) in (list, dict, int, float) and len(set(map(type, items))) == 1:
+        return _kind(items[0])
     kinds = list(map(_kind, items))
     if len(set(kinds)) == 1:
         return kinds[0]

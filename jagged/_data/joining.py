@@ -1,6 +1,7 @@
 """Join the rows of one field of a batch quickly, and in a DataLoader's worker straight into shared memory."""
 
 import array
+import itertools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -13,11 +14,17 @@ from jagged._base import torch_private
 from jagged._base.checks import is_numpy
 
 
+def lengths_of(rows: Sequence[Any]) -> list[int]:
+    """A tensor's `len` runs in Python, and takes several times as long as its shape."""
+    return [row.shape[0] if type(row) is torch.Tensor else len(row) for row in rows]
+
+
 def end_to_end(rows: Sequence[Any], dtype: torch.dtype | None, name: Name) -> tuple[torch.Tensor, list[int]]:
     """`join_rows`. The usual kinds of rows get into their values with one copy."""
-    rows = [require_row(index, row, name) for index, row in enumerate(rows)]
+    rows = [row if type(row) is list else require_row(index, row, name) for index, row in enumerate(rows)]
+    lengths = lengths_of(rows)
     # Empty rows have no say in the dtype, as `np.array([])` is float64 even among ids.
-    filled, lengths = [row for row in rows if len(row)], list(map(len, rows))
+    filled = list(itertools.compress(rows, lengths))
     telling = filled or [row for row in rows if hasattr(row, "dtype")]
     if not telling:  # nothing but empty lists; an integer dtype at least changes no later promotion
         return torch.empty(0, dtype=dtype or torch.int64, device="cpu"), lengths
@@ -49,7 +56,7 @@ def _alike_arrays(rows: Sequence[Any], dtype: torch.dtype | None) -> torch.Tenso
     own = first.dtype if are_tensors else torch.from_numpy(first[:0].astype(first.dtype.newbyteorder("="))).dtype
     if dtype not in (None, own):
         return None
-    values = _new_values([sum(map(len, rows)), *first.shape[1:]], own)
+    values = _new_values([sum(lengths_of(rows)), *first.shape[1:]], own)
     if are_tensors:
         return torch.cat(list(rows), out=values)
     sys.modules["numpy"].concatenate(rows, out=values.numpy())

@@ -148,6 +148,13 @@ def test_lists_of_dicts_that_stay_whole():
     assert collate(USERS, ragged=False)["visits"] == [user["visits"] for user in USERS]
 
 
+def test_lists_of_dicts_with_other_keys():
+    samples = [{"ids": [1], "notes": [{"a": 1}, {"b": 2}]}]
+    with pytest.raises(ValueError, match="to leave such lists whole, name the other fields in `ragged`"):
+        collate(samples)
+    assert collate(samples, ragged=["ids"])["notes"] == [samples[0]["notes"]]
+
+
 def test_names_tell_the_fields_of_empty_lists():
     ragged = {"visits.day": torch.int16, "visits.events.item": None}
     for samples in USERS[1:2], [{"visits": USERS[2]["visits"][:1]}], USERS:
