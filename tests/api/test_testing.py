@@ -27,6 +27,22 @@ def test_edge_cases_are_reached(wanted):
     assert wanted(find(testing.jagged_tensors(), wanted, settings=SEARCH))
 
 
+@given(testing.jagged_tensors([2, 0, 1], (3,), slack=1, depth=3, ragged_dims=(0, -1)))
+def test_structures_have_their_form(x):
+    assert x.dim() == 6 and x.size(4) == 3 and x.lengths().tolist() == [2, 0, 1]
+    for dim in 2, 3, 5:
+        assert x.size(dim) == max(x.lengths(dim).values().tolist(), default=0) + 1
+    testing.assert_close(x, [[list(inner) for inner in row] for row in x])
+
+
+def test_assert_close_names_the_inner_row():
+    x = jagged.from_rows([[[1]], [[2], [3]]], depth=2)
+    with pytest.raises(AssertionError, match=r"row \(1, 1\)"):
+        testing.assert_close(x, [[[1]], [[2], [4]]])
+    with pytest.raises(AssertionError, match="2 rows in row 1, but 1"):
+        testing.assert_close(x, [[[1]], [[2, 3]]])
+
+
 @given(testing.lengths(4, min_len=2, max_total=20))
 def test_lengths_keep_to_their_limits(lengths):
     assert len(lengths) == 4 and min(lengths) >= 2 and sum(lengths) <= 20
