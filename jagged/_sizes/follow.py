@@ -7,6 +7,7 @@ prefix of itself, and a batch axis keeps its rows apart. An operator that is not
 import functools
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 

@@ -123,7 +123,8 @@ def reshape(use: Use) -> Any:
     ragged = _ragged_in(use, shape)
     if isinstance(source, (Table, PerRow)):
         return NotImplemented
-    if isinstance(source, JaggedTensor) and len(ragged) == 2 and not keeps_axes(source, [*ragged.values()]):
+    is_flat = isinstance(source, JaggedTensor) and not source._layout.is_nested and source._layout.outer is None
+    if is_flat and len(ragged) == 2 and not keeps_axes(source, [*ragged.values()]):
         return _recut(use, source, _whole_shape(use, shape))
     if isinstance(source, FlattenedTensor) and len(ragged) == 1 and len(shape) > 1 and shape[0] == -1 and 1 in ragged:
         rest, size = math.prod(map(int, shape[2:])), ragged[1]

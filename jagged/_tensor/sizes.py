@@ -166,12 +166,21 @@ class ValueCount(int):
     """The sum of `size` over all rows."""
 
     size: RaggedSize
+    padded: int  # what it is at the bounds
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
 
     def __mul__(self, other: Any) -> Any:
-        return value_count(self.size * other) if type(other) in (int, RaggedSize) else int(self) * other
+        if type(other) is RaggedSize and (inner := other.formula.length) is not None and inner.axis.parent is not None:
+            count = value_count(other * (int(self) // max(inner.rows, 1)))  # `B * J * K` of rows of rows
+        elif type(other) in (int, RaggedSize):
+            count = value_count(self.size * other)
+        else:
+            return int(self) * other
+        if type(count) is ValueCount:
+            count.padded = self.padded * int(other)
+        return count
 
     __rmul__ = __mul__
 
@@ -246,7 +255,7 @@ def value_count(size: Any) -> int:
     if type(size) is not RaggedSize:
         return size  # type: ignore[no-any-return]  # a product with 0
     count = ValueCount(size.formula.total())
-    count.size = size
+    count.size, count.padded = size, size.value * size.formula.rows
     return count
 
 
@@ -350,5 +359,5 @@ def plain_size(item: Any) -> Any:
     if kind is BatchSize:
         return int(item)
     if kind is ValueCount:
-        return Bound(item.size.value * item.size.formula.rows)
+        return Bound(item.padded)
     return [*map(plain_size, item)] if kind in _SEQUENCES else item

@@ -101,7 +101,7 @@ def enter_once() -> None:
 
 
 def _leave() -> None:
-    """A garbage collection may have interrupted torch between seeing the mode and taking it; then the mode stays for now."""
+    """A garbage collection may have interrupted torch between seeing the mode and taking it. Then the mode stays."""
     if not leases and not _is_interrupting and MODE in (modes := torch_private.function_modes()):
         torch_private.set_function_modes([mode for mode in modes if mode is not MODE])
 
