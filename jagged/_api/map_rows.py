@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jagged._api.row_groups import RowGroups
 from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import positive_dim
+from jagged._rules.fallback.row_groups import RowGroups
 from jagged._structure import offsets_cache
 from jagged._tensor.tensor import JaggedTensor
 

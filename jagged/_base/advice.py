@@ -19,6 +19,10 @@ PADDED = (
     "keep what x.mask() marks."
 )
 MOVE_BATCH = "Move the batch axis out of those that it acts on, as with x.transpose(0, 1)."
+KEEP_BATCH_APART = (
+    "Name other axes, or move the batch axis out of those that it acts on. If it is meant to relate rows, apply it to "
+    "the tensors of x.unbind()."
+)
 ONE_BATCH_AXIS = "Take one group at a time, as with x.unbind()."
 SPLIT_BATCH_AXIS = "Split the batch from the features again, as with x.unflatten(0, (B, -1)), or loop over x.unbind()."
 INNER_ROWS = "Take the inner rows as a batch with x.flatten(0, 1), or use x.to_dense() and x.mask()."

@@ -1,9 +1,10 @@
 """One module of rules for each family of operators. Importing a module registers its rules."""
 
 from jagged._rules.autograd import backward, hooks  # noqa: F401
+from jagged._rules.fallback import operators  # noqa: F401
 from jagged._rules.generic import features, pointwise  # noqa: F401
-from jagged._rules.indexing import gather, getitem, index_ops, masks  # noqa: F401
-from jagged._rules.matmul import einsum, matmul  # noqa: F401
+from jagged._rules.indexing import gather, getitem, index_ops, masks, search  # noqa: F401
+from jagged._rules.matmul import distances, einsum, matmul  # noqa: F401
 from jagged._rules.nn import (  # noqa: F401
     attention,
     convolution,
@@ -15,5 +16,5 @@ from jagged._rules.nn import (  # noqa: F401
     recurrent,
     transformer,
 )
-from jagged._rules.reductions import decompositions, reduce, scans, sorting  # noqa: F401
+from jagged._rules.reductions import decompositions, reduce, sampling, scans, sorting  # noqa: F401
 from jagged._rules.shape import cat, copies, flip_roll_pad, reshape, slicing, views, whole_rows  # noqa: F401

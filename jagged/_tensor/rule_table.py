@@ -47,6 +47,8 @@ class Entry(NamedTuple):
 
 
 table: dict[tuple[str, Route], Entry] = {}
+# What runs a declared operator that has no rule, or whose rule refuses: `(that refusal or None, func, *args, **kwargs)`.
+fallbacks: dict[str, Rule] = {}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -84,8 +86,30 @@ class Lookup(dict[Any, Any]):
         name = key = name_of(func)
         if (name, Route.FUNCTION) not in table and (name, Route.DISPATCH) not in table and is_pointwise(name):
             key = POINTWISE_IN_PLACE if name.endswith("_") and not name.endswith("__") else POINTWISE
-        entry = self[func] = table.get((key, self.route))
+        entry = table.get((key, self.route))
+        if self.route is Route.FUNCTION and name in fallbacks:  # above autograd, so torch differentiates dense calls
+            entry = _with_fallback(entry, fallbacks[name])
+        self[func] = entry
         return entry
+
+
+def _with_fallback(entry: Entry | None, fallback: Rule) -> Entry:
+    if entry is None:
+        alone = functools.partial(fallback, None)
+        return Entry(alone, alone, Builtin.WRONG)
+
+    def run(rule: Rule, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return rule(func, *args, **kwargs)
+        except NotImplementedError as error:
+            if advice.REFUSED not in str(error):
+                raise
+            refusal = error.with_traceback(None)  # or it and this frame would keep each other, and the operands, alive
+        return fallback(refusal, func, *args, **kwargs)
+
+    return entry._replace(
+        on_sequences=functools.partial(run, entry.on_sequences), in_general=functools.partial(run, entry.in_general)
+    )
 
 
 function_rules, dispatch_rules = Lookup(Route.FUNCTION), Lookup(Route.DISPATCH)

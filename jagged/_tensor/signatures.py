@@ -36,6 +36,10 @@ class Call:
             raise TypeError(f"{self.name} takes {len(self._defaults)} arguments, but {len(args)} were given")
         self._given = dict(zip(self._defaults, args, strict=False)) | kwargs
 
+    @property
+    def parameters(self) -> list[str]:
+        return list(self._defaults)
+
     def __getitem__(self, name: str) -> Any:
         """The argument, else its default; None if this spelling has no such parameter."""
         return self._given[name] if name in self._given else self._defaults.get(name)

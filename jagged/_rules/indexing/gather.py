@@ -22,7 +22,7 @@ from jagged._tensor.tensor import JaggedTensor, wrap
 from jagged_kernels.common.tokens import per_token
 
 
-def _shared_layout(func: Any, dim: int, operands: list[torch.Tensor]) -> Layout:
+def shared_layout(func: Any, dim: int, operands: list[torch.Tensor]) -> Layout:
     """The layout of a jagged operand, once all are found to agree in their axes and device."""
     op, layout = name_of(func), next(x._layout for x in operands if isinstance(x, JaggedTensor))
     for operand in operands:
@@ -43,14 +43,14 @@ def _offsets_of(func: Any, operand: torch.Tensor, layout: Layout) -> torch.Tenso
     return operand._offsets if isinstance(operand, JaggedTensor) else uniform_offsets(layout.offsets, rows, columns)
 
 
-def _as_rows(func: Any, operand: torch.Tensor, layout: Layout) -> tuple[torch.Tensor, torch.Tensor]:
+def as_values(func: Any, operand: torch.Tensor, layout: Layout) -> tuple[torch.Tensor, torch.Tensor]:
     """An operand's values and offsets."""
     offsets = _offsets_of(func, operand, layout)
     return unwrap(operand) if isinstance(operand, JaggedTensor) else layout.standardize(operand).flatten(0, 1), offsets
 
 
-def _like(model: torch.Tensor, values: torch.Tensor, layout: Layout) -> torch.Tensor:
-    """The inverse of `_as_rows`."""
+def like(model: torch.Tensor, values: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """The inverse of `as_values`."""
     if isinstance(model, JaggedTensor):
         return wrap(values, model._layout)
     return layout.restore(values.unflatten(0, [model.size(axis) for axis in layout.axes])).contiguous()
@@ -71,22 +71,22 @@ def gather(func: Any, x: torch.Tensor, dim: int, index: torch.Tensor, **options:
     """The result has the form of the index."""
     if options.get("sparse_grad"):
         raise unsupported(func, "with sparse_grad")
-    layout = _shared_layout(func, dim, [x, index])
-    values, offsets = _as_rows(func, x, layout)
-    return _like(index, values.gather(0, _tokens(func, offsets, *_as_rows(func, index, layout), wrap=False)), layout)
+    layout = shared_layout(func, dim, [x, index])
+    values, offsets = as_values(func, x, layout)
+    return like(index, values.gather(0, _tokens(func, offsets, *as_values(func, index, layout), wrap=False)), layout)
 
 
 @implements("take_along_dim", derivative=SOUND, broadcasts=True, on_features=several_operands)
 def take_along_dim(func: Any, x: torch.Tensor, indices: torch.Tensor, dim: int) -> torch.Tensor:
     """As gather, but the other axes broadcast and negative positions count from the end of each row."""
-    layout = _shared_layout(func, dim, [x, indices])
+    layout = shared_layout(func, dim, [x, indices])
     batch = layout.axes[0]
     sizes = [layout.rows if axis == batch else -1 for axis in range(x.dim())]
     x, indices = (t if isinstance(t, JaggedTensor) or t.size(batch) != 1 else t.expand(sizes) for t in (x, indices))
-    values, offsets = _as_rows(func, x, layout)
-    tokens = _tokens(func, offsets, *_as_rows(func, indices, layout), wrap=True)
+    values, offsets = as_values(func, x, layout)
+    tokens = _tokens(func, offsets, *as_values(func, indices, layout), wrap=True)
     features = torch.broadcast_shapes(values.shape[1:], tokens.shape[1:])
-    return _like(indices, values.expand(-1, *features).gather(0, tokens.expand(-1, *features)), layout)
+    return like(indices, values.expand(-1, *features).gather(0, tokens.expand(-1, *features)), layout)
 
 
 @implements("scatter scatter_add scatter_reduce", derivative=SOUND, in_place=True, on_features=several_operands)
@@ -94,11 +94,11 @@ def scatter(func: Any, x: torch.Tensor, dim: int, index: torch.Tensor, *args: An
     """The result has the form of the input."""
     source, *rest = args or [options.pop("src" if "src" in options else "value")]
     per_entry = isinstance(source, torch.Tensor) and source.dim() > 0
-    layout = _shared_layout(func, dim, [x, index, source] if per_entry else [x, index])
-    (values, offsets), (positions, own) = (_as_rows(func, operand, layout) for operand in (x, index))
+    layout = shared_layout(func, dim, [x, index, source] if per_entry else [x, index])
+    (values, offsets), (positions, own) = (as_values(func, operand, layout) for operand in (x, index))
     if per_entry:
         source = _leading_values(func, source, own, positions.size(0), layout)
-    return _like(
+    return like(
         x, func(values, 0, _tokens(func, offsets, positions, own, wrap=False), source, *rest, **options), layout
     )
 

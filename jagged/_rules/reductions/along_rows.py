@@ -16,6 +16,7 @@ from jagged._structure import offsets_cache
 from jagged._structure.ambiguity import mark_per_row
 from jagged._structure.layout import Layout
 from jagged_kernels.common.precision import widest_float
+from jagged_kernels.common.tokens import per_token
 
 
 class Reduction(NamedTuple):
@@ -26,6 +27,7 @@ class Reduction(NamedTuple):
     rows: Rows
     layout: Layout
     dims: Sequence[int]
+    source_rows: torch.Tensor | None = None  # down the batch axis: the row that each value came from
 
     def dense(self, result: torch.Tensor, keepdim: bool) -> torch.Tensor:
         """Put the axes of `result [B, *F]` in the caller's order."""
@@ -34,10 +36,18 @@ class Reduction(NamedTuple):
             result = result.movedim(0, place).contiguous()
         for dim in sorted(self.dims) if keepdim else ():
             result = result.unsqueeze(dim)
-        return mark_per_row(result, self.layout.rows, self.layout.max_len)
+        return mark_per_row(result, self.layout.rows, self.layout.max_len) if self.source_rows is None else result
+
+    def indices(self, places: torch.Tensor, keepdim: bool) -> torch.Tensor:
+        """`dense`, for places in the rows. Down the batch axis an index also counts the rows that are too short."""
+        if self.source_rows is not None:
+            tokens = (per_token(self.rows.offsets[:-1], places) + places).masked_fill(places < 0, -1)
+            places = torch.nn.functional.pad(self.source_rows, (0, 1), value=-1)[tokens].long()
+        return self.dense(places, keepdim)
 
     def pair(self, results: Sequence[torch.Tensor], keepdim: bool) -> Any:
-        return getattr(torch.return_types, self.name)([self.dense(result, keepdim) for result in results])
+        values, places = results
+        return getattr(torch.return_types, self.name)([self.dense(values, keepdim), self.indices(places, keepdim)])
 
     def tally(self, flags: torch.Tensor) -> torch.Tensor:
         return reduce(flags, self.rows, "sum", torch.int64)
@@ -95,7 +105,7 @@ def _extreme_and_position(call: Reduction, keepdim: bool = False) -> Any:
 
 
 def _position(call: Reduction, keepdim: bool = False) -> torch.Tensor:
-    return call.dense(locate_extreme(require_real(call.name, call.values).detach(), call.rows, call.name)[1], keepdim)
+    return call.indices(locate_extreme(require_real(call.name, call.values).detach(), call.rows, call.name)[1], keepdim)
 
 
 def _truth(op: str, call: Reduction, keepdim: bool = False) -> torch.Tensor:
@@ -192,13 +202,13 @@ def _quantile(call: Reduction, q: Any, keepdim: bool = False, *, interpolation: 
 
 
 def _kthvalue(call: Reduction, k: int, keepdim: bool = False) -> Any:
-    offsets = call.rows.offsets
+    offsets, what = call.rows.offsets, "row" if call.source_rows is None else "position"
     if k < 1:
         raise IndexError(f"kthvalue: k counts from 1, but it is {k}")
     if not offsets_cache.is_readable(offsets):
-        torch_private.assert_on_device((offsets.diff() >= k).all(), "kthvalue: a row has fewer than k values")
+        torch_private.assert_on_device((offsets.diff() >= k).all(), f"kthvalue: a {what} has fewer than k values")
     elif (short := (offsets_cache.host_copy(offsets).diff() < k).nonzero()).numel():
-        raise IndexError(f"kthvalue: row {int(short[0])} has fewer than {k} values")
+        raise IndexError(f"kthvalue: {what} {int(short[0])} has fewer than {k} values")
     ranks = torch.full_like(call.rows.lengths(call.values), k - 1)
     return call.pair(locate_rank(require_real(call.name, call.values), call.rows, ranks), keepdim)
 

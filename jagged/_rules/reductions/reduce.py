@@ -1,4 +1,4 @@
-"""Route a reduction by its axes: features only, the ragged axis, or all real values at once."""
+"""Route a reduction by its axes: features only, the ragged axis, the batch axis, or all real values at once."""
 
 import functools
 import math
@@ -13,6 +13,7 @@ from jagged._rules.generic.dims import along_features, axis_name, one_feature_ax
 from jagged._rules.generic.dtypes import convert
 from jagged._rules.lowering import Declaration, lowered_call
 from jagged._rules.lowering.broadcasting import align, require_only_first
+from jagged._rules.reductions.across_rows import across_rows
 from jagged._rules.reductions.along_rows import ALONG_ROWS, reduction
 from jagged._rules.registry import ANY, FUNCTION, RAGGED_AXES, SOUND, SWEEPS, implements
 from jagged._rules.shape.cat import stack
@@ -43,14 +44,15 @@ def reduce(func: Any, x: JaggedTensor, /, *args: Any, **kwargs: Any) -> Any:
         result = func(*operands, **kwargs)
     elif batch in dims and ragged in dims:
         result = dim.call(func, operands, kwargs, [layout.values_dim(axis) for axis in dims if axis != batch])
-    elif (ragged in dims and name in ALONG_ROWS) or (batch in dims and name == "sum"):
+    elif (ragged in dims or batch in dims) and name in ALONG_ROWS:
         rest, options = dim.without(operands, kwargs)
         if len(dims) > 1:
             _require_several_axes(name, dims)
         if "keepdims" in options:  # NumPy's spelling
             options["keepdim"] = options.pop("keepdims")
         if batch in dims:
-            return _sum_over_batch(operands[0], layout, dims, *rest, **options)
+            down = _sum_over_batch if name == "sum" else functools.partial(across_rows, name)
+            return down(operands[0], layout, dims, *rest, **options)
         return ALONG_ROWS[name](reduction(name, operands[0], layout, dims), *rest, **options)
     else:
         return along_features(func, operands, kwargs, layout, dims)

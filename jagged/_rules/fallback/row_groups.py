@@ -30,7 +30,8 @@ class RowGroups:
                 raise ValueError(
                     f"{op}: one operand has {self.rows} rows and another {x._layout.rows}; both need the same"
                 )
-        self._axes = [axis for x in operands for axis in _ragged_axes(x)]
+            require_readable(op, x._layout.starts)
+        self._axes = [axis for x in operands for axis in _ragged_axes(op, x)]
         self._group_of_row = torch.zeros(self.rows, dtype=torch.int64, device="cpu")
         for axis in self._axes:
             ranks = self._lengths(axis).unique(return_inverse=True)[1]
@@ -43,11 +44,15 @@ class RowGroups:
     def first_row(self, group: int) -> int:
         return int(self._first_rows[group])
 
-    def split(self, x: torch.Tensor) -> list[torch.Tensor]:
-        """A contiguous copy of each group's rows, with the axes of `x`. A dense `x` has its batch axis first."""
+    def rows_of(self, group: int) -> list[int]:
+        return self._order[self._group_of_row[self._order] == group].tolist()
+
+    def split(self, x: torch.Tensor, batch_dim: int = 0) -> list[torch.Tensor]:
+        """A copy of each group's rows, with the axes of `x`. `batch_dim` is that of a dense `x`."""
         if not isinstance(x, JaggedTensor):
-            return list(x.index_select(0, upload(self._order, x.device)).unsafe_split_with_sizes(self.counts))
-        lengths = [self._lengths(axis) for axis in _ragged_axes(x)]
+            ordered = x.index_select(batch_dim, upload(self._order, x.device))
+            return list(ordered.unsafe_split_with_sizes(self.counts, batch_dim))
+        lengths = [self._lengths(axis) for axis in _ragged_axes(self._op, x)]
         shapes = list(zip(self.counts, *(each[self._first_rows].tolist() for each in lengths), strict=True))
         with torch_private.no_torch_function():
             values = _reordered(unwrap(x), torch.stack(lengths).prod(0), self._order)
@@ -79,7 +84,7 @@ class RowGroups:
             return wrap(values, levels.crossing(self._op, layouts, axes))
 
     def _lengths(self, axis: Layout) -> torch.Tensor:
-        return offsets_cache.host_copy(require_readable(self._op, axis.offsets)).diff()
+        return offsets_cache.host_copy(axis.offsets).diff()
 
     def _layout_of(self, lengths: torch.Tensor, device: torch.device) -> Layout:
         """An operand's if it has these lengths, so that the result shares its offsets and its bound."""
@@ -93,11 +98,11 @@ class RowGroups:
         )
 
 
-def _ragged_axes(x: JaggedTensor) -> list[Layout]:
+def _ragged_axes(op: str, x: JaggedTensor) -> list[Layout]:
     """Each as the layout of a tensor that has only that one, in the order of `x._layout.axes`."""
     layout = x._layout
     if layout.groups or layout.merged or layout.is_nested:
-        raise layout.refusal("map_rows")
+        raise layout.refusal(op)
     layout.require_current(x._values)
     return [levels.only(layout, dim) for dim in layout.ragged_dims]
 
