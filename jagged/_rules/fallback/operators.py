@@ -86,6 +86,7 @@ declare("pixel_shuffle pixel_unshuffle", "... c h w -> ... c h w")
 declare("channel_shuffle native_channel_shuffle", "N c ... -> N c ...")
 declare("group_norm local_response_norm", _within_entries)
 declare("instance_norm", _instance_norm)
+declare("prelu", "N c ... -> N c ...")
 
 # Transforms
 

@@ -13,6 +13,8 @@ from jagged._ops.copy_rows import Runs, copy_runs
 from jagged._ops.indices import inverse_offsets, uniform_offsets
 from jagged._rules.generic.dims import axis_name, several_operands
 from jagged._rules.generic.lengths import ALL, locate
+from jagged._rules.indexing.index_tensors import AxisIndex, select
+from jagged._rules.indexing.parse import INDEX_DTYPES
 from jagged._rules.registry import SOUND, implements
 from jagged._structure import offsets_cache
 from jagged._structure.layout import Layout
@@ -56,14 +58,43 @@ def like(model: torch.Tensor, values: torch.Tensor, layout: Layout) -> torch.Ten
     return layout.restore(values.unflatten(0, [model.size(axis) for axis in layout.axes])).contiguous()
 
 
+def _require_integers(func: Any, index: torch.Tensor) -> torch.Tensor:
+    if index.dtype not in INDEX_DTYPES:
+        raise ValueError(f"{name_of(func)}: the index must be int64 or int32, not {index.dtype}")
+    return index
+
+
 def _tokens(func: Any, offsets: torch.Tensor, index: torch.Tensor, own: torch.Tensor, wrap: bool) -> torch.Tensor:
     """Positions `index [N, *F]`, which lie in the rows `own`, as tokens of the rows `offsets`."""
-    if index.dtype not in (torch.int64, torch.int32):
-        raise ValueError(f"{name_of(func)}: the index must be int64 or int32, not {index.dtype}")
+    _require_integers(func, index)
     # An index is often expanded over the features, and need not be looked up for each.
     distinct = index[(ALL, *[ALL if stride else slice(1) for stride in index.stride()[1:]])]
     rows = per_token(inverse_offsets(own, index.size(0)), index)
     return locate(name_of(func), offsets, rows, distinct, wrap).expand(index.shape)
+
+
+def _lies_elsewhere(x: torch.Tensor, dim: int, index: torch.Tensor) -> bool:
+    """Whether the index is ragged along another axis than `dim`, as one with some neighbours for each point is."""
+    if not (isinstance(x, JaggedTensor) and isinstance(index, JaggedTensor) and x.dim() == index.dim()):
+        return False
+    (batch, ragged), own = x._layout.axes, index._layout.axes
+    return batch == own[0] and ragged == dim % x.dim() != own[1]
+
+
+def _neighbours(func: Any, x: torch.Tensor, dim: int, index: Any, broadcasts: bool) -> torch.Tensor:
+    """The same picks as by an index tensor for each axis."""
+    indices: list[AxisIndex] = []
+    for axis, (size, wanted) in enumerate(zip(x.shape, index.shape, strict=True)):
+        if axis == dim % x.dim():
+            indices.append(_require_integers(func, index))
+            continue
+        is_batch, is_ragged = (axis == own for own in index._layout.axes)
+        if broadcasts and not is_batch and (size == 1 or (wanted == 1 and not is_ragged)):
+            wanted = size
+        if size < wanted or (size != wanted and (is_batch or (broadcasts and not is_ragged))):
+            raise ValueError(f"{name_of(func)}: the index {list(index.shape)} does not fit {list(x.shape)} at axis {axis}")
+        indices.append(torch.arange(wanted, device=x.device)[(*[None] * axis, ALL, *[None] * (x.dim() - axis - 1))])
+    return select(func, x, indices, wrap_negatives=broadcasts).read(x)
 
 
 @implements("gather", derivative=SOUND, on_features=several_operands)
@@ -71,6 +102,8 @@ def gather(func: Any, x: torch.Tensor, dim: int, index: torch.Tensor, **options:
     """The result has the form of the index."""
     if options.get("sparse_grad"):
         raise unsupported(func, "with sparse_grad")
+    if _lies_elsewhere(x, dim, index):
+        return _neighbours(func, x, dim, index, broadcasts=False)
     layout = shared_layout(func, dim, [x, index])
     values, offsets = as_values(func, x, layout)
     return like(index, values.gather(0, _tokens(func, offsets, *as_values(func, index, layout), wrap=False)), layout)
@@ -79,6 +112,8 @@ def gather(func: Any, x: torch.Tensor, dim: int, index: torch.Tensor, **options:
 @implements("take_along_dim", derivative=SOUND, broadcasts=True, on_features=several_operands)
 def take_along_dim(func: Any, x: torch.Tensor, indices: torch.Tensor, dim: int) -> torch.Tensor:
     """As gather, but the other axes broadcast and negative positions count from the end of each row."""
+    if _lies_elsewhere(x, dim, indices):
+        return _neighbours(func, x, dim, indices, broadcasts=True)
     layout = shared_layout(func, dim, [x, indices])
     batch = layout.axes[0]
     sizes = [layout.rows if axis == batch else -1 for axis in range(x.dim())]
