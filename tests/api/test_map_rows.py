@@ -4,37 +4,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import jagged
-from jagged import JaggedTensor, map_rows
-from tests.oracle import DEVICE, gradients, randn, random_rows, tensor
+from jagged import map_rows
+from tests.oracle import DEVICE, randn, random_rows, tensor
+from tests.rules.rowwise import assert_same_rows, axes_of
 
 # Equal lengths are also equal to the number of rows and of features, so no size can tell an axis.
 BATCHES = [[3, 5, 2, 5, 3, 3], [3, 3, 3], [2, 2], [4], [1, 2, 2], [1, 1], [20, 20]]
 
 
-def axes_of(x):
-    """The batch axis and the ragged ones, or None for a dense tensor."""
-    return x._layout.axes if isinstance(x, JaggedTensor) else None
-
-
-def rows_of(x, dense_batch_dim=0):
-    """Each row as a dense batch of one."""
-    dim = (axes_of(x) or [dense_batch_dim])[0]
-    return [row.unsqueeze(dim) for row in x.unbind(dim)]
-
-
 def assert_row_by_row(fn, operands, leaves, dense_batch_dim=0, **options):
-    results = map_rows(fn, *operands, **options)
-    found = [row for result in tree_leaves(results) for row in rows_of(result, dense_batch_dim)]
-    alone = [tree_leaves(fn(*rows)) for rows in zip(*map(rows_of, operands), strict=True)]
-    expected = [row for column in zip(*alone, strict=True) for row in column]
-    torch.testing.assert_close(found, expected)
-    weights = [torch.randn(row.shape, device=DEVICE) for row in expected]
-    torch.testing.assert_close(list(gradients(found, weights, leaves)), list(gradients(expected, weights, leaves)))
-    return results
+    return assert_same_rows(map_rows(fn, *operands, **options), fn, operands, leaves, dense_batch_dim)
 
 
 def over_time(x):

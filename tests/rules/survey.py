@@ -171,7 +171,9 @@ class Batch:
         axes = (self.form.batch, *self.form.ragged)
         front, operands = tuple(range(len(axes))), dict(self.batched)
         rows = [self.row(*item) for item in enumerate(lengths)]
-        model, *other = (jagged.from_lengths(torch.zeros(sum(own), device=DEVICE), own) for own in zip(*lengths, strict=True))
+        model, *other = (
+            jagged.from_lengths(torch.zeros(sum(own), device=DEVICE), own) for own in zip(*lengths, strict=True)
+        )
         model = model[:, :, None] + other[0][:, None] if other else model
         for place in self.jagged:
             values = torch.cat([row[place].movedim(axes, front).flatten(0, front[-1]) for row in rows])
@@ -204,7 +206,9 @@ class Batch:
         """Lengths that differ as far as torch takes them, and each row's results."""
         for row in range(self.rows):
             for turn in (row + 1, 1, 0):
-                lengths = [(size, max(size - 1, 0), size // 2, 0)[(turn + k * row) % 4] for k, size in enumerate(self.sizes)]
+                lengths = [
+                    (size, max(size - 1, 0), size // 2, 0)[(turn + k * row) % 4] for k, size in enumerate(self.sizes)
+                ]
                 lengths = lengths if turn and row != 1 else self.sizes
                 if (results := self.dense(self.row(row, lengths))) is not None:
                     yield lengths, results
@@ -250,6 +254,10 @@ def _compare(batch, found, expected):
         _assert_close(_gradients(found, weights, batch.inputs), wanted, False)
 
 
+def _ragged_dims(x):
+    return sorted(x._layout.ragged_dims) if isinstance(x, JaggedTensor) else []
+
+
 def check(sample, form, errors=None):
     """Whether the library ran the sample in this form; None if torch does not take it. Asserts that it is right."""
     batch = Batch(sample, form)
@@ -261,6 +269,7 @@ def check(sample, form, errors=None):
         if errors is not None:
             errors.append(error)
         return False
+    kinds = list(map(_ragged_dims, found))
     _compare(batch, [x.to_dense() if isinstance(x, JaggedTensor) else x for x in found], whole)
     if (dims := batch.batch_dims(whole)) is None:
         return True
@@ -271,6 +280,7 @@ def check(sample, form, errors=None):
         if errors is not None:
             errors.append(error)
         return False
+    assert list(map(_ragged_dims, found)) == kinds, "the ragged axes of a result depend on the lengths"
     found = [row.unsqueeze(dim) for x, dim in zip(found, dims, strict=True) for row in x.unbind(dim)]
     _compare(batch, found, [row for column in zip(*alone, strict=True) for row in column])
     return True

@@ -157,7 +157,9 @@ def _solve(call: Call) -> str:
     matrices, other = (call[name] for name in call.parameters[:2])
     is_vector = other.dim() == 1 or _has_vectors(matrices, other)
     if call.name == "linalg_lstsq":
-        sides = ("m" if other.dim() == 1 else "... m", "... n", "... _") if is_vector else ("... m k", "... n k", "... k")
+        sides = (
+            ("m" if other.dim() == 1 else "... m", "... n", "... _") if is_vector else ("... m k", "... n k", "... k")
+        )
         return "... m n, {} -> {}, {}, ..., ... m|n".format(*sides)
     result = "... n" if is_vector else "... n k" if call["left"] else "... k n"
     return f"... n n, {'n' if other.dim() == 1 else result} -> {result}, ..."

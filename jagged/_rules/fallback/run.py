@@ -85,6 +85,12 @@ class _LabelledCall:
                 f"{self.call.name}: {name} {list(dense.shape)} has size {size} along the batch axis, but the "
                 f"JaggedTensor has {rows} rows; it needs that size or 1"
             )
+        for label, size in zip(labels, self.operands[name].shape, strict=True):
+            if label in self.ragged and size < self._bound(label) and not (size == 1 and is_loop(label)):
+                raise ValueError(
+                    f"{self.call.name}: {name} {list(dense.shape)} is too short: it has size {size} where it meets a "
+                    f"ragged axis, and needs at least its bound, {self._bound(label)}"
+                )
         if 0 < dense.dim() < len(labels) and is_loop(first := labels[-dense.dim()]) and first in self.ragged:
             require_table(self.call.name, dense, dense.size(0), rows, self._bound(first))
 
@@ -112,7 +118,13 @@ class _LabelledCall:
             values = parts[0].movedim(own.axes, tuple(range(len(own.axes))))
             return wrap(values.flatten(0, len(own.ragged)), own)
 
-        return self._joined([self.call.run(**operands)], raised)
+        try:
+            result = self.call.run(**operands)
+        except torch.linalg.LinAlgError:  # it counts the values; on groups the error names the row
+            if layout.is_nested:
+                raise
+            return self.on_groups()
+        return self._joined([result], raised)
 
     def on_groups(self) -> Any:
         groups = RowGroups(self.call.name, list(self.jagged.values()))
@@ -146,14 +158,14 @@ class _LabelledCall:
         return [x] * len(groups.counts)
 
     def _fitted(self, operands: dict[str, torch.Tensor], count: int) -> dict[str, torch.Tensor]:
-        """As everywhere, a row of length L meets the first L entries of a dense axis that reaches the bound."""
+        """As everywhere, a row of length L meets the first L entries of a dense axis."""
         lengths = {label: operands[name].size(dim) for label, (name, dim) in self.ragged.items()}
         for name in operands.keys() - self.jagged.keys():
             x = operands[name]
             for dim, label in enumerate(self.labels[name]):
                 if label == self.batch:
                     x = x.expand([count if axis == dim else -1 for axis in range(x.dim())])
-                elif label in lengths and x.size(dim) >= max(self._bound(label), 1 + is_loop(label)):
+                elif label in lengths:
                     x = x[(*[slice(None)] * dim, slice(lengths[label]))]
             operands[name] = x
         return operands

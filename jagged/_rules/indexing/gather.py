@@ -92,7 +92,9 @@ def _neighbours(func: Any, x: torch.Tensor, dim: int, index: Any, broadcasts: bo
         if broadcasts and not is_batch and (size == 1 or (wanted == 1 and not is_ragged)):
             wanted = size
         if size < wanted or (size != wanted and (is_batch or (broadcasts and not is_ragged))):
-            raise ValueError(f"{name_of(func)}: the index {list(index.shape)} does not fit {list(x.shape)} at axis {axis}")
+            raise ValueError(
+                f"{name_of(func)}: the index {list(index.shape)} does not fit {list(x.shape)} at axis {axis}"
+            )
         indices.append(torch.arange(wanted, device=x.device)[(*[None] * axis, ALL, *[None] * (x.dim() - axis - 1))])
     return select(func, x, indices, wrap_negatives=broadcasts).read(x)
 

@@ -34,7 +34,9 @@ def searchsorted(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         raise ValueError("searchsorted: a number is sought only in a vector; give it for each row, as a tensor [B, 1]")
     layout = shared_layout(func, -1, [boundaries, sought])
     if boundaries.shape[:-1] != sought.shape[:-1]:
-        raise ValueError(f"searchsorted: {list(boundaries.shape)} and {list(sought.shape)} may differ only in the last size")
+        raise ValueError(
+            f"searchsorted: {list(boundaries.shape)} and {list(sought.shape)} may differ only in the last size"
+        )
     if sorter is not None:
         boundaries = gather(func, boundaries, -1, sorter)
     (edges, offsets), (values, own) = (as_values(func, x, layout) for x in (boundaries, sought))
@@ -58,7 +60,9 @@ def unique(func: Any, x: JaggedTensor, **options: Any) -> Any:
         results = func(unwrap(x), **options)
         return (results[0], wrap(results[1], layout), *results[2:]) if options.get("return_inverse") else results
     if dim is None or positive_dim(dim, x.dim(), op) != layout.axes[1]:
-        raise unsupported(func, "other than along the ragged axis" if dim is None else axis_name(layout, [dim % x.dim()]))
+        raise unsupported(
+            func, "other than along the ragged axis" if dim is None else axis_name(layout, [dim % x.dim()])
+        )
     values, total = unwrap(x).detach(), x._values.size(0)
     lines = values.reshape(total, math.prod(values.shape[1:]))
     ranks = func(lines, return_inverse=True, dim=None if lines.size(1) == 1 or not total else 0)[1].reshape(total)

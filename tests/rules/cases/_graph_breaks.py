@@ -12,6 +12,7 @@ _SIZE_DEPENDS_ON_DATA = """
     x[1:3]; x[[2, 0,; x[cut; x.split(2); x[:3]; assigned(x, TAIL; x.index_add(0; x.tensor_split(2, 1); x.chunk(2, 1)
     x[:, table; aten.index(x, [None; assigned(x, x > 0; xt.masked_scatter; x.repeat_interleave(ids; x[ids > 2, 1:]
     x[d > 0]; xt[yt > 0]; ids.nonzero; jagged.keep_where; jagged.slice_rows; jagged.split_rows; jagged.from_row_ids
+    torch.cdist(x, z); ids.unique
 """
 # On dense tensors too, torch 2.11 or 2.13 refuses these, compiles them again for each size, or rounds the `item()`.
 _TORCH_CANNOT = """

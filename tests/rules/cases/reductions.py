@@ -70,6 +70,8 @@ CASES = [
     Case(
         "x.float().quantile(v[:2].float().sigmoid(), 1, interpolation='lower').transpose(0, 1)", min_len=1, reads="data"
     ),
+    # Down the batch axis. tests/rules/reductions/test_across_rows.py has the others.
+    Case("x.mean(0)[0]", "torch.stack([row[0] for row in x]).mean(0)", min_len=1),
     # Over the batch and ragged axes together
     *each("x.sum(); x.mean(); x.norm(); x.prod(); (x > 0).all(); x.dist(y); x.mean((0, 1))", joined=True),
     *each(
