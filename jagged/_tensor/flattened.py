@@ -267,6 +267,15 @@ def _as_rows(name: str, flat: FlattenedTensor, shape: list[Any]) -> torch.Tensor
         _require_rows_in_order(name, flat, shape)
         return wrap_alias(flat.reshape(axis.total, *found), layout)
 
+    if axis.dim == flat.dim() - 1 == 1:  # draws in front of the tokens, as from `Categorical.sample`
+        for place in range(len(shape) - 1):
+            draws, rest = shape[:place], shape[place + 2 :]
+            if shape[place : place + 2] == leading and (math.prod(draws), math.prod(rest)) == (len(flat), axis.inner):
+                _require_rows_in_order(name, tokens := flat.T, shape)
+                values = tokens.reshape(axis.total, *rest, *draws)
+                values = values.movedim(tuple(range(-place, 0)), tuple(range(1, place + 1)))
+                return wrap_alias(values, layout.inserting(0, place))
+
     marks = ragged_places(shape, layout.bounds) or tuple(place for place, size in enumerate(shape) if size == -1)
     if len(marks) == 1 and marks[0] > 1 and axis.dim == 0 and math.prod(shape[: marks[0]]) == layout.rows:  # in groups
         _require_rows_in_order(name, flat, shape)

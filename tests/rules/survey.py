@@ -128,6 +128,8 @@ def forms_of(sample):
     ways += [(0, (rank - 2, rank - 1), False), (1, (0,), False)] if rank > 2 else []
     ways += [(0, (rank,), True)] if rank else []
     ways += [(0, (1,), True), (0, (1, 2), True)] if rank == 2 else []
+    # A dense axis of size 1 broadcasts, where a row of length 1 meets only the first entry of the other operand.
+    ways = [way for way in ways if len(tensors) == 1 or all(tensors[0].size(dim - way[2]) != 1 for dim in way[1])]
     return [Form(*way, others) for way in ways for others in (True, False)[: len(tensors)]]
 
 

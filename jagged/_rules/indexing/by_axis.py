@@ -30,6 +30,8 @@ Pick = Callable[[Any, torch.Tensor, Any], torch.Tensor]  # the same on sequences
 def getitem(func: Any, x: Any, entries: Entries, pick: Pick) -> torch.Tensor:
     if not isinstance(x, JaggedTensor):
         return _look_up(func, x, entries)
+    if x._layout.is_sequences and not any(is_mask(entry) or batch.is_split(entry) for _, entry in entries):
+        return pick(func, x, tuple(entry for _, entry in entries))  # integers with several ragged axes
     layout, op = x._layout, name_of(func)
     layout.require_current(x._values)
     tensors = [(axis, entry) for axis, entry in entries if isinstance(entry, torch.Tensor)]

@@ -40,7 +40,9 @@ def _like(values: torch.Tensor, x: JaggedTensor) -> JaggedTensor:
     return wrap(values.movedim(1, x._layout.values_dim(1)), x._layout)
 
 
-@implements("batch_norm", "native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training")
+@implements(
+    "batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training", takes=RAGGED_AXES
+)
 def batch_norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     """Every value is a sample, so this is the one layer whose rows affect each other."""
     require_only_first(func, x, args, kwargs)
@@ -181,6 +183,7 @@ def layer_norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     *"dropout1d dropout2d dropout3d feature_dropout feature_dropout_".split(),
     *"feature_alpha_dropout feature_alpha_dropout_".split(),
     route=FUNCTION,
+    takes=RAGGED_AXES,
 )
 def channel_dropout(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     """Torch draws once for each entry of the first two axes, and multiplies; dispatch takes that product.
