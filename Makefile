@@ -11,7 +11,7 @@ PINS := $(foreach pin,$(TORCH) $(TRITON),'$(pin)')
 # The stamps are named after the pins, so that other pins install again.
 STAMP := $(VENV)/.installed-$(firstword $(shell echo $(PINS) | cksum))
 
-.PHONY: demo dev test memcheck cross-compile lint bench
+.PHONY: demo dev test survey memcheck cross-compile lint bench
 # Two installs into one environment must not overlap.
 .NOTPARALLEL:
 
@@ -22,6 +22,10 @@ dev: $(STAMP)-dev
 
 test: $(STAMP)-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses $(MAX_WORKERS) --dist worksteal $(ARGS)
+
+# Every sample of PyTorch's for operators and modules, or with ARGS=conv those of some. Writes docs/operators.md.
+survey: $(STAMP)-dev
+	$(BIN)/python -m tests.rules.survey $(ARGS)
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit.
 memcheck: $(STAMP)-dev

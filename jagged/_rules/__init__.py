@@ -9,6 +9,7 @@ from jagged._rules.nn import (  # noqa: F401
     attention,
     convolution,
     embedding_bag,
+    linear_loss,
     losses,
     multihead,
     normalization,
@@ -17,4 +18,4 @@ from jagged._rules.nn import (  # noqa: F401
     transformer,
 )
 from jagged._rules.reductions import decompositions, reduce, sampling, scans, sorting  # noqa: F401
-from jagged._rules.shape import cat, copies, flip_roll_pad, reshape, slicing, views, whole_rows  # noqa: F401
+from jagged._rules.shape import aliases, cat, copies, flip_roll_pad, reshape, slicing, views, whole_rows  # noqa: F401

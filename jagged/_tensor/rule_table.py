@@ -47,7 +47,7 @@ class Entry(NamedTuple):
 
 
 table: dict[tuple[str, Route], Entry] = {}
-# What runs a declared operator that has no rule, or whose rule refuses: `(that refusal or None, func, *args, **kwargs)`.
+# For a declared operator that has no rule, or whose rule refuses: `(that refusal or None, func, *args, **kwargs)`.
 fallbacks: dict[str, Rule] = {}
 
 

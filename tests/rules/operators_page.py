@@ -1,4 +1,4 @@
-"""Write docs/operators.md from the table of cases: `python -m tests.rules.operators_page`."""
+"""Write docs/operators.md from the table of cases and the survey: `python -m tests.rules.operators_page`."""
 
 import ast
 import importlib
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.rules.cases import TABLE, Case
+from tests.rules.survey import verdicts
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 
@@ -16,14 +17,27 @@ PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 BASIC = ("pointwise", "in_place", "views", "copies")
 
 INTRODUCTION = """\
-<!-- Generated from tests/rules/cases/ by `python -m tests.rules.operators_page`. -->
+<!-- Generated from tests/rules/cases/ and tests/rules/survey/ by `python -m tests.rules.operators_page`. -->
 
 # Operators
 
-Each operator has a case in `tests/rules/cases/`, whose values and gradients are compared with the dense operator on
-each row. Where torch offers both a function and a method, both work. So does every operator that ATen tags as
-pointwise, listed or not. The [reference](reference.md#operators) has the limits of each family.
+Each operator of a family below has a case in `tests/rules/cases/`, whose values and gradients are compared with the
+dense operator on each row. [PyTorch's own samples](#pytorchs-samples) cover the others. Where torch offers both a
+function and a method, both work. The [reference](reference.md#operators) has the limits of each family.
 """
+
+SURVEY = """\
+## PyTorch's samples
+
+`make survey` reads the samples of PyTorch's OpInfo and ModuleInfo as batches, with each axis in turn as the ragged
+one, and compares values and gradients with torch's. An operator that runs may still refuse some axes.
+"""
+VERDICTS = {
+    "at once": "### Others that run at once\n\nThese never took the fallback's groups.\n",
+    "by groups": "### By groups of equal rows\n\nAlong some axes these take [the fallback](reference.md#the-fallback), "
+    "which costs a dense call for each distinct length.\n",
+    "refused": "### Refused\n\nNo sample of these runs. Most have no batch axis, or go by a tensor's strides.\n",
+}
 
 READS = """\
 ## Device reads
@@ -84,12 +98,15 @@ def uses():
         yield use._replace(operators=own or use.operators[:1])
 
 
+def listing(names):
+    ordered = sorted(names, key=lambda name: (name.rpartition(".")[0], name.lower(), name))
+    return textwrap.fill(", ".join(f"`{name}`" for name in ordered if name[0] != "_"), 120)
+
+
 def family_section(family, uses):
     summary = importlib.import_module(f"tests.rules.cases.{family}").__doc__.partition(".")[0]
-    names = {name for use in uses if use.case.family == family for name in use.operators if name[0] != "_"}
-    ordered = sorted(names, key=lambda name: (name.rpartition(".")[0], name.lower()))
+    listed = listing({name for use in uses if use.case.family == family for name in use.operators})
     title = family.replace("_", " ").capitalize()
-    listed = textwrap.fill(", ".join(f"`{name}`" for name in ordered), 120)
     return f"## {title}\n\n{listed}\n" if summary == title else f"## {title}\n\n{summary}.\n\n{listed}\n"
 
 
@@ -106,13 +123,29 @@ def reads_section(kind, uses):
     return f"{KINDS_OF_READ[kind]}\nIndexing: {', '.join(indices)}.\n\n{table}\n"
 
 
+def survey_sections(uses):
+    """The variants of an operator count as one. One that a family lists is named again only for its fallback."""
+    outcomes = defaultdict(set)
+    for name, verdict in verdicts.read().items():
+        outcomes[re.match(r"(nn\.functional\.|nn\.|fft\.|linalg\.|special\.)?\w+", name)[0]].add(verdict)
+    found = {name.replace("nn.functional.", "F."): verdicts.summary(each) for name, each in outcomes.items()}
+    listed = {name for use in uses for name in use.operators}
+    for verdict, heading in VERDICTS.items():
+        names = [name for name in found if found[name] == verdict and (verdict == "by groups" or name not in listed)]
+        yield f"{heading}\n{listing(names)}\n"
+
+
 def page():
     found = list(uses())
     families = [*BASIC, *sorted({case.family for case in TABLE} - set(BASIC))]
     sections = [family_section(family, found) for family in families]
     reads = [reads_section(kind, [use for use in found if use.case.family != "pairs"]) for kind in KINDS_OF_READ]
-    return "\n".join([INTRODUCTION, *sections, READS, *reads])
+    return "\n".join([INTRODUCTION, *sections, SURVEY, *survey_sections(found), READS, *reads])
+
+
+def write():
+    PAGE.write_text(page(), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    write()

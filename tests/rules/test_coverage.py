@@ -14,6 +14,7 @@ EXCUSED = {
     "needs a GPU": "pin_memory _pin_memory record_stream",
     "has no result: test_autograd.py": "backward",
     "watches gradients: test_shortcut.py": "register_hook retain_grad output_nr.__get__",
+    "not in every release of torch: test_linear_loss.py": "linear_cross_entropy",
     "saving: test_serialization.py": "__reduce_ex__",
     "only raises: test_operators.py": "numpy __array__ __dlpack__",
     "torch defines it as another method, whose name it bears": (

@@ -7,30 +7,17 @@ import contextlib
 
 import pytest
 import torch
-from hypothesis import settings
 
 import jagged
 from tests.oracle import gradients
 from tests.rules.cases._check import as_real
+from tests.rules.survey.samples import drawing_samples, keeping_our_settings
 
-pytest.importorskip("expecttest")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # torch remarks on its own samples
 
 
-@contextlib.contextmanager
-def keeping_our_settings():
-    """Importing PyTorch's test helpers loads their Hypothesis profile, and freezes `torch.backends`."""
-    ours = settings()
-    with getattr(torch.backends, "__allow_nonbracketed_mutation")():
-        yield
-    settings.register_profile("as before", ours)
-    settings.load_profile("as before")
-
-
 with keeping_our_settings():
-    from torch.testing._internal import common_utils
     from torch.testing._internal.common_methods_invocations import op_db
-    from torch.testing._internal.opinfo import core
     from torch.testing._internal.opinfo.core import BinaryUfuncInfo, ReductionOpInfo, UnaryUfuncInfo
 
 # Operators of these kinds that PyTorch describes with its general class.
@@ -53,7 +40,7 @@ LEFT_OUT = {
     "masked.": "torch.masked is a prototype with a tensor subclass of its own",
     "jiterator_": "compiles CUDA source",
     "hash_tensor": "has no rule",
-    "norm.nuc": "a matrix norm, whose matrix would span the ragged axis",
+    "norm.nuc": "takes the fallback, which test_survey.py checks",
     "nn.functional.rrelu": "random: a batch and its rows draw different numbers",
     "nn.functional.prelu": "its weight runs along axis 1, which a batch axis displaces; tests/rules/cases has it",
 }
@@ -84,10 +71,9 @@ def _on_the_twins():
 
 
 @pytest.fixture(autouse=True)
-def _without_a_search_for_the_test(monkeypatch):
-    """Drawing samples looks up the source of every frame to find a `unittest` case, which takes longer than a test."""
-    for module in (common_utils, core):
-        monkeypatch.setattr(module, "extract_test_fn", lambda: None)
+def _without_a_search_for_the_test():
+    with drawing_samples():
+        yield
 
 
 def is_refused(op, sample):

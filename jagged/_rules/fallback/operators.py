@@ -8,7 +8,7 @@ import torch
 
 from jagged._base.checks import one_list, positive_dim
 from jagged._rules.fallback.run import declare
-from jagged._rules.fallback.signature import Labels, axes, written
+from jagged._rules.fallback.signature import Labels, axes, is_loop, written
 from jagged._tensor.signatures import Call
 from jagged._tensor.tensor import JaggedTensor
 
@@ -37,8 +37,10 @@ def _convolution(call: Call) -> str:
 
 def _pooling(count: int, call: Call) -> str:
     spatial = _spatial(count)
-    operands = [["...", *spatial], ["_random_samples=...", "_"]]  # of fractional pooling
-    return written(operands, ["...", *_resized(spatial, call["output_size"])])
+    loops = ["N", "C"] if call["input"].dim() > count + 1 else ["C"]
+    draws = ["_random_samples=N" if len(loops) > 1 else "_random_samples=_", "C", "_"]  # of fractional pooling
+    loops = ["..."] if call["_random_samples"] is None else loops
+    return written([[*loops, *spatial], draws], [*loops, *_resized(spatial, call["output_size"])])
 
 
 def _unpooling(count: int, call: Call) -> str:
@@ -87,6 +89,7 @@ declare("channel_shuffle native_channel_shuffle", "N c ... -> N c ...")
 declare("group_norm local_response_norm", _within_entries)
 declare("instance_norm", _instance_norm)
 declare("prelu", "N c ... -> N c ...")
+declare("bilinear", "... a, ... b -> ... _")
 
 # Transforms
 
@@ -109,7 +112,7 @@ def _stft(call: Call) -> str:
     return "... t -> ... _ t" if is_complex else "... t -> ... _ t _"
 
 
-def _gradient(call: Call) -> str:
+def _along_dims(call: Call) -> str:
     rank = call["input"].dim()
     labels = axes(rank, range(rank) if call["dim"] is None else _dims(call, call["dim"]))
     return written([labels], labels)
@@ -119,7 +122,7 @@ for _kind in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
     declare(f"fft_{_kind} fft_{_kind}2 fft_{_kind}n", _fft)
 declare("stft", _stft)
 declare("istft", lambda call: "... f t -> ... t" if call["length"] is None else "... f t -> ... _")
-declare("gradient", _gradient)
+declare("gradient glu", _along_dims)
 
 # Searches
 
@@ -144,12 +147,14 @@ def _svd(is_full: bool, transposes: bool) -> str:
 
 
 def _has_vectors(matrices: torch.Tensor, other: torch.Tensor) -> bool:
-    """Whether the right-hand side is a batch of vectors, by torch's rule, in which ragged sizes count as equal."""
+    """Whether the right-hand side is a batch of vectors. Torch goes by the shapes, but its ragged sizes may be any."""
     if other.dim() != matrices.dim() - 1:
         return False
-    ragged = {dim for x in (matrices, other) if isinstance(x, JaggedTensor) for dim in x._layout.ragged_dims}
-    if isinstance(matrices, JaggedTensor) and isinstance(other, JaggedTensor):
+    if not isinstance(other, JaggedTensor):
+        return other.shape == matrices.shape[:-1]
+    if isinstance(matrices, JaggedTensor):
         return matrices._layout.axes[0] == other._layout.axes[0]
+    ragged = other._layout.ragged_dims
     return all(dim in ragged or size == matrices.size(dim) for dim, size in enumerate(other.shape))
 
 
@@ -185,6 +190,29 @@ def _low_rank(call: Call) -> str | None:
     return None if call["M"] is not None else _svd(is_full=False, transposes=False)
 
 
+def _diag_embed(call: Call) -> str:
+    rank = call["input"].dim()
+    labels = axes(rank, [-1])
+    result = labels[:-1]
+    for dim in sorted(positive_dim(call[name], rank + 1, call.name) for name in ("dim1", "dim2")):
+        result.insert(dim, labels[-1])
+    return written([labels], result)
+
+
+def _diagonal_scatter(call: Call) -> str:
+    labels = axes(call["input"].dim(), _dims(call, [call["dim1"], call["dim2"]]))
+    return written([labels, [*filter(is_loop, labels), "d"]], labels)
+
+
+def _renorm(call: Call) -> str:
+    rank, (dim,) = call["input"].dim(), _dims(call, call["dim"])
+    labels = axes(rank, set(range(rank)) - {dim})
+    return written([labels], labels)
+
+
+declare("diag_embed", _diag_embed)
+declare("diagonal_scatter", _diagonal_scatter)
+declare("renorm", _renorm)
 _SQUARE = "... m n -> ... m n"
 declare("tril triu cholesky cholesky_inverse inverse linalg_cholesky linalg_inv", _SQUARE)
 declare("matrix_exp matrix_power linalg_matrix_exp linalg_matrix_power", _SQUARE)
@@ -200,7 +228,7 @@ declare("svd_lowrank pca_lowrank", _low_rank)
 declare("linalg_qr", lambda call: _qr(call["mode"] == "complete"))
 declare("qr", lambda call: _qr(not call["some"]))
 declare("geqrf linalg_lu_factor linalg_ldl_factor", "... m n -> ... m n, ... m|n")
-declare("lu linalg_lu_factor_ex linalg_ldl_factor_ex", "... m n -> ... m n, ... m|n, ...")
+declare("linalg_lu_factor_ex linalg_ldl_factor_ex", "... m n -> ... m n, ... m|n, ...")
 declare("linalg_lu", "... m n -> ... m m, ... m m|n, ... m|n n")
 declare("lu_unpack", "... m n, ... k -> ... m m, ... m m|n, ... m|n n")
 declare("orgqr linalg_householder_product", "... m n, ... k -> ... m n")

@@ -70,8 +70,10 @@ class RowGroups:
         It is dense if it has no ragged axis. With no rows, pass one part that has none.
         """
         inverse = self._order.argsort()
+        # Through these views a gradient comes back contiguous. Torch's for `instance_norm` is wrong on some strides.
+        parts = [part.flatten().view(part.shape) if part.requires_grad else part for part in parts]
         if not ragged_dims:
-            return torch.cat(list(parts), batch_dim).index_select(batch_dim, upload(inverse, parts[0].device))
+            return torch.cat(parts, batch_dim).index_select(batch_dim, upload(inverse, parts[0].device))
         axes = (batch_dim, *ragged_dims)
         values = torch.cat([part.movedim(axes, tuple(range(len(axes)))).flatten(0, len(axes) - 1) for part in parts])
         sizes = torch.tensor([[part.size(dim) for part in parts] for dim in ragged_dims], device="cpu")

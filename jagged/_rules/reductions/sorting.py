@@ -58,7 +58,12 @@ def topk(func: Any, x: JaggedTensor, k: int, dim: int = -1, largest: bool = True
     _require_ragged(func, x, dim)
     if k < 0:
         raise ValueError(f"topk: k must not be negative, but it is {k}")
-    require_lengths("topk", x, k, f"k = {k}")
+    try:
+        require_lengths("topk", x, k, f"k = {k}")
+    except IndexError as error:
+        raise IndexError(
+            f"{error}; for up to k values of each row, sort and slice, as in x.sort(1, descending=True).values[:, :k]"
+        ) from None
     layout, starts = x._layout, x._offsets[:-1]
     tokens = sorted_tokens(x, largest)[starts[:, None] + torch.arange(k, device=x.device)]
     positions = tokens - per_token(starts, tokens)

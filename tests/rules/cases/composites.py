@@ -29,6 +29,17 @@ CASES = [
         torch.hstack([x, z]), torch.column_stack([c, x]), torch.dstack([x[..., 0], y])
         x.flatten(1), torch.stack([x, y], 2).flatten(1, 2)
     """),
+    *each("""
+        torch.rot90(x, 1, (1, 2)), torch.rot90(xt, -1, (2, 1)), torch.rot90(x, 2, (1, 2)), torch.rot90(x, 4, (1, 2))
+        torch.linalg.diagonal(x.unflatten(2, (2, 3)), offset=1)
+    """),
+    *each("""
+        torch.alias_copy(x), torch.transpose_copy(x, 1, 2), torch.permute_copy(x, (0, 2, 1)), torch.unsqueeze_copy(x, 1)
+        torch.squeeze_copy(x[..., :1], 2), torch.expand_copy(x[..., :1], (-1, -1, 2)), torch.unfold_copy(x, 2, 3, 2)
+        torch.split_copy(x, 4, 2)[1], torch.split_with_sizes_copy(x, [1, 5], 2)[1], torch.unbind_copy(x, 2)[3]
+        torch.view_copy(x, (*x.shape[:2], 2, 3)), torch.diagonal_copy(x.unflatten(2, (2, 3)), 0, 2, 3)
+        torch.t_copy(x[..., 0]).t()
+    """),
     Case("torch.stack([x, y], 2).view(len(x), -1, 6), x.reshape(len(x), -1)", min_len=2),
     Case("torch.vstack([x, z]), torch.row_stack([x, y])", "x + z, x + y"),
     *each("aten._is_any_true(x > 2), aten._is_all_true(x > -2)", joined=True),
