@@ -31,23 +31,10 @@ def each_alone(fn, x):
 
 
 ONE_AXIS = {
-    "fft": lambda x: torch.fft.fft(x, dim=1),
-    "fft2": torch.fft.fft2,
-    "cdist": lambda x: torch.cdist(x, x),
-    "multinomial": lambda x: torch.multinomial((x[..., 0] == x[..., 0].amax(1, keepdim=True)).double(), 1),
-    "interpolate": lambda x: F.interpolate(x.mT, scale_factor=2),
-    "gradient": lambda x: torch.gradient(x, dim=1)[0],
-    "max_pool2d": lambda x: F.max_pool2d(x, 2),
-    "tril": torch.tril,
-    "svdvals": torch.linalg.svdvals,
-    "nuclear norm": lambda x: torch.linalg.norm(x, "nuc", (1, 2)),
+    "hsplit": lambda x: torch.cat([x, x], 1).hsplit(2)[0],
+    "kron": lambda x: torch.kron(x, x),
 }
-TWO_AXES = {
-    "eigvalsh": torch.linalg.eigvalsh,
-    "fft2": torch.fft.fft2,
-    "layer_norm": lambda s: F.layer_norm(s, s.shape[2:]),
-    "spectral norm": lambda s: torch.linalg.norm(s, 2, (1, 2)),
-}
+TWO_AXES = {"layer_norm": lambda s: F.layer_norm(s, s.shape[2:])}
 
 
 @pytest.mark.parametrize(
@@ -61,12 +48,10 @@ def test_an_operator_within_rows_goes_to_map_rows(x, fn, pairs):
     torch.testing.assert_close(list(map_rows(fn, x).unbind()), each_alone(fn, x))
 
 
-@pytest.mark.parametrize("name", ["var", "mean", "amax", "median", "softmax", "cumsum", "argsort"])
-@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+@pytest.mark.parametrize("name", ["softmax", "cumsum", "argsort"])
 def test_an_operator_along_the_batch_goes_to_the_rows_of_each_position(x, name):
     def op(x, dim):
-        result = getattr(x, name)(dim)
-        return result.values if name == "median" else result
+        return getattr(x, name)(dim)
 
     route = "jagged.from_row_ids(x.values(), x.positions().values())"
     assert_advises(route, op, x, 0)
@@ -75,8 +60,8 @@ def test_an_operator_along_the_batch_goes_to_the_rows_of_each_position(x, name):
 
 
 def test_an_operator_on_everything_goes_to_the_values(x):
-    ids, joined = (x[..., 0] > 0).long(), torch.cat(x.unbind())
-    for op, operand, whole in ((lambda t: t.roll(1), x, joined), (torch.unique, ids, (joined[:, 0] > 0).long())):
+    ids, joined = (x[..., 0] > 0).double(), torch.cat(x.unbind())
+    for op, operand, whole in ((lambda t: t.roll(1), x, joined), (torch.histc, ids, (joined[:, 0] > 0).double())):
         assert_advises("apply it to x.values()", op, operand)
         torch.testing.assert_close(op(operand.values()), op(whole))
 
@@ -132,10 +117,8 @@ def test_routes_of_single_operators(x):
     assert_advises("out-of-place form, in jagged.map_rows", x.unsqueeze_, 2)
     testing.assert_close(x.unsqueeze(2), [row.unsqueeze(1) for row in x.unbind()])
 
-    assert_advises("Give N", torch.linalg.vander, x[..., 0])
-    assert torch.linalg.vander(x[..., 0], N=2)[..., 1].tolist() == x[..., 0].tolist()
 
-
-def test_a_composite_operator_keeps_the_advice_for_the_batch_axis(x):
-    with pytest.raises(NotImplementedError, match=r"^gradient .* along the batch axis\. .*from_row_ids"):
-        torch.gradient(x, dim=0)
+def test_a_declared_operator_along_the_batch_goes_to_the_rows(x):
+    assert_advises("the tensors of x.unbind()", lambda: torch.gradient(x, dim=0))
+    assert_advises("move the batch axis", torch.linalg.svdvals, x.transpose(0, 1))
+    testing.assert_close(torch.linalg.svdvals(x), [torch.linalg.svdvals(row) for row in x.unbind()])

@@ -36,6 +36,7 @@ VERDICTS = {
     "at once": "### Others that run at once\n\nThese never took the fallback's groups.\n",
     "by groups": "### By groups of equal rows\n\nAlong some axes these take [the fallback](reference.md#the-fallback), "
     "which costs a dense call for each distinct length.\n",
+    "two axes by groups": "These do so only on a tensor with two ragged axes:\n",
     "refused": "### Refused\n\nNo sample of these runs. Most have no batch axis, or go by a tensor's strides.\n",
 }
 
@@ -131,7 +132,7 @@ def survey_sections(uses):
     found = {name.replace("nn.functional.", "F."): verdicts.summary(each) for name, each in outcomes.items()}
     listed = {name for use in uses for name in use.operators}
     for verdict, heading in VERDICTS.items():
-        names = [name for name in found if found[name] == verdict and (verdict == "by groups" or name not in listed)]
+        names = [name for name in found if found[name] == verdict and ("groups" in verdict or name not in listed)]
         yield f"{heading}\n{listing(names)}\n"
 
 

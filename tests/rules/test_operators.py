@@ -124,8 +124,8 @@ def test_dropout_draws_once_for_each_value():
     "case",
     each("""
     x @ x; F.linear(m, x); x.roll(1); xt.argmax(); x * x.transpose(0, 1)
-    x.numpy(); x.__array__(); x.__dlpack__(); torch.func.grad(torch.mean)(x); x.diag_embed(0, 0, 2)
-    torch.add(x[0], 1, out=x); torch.fft.fft(x, dim=1); x.cumsum(0)
+    x.numpy(); x.__array__(); x.__dlpack__(); torch.func.grad(torch.mean)(x); x.diagflat()
+    torch.add(x[0], 1, out=x); torch.kron(x, y); x.cumsum(0)
     """),
     ids=str,
 )
@@ -137,8 +137,8 @@ def test_what_is_not_supported_says_so(case):
 
 
 def test_an_error_names_the_operator_that_was_called():
-    with pytest.raises(NotImplementedError, match=r"^max_pool2d is not supported"):
-        torch.max_pool2d(random_rows([3, 2], 4).mT, 2)
+    with pytest.raises(NotImplementedError, match=r"^corrcoef is not supported"):
+        torch.corrcoef(random_rows([3, 2]))
 
 
 def test_operands_with_other_rows():

@@ -244,14 +244,14 @@ def test_operands_that_do_not_fit(expression, message):
 
 @pytest.mark.parametrize("expression", ["s[..., -1]", "s.topk(1)", "s.unfold(3, 1, 1)", "s.narrow(3, 0, 1)"])
 def test_an_error_names_the_row_that_is_too_short(expression):
-    with pytest.raises(IndexError, match=r"out of range for row 3, which has length 0$"):
+    with pytest.raises(IndexError, match=r"out of range for row 3, which has length 0($|\. For up to k)"):
         eval(expression, {"s": scores(*operands())})
 
 
 @pytest.mark.parametrize(
     "expression",
     """
-    s.sum(0); s.mean((0, 2)); s.softmax(0); F.group_norm(s, 2); s.nonzero(); F.conv2d(s, randn(1, 2, 1, 1))
+    s.sum(0); s.mean((0, 2)); s.softmax(0); s.nonzero()
     s.lengths(); s.max_len; s.positions(); s.inverse_offsets(); F.embedding_bag(ids, randn(2, 2))
     jagged.slice_rows(s, 1); jagged.split_rows(s, 1); jagged.keep_where(s, s > 0); jagged.keep_where(x, ids > 0)
     jagged.from_dense(s.to_dense(), like=s)
@@ -269,9 +269,7 @@ def test_what_is_not_supported_says_so(expression):
 
 @pytest.mark.parametrize(
     "expression",
-    "s.argmax(); F.layer_norm(s, [4]); torch.linalg.matrix_norm(s, 2); s.numpy(); s + s.transpose(0, 1); x[ids]".split(
-        "; "
-    ),
+    "s.argmax(); F.layer_norm(s, [4]); s.numpy(); s + s.transpose(0, 1); x[ids]".split("; "),
 )
 def test_what_one_ragged_axis_refuses_is_refused(expression):
     x, z = operands()

@@ -185,6 +185,15 @@ def _matrix_norm(call: Call) -> str | None:
     return written([labels], kept)
 
 
+def _lu_unpack(call: Call) -> str | None:
+    """Torch does not check the number of pivots, and dense ones cannot suit matrices of several sizes."""
+    factors, pivots = call["LU_data"], call["LU_pivots"]
+    varies = isinstance(factors, JaggedTensor) and max(factors._layout.ragged_dims) >= factors.dim() - 2
+    return (
+        None if varies and not isinstance(pivots, JaggedTensor) else "... m n, ... k -> ... m m, ... m m|n, ... m|n n"
+    )
+
+
 def _low_rank(call: Call) -> str | None:
     """The rank is at most the smaller size."""
     return None if call["M"] is not None else _svd(is_full=False, transposes=False)
@@ -230,7 +239,7 @@ declare("qr", lambda call: _qr(not call["some"]))
 declare("geqrf linalg_lu_factor linalg_ldl_factor", "... m n -> ... m n, ... m|n")
 declare("linalg_lu_factor_ex linalg_ldl_factor_ex", "... m n -> ... m n, ... m|n, ...")
 declare("linalg_lu", "... m n -> ... m m, ... m m|n, ... m|n n")
-declare("lu_unpack", "... m n, ... k -> ... m m, ... m m|n, ... m|n n")
+declare("lu_unpack", _lu_unpack)
 declare("orgqr linalg_householder_product", "... m n, ... k -> ... m n")
 declare("ormqr", functools.partial(_on_one_side, "... n r, ... t"))
 declare("linalg_solve linalg_solve_ex linalg_lstsq", _solve)

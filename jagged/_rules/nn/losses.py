@@ -279,6 +279,8 @@ def multi_margin_loss(call: Call) -> torch.Tensor:
 @implements("multilabel_soft_margin_loss", route=FUNCTION)
 @_composed
 def multilabel_soft_margin_loss(call: Call) -> torch.Tensor:
+    if call["target"].dim() > call["input"].dim():  # torch would then sum along another axis than the last
+        raise ValueError(f"{call.name}: the target {list(call['target'].shape)} has more axes than the input")
     scores, target = torch.broadcast_tensors(call["input"], call["target"])
     terms = -(target * F.logsigmoid(scores) + (1 - target) * F.logsigmoid(-scores))
     terms = widened("sum", terms if call["weight"] is None else terms * call["weight"])  # torch's mean is a sum

@@ -62,7 +62,7 @@ def topk(func: Any, x: JaggedTensor, k: int, dim: int = -1, largest: bool = True
         require_lengths("topk", x, k, f"k = {k}")
     except IndexError as error:
         raise IndexError(
-            f"{error}; for up to k values of each row, sort and slice, as in x.sort(1, descending=True).values[:, :k]"
+            f"{error}. For up to k values of each row, sort and slice, as in x.sort(1, descending=True).values[:, :k]"
         ) from None
     layout, starts = x._layout, x._offsets[:-1]
     tokens = sorted_tokens(x, largest)[starts[:, None] + torch.arange(k, device=x.device)]

@@ -40,6 +40,8 @@ ALONG_ROWS = {
     "a result that is not asked for": (lambda x: linalg.qr(x.detach(), "r").R, (0, 1)),
     "one number": (lambda x: linalg.matrix_norm(x, "nuc"), None),
     "two operands": (lambda x: linalg.solve(x @ x.mT + 1e3 * (x @ x.mT).tril(), x[..., 0]), (0, 1)),
+    "pivots": (lambda x: torch.lu_unpack(*linalg.lu_factor(x))[1], (0, 1, 2)),
+    "a diagonal matrix": (lambda x: x[..., 0].diag_embed(1), (0, 1, 2)),
     "windows": (lambda x: F.unfold(x[:, None], 2), (0, 2)),
     "a volume": (lambda x: F.avg_pool3d(x[:, None, :, :, None], (2, 2, 1)), (0, 2)),
 }
@@ -61,6 +63,20 @@ def test_a_network_on_images_of_different_sizes(heights, widths):
     ).to(DEVICE, torch.float64)
     x = images(heights, widths)
     assert assert_same_rows(net(x), net, [x], [x, *net.parameters()]).shape == (len(heights), 8)
+
+
+def test_batch_norm_on_images_counts_every_pixel():
+    x, norm = images([3, 4], [4, 2]), nn.BatchNorm2d(3).to(DEVICE, torch.float64)
+    pixels = x.movedim(1, 3).values()
+    torch.testing.assert_close(norm(x).movedim(1, 3).values(), F.batch_norm(pixels, None, None, training=True))
+    torch.testing.assert_close(norm.running_mean, 0.1 * pixels.mean(0))
+    dropped = F.dropout2d(torch.ones_like(x))
+    assert torch.equal(dropped.amax((2, 3)), dropped.amin((2, 3)))
+
+
+def test_a_gradient_reaches_the_dense_call_contiguous():
+    x = images([3, 4], [4, 2])
+    assert_row_by_row(F.instance_norm, x)
 
 
 def test_features_alone_take_one_call(groups):
@@ -107,6 +123,12 @@ def test_no_rows():
     result.sum().backward()
     assert not net.weight.grad.any()
     assert linalg.matrix_norm(random_rows([], 3), "nuc").shape == (0,)
+
+
+def test_dense_pivots_do_not_meet_matrices_of_several_sizes():
+    x = random_rows([3, 1], 3)
+    with pytest.raises(NotImplementedError, match="lu_unpack is not supported"):
+        torch.lu_unpack(x, torch.ones(2, 3, dtype=torch.int32, device=DEVICE))
 
 
 def test_an_error_names_the_row():

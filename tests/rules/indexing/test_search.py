@@ -7,7 +7,7 @@ import torch
 
 import jagged
 from tests.oracle import DEVICE, randn, random_rows, tensor
-from tests.rules.rowwise import assert_row_by_row, operator_count
+from tests.rules.rowwise import assert_row_by_row, assert_same_rows, operator_count
 
 
 def tied(lengths, *features):
@@ -66,3 +66,11 @@ def test_the_work_ignores_the_distinct_lengths(op):
     batches = (random_rows(lengths).sort(1).values for lengths in ([9] * 9, range(1, 10)))
     few, many = (operator_count(lambda x=x: op(x)) for x in batches)
     assert few == many
+
+
+def test_topk_names_a_way_to_the_best_of_short_rows():
+    x = random_rows([4, 0, 1, 3], requires_grad=True)
+    with pytest.raises(IndexError, match=r"row 1, which has length 0\. For up to k") as raised:
+        x.topk(3, 1)
+    best = eval(str(raised.value).rpartition(" as in ")[2], {"x": x, "k": 3})
+    assert_same_rows(best, lambda row: row.topk(min(3, row.size(1))).values, [x], [x])

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from jagged import JaggedTensor
 from tests.oracle import gradients, randn, random_rows
 
 pytestmark = pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this release of torch lacks it")
@@ -20,7 +21,7 @@ def operands(lengths, *features):
 def assert_as_two_calls(loss, x, weight, target, /, **options):
     logits = F.linear(x.values(), weight).flatten(0, -2)
     expected = F.cross_entropy(logits, target.values().flatten(0, x.dim() - 3), **options)
-    found = loss.values().flatten() if hasattr(loss, "offsets") else loss
+    found = loss.values().flatten() if isinstance(loss, JaggedTensor) else loss
     torch.testing.assert_close(found, expected)
     upstream = [randn(*expected.shape)]
     torch.testing.assert_close(*(list(gradients([each], upstream, [x, weight])) for each in (found, expected)))
@@ -39,7 +40,7 @@ def test_a_class_for_each_value(lengths, is_chunked, reduction, features):
     assert_as_two_calls(loss, x, weight, target, **options)
     if not features:
         flat = F.linear_cross_entropy(x.view(-1, 3), weight, target.view(-1), **options, options=chunks)
-        assert_as_two_calls(flat.view(target.shape) if flat.dim() else flat, x, weight, target, **options)
+        assert_as_two_calls(flat, x, weight, target, **options)
 
 
 def test_probabilities_a_padded_target_and_the_module():

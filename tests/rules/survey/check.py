@@ -18,7 +18,10 @@ from tests.rules.survey.samples import drawing_samples
 ERRORS = (RuntimeError, ValueError, IndexError)  # NotImplementedError is one
 _MOST_ENTRIES = 10_000  # a few samples are huge, to reach other kernels of torch's
 # Where the dense result is no guide. Other tests cover these.
-_WHOLE_ROWS_ONLY = {"nn.functional.one_hot": "without num_classes, the greatest class of all rows gives their number"}
+_WHOLE_ROWS_ONLY = {
+    "nn.functional.one_hot": "without num_classes, the greatest class of all rows gives their number",
+    "lu_unpack": "torch writes past a matrix that is too small for the pivots",
+}
 _NOT_ALONG_ROWS = dict.fromkeys(["unique", "unique_consecutive"], "each row has its own, where torch compares columns")
 
 
@@ -234,7 +237,7 @@ def _check(name, batch, whole):
 
 
 def outcomes(subject, is_quick=False):
-    """For each sample in each form that torch takes, whether it was "refused", ran "by groups", or ran "at once".
+    """For each sample in each form that torch takes, one of `verdicts.KINDS`.
 
     If `is_quick`, a sample's forms come in a random order, and end with the first that runs.
     """
@@ -254,6 +257,7 @@ def outcomes(subject, is_quick=False):
                 except Exception as error:
                     raise AssertionError(f"{subject.name}, sample {number}, {form}: {error}") from error
                 if ran is not None:
-                    yield "refused" if not ran else "by groups" if groups.called else "at once"
+                    by_groups = "by groups" if len(form.ragged) == 1 else "two axes by groups"
+                    yield "refused" if not ran else by_groups if groups.called else "at once"
                 if ran and is_quick:
                     break

@@ -5,6 +5,7 @@ from pathlib import Path
 
 PATH = Path(__file__).with_suffix(".json")
 TORCH = "2.13."  # the release whose samples it records
+KINDS = ("by groups", "two axes by groups", "at once", "refused")
 
 
 def read():
@@ -17,4 +18,4 @@ def write(verdicts):
 
 def summary(outcomes):
     """Only an operator that runs in no form is refused outright. None if torch takes no sample as a batch."""
-    return next((verdict for verdict in ("by groups", "at once", "refused") if verdict in outcomes), None)
+    return next((verdict for verdict in KINDS if verdict in outcomes), None)
