@@ -271,7 +271,8 @@ def _as_rows(name: str, flat: FlattenedTensor, shape: list[Any]) -> torch.Tensor
         for place in range(len(shape) - 1):
             draws, rest = shape[:place], shape[place + 2 :]
             if shape[place : place + 2] == leading and (math.prod(draws), math.prod(rest)) == (len(flat), axis.inner):
-                _require_rows_in_order(name, tokens := flat.T, shape)
+                tokens: Any = flat.T
+                _require_rows_in_order(name, tokens, shape)
                 values = tokens.reshape(axis.total, *rest, *draws)
                 values = values.movedim(tuple(range(-place, 0)), tuple(range(1, place + 1)))
                 return wrap_alias(values, layout.inserting(0, place))

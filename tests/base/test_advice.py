@@ -32,7 +32,7 @@ def each_alone(fn, x):
 
 ONE_AXIS = {
     "hsplit": lambda x: torch.cat([x, x], 1).hsplit(2)[0],
-    "kron": lambda x: torch.kron(x, x),
+    "view_as_complex": lambda x: torch.view_as_complex(x[:, :2].mT.contiguous()),
 }
 TWO_AXES = {"layer_norm": lambda s: F.layer_norm(s, s.shape[2:])}
 

@@ -158,7 +158,7 @@ def _has_vectors(matrices: torch.Tensor, other: torch.Tensor) -> bool:
     return all(dim in ragged or size == matrices.size(dim) for dim, size in enumerate(other.shape))
 
 
-def _solve(call: Call) -> str:
+def _solve(call: Call) -> str | None:
     matrices, other = (call[name] for name in call.parameters[:2])
     is_vector = other.dim() == 1 or _has_vectors(matrices, other)
     if call.name == "linalg_lstsq":
@@ -166,6 +166,8 @@ def _solve(call: Call) -> str:
             ("m" if other.dim() == 1 else "... m", "... n", "... _") if is_vector else ("... m k", "... n k", "... k")
         )
         return "... m n, {} -> {}, {}, ..., ... m|n".format(*sides)
+    if call.name == "linalg_solve_ex" and matrices.dim() < other.dim() + is_vector:  # `info` would lack the rows
+        return None
     result = "... n" if is_vector else "... n k" if call["left"] else "... k n"
     return f"... n n, {'n' if other.dim() == 1 else result} -> {result}, ..."
 

@@ -39,7 +39,7 @@ def forms_of(sample):
     tensors = [leaf for leaf in tree_leaves((sample.args, sample.kwargs)) if torch.is_tensor(leaf)]
     if any(tensor.layout is not torch.strided or tensor.numel() > _MOST_ENTRIES for tensor in tensors):
         return
-    for lead, tensor in enumerate(tensors[: 1 if sample.is_unchecked else 2]):
+    for lead, tensor in enumerate(tensors[: 2 if all(map(torch.numel, tensors)) and not sample.is_unchecked else 1]):
         rank = tensor.dim()
         ways = [(0, (dim,), False) for dim in reversed(range(1, rank))]
         ways += [(0, (rank - 2, rank - 1), False), (1, (0,), False)] if rank > 2 else []
@@ -47,8 +47,8 @@ def forms_of(sample):
         ways += [(0, (1,), True), (0, (1, 2), True)] if rank == 2 else []
         choices = [False] if lead else [True] if sample.is_unchecked or len(tensors) == 1 else [True, False]
         for (batch, ragged, is_stacked), with_others in itertools.product(ways, choices):
-            # A dense axis of size 1 broadcasts and is squeezed; a ragged one is not, whatever its lengths are.
-            if all(tensor.size(dim - is_stacked) != 1 for dim in ragged):
+            # Torch broadcasts and squeezes any axis of size 1, which a batch or ragged axis has only by chance.
+            if all(tensor.size(dim - is_stacked) != 1 for dim in (ragged if is_stacked else (batch, *ragged))):
                 yield Form(lead, batch, ragged, is_stacked, with_others)
 
 
@@ -138,7 +138,8 @@ class Batch:
                     (size, max(size - 1, 0), size // 2, 0)[(turn + k * row) % 4] for k, size in enumerate(self.sizes)
                 ]
                 lengths = lengths if turn and row != 1 else self.sizes
-                if 1 in lengths and self.has_dense_operands:  # torch would broadcast the row
+                if self.has_dense_operands and lengths != self.sizes and {1, 2} & set(lengths):
+                    # Torch would broadcast the row, or its differences, along a dense operand that is not cut.
                     continue
                 if (results := self.dense(self.row(row, lengths))) is not None:
                     yield lengths, results
