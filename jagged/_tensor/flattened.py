@@ -104,6 +104,8 @@ class FlattenedTensor(Wrapper):
             with torch_private.no_torch_function():
                 args[0]._layout.require_same_rows(other._layout, name)
                 _require_rows_in_order(name, args[0], other.shape)
+            if other._layout.axes == (1, 0):  # these values lie row after row, which a dense tensor's need not
+                return func(args[0], other.transpose(0, 1)).transpose(0, 1)
         if jagged or name in _NEED_MEMORY:
             args, kwargs = torch_private.tree_map_only(FlattenedTensor, _Plain.apply, (args, kwargs))
             return func(*args, **kwargs)

@@ -367,5 +367,7 @@ def reshape_as(func: Any, source: torch.Tensor, other: torch.Tensor) -> torch.Te
     if not other._layout.is_sequences:
         raise other._layout.refusal(name_of(func), "as the model for a dense tensor", "Use x.with_values(values).")
     if source.numel() == other._values.numel() and sorted(other._layout.axes) == [0, 1] and source.shape != other.shape:
+        if other._layout.axes[0]:
+            raise unsupported(func, "as a time-first model for a dense tensor", "Use x.with_values(values).")
         return wrap_alias(reshaper(source, other._values.shape), other._layout)
     return reshaper(source, other.shape)

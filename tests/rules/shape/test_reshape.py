@@ -145,3 +145,10 @@ def test_swapped_sizes_are_not_taken_for_patches():
     B, T, C = x.shape
     with pytest.raises(NotImplementedError, match="use transpose"):
         x.view(T, B, C)
+
+
+def test_only_flattened_values_take_the_shape_of_a_time_first_tensor():
+    x = random_rows([3, 3], 2).transpose(0, 1)
+    assert torch.equal(x.reshape(-1, 2).sin().view_as(x), x.sin())
+    with pytest.raises(NotImplementedError, match="with_values"):
+        x.to_dense().reshape(-1, 2).view_as(x)
