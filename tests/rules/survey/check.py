@@ -16,7 +16,7 @@ from tests.rules.cases._check import as_real
 from tests.rules.survey.samples import drawing_samples
 
 ERRORS = (RuntimeError, ValueError, IndexError)  # NotImplementedError is one
-_MOST_ENTRIES = 10_000  # a few samples are huge, to reach other kernels of torch's
+_MOST_ENTRIES = 20_000  # a few samples are huge, to reach other kernels of torch's
 # Where the dense result is no guide. Other tests cover these.
 _WHOLE_ROWS_ONLY = {
     "nn.functional.one_hot": "without num_classes, the greatest class of all rows gives their number",
