@@ -348,6 +348,5 @@ def test_one_query_keeps_its_ragged_axes_together_in_a_view():
 
 
 def test_vander_does_not_take_the_bound_for_its_size():
-    for x in (random_rows(QUERIES), scores(*operands())):
-        with pytest.raises(NotImplementedError, match="linalg_vander is not supported"):
-            torch.linalg.vander(x)
+    for x in (random_rows([3, 2]), scores(random_rows([1, 4], 6), random_rows([3, 2], 6))):
+        jagged.testing.assert_close(torch.linalg.vander(x), [torch.linalg.vander(row) for row in x.unbind()])

@@ -209,7 +209,7 @@ def test_derived_offsets_keep_their_dtype():
         (lambda x: x.gather(0, x.positions()), NotImplementedError, "along the batch axis"),
         (lambda x: F.pad(x, (0, 0, 1, 0)), NotImplementedError, "along the batch axis"),
         (lambda x: x[:, x.positions()], NotImplementedError, "see gather"),
-        (lambda x: x.rot90(2, (1, 2)), NotImplementedError, "rot90"),
+        (lambda x: x.rot90(2, (1, -1)), ValueError, "rot90: dims must name two different axes"),
         (lambda x: jagged.keep_where(x, x), ValueError, "must be bool"),
         (lambda x: jagged.keep_where(x, tensor([[True, False]])), ValueError, "one entry for each value"),
         (lambda x: jagged.keep_where(x, x.values() > 0), ValueError, r"pass x.with_values\(mask\)"),
