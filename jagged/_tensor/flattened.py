@@ -108,6 +108,8 @@ class FlattenedTensor(Wrapper, Sized):
             with torch_private.no_torch_function():
                 args[0]._layout.require_same_rows(other._layout, name)
                 _require_rows_in_order(name, args[0], other.shape)
+            if other._layout.axes == (1, 0):  # these values lie row after row, which a dense tensor's need not
+                return func(args[0], other.transpose(0, 1)).transpose(0, 1)
         if jagged or name in _NEED_MEMORY:
             args, kwargs = torch_private.tree_map_only(FlattenedTensor, _Plain.apply, (args, kwargs))
             return func(*args, **kwargs)
@@ -270,6 +272,16 @@ def _as_rows(name: str, flat: FlattenedTensor, shape: list[Any]) -> torch.Tensor
     if splits and (found := resolve_sizes(shape[2:], math.prod(features))) is not None:
         _require_rows_in_order(name, flat, shape)
         return wrap_alias(flat.reshape(axis.total, *found), layout)
+
+    if axis.dim == flat.dim() - 1 == 1:  # draws in front of the tokens, as from `Categorical.sample`
+        for place in range(len(shape) - 1):
+            draws, rest = shape[:place], shape[place + 2 :]
+            if shape[place : place + 2] == leading and (math.prod(draws), math.prod(rest)) == (len(flat), axis.inner):
+                tokens: Any = flat.T
+                _require_rows_in_order(name, tokens, shape)
+                values = tokens.reshape(axis.total, *rest, *draws)
+                values = values.movedim(tuple(range(-place, 0)), tuple(range(1, place + 1)))
+                return wrap_alias(values, layout.inserting(0, place))
 
     marks = ragged_places(shape, layout.bounds) or tuple(place for place, size in enumerate(shape) if size == -1)
     if len(marks) == 1 and marks[0] > 1 and axis.dim == 0 and math.prod(shape[: marks[0]]) == layout.rows:  # in groups

@@ -20,7 +20,6 @@ from jagged._tensor.rule_table import Rule
 from jagged._tensor.tables import Table
 
 _plans: dict[tuple[Any, ...], Rule] = {}
-around_inner_rows: Rule  # `_rules/shape/inner_rows.py` sets it
 
 
 def torch_function(
@@ -57,7 +56,7 @@ def torch_function(
 def _with_outer_level(cls: Any, plan: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
     tensors: list[Any] = dispatch.tensors_in((*args, *kwargs.values()))
     has_one = any(type(x) is cls and x._layout.outer for x in tensors)
-    return functools.partial(around_inner_rows, plan) if has_one else plan  # noqa: F821
+    return functools.partial(rule_table.stand_in(rule_table.ON_INNER_ROWS), plan) if has_one else plan
 
 
 def _is_attention_mask(func: Any, kind: type) -> bool:

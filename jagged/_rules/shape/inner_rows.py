@@ -14,18 +14,20 @@ from jagged._base import advice, torch_private
 from jagged._base.checks import one_list, positive_dim
 from jagged._base.dynamo_private import guard_or_false
 from jagged._rules.lowering.results import each_result
+from jagged._rules.registry import ANY, FUNCTION, implements
 from jagged._structure import nesting
 from jagged._structure.layout import Layout, sequences
-from jagged._tensor import copied_views, plans
+from jagged._tensor import copied_views
 from jagged._tensor.dispatch import tensors_in
 from jagged._tensor.flattened import flatten_rows
-from jagged._tensor.rule_table import Rule, name_of
+from jagged._tensor.rule_table import ON_INNER_ROWS, Rule, name_of
 from jagged._tensor.signatures import dim_parameter, takes_dim
 from jagged._tensor.tensor import JaggedTensor, nest, wrap
 
 _RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")  # whose states are `[layers, B, C]`
 
 
+@implements(ON_INNER_ROWS, route=FUNCTION, takes=ANY)
 def _remembering(rule: Rule, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     name, operands = name_of(func), tensors_in((*args, *kwargs.values()))
     x = next(x for x in operands if isinstance(x, JaggedTensor) and x._layout.outer is not None)
@@ -41,9 +43,6 @@ def _remembering(rule: Rule, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         return remembered(x, result, None if hasattr(result, "_layout") else _batch_dim(func, args, kwargs, x, result))
 
     return each_result(results, changed)
-
-
-plans.around_inner_rows = _remembering
 
 
 def remembered(x: Any, result: Any, dim: int | None = None) -> Any:
