@@ -138,7 +138,7 @@ def _backward_times(case: Case, peers: dict[str, Peer]) -> dict[str, float]:
 
 
 def _cases(name: str, b: Batch) -> Iterator[Case]:
-    yield from (case for case in cases(b) if case.bars)
+    yield from (case for case in cases(b) if case.bars and case.name != "linear_scan")  # padded torch has none
     if name in ("history", "skewed") and b.workload != WORKLOADS[name]:
         yield multiply._square(b)
 

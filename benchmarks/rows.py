@@ -4,11 +4,14 @@ import math
 from collections.abc import Callable, Iterator
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
+import jagged
 from benchmarks.case import Case, Peer, fbgemm
 from benchmarks.workloads import Batch
 
-_REDUCTION_BARS, _SCAN_BARS = (1.3, 2.0), (1.7, 2.5)
+_REDUCTION_BARS, _SCAN_BARS, _RECURRENCE_BARS = (1.3, 2.0), (1.7, 2.5), (1.5, 2.5)
+_BLOCK = 1 << 24  # elements whose every step of a recurrence autograd may keep
 
 
 def _widened(values: torch.Tensor) -> torch.Tensor:
@@ -36,6 +39,17 @@ def cases(b: Batch) -> Iterator[Case]:
         # With the tokens innermost, as torch's scan of any other axis is sequential.
         running = torch.nn.functional.pad(values.double().T, (1, 0)).cumsum(1).T
         return (running[1:] - running.index_select(0, b.offsets[b.row])).to(values.dtype)
+
+    def by_doubling(gates: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
+        for distance in (1 << level for level in range(max(b.host_lengths).bit_length())):
+            reaches = (b.column >= distance)[:, None]
+            states = states + gates * states.roll(distance, 0) * reaches
+            gates = gates * gates.roll(distance, 0)
+        return states
+
+    def recurrence(gates: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        blocks = zip(*(_widened(each).split(max(_BLOCK // b.total, 1), 1) for each in (gates, values)), strict=True)
+        return torch.cat([checkpoint(by_doubling, *block, use_reentrant=False) for block in blocks], 1).to(values.dtype)
 
     def segments(how: str) -> Peer:
         return Peer(lambda: torch.segment_reduce(b.values, how, offsets=b.offsets, unsafe=True))
@@ -81,3 +95,7 @@ def cases(b: Batch) -> Iterator[Case]:
     )
     peers = {"padded": Peer(lambda: zeros.cumsum(1), b.unpad)}
     yield Case("x.cumsum(1)", lambda x: x.cumsum(1), (b.x,), cumsum, 2 * size, 2 * size, _SCAN_BARS, peers, exact=False)
+    operands = b.x.with_values(b.random(b.total).sigmoid()), b.x
+    yield Case(
+        "linear_scan", jagged.linear_scan, operands, recurrence, 3 * size, 5 * size, _RECURRENCE_BARS, exact=False
+    )

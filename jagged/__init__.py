@@ -5,6 +5,7 @@ from types import ModuleType
 
 from jagged import _rules, _serialization, functional, serving  # noqa: F401  (they register their rules)
 from jagged._api.constructors import from_dense, from_lengths, from_position_ids, from_row_ids, from_rows
+from jagged._api.linear_scan import linear_scan
 from jagged._api.map_rows import map_rows
 from jagged._api.per_row import keep_where, slice_rows, split_rows
 from jagged._api.segment_matmul import segment_matmul
@@ -35,6 +36,7 @@ __all__ = [
     "from_rows",
     "functional",
     "keep_where",
+    "linear_scan",
     "map_rows",
     "segment_matmul",
     "serving",

@@ -38,12 +38,12 @@ class _Recur(Function):
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         (factors, result, offsets), (max_len, reverse) = ctx.saved_tensors, ctx.arguments
         rows = Rows(offsets, max_len)
-        total = _carry_back(grad, factors, rows, reverse)
+        total = carry_back(grad, factors, rows, reverse)
         factors_grad = total * previous(result, rows, reverse, 0).conj() if ctx.needs_input_grad[1] else None
         return total, factors_grad, None, None, None
 
 
-def _carry_back(grad: torch.Tensor, factors: torch.Tensor, rows: Rows, reverse: bool) -> torch.Tensor:
+def carry_back(grad: torch.Tensor, factors: torch.Tensor, rows: Rows, reverse: bool) -> torch.Tensor:
     """The whole gradient of each result of a scan in which result t has the slope `factors[t]` in the one before."""
     slopes = previous(factors, rows, not reverse, 0).conj().resolve_conj()
     return _Recur.apply(grad.to(slopes.dtype), slopes, *rows, not reverse)
@@ -69,14 +69,14 @@ class _Scan(Function):
             found = scan(grad, rows, "sum", dtype, not reverse)[0]
         elif op == "prod":
             values, result = (part.to(wide) for part in saved)
-            found = _carry_back(grad, values, rows, reverse) * previous(result, rows, reverse, 1).conj()
+            found = carry_back(grad, values, rows, reverse) * previous(result, rows, reverse, 1).conj()
         elif op == "logsumexp":
             values, result = (part.to(wide) for part in saved)
             kept = _fraction(previous(result, rows, reverse, -torch.inf), result)
-            found = _carry_back(grad, kept, rows, reverse) * _fraction(values, result).conj()
+            found = carry_back(grad, kept, rows, reverse) * _fraction(values, result).conj()
         else:
             is_new = saved[0] != previous(saved[0], rows, reverse, -1)
-            found = _carry_back(grad, (~is_new).to(wide), rows, reverse).masked_fill(~is_new, 0)
+            found = carry_back(grad, (~is_new).to(wide), rows, reverse).masked_fill(~is_new, 0)
         return found.to(dtype), *[None] * 5
 
 

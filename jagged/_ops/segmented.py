@@ -30,7 +30,7 @@ class Rows(NamedTuple):
         return padding.from_dense(per_row.unsqueeze(1), self.offsets, total, "row", self.max_len)
 
 
-def _launchers(values: torch.Tensor, dtype: torch.dtype) -> ModuleType:
+def launchers_along_rows(values: torch.Tensor, dtype: torch.dtype) -> ModuleType:
     computable = (values.dtype in ARITHMETIC_DTYPES or values.dtype is torch.bool) and not dtype.is_complex
     return launchers_for(values, computable)
 
@@ -55,7 +55,9 @@ def run_reduce(
     term: str | None,
     dtype: torch.dtype,
 ) -> Any:
-    return _launchers(values, dtype).reduce_fwd(values, center, offsets, op, term, dtype, max_len, memo_of(offsets))
+    return launchers_along_rows(values, dtype).reduce_fwd(
+        values, center, offsets, op, term, dtype, max_len, memo_of(offsets)
+    )
 
 
 @registered(
@@ -72,7 +74,7 @@ def run_row_map(
     op: str,
     dtype: torch.dtype,
 ) -> Any:
-    return _launchers(x, dtype).row_map_fwd(x, y, statistics, offsets, op, dtype, max_len, memo_of(offsets))
+    return launchers_along_rows(x, dtype).row_map_fwd(x, y, statistics, offsets, op, dtype, max_len, memo_of(offsets))
 
 
 @registered(
@@ -88,7 +90,9 @@ def run_reduce_bwd(
     total: int,
     dtype: torch.dtype,
 ) -> Any:
-    return _launchers(grad, dtype).reduce_bwd(grad, extremes, offsets, total, dtype, max_len, memo_of(offsets))
+    return launchers_along_rows(grad, dtype).reduce_bwd(
+        grad, extremes, offsets, total, dtype, max_len, memo_of(offsets)
+    )
 
 
 @registered(
@@ -105,7 +109,9 @@ def run_scan(
     reverse: bool,
     dtype: torch.dtype,
 ) -> Any:
-    return _launchers(values, dtype).scan_fwd(values, factors, offsets, op, reverse, dtype, max_len, memo_of(offsets))
+    return launchers_along_rows(values, dtype).scan_fwd(
+        values, factors, offsets, op, reverse, dtype, max_len, memo_of(offsets)
+    )
 
 
 @registered(

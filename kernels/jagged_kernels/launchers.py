@@ -12,6 +12,7 @@ from jagged_kernels.padding.square import square_mul_bwd, square_mul_fwd
 from jagged_kernels.padding.to_dense import to_dense_fwd
 from jagged_kernels.runtime.devices import INTERPRETED
 from jagged_kernels.runtime.row_search import inverse_offsets_fwd
+from jagged_kernels.segmented.linear_scan import linear_scan_bwd, linear_scan_fwd
 from jagged_kernels.segmented.reduce import reduce_fwd
 from jagged_kernels.segmented.reduce_grad import reduce_bwd
 from jagged_kernels.segmented.row_map import row_map_fwd
@@ -46,6 +47,8 @@ __all__ = [
     "gated_bwd",
     "gated_fwd",
     "inverse_offsets_fwd",
+    "linear_scan_bwd",
+    "linear_scan_fwd",
     "merge_bwd",
     "merge_fwd",
     "packbits_fwd",

@@ -19,7 +19,7 @@ from jagged_kernels.reference.padding import (
     to_dense_fwd,
 )
 from jagged_kernels.reference.reduce import reduce_bwd, reduce_fwd, row_map_fwd, select_fwd
-from jagged_kernels.reference.scan import scan_fwd
+from jagged_kernels.reference.scan import linear_scan_bwd, linear_scan_fwd, scan_fwd
 from jagged_kernels.reference.serving.draw import draw_fwd
 from jagged_kernels.reference.serving.gated import gated_bwd, gated_fwd
 from jagged_kernels.reference.serving.merge import merge_bwd, merge_fwd
@@ -48,6 +48,8 @@ __all__ = [
     "gated_bwd",
     "gated_fwd",
     "inverse_offsets_fwd",
+    "linear_scan_bwd",
+    "linear_scan_fwd",
     "merge_bwd",
     "merge_fwd",
     "packbits_fwd",

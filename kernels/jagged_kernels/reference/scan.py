@@ -1,4 +1,4 @@
-"""The reference for `jagged_kernels.segmented.scan`.
+"""The references for `jagged_kernels.segmented.scan` and `linear_scan`.
 
 It scans each row in a binary tree, since one scan of all tokens, less each row's start, would lose precision. For
 large running sums on a CPU, torch's own scan of a few padded rows beats the many steps of that tree.
@@ -18,6 +18,7 @@ from jagged_kernels.reference.row_groups import group_tokens, min_long_row, wort
 _CLASSES_PER_DOUBLING = 3
 _SHORT_ROW = 8  # a tree over such rows has few steps
 _PLAN_COST = 4  # as a multiple of a plan of groups
+_LARGE_STEP = 2048  # elements at the average position
 
 
 def worth_sorting(values: torch.Tensor, offsets: torch.Tensor, max_len: int) -> bool:
@@ -158,3 +159,61 @@ def scan_fwd(
     scan_in_place(state, remaining.flip(0) if reverse else position, op, max_len)
     results = [state[0].to(dtype), *state[1 : 1 + is_extreme]]
     return [part.flip(0) for part in results] if reverse else results
+
+
+def _recur(
+    terms: torch.Tensor, gates: torch.Tensor, offsets: torch.Tensor, reverse: bool, max_len: int, memo: Any
+) -> torch.Tensor:
+    """In the accumulator's dtype. Where a position has many values, a loop over positions beats the tree on a CPU."""
+    wide = accumulator_for(terms.dtype, terms.dtype)
+    if not (worth_planning(terms, offsets) and terms.numel() >= _LARGE_STEP * max_len):
+        return scan_fwd(terms, gates, offsets, "affine", reverse, wide, max_len, memo)[0]
+    lengths, order = offsets.diff().sort(descending=True)
+    token = (offsets[1:] - 1 if reverse else offsets[:-1]).long().index_select(0, order)
+    out, state = terms.new_empty(terms.shape, dtype=wide), None
+    for count in (lengths.size(0) - lengths.bincount().cumsum(0))[:-1].tolist():  # the rows that reach each position
+        token = token[:count]
+        step = terms.index_select(0, token).to(wide)
+        state = step if state is None else step.addcmul_(gates.index_select(0, token), state[:count])
+        out.index_copy_(0, token, state)
+        token += -1 if reverse else 1
+    return out
+
+
+def _with_initial(
+    states: torch.Tensor, initial: torch.Tensor, row: torch.Tensor, position: torch.Tensor
+) -> torch.Tensor:
+    """`states`, with each row's entry of `initial` at its first token."""
+    return initial.index_select(0, row.clamp(max=initial.size(0) - 1)).where(per_token(position == 0, states), states)
+
+
+def linear_scan_fwd(
+    a: torch.Tensor, b: torch.Tensor, initial: torch.Tensor | None, offsets: torch.Tensor, max_len: int, memo: Any
+) -> torch.Tensor:
+    dtype, wide = b.dtype, accumulator_for(b.dtype, b.dtype)
+    a, b = a.to(wide), b.to(wide)
+    if initial is not None and initial.size(0):
+        row, position, _ = token_positions(offsets, b.size(0), memo)
+        b = _compose([_with_initial(b.new_zeros(()).expand_as(b), initial.to(wide), row, position), a], [b, a])[0]
+    return _recur(b, a, offsets, False, max_len, memo).to(dtype).contiguous()
+
+
+def linear_scan_bwd(
+    grad: torch.Tensor,
+    a: torch.Tensor,
+    states: torch.Tensor | None,
+    initial: torch.Tensor | None,
+    offsets: torch.Tensor,
+    max_len: int,
+    memo: Any,
+) -> list[torch.Tensor]:
+    row, position, remaining = token_positions(offsets, grad.size(0), memo)
+    later = a.roll(-1, 0).masked_fill_(per_token(remaining == 0, a), 0).conj().resolve_conj()
+    total = _recur(grad, later, offsets, True, max_len, memo)
+    grads = [total]
+    if states is not None:
+        before = states.roll(1, 0).masked_fill_(per_token(position == 0, states), 0)
+        if initial is not None and initial.size(0):
+            before = _with_initial(before, initial, row, position)
+        grads.append(total * before.conj())
+    return [part.to(grad.dtype).contiguous() for part in grads]

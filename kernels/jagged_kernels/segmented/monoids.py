@@ -35,7 +35,9 @@ class Reducer:
     identity: tuple[float, ...]
     dtypes: tuple[torch.dtype, ...]  # of the state
     compute: tl.dtype
-    term: str | None  # "deviation", "below", or an operation whose derivative for its dense operand is the term
+    # "deviation"; "below"; "later", where each factor is the next token's; or an operation whose derivative for its
+    # dense operand is the term.
+    term: str | None
     negated: bool  # a minimum, found as the maximum of the values in reverse order
     averaged: bool
     reverse: bool  # walk each row from its end

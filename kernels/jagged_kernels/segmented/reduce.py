@@ -44,6 +44,20 @@ from jagged_kernels.segmented.segments import (
 
 
 @triton.jit
+def load_later(
+    ptr: tl.tensor,
+    token: tl.tensor,
+    stride: tl.tensor,
+    segments: Segments,
+    real: tl.tensor,
+    DTYPE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """What follows each token in its row, or 0 after the last."""
+    return load_tile(ptr, token + 1, stride, segments, real & (token + 1 < segments.stop), DTYPE, TILE)
+
+
+@triton.jit
 def reduce_segments(
     x_ptr: tl.tensor,
     y_ptr: tl.tensor,
@@ -70,12 +84,15 @@ def reduce_segments(
             stop = look_up(runs_ptr + 1, 2 * position, real, width.dtype, TILE)
             real &= segments.packet < tl.minimum(stop - token, columns) * strides[3]
         term = load_tile(x_ptr, token, strides[0], segments, real, REDUCER.compute, TILE)
-        y = load_tile(y_ptr, token, strides[1], segments, real, REDUCER.compute, TILE)
+        if REDUCER.term == "later":
+            y = load_later(y_ptr, token, strides[1], segments, real, REDUCER.compute, TILE)
+        else:
+            y = load_tile(y_ptr, token, strides[1], segments, real, REDUCER.compute, TILE)
         if REDUCER.term == "deviation":
             term = (term - d) * (term - d)
         elif REDUCER.term == "below":
             term = (term < d).to(term.dtype)
-        elif REDUCER.term is not None:
+        elif REDUCER.term is not None and REDUCER.term != "later":
             OP: tl.constexpr = REDUCER.term
             values_grad, term = differentiate(term, y, d, OP)
             if values_grad_ptr is not None:

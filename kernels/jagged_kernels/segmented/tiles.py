@@ -98,6 +98,7 @@ _CHOICES = {
     "real entries": {"odd": _Choice(1, 64, 1, 2, 1, 4000)},
 }
 _CHOICES["select"] = _CHOICES["reduce"]
+_CHOICES["linear_scan"] = _CHOICES["linear_scan_bwd"] = _CHOICES["scan"]
 _CHOICES["reduce_bwd"] = _CHOICES["gradient"] | {  # it only writes
     "wide": _Choice(32, 32, 2, 4, 1, 50000),
     "straddling": _Choice(32, 32, 8, 4, 1, 2400),
@@ -108,7 +109,8 @@ _UNMARKED = "columns", "real entries", "select"  # their kernels have one tile
 _NARROW = "narrow", "odd"
 _SMALL_PACKETS = *_NARROW, "unaligned"
 _SOFTMAXES = "softmax", "softmax_bwd"
-_READ_TWICE = *_SOFTMAXES, "scan"  # where programs share a row
+_SCANS = "scan", "linear_scan", "linear_scan_bwd"
+_READ_TWICE = *_SOFTMAXES, *_SCANS  # where programs share a row
 _MEDIUM_ROW, _LONG_ROW, _VERY_LONG_ROW = 64, 512, 2048  # mean lengths; few classes, since each is a compilation
 _LONGEST_MARK = 32
 _MULTIPROCESSORS, _CACHE_BYTES = 132, 50 << 20
@@ -130,7 +132,7 @@ def _tile(choice: _Choice, kind: str, vector: int, settings: Tuning, is_marked: 
     tokens = min(capacity, choice.tokens, settings.max_segment_tile_tokens)
     rows = capacity // tokens
     # Threads pass a scan to each other for every token that they hold, unless each holds a row's whole tile.
-    depth = 1 if kind == "scan" and choice.loads < tokens and rows > 1 else min(choice.loads, tokens)
+    depth = 1 if kind in _SCANS and choice.loads < tokens and rows > 1 else min(choice.loads, tokens)
     shape, reads = (rows, tokens, choice.packets, vector), (choice.once, choice.twice)
     return segment_tile(*shape, choice.warps, choice.stages, settings.fan_in, depth, *reads, tokens * is_marked)
 
@@ -147,7 +149,7 @@ def _for_mean_length(choice: _Choice, kind: str, size: str, mean: int, settings:
     if mean >= _LONG_ROW:
         if size == "odd" and kind in ("gradient", "reduce_bwd"):
             return choice._replace(tokens=128, warps=4)
-        return choice if kind in ("scan", "columns") else choice._replace(tokens=128, loads=max(choice.loads, 4))
+        return choice if kind in (*_SCANS, "columns") else choice._replace(tokens=128, loads=max(choice.loads, 4))
     if mean >= _MEDIUM_ROW and (size, choice.packets) == ("narrow", 1) and kind in ("gradient", *_READ_TWICE):
         return choice._replace(tokens=64, warps=1)
     return choice

@@ -31,6 +31,7 @@ def rows(dtype, width):
         results.append(op(x, torch.ones(*shape, width, dtype=dtype, requires_grad=True)))
     results += [x.mean(1), x.amin(1), x.max(1).values, x.var(1), x.logsumexp(1), x.median(1).values]
     results += [x.softmax(1), x.log_softmax(1), x.cumsum(1), x.cumprod(1), x.cummax(1).values, x.logcumsumexp(1)]
+    results.append(jagged.linear_scan(x, x, initial=torch.ones(3, width, dtype=dtype)))
     flat, y = (torch.ones(shape, dtype=dtype, requires_grad=True) for shape in ((4,), (2, 2)))
     results.append(
         functional.jagged_dense_elementwise_mul_jagged_out(flat, y, torch.tensor([2]), torch.tensor([0, 4]), 2)

@@ -7,7 +7,7 @@ import random
 import torch
 import torch.nn.functional as F
 
-from jagged import JaggedTensor, functional, serving
+from jagged import JaggedTensor, functional, linear_scan, serving
 from jagged._ops.backend import launchers_for
 from jagged._ops.serving.rope import rope
 from jagged._ops.serving.segments import segment_product
@@ -144,7 +144,8 @@ def softmaxes_and_medians(batch):
 
 def scans(batch):
     x, values = batch.rows(batch.width)
-    for result in (x.cumsum(1), x.cumprod(1)):
+    initial = batch.dense(batch.count, batch.width).detach()
+    for result in (x.cumsum(1), x.cumprod(1), linear_scan(x, x, initial=initial)):
         yield from with_gradients(result, values)
 
 

@@ -21,4 +21,5 @@ CASES = [
         x.logcumsumexp(1); torch.logcumsumexp(xt * 100, -1); masked(x).logcumsumexp(1)
         aten._logcumsumexp(x.detach(), 1)
     """),
+    *each("jagged.linear_scan(x.tanh(), y); jagged.linear_scan(v.tanh()[:, None], xt, -1, initial=c[:, 0])"),
 ]
