@@ -1,18 +1,22 @@
 """One module of rules for each family of operators. Importing a module registers its rules."""
 
 from jagged._rules.autograd import backward, hooks  # noqa: F401
-from jagged._rules.generic import features, pointwise  # noqa: F401
+from jagged._rules.generic import features, foreach, pointwise  # noqa: F401
 from jagged._rules.indexing import gather, getitem, index_ops, masks  # noqa: F401
 from jagged._rules.matmul import einsum, matmul  # noqa: F401
 from jagged._rules.nn import (  # noqa: F401
     attention,
     convolution,
+    ctc,
     embedding_bag,
+    interpolation,
     losses,
     multihead,
     normalization,
     pooling,
+    pooling_2d,
     recurrent,
+    stft,
     transformer,
 )
 from jagged._rules.reductions import decompositions, reduce, scans, sorting  # noqa: F401

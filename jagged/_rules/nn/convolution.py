@@ -1,16 +1,16 @@
-"""1-D convolutions along the ragged axis. Each row is padded on its own, and no window sees two rows."""
+"""Convolutions along the ragged axis. Each row is padded on its own, and no window sees two rows."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from jagged._base.checks import require_memory_for
 from jagged._ops.convolution import Options, convolve
-from jagged._ops.library import needs_history
 from jagged._ops.taps import Taps, tap_product
 from jagged._rules.generic.dtypes import autocast, autocast_off, is_autocast
-from jagged._rules.nn.windows import Line, Window, is_mostly_gaps, one_integer, resized, taps_between
+from jagged._rules.nn.windows import Line, Window, is_mostly_gaps, one_integer, resized, taps_between, two_integers
 from jagged._rules.registry import FUNCTION, implements
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of, unsupported
@@ -36,6 +36,15 @@ def _span(func: Any, weight: torch.Tensor, dilation: Option) -> tuple[int, int]:
     """How many places the kernel covers, and the dilation."""
     dilation = one_integer(func, "dilation", dilation, 1)
     return dilation * (weight.size(2) - 1) + 1, dilation
+
+
+def _window(func: Any, span: int, stride: int, padding: Option | str) -> Window:
+    if padding != "same":
+        width = 0 if padding == "valid" else one_integer(func, "padding", padding, 0)
+        return Window(span, stride, width, width)
+    if stride != 1:
+        raise ValueError(f"{name_of(func)}: padding='same' needs a stride of 1, but it is {stride}")
+    return Window(span, 1, (span - 1) // 2, span // 2)
 
 
 def _by_taps(
@@ -72,23 +81,52 @@ def conv1d(
 ) -> JaggedTensor:
     _require_signals(func, x, weight, bias, weight.shape[1:2].numel() * groups)
     (span, dilation), stride = _span(func, weight, dilation), one_integer(func, "stride", stride, 1)
-    if padding == "same":
-        if stride != 1:
-            raise ValueError(f"{name_of(func)}: padding='same' needs a stride of 1, but it is {stride}")
-        window = Window(span, 1, (span - 1) // 2, span // 2)
-    else:
-        width = 0 if padding == "valid" else one_integer(func, "padding", padding, 0)
-        window = Window(span, stride, width, width)
+    window = _window(func, span, stride, padding)
     layout, total = window.result(func, x)
     if taps := window.taps(x, layout, total, dilation):
         return wrap(_by_taps(func, x, weight, bias, groups, taps, transposed=False), layout)
-    line, values = window.line(x), unwrap(x)
-    if needs_history(weight) and not window.covers_all(dilation):
-        # The windows that are left out have a gradient of 0, which times a NaN would still reach the weight.
-        values = values.masked_fill(window.uncovered(x, dilation)[:, None], 0)
-    laid, weight, bias = autocast(line.lay(values, window.before, span), weight, bias)
+    line, laid = window.lay(x, unwrap(x), weight, dilation)
+    laid, weight, bias = autocast(laid, weight, bias)
     outputs = convolve(laid, weight, bias, Options(stride, dilation, groups))
     return wrap(line.pick(outputs, layout, total), layout)
+
+
+@implements("conv2d")
+def conv2d(
+    func: Any,
+    x: JaggedTensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: Option = 1,
+    padding: Option | str = 0,
+    dilation: Option = 1,
+    groups: int = 1,
+) -> JaggedTensor:
+    """The line is one tall image, channels-last, whichever spatial axis is the ragged one."""
+    if not isinstance(x, JaggedTensor) or isinstance(weight, JaggedTensor) or isinstance(bias, JaggedTensor):
+        raise unsupported(func, "as the weight or the bias")
+    if x.dim() != 4 or x._layout.axes not in ((0, 2), (0, 3)):
+        raise unsupported(func, "other than as [B, C, j, W] or [B, C, H, j]")
+    if weight.dim() != 4 or 0 in weight.shape[2:] or x.size(1) != weight.size(1) * groups:
+        raise ValueError(f"{name_of(func)}: the weight {list(weight.shape)} does not fit the input {list(x.shape)}")
+    dilations, strides = two_integers(func, "dilation", dilation, 1), two_integers(func, "stride", stride, 1)
+    paddings = (padding, padding) if isinstance(padding, str) else two_integers(func, "padding", padding, 0)
+    spans = [apart * (size - 1) + 1 for apart, size in zip(dilations, weight.shape[2:], strict=True)]
+    window, across = (_window(func, spans[axis], strides[axis], paddings[axis]) for axis in (0, 1))
+    if x._layout.axes[1] == 3:
+        weight, window, across, dilations = weight.mT, across, window, dilations[::-1]
+    window.require_one_in_each_row(func, x)
+    layout, total = window.result(func, x)
+    if not window.suits_line(x, total):
+        raise unsupported(func, "when the padding or the stride is far longer than the rows")
+    values = unwrap(x).mT
+    if across.after != across.before:
+        values = F.pad(values, (0, 0, 0, across.after - across.before))
+    line, laid = window.lay(x, values, weight, dilations[0])
+    options = Options(window.stride, dilations[0], groups, across=(across.stride, across.before, dilations[1]))
+    laid, weight, bias = autocast(laid, weight, bias)
+    picked = line.pick(convolve(laid, weight, bias, options), layout, total)
+    return wrap(picked.mT.contiguous(), layout)  # models go on to merge channels and frequencies with `view`
 
 
 @implements("conv_transpose1d")
@@ -133,13 +171,14 @@ def conv_transpose1d(
 @implements("convolution")
 def convolution(func: Any, *args: Any, **kwargs: Any) -> JaggedTensor:
     call = Call(func, args, kwargs)
-    if call["weight"].dim() != 3:
-        raise unsupported(func, "with more than one spatial axis")
+    rank = call["weight"].dim()
+    if rank != 3 and (rank != 4 or call["transposed"]):
+        raise unsupported(func, "with this many spatial axes")
     operands = [call[name] for name in ("input", "weight", "bias", "stride", "padding")]
     with autocast_off(device := call["weight"].device, not is_autocast("convolution", device)):
         if call["transposed"]:
             return conv_transpose1d(func, *operands, call["output_padding"], call["groups"], call["dilation"])
-        return conv1d(func, *operands, call["dilation"], call["groups"])
+        return (conv1d if rank == 3 else conv2d)(func, *operands, call["dilation"], call["groups"])
 
 
 @implements("conv_tbc", route=FUNCTION)

@@ -56,7 +56,7 @@ def _like(values: torch.Tensor, x: JaggedTensor, layout: Layout) -> JaggedTensor
     return wrap(values if x.dim() == 3 else values.squeeze(1), layout)
 
 
-def _window(call: Call) -> tuple[Window, int, int]:
+def window_of(call: Call) -> tuple[Window, int, int]:
     """The window, its number of taps and their dilation."""
     size = one_integer(call.func, "kernel_size", call["kernel_size"], 1)
     stride = size if call["stride"] in (None, [], ()) else one_integer(call.func, "stride", call["stride"], 1)
@@ -79,7 +79,7 @@ def avg_pool1d(call: Call, x: JaggedTensor) -> JaggedTensor:
 
 
 def _average(call: Call, x: JaggedTensor, with_padding: bool) -> JaggedTensor:
-    window, size, _ = _window(call)
+    window, size, _ = window_of(call)
     (layout, total), values = window.result(call.func, x), _channels(x)
     taps = window.taps(x, layout, total, 1)
     uniform = not (taps or window.ceil_mode) and (with_padding or not window.before)
@@ -107,7 +107,7 @@ def max_pool1d(call: Call, x: JaggedTensor) -> Any:
 
 
 def _maximum(call: Call, x: JaggedTensor, with_indices: bool = False) -> tuple[JaggedTensor, JaggedTensor | None]:
-    window, size, dilation = _window(call)
+    window, size, dilation = window_of(call)
     layout, total = window.result(call.func, x)
     if taps := window.taps(x, layout, total, dilation):
         return _maximum_by_taps(x, layout, taps, with_indices)
@@ -154,7 +154,7 @@ def lp_pool1d(call: Call, x: JaggedTensor) -> JaggedTensor:
         largest = _maximum(call, wrap(unwrap(x).abs() * sign, x._layout))[0]
         return wrap(unwrap(largest) * sign, largest._layout)
     means = _average(call, wrap(unwrap(x).pow(power), x._layout), with_padding=True)
-    sums = unwrap(means) * _window(call)[1]
+    sums = unwrap(means) * window_of(call)[1]
     # As in torch, a window that sums to 0 passes on no gradient.
     return wrap(sums.where(sums != 0, 0).pow(1 / power), means._layout)
 

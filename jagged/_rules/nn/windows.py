@@ -18,6 +18,7 @@ from jagged._base.checks import require_memory_for
 from jagged._base.dynamo_private import guard_or_false, guard_or_true
 from jagged._ops.copy_rows import Runs, copy_runs
 from jagged._ops.indices import inverse_offsets
+from jagged._ops.library import needs_history
 from jagged._ops.taps import Taps
 from jagged._rules.generic.lengths import derived_layout, lengths_to_measure, measured_layout
 from jagged._structure import offsets_cache
@@ -25,6 +26,7 @@ from jagged._structure.layout import Layout
 from jagged._structure.size import larger
 from jagged._tensor.rule_table import name_of
 from jagged._tensor.tensor import JaggedTensor
+from jagged_kernels.common.tokens import per_token
 
 _SMALL_GAP = 8  # so usual layers put no guard on a compiled graph
 _LARGE_GAP = 128  # decides alone where a graph cannot know the total
@@ -38,6 +40,27 @@ def one_integer(func: Any, name: str, given: Any, least: int) -> int:
     if others or not hasattr(value, "__index__") or value < least:
         raise ValueError(f"{name_of(func)}: {name} must be one integer, at least {least}, but it is {given}")
     return value
+
+
+def two_integers(func: Any, name: str, given: Any, least: int) -> tuple[int, int]:
+    """An option of a 2-D operator, for which one integer stands for both axes."""
+    values = list(given) if isinstance(given, (list, tuple)) else [given]
+    if len(values) not in (1, 2) or any(not hasattr(value, "__index__") or value < least for value in values):
+        raise ValueError(f"{name_of(func)}: {name} must be one or two integers, at least {least}, but it is {given}")
+    return values[0], values[-1]
+
+
+def require_long_rows(func: Any, x: JaggedTensor, least: int, need: str) -> None:
+    """Raise for a row of fewer than `least` values, as torch does on it alone. Reads the device the first time."""
+    if not offsets_cache.is_readable(x._offsets):
+        is_long = x._offsets.diff() >= least
+        torch_private.assert_on_device(is_long.all(), f"{name_of(func)}: a row is too short for {need}")
+    elif (short := ((lengths := offsets_cache.host_copy(x._offsets).diff()) < least).nonzero()).numel():
+        row = int(short[0])
+        raise ValueError(
+            f"{name_of(func)}: row {row} has length {int(lengths[row])}, but {need} needs at least {least}; pad the "
+            f"rows with F.pad, or leave out the short ones with x[x.lengths() >= {least}]"
+        )
 
 
 def resized(
@@ -83,7 +106,7 @@ class Line:
         self.slots = self.offsets.add(numbers, alpha=room) // stride  # where each starts, in strides
 
     def lay(self, values: torch.Tensor, shift: int, spare: int) -> torch.Tensor:
-        """`values [total, C]` among zeros `[N, C]`: each row `shift` places into its slot, then `spare` more places."""
+        """`values [total, *F]` among zeros `[N, *F]`: each row `shift` places into its slot, then `spare` more."""
         require_memory_for(self.used + spare, values)
         slots = self.slots * self.stride
         there = Runs(_rounded_up(self.used + spare, self.stride), slots, self.offsets[:-1].long() - shift, self.offsets)
@@ -120,9 +143,13 @@ class Window(NamedTuple):
     def line(self, x: JaggedTensor) -> Line:
         return Line(x, self._gap(), self.stride)
 
+    def suits_line(self, x: JaggedTensor, total: int) -> bool:
+        """For a result of this total."""
+        return not is_mostly_gaps(x, total, self._gap() + self.stride - 1, self.span)
+
     def taps(self, x: JaggedTensor, layout: Layout, total: int, dilation: int) -> Taps | None:
         """The way to a result of this layout and total, unless the line suits it."""
-        if not is_mostly_gaps(x, total, self._gap() + self.stride - 1, self.span):
+        if self.suits_line(x, total):
             return None
         require_memory_for(total, x._values)
         size = (self.span - 1) // dilation + 1
@@ -163,6 +190,20 @@ class Window(NamedTuple):
             return room // self.stride + 1
         # The last start may overhang by less than a stride, and lies before the padding on the right.
         return (room + min(self.stride - 1, self.span - self.after - 1)) // self.stride + 1
+
+    def require_one_in_each_row(self, func: Any, x: JaggedTensor) -> None:
+        """Unless the window keeps the lengths, which takes no read, and leaves an empty row as it is."""
+        if self.stride != 1 or self.number(0) != 0:
+            overhang = min(self.stride - 1, self.span - self.after - 1) if self.ceil_mode else 0
+            require_long_rows(func, x, max(self.span - self.before - self.after - overhang, 1), "the window")
+
+    def lay(self, x: JaggedTensor, values: torch.Tensor, weight: Any, dilation: int = 1) -> tuple[Line, torch.Tensor]:
+        """The line of `x` and its `values` on it, for an operator that multiplies each window by `weight`, if any."""
+        if weight is not None and needs_history(weight) and not self.covers_all(dilation):
+            # The windows that are left out have a gradient of 0, which times a NaN would still reach the weight.
+            values = values.masked_fill(per_token(self.uncovered(x, dilation), values), 0)
+        line = self.line(x)
+        return line, line.lay(values, self.before, self.span)
 
     def result(self, func: Any, x: JaggedTensor) -> tuple[Layout, int]:
         """The layout and total of one value for each window. A row that is too short comes out empty."""

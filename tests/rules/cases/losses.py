@@ -20,6 +20,11 @@ def last_class(x):
     return (x.detach() < torch.inf).sum(1) - 1
 
 
+def steps(x):
+    """For `ctc_loss`: the lengths of the rows, and one label in each."""
+    return (x.detach()[..., 0] < torch.inf).sum(1), torch.ones(len(x), dtype=torch.int64)
+
+
 ELEMENTWISE = """
     F.mse_loss(x, y); F.l1_loss(xt, yt, weight=xt.exp()); F.huber_loss(x, d, delta=0.5)
     F.binary_cross_entropy_with_logits(x, y.sigmoid(), v.detach().exp(), pos_weight=m[0].detach().exp())
@@ -81,4 +86,9 @@ CASES = [
     *each(FLATTENED, joined=True, min_len=1),
     *each(ALONG_ROWS, min_len=1),
     *each(ONE_CLASS_FOR_EACH_ROW, min_len=1, reads="data"),
+    *each(
+        "F.ctc_loss(x.log_softmax(2).transpose(0, 1), picks[:1].expand(len(x), 1), *steps(x), reduction='none')",
+        min_len=1,
+        reads="data",
+    ),
 ]

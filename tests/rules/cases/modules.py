@@ -1,4 +1,4 @@
-"""Convolution, pooling, normalisation, channel dropout, bags of embeddings and recurrent layers."""
+"""Convolution, pooling, resampling, normalisation, channel dropout, bags of embeddings and recurrent layers."""
 
 import math
 
@@ -89,6 +89,23 @@ POOLING = [
     *each("F.adaptive_max_pool1d(xt, 3, True); torch.adaptive_max_pool1d(xt, 2)", empty=(-math.inf, -1)),
 ]
 
+# Lengths on which torch takes each row alone.
+_WINDOWS = {"min_len": 2, "reads": "lengths"}
+IMAGES = [
+    Case("net(x[:, None])", net="nn.Conv2d(1, 2, 3, padding=1)", min_len=1),
+    Case("net(xt[:, None])", net="nn.Conv2d(1, 2, (3, 2), stride=2)", **_WINDOWS),
+    *each("F.max_pool2d(x[:, None], 2); F.avg_pool2d(xt, (3, 2), 1); F.lp_pool2d(x[:, None], 2, 2)", **_WINDOWS),
+    *each("F.adaptive_avg_pool2d(x[:, None], (2, 3)); F.adaptive_max_pool2d(xt, (2, None))", min_len=1),
+]
+
+SIGNALS = each(
+    """
+    F.interpolate(xt, scale_factor=2); F.interpolate(xt, 3, mode='linear')
+    torch.stft(x[..., 0], 2, 1, window=v[:2], return_complex=True)
+    """,
+    **_WINDOWS,
+)
+
 NORMALIZATION = [
     *layers("net(xt)", "nn.BatchNorm1d(6); nn.BatchNorm1d(6, momentum=0.5, affine=False)", joined=True, min_len=2),
     *layers("net(xt)", "nn.BatchNorm1d(6).eval(); nn.InstanceNorm1d(6, track_running_stats=True).eval()", min_len=1),
@@ -150,4 +167,4 @@ RECURRENT = [
     ),
 ]
 
-CASES = [*CONVOLUTION, *POOLING, *NORMALIZATION, *DROPOUT, *BAGS, *RECURRENT]
+CASES = [*CONVOLUTION, *POOLING, *IMAGES, *SIGNALS, *NORMALIZATION, *DROPOUT, *BAGS, *RECURRENT]

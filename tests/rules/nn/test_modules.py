@@ -355,7 +355,7 @@ def test_a_recurrent_layer_runs_between_two_compiled_graphs():
         ("F.conv1d(x.mT, randn(2, 4, 3), stride=2, padding='same')", ValueError, "needs a stride of 1"),
         ("F.conv1d(x.mT, randn(2, 4, 3), padding='full')", ValueError, "padding must be one integer"),
         ("F.conv1d(randn(1, 4, 9), x.mT)", NotImplementedError, "^conv1d .* as the weight"),
-        ("F.conv2d(x.mT[..., None], randn(2, 4, 1, 1))", NotImplementedError, "^conv2d .*map_rows"),
+        ("F.conv2d(x.mT[..., None], randn(2, 3, 1, 1))", ValueError, "conv2d: the weight .* does not fit"),
         ("F.max_pool1d(x.mT, 3, padding=2)", ValueError, "max_pool1d: padding must be at most half"),
         ("F.avg_pool1d(x.mT, (2, 2))", ValueError, "avg_pool1d: kernel_size must be one integer"),
         ("F.avg_pool1d(x.permute(1, 2, 0), 2)", NotImplementedError, "^avg_pool1d .* along the batch axis"),
