@@ -35,7 +35,6 @@ _BY_NAMES = {
         "To take the values of all rows together, apply it to x.values(); for each row, loop over x.unbind()."
     ),
     "batch_norm_stats": "Its statistics cover all rows, so pass x.values(), and rewrap with x.with_values().",
-    "ctc_loss": "It ignores padding when given the lengths, so pass x.to_dense() and x.lengths().",
     "equal": "Compare with jagged.from_dense(dense, like=x).",
     "unbind chunk split split_with_sizes keep_where slice_rows split_rows": LOOP,
     "__setitem__": "Assign to each row of x.unbind(), or to a clone() in jagged.map_rows(fn, x).",

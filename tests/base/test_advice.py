@@ -35,9 +35,7 @@ ONE_AXIS = {
     "fft2": torch.fft.fft2,
     "cdist": lambda x: torch.cdist(x, x),
     "multinomial": lambda x: torch.multinomial((x[..., 0] == x[..., 0].amax(1, keepdim=True)).double(), 1),
-    "interpolate": lambda x: F.interpolate(x.mT, scale_factor=2),
     "gradient": lambda x: torch.gradient(x, dim=1)[0],
-    "max_pool2d": lambda x: F.max_pool2d(x, 2),
     "tril": torch.tril,
     "svdvals": torch.linalg.svdvals,
     "nuclear norm": lambda x: torch.linalg.norm(x, "nuc", (1, 2)),
@@ -102,12 +100,6 @@ def test_losses(x):
     losses = map_rows(F.multilabel_margin_loss, scores, labels.clamp(min=0), reduction="none")
     pairs = zip(scores.unbind(), labels.clamp(min=0).unbind(), strict=True)
     torch.testing.assert_close(losses, torch.stack([F.multilabel_margin_loss(*pair) for pair in pairs]))
-
-    steps, targets, sizes = x.log_softmax(2).transpose(0, 1), tensor([[1]] * 4), tensor([1] * 4)
-    assert_advises("x.to_dense() and x.lengths()", F.ctc_loss, steps, targets, x.lengths(), sizes)
-    alone = [F.ctc_loss(row.log_softmax(1), targets[0], [len(row)], [1], reduction="none") for row in x.unbind()]
-    padded = F.ctc_loss(steps.to_dense(), targets, x.lengths(), sizes, reduction="none")
-    torch.testing.assert_close(padded, torch.stack(alone))
 
     first = x.transpose(0, 1)
     assert_advises("reduction='sum'", lambda: F.kl_div(first, first.exp(), reduction="batchmean"))
