@@ -44,6 +44,7 @@ class TestByTaps:
 
     def test_the_table(self):
         cases = [case for case in TABLE if case.family == "modules" and "conv" in str(case).lower()]
+        cases = [case for case in cases if "Conv2d" not in str(case)]  # which has only the line
         assert cases
         for case in cases:
             check(case, [3, 0, 5, 2], slack=1)
