@@ -20,7 +20,6 @@ EXCUSED = {
         for name, _ in rule_table.table
         if name.startswith(("_foreach_", "_amp_foreach_", "_fused_ad", "_fused_sgd"))
     ),
-    "only in some releases of torch: test_losses.py": "linear_cross_entropy",
     "only raises: test_operators.py": "numpy __array__ __dlpack__",
     "torch defines it as another method, whose name it bears": (
         "__abs__ __neg__ __pos__ __pow__ __ipow__ __itruediv__ __rtruediv__"

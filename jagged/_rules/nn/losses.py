@@ -28,7 +28,7 @@ from jagged._structure.layout import STANDARD_AXES
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import Rule, name_of, unsupported
 from jagged._tensor.signatures import Call
-from jagged._tensor.tensor import JaggedTensor, build, wrap
+from jagged._tensor.tensor import JaggedTensor, wrap
 
 _REDUCTIONS = ("none", "mean", "sum")  # in the order of ATen's enumeration
 
@@ -142,25 +142,6 @@ def class_loss(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     scores, target = (operand.movedim(layout.values_dim(1), 1) for operand in operands)
     loss = call.run(input=scores, target=target.squeeze(1) if holds_classes else target)
     return wrap(loss, layout.removing([1])) if loss.dim() else loss
-
-
-@implements("linear_cross_entropy", route=FUNCTION, takes=RAGGED_AXES)
-def linear_cross_entropy(func: Any, x: Any, linear_weight: torch.Tensor, target: torch.Tensor, **options: Any) -> Any:
-    """Each value of `[B, j, D]` is a sample, so torch's own loss runs on the values, in chunks if it is asked to."""
-    is_shared = not any(isinstance(operand, JaggedTensor) for operand in (linear_weight, *options.values()))
-    if not (is_shared and isinstance(x, JaggedTensor) and x._values.dim() == 2 and x.dim() - 1 not in x._layout.axes):
-        raise unsupported(func, "unless the input is [B, j, D] and the weights are dense")
-    rank, layout = x.dim() - 1, x._layout
-    if target.dim() < rank:
-        raise ValueError(
-            f"linear_cross_entropy: the target {list(target.shape)} needs an entry for each value of {list(x.shape)}"
-        )
-    frame = build(x._values[(slice(None), 0, *[None] * (target.dim() - rank))].detach(), layout)
-    found, (_, target) = align_per_value(func, (frame, target))
-    if len(found.ragged) != len(layout.ragged):
-        raise unsupported(func, "as a target with a ragged axis that the input lacks")
-    loss = func(unwrap(x), linear_weight, target, **options)
-    return wrap(loss, layout) if loss.dim() else loss
 
 
 def _class_loss_along_one(call: Call) -> torch.Tensor:

@@ -119,22 +119,3 @@ def test_errors(call, error, message):
     x = random_rows(LENGTHS, 6)
     with pytest.raises(error, match=message):
         eval(call, globals(), {"x": x, "ids": x.positions()})
-
-
-@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this torch lacks it")
-@pytest.mark.parametrize("reduction", ["none", "mean"])
-@pytest.mark.parametrize("form", ["classes", "padded classes", "probabilities", "chunks", "flattened chunks"])
-def test_linear_cross_entropy(form, reduction):
-    x, weight = random_rows(LENGTHS, 4, requires_grad=True), randn(5, 4, requires_grad=True)
-    target = random_rows(LENGTHS, 5).softmax(2) if form == "probabilities" else x.positions()
-    expected = F.cross_entropy(F.linear(x.values(), weight), target.values(), reduction=reduction)
-    options = {"options": torch.nn.LinearCrossEntropyOptions(batch_chunk_size=4)} if "chunks" in form else {}
-    given = target.to_dense(99) if form == "padded classes" else target
-    samples, given = (x.view(-1, 4), given.view(-1)) if "flattened" in form else (x, given)
-    found = F.linear_cross_entropy(samples, weight, given, reduction=reduction, **options)
-    found = found.values() if isinstance(found, jagged.JaggedTensor) else found
-    testing.assert_close(found, expected)
-    for pair in zip(
-        *(torch.autograd.grad(loss.square().sum(), [x, weight]) for loss in (found, expected)), strict=True
-    ):
-        testing.assert_close(*pair)
