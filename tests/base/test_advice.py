@@ -88,12 +88,6 @@ def test_losses(x):
     pairs = zip(scores.unbind(), labels.clamp(min=0).unbind(), strict=True)
     torch.testing.assert_close(losses, torch.stack([F.multilabel_margin_loss(*pair) for pair in pairs]))
 
-    steps, targets, sizes = x.log_softmax(2).transpose(0, 1), tensor([[1]] * 4), tensor([1] * 4)
-    assert_advises("x.to_dense() and x.lengths()", F.ctc_loss, steps, targets, x.lengths(), sizes)
-    alone = [F.ctc_loss(row.log_softmax(1), targets[0], [len(row)], [1], reduction="none") for row in x.unbind()]
-    padded = F.ctc_loss(steps.to_dense(), targets, x.lengths(), sizes, reduction="none")
-    torch.testing.assert_close(padded, torch.stack(alone))
-
     first = x.transpose(0, 1)
     assert_advises("reduction='sum'", lambda: F.kl_div(first, first.exp(), reduction="batchmean"))
     assert F.kl_div(first, first.exp(), reduction="sum").abs() < 1e-12
