@@ -33,7 +33,7 @@ SURVEY = """\
 one, and compares values and gradients with torch's. An operator that runs may still refuse some axes.
 """
 VERDICTS = {
-    "at once": "### Others that run at once\n\nOn one ragged axis or two, no sample of these takes the fallback's groups.\n",
+    "at once": "### Others that run at once\n\nNo sample of these takes the fallback's groups.\n",
     "by groups": "### By groups of equal rows\n\nAlong some axes these take [the fallback](reference.md#the-fallback), "
     "which costs a dense call for each distinct length.\n",
     "two axes by groups": "These do so only on a tensor with two ragged axes:\n",
