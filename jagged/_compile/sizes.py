@@ -173,11 +173,24 @@ class GraphSizes:
                 and example_of(used[0]) is args[0]
             )
         )
+        if rule_table.name_of(func) in RESHAPES and not tables.get(id(args[0])) and _is_given(node.args[0]):
+            return None  # as in eager code, it is padded
         return _called(func, args, kwargs, tables, result)
 
 
 def _as_node(item: Any) -> Any:
     return item.node if isinstance(item, fx.Proxy) else item
+
+
+def _is_given(node: Any) -> bool:
+    """Whether a tensor comes from dense inputs, and not from rows or from nothing."""
+    seen, waiting = {node}, [node]
+    while waiting:
+        new = [each for each in waiting.pop().all_input_nodes if each not in seen and torch.is_tensor(example_of(each))]
+        seen.update(new)
+        waiting += new
+    is_dense = not any(isinstance(example_of(each), Wrapper) for each in seen)
+    return is_dense and any(each.op == "placeholder" for each in seen)
 
 
 def _plain_lists(item: Any) -> Any:

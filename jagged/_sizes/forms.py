@@ -21,6 +21,9 @@ LOSSES = frozenset(
     "cosine_similarity pairwise_distance".split()
 )
 _RESPELLED = frozenset("to type_as view_as reshape_as expand_as select narrow".split())
+# With this many jagged operands in front, these read any other as a dense mask or state.
+_LAYERS = {"multi_head_attention_forward": 3, "_native_multi_head_attention": 3, "_transformer_encoder_layer_fwd": 1}
+_LAYERS |= dict.fromkeys(("gru", "lstm", "rnn_tanh", "rnn_relu"), 1)
 _PRODUCTS = frozenset({"matmul", "__matmul__", "mm", "bmm", "mv", "addmm", "baddbmm"})
 _PROPERTIES = frozenset(
     """dim ndimension stride storage_offset element_size is_contiguous is_floating_point is_complex is_inference is_conj
@@ -233,8 +236,8 @@ def meets_as_dense(step: Step, table: Form) -> bool:
     """Whether each axis of a table lies along a ragged one, where a row reads a prefix of any dense operand."""
     if step.name in NORMS:
         return step.forms[0] is not table and is_own_shape(step)
-    if step.name == "multi_head_attention_forward":
-        return step.kwargs.get("attn_mask") is table and all(form.ragged_dims for form in step.args[:3])
+    if step.name in _LAYERS:
+        return all(form.ragged_dims for form in step.args[: _LAYERS[step.name]])
     if (subscripts := subscripts_of(step)) is None:
         return False
     ragged = subscripts.ragged_keys()

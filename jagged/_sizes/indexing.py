@@ -1,6 +1,7 @@
 """Slices, indices, splits and pads of a JaggedTensor by sizes that differ from row to row."""
 
 import itertools
+import operator
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ def own_size(x: JaggedTensor, dim: int) -> Formula:
 
 def is_whole(x: JaggedTensor, dim: int, where: slice) -> bool:
     """Whether this is `:T` along the axis that T was read from."""
-    starts_at_0 = all(type(item) not in NUMBERS for item in (where.start, where.step)) and not where.start
+    starts_at_0 = not any(map(_is_for_each_row, (where.start, where.step))) and not where.start
     is_own = type(where.stop) is RaggedSize and dim in x._layout.ragged_dims and where.stop.formula == own_size(x, dim)
     return starts_at_0 and where.step in (None, 1) and is_own
 
@@ -41,6 +42,9 @@ def _can_cut(x: Any, dim: int) -> bool:
 
 
 def _on_host(use: Use, item: Any) -> Any:
+    if type(item) is PerRow:
+        values = [*map(operator.index, item._versions)]
+        return torch.tensor([values[choice] for choice in item._choices], dtype=torch.int64, device="cpu")
     return require_size(use, item).formula.on_host() if type(item) in NUMBERS else item if item is None else int(item)
 
 
@@ -64,7 +68,9 @@ def _window(op: str, x: JaggedTensor, dim: int, first: torch.Tensor, count: torc
 def _sliced(use: Use, x: JaggedTensor, dim: int, where: slice) -> JaggedTensor:
     use.rows()
     first, count = span_in_rows(_lengths(x._layout.axis_at(dim)), _on_host(use, where.start), _on_host(use, where.stop))
-    bound = max(len(range(x.size(dim))[where.start : where.stop]), int(count.max()) if len(count) else 0)
+    is_measured = PerRow in (type(where.start), type(where.stop))
+    bound = 0 if is_measured else len(range(x.size(dim))[where.start : where.stop])
+    bound = max(bound, int(count.max()) if len(count) else 0)
     if x._layout.is_sequences:
         return linked_cut(x, first, count, bound)
     return read_only(_window(use.name, x, dim, first, count, bound), x, "it is a copy that stands for a slice")
@@ -82,8 +88,8 @@ def index(use: Use) -> Any:
     placed = spelled_out(x.dim(), given)
     entries = [as_number(entry) for _, entry in placed]
     for place, (dim, entry) in enumerate(placed):
-        if type(entry) is slice and any(type(item) in NUMBERS for item in leaves_of([entry])):
-            if not _can_cut(x, dim) or type(entry.step) in NUMBERS:
+        if type(entry) is slice and any(map(_is_for_each_row, leaves_of([entry]))):
+            if not _can_cut(x, dim) or _is_for_each_row(entry.step):
                 return NotImplemented
             x, entries[place] = (
                 x if is_whole(x, dim, entry) else _sliced(use, x, dim, entry),

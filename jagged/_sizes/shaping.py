@@ -16,7 +16,7 @@ from jagged._structure.ambiguity import origin_of
 from jagged._structure.layout import sequences
 from jagged._structure.size import resolve_sizes
 from jagged._tensor.flattened import FlattenedTensor, blank_for
-from jagged._tensor.sizes import BatchSize, RaggedSize, ValueCount, plain_size
+from jagged._tensor.sizes import BatchSize, RaggedSize, ValueCount, plain_size, same_size
 from jagged._tensor.tables import PerRow, Table
 from jagged._tensor.tensor import JaggedTensor, wrap, wrap_alias
 from jagged._tensor.views import read_only
@@ -124,6 +124,8 @@ def reshape(use: Use) -> Any:
     if isinstance(source, (Table, PerRow)):
         return NotImplemented
     is_flat = isinstance(source, JaggedTensor) and not source._layout.is_nested and source._layout.outer is None
+    if is_flat and len(ragged) == 1 and len(source._layout.ragged) == 2 and use.name != "unflatten":
+        ragged = _ragged_in(use, shape := _completed(source, shape))
     if is_flat and len(ragged) == 2 and not keeps_axes(source, [*ragged.values()]):
         return _recut(use, source, _whole_shape(use, shape))
     if isinstance(source, FlattenedTensor) and len(ragged) == 1 and len(shape) > 1 and shape[0] == -1 and 1 in ragged:
@@ -135,6 +137,19 @@ def reshape(use: Use) -> Any:
         args, kwargs = with_shape([plain_size(size if counts else as_number(size)) for size in shape])
         return call_again(use.func, *args, **kwargs)
     return _as_rows(use, source, _whole_shape(use, shape)) if ragged else NotImplemented
+
+
+def _completed(x: JaggedTensor, shape: list[Any]) -> list[Any]:
+    """Where two ragged axes swap their sizes and one is given as -1, the shape with that one."""
+    first, second = sorted(x._layout.ragged_dims)
+    if len(shape) != x.dim() or second != first + 1:
+        return shape
+    x._mark(own := [*x.shape], None)
+    for given, other in (first, second), (second, first):
+        if type(size := shape[given]) is RaggedSize and shape[other] == -1 and not same_size(size, own[given]):
+            if same_size(size, own[other]):
+                return [own[given] if dim == other else each for dim, each in enumerate(shape)]
+    return shape
 
 
 def _whole_shape(use: Use, shape: list[Any]) -> list[Any]:

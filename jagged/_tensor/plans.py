@@ -17,8 +17,9 @@ from jagged._base.integers import with_plain_integers
 from jagged._base.torch_private import no_torch_function
 from jagged._tensor import dispatch, rule_table, sizes, watch
 from jagged._tensor.rule_table import Rule
-from jagged._tensor.tables import Table
+from jagged._tensor.tables import PerRow, Table
 
+_FOR_EACH_ROW = frozenset({sizes.RaggedSize, PerRow})
 _plans: dict[tuple[Any, ...], Rule] = {}
 
 
@@ -84,7 +85,9 @@ def _resolved(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _unless_sliced_by_size(plan: Rule, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A form does not look into slices."""
     for entry in args[1] if isinstance(args[1], (tuple, list)) else args[1:2]:
-        if type(entry) is slice and sizes.RaggedSize in (type(entry.start), type(entry.stop), type(entry.step)):
+        if type(entry) is slice and not _FOR_EACH_ROW.isdisjoint(
+            (type(entry.start), type(entry.stop), type(entry.step))
+        ):
             return sizes.resolve(func, args, kwargs)
     return plan(func, *args, **kwargs)
 

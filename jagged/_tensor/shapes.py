@@ -23,13 +23,15 @@ _MODELS_IN_TORCH = tuple(
     _TORCH + part.replace("/", os.sep)
     for part in "nn/modules nn/functional functional masked distributions signal ao".split()
 )
+# Categorical checks its samples against T, with no way to show their batch axis. A sample beyond its row raises later.
+_ON_BOUNDS = _JAGGED, os.path.join(_TORCH, "distributions", "categorical.py")
 _size = torch_private.plain_size
 
 
 def is_model(code: CodeType) -> bool:
     """Whether this code gets sizes that know their rows."""
     path = code.co_filename
-    return not path.startswith((_JAGGED, _TORCH)) or path.startswith(_MODELS_IN_TORCH)
+    return not path.startswith(_ON_BOUNDS) and (not path.startswith(_TORCH) or path.startswith(_MODELS_IN_TORCH))
 
 
 class Sized(torch.Tensor):
@@ -53,7 +55,7 @@ class Sized(torch.Tensor):
                 dim = operator.index(dim) % len(sizes)
             if is_model(caller := sys._getframe(2).f_code):
                 self._mark(sizes, dim)
-            elif caller.co_filename.startswith(_JAGGED):
+            elif caller.co_filename.startswith(_ON_BOUNDS):
                 self._mark_for_rules(sizes)
         return torch.Size(sizes) if dim is None else sizes[dim]
 

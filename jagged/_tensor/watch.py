@@ -37,13 +37,12 @@ class _Mode(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         if func is l1_loss:  # which does not hand its weight to a mode
             kwargs = {"weight": torch_private.l1_loss_weight(), **kwargs}
-        if len(types) == 1 and hasattr(types[0], "_finds_sizes"):
+        is_on = is_torch_function_on()
+        if is_on and len(types) == 1 and hasattr(types[0], "_finds_sizes"):
             if type(result := types[0].__torch_function__(func, (), args, kwargs)) is Tensor:
                 rule_table.stand_in(rule_table.NOTED)(func, args, kwargs or {}, result)
             return result
-        if not is_torch_function_on() or (
-            not types and sys._getframe(1).f_globals.get("__name__", "").startswith(_ON_BOUNDS)
-        ):
+        if not is_on or (not types and sys._getframe(1).f_globals.get("__name__", "").startswith(_ON_BOUNDS)):
             return func(*args, **kwargs) if kwargs else func(*args)
         if leases:
             return rule_table.stand_in(rule_table.WATCHED)(func, types, args, kwargs or {})

@@ -206,3 +206,12 @@ def test_a_keyed_batch_needs_no_copy():
     swapped = x.transpose(0, 1).contiguous().transpose(0, 1)
     assert torch.equal(swapped.values(), values) and torch.equal(swapped.offsets(), offsets)
     assert jagged.from_lengths(x.values(), x.lengths().flatten()).tolist() == x.flatten(0, 1).tolist()
+
+
+def test_a_small_cnn():
+    nn, rows = torch.nn, [randn(3, *size, requires_grad=True) for size in [(8, 12), (9, 8), (8, 12), (16, 5)]]
+    layers = nn.Conv2d(3, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.ReLU(True), nn.MaxPool2d(2), nn.Conv2d(4, 4, 3, 2, 1)
+    net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2)).to(rows[0])
+    results = net(collate(rows, ragged_dims=(1, 2))), torch.cat([net(row[None]) for row in rows])
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(r.square().sum(), [*rows, *net.parameters()]) for r in results))

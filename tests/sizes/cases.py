@@ -89,6 +89,7 @@ x[:, : T // 2]
 x[:, T // 2 :]
 x[:, T // 3 : T - 1 : 2]
 x[:, T - 3 :]
+x[:, : torch.ceil(torch.tensor(T / 3)).long()]
 torch.cat([c, x], 1)[:, -T:]
 torch.cat([x, z], 1)[:, T:]
 torch.cat([x, z], 1).narrow(1, T, z.size(1))
@@ -174,6 +175,7 @@ x[:, :, None].expand(B, T, z.size(1), D).sum(2)
 F.pad(x @ y.mT, (1, 0)).view(B, T + 1, T)[:, 1:]
 F.pad(heads(x) @ heads(z).mT, (1, 0)).view(B, 2, z.size(1) + 1, T)
 (x @ z.mT).view(B, z.size(1), T)
+(x @ z.mT).view_as(z @ x.mT)
 (x @ z.mT).flatten(1).view(B, T, z.size(1))
 x.new_zeros(B * T, D).add_(x.view(-1, D)).view(B, T, D)
 torch.ones(x.view(-1, D).shape).view(B, T, D).cumsum(1)
@@ -194,6 +196,7 @@ x * torch.arange(T).max()
 x * torch.arange(T)[-1]
 torch.masked.mean(x, 1)
 F.max_pool1d(x.mT, T)[..., 0]
+F.pad(heads(x) @ heads(z).mT, (1, 0)).view(B, 2, -1, T)
 F.layer_norm(x, x.shape[1:], table[:T], table[:T] * 2)
 F.cross_entropy(x[..., 0], (c[:, 0, 0] * 0 + 3).long().clamp(0, T), ignore_index=T, reduction="none")
 torch.arange(T)[None, None].repeat(2, 1, 1).repeat(B, 1, 1).view(B, 2, T)

@@ -11,12 +11,12 @@ from jagged._base.checks import one_list, positive_dim
 from jagged._ops import rearrange
 from jagged._rules.registry import ANY, DISPATCH, FUNCTION, SOUND, implements
 from jagged._rules.shape.reshape_plan import Marks, Plan, regroup, regroup_batch, regroup_features
-from jagged._rules.shape.reshape_ragged import changed, merge_ragged, plan_change
+from jagged._rules.shape.reshape_ragged import changed, merge_ragged, plan_change, recut
 from jagged._rules.shape.views import feature_dim
 from jagged._structure import levels, nesting
 from jagged._structure.factors import BATCH, Factor, factors_of, regrouped, with_factors
 from jagged._structure.layout import STANDARD_AXES, Layout
-from jagged._structure.offsets_cache import host_copy
+from jagged._structure.offsets_cache import host_copy, is_readable
 from jagged._structure.size import Bound, contiguous_strides, ragged_places, resolve_sizes
 from jagged._tensor.autograd import is_recorded, unwrap
 from jagged._tensor.flattened import flatten_rows
@@ -350,12 +350,28 @@ def unflatten(func: Any, x: JaggedTensor, dim: int, sizes: Sequence[int]) -> tor
     return _with_batch(x, with_factors(layout, [*axes[:dim], *parts, *axes[dim + 1 :]]), copy=False)
 
 
+def _swaps_sizes(x: JaggedTensor, other: Any) -> bool:
+    """Whether both have the same axes, with two ragged neighbours whose lengths differ."""
+    if not isinstance(other, JaggedTensor) or x._layout.is_nested or other._layout.is_nested:
+        return False
+    dims, shapes = sorted(x._layout.ragged_dims), (x.shape, other.shape)
+    if dims != sorted(other._layout.ragged_dims) or dims[1:] != [dims[0] + 1] or not is_readable(x._layout.starts):
+        return False
+    own, theirs = ([*shape[: dims[0]], *shape[dims[1] + 1 :]] for shape in shapes)
+    pairs = [[host_copy(each._layout.axis_at(dim).offsets) for each in (x, other)] for dim in dims]
+    return own == theirs and not all(torch.equal(*pair) for pair in pairs)
+
+
 @implements("view_as reshape_as", route=FUNCTION, takes=ANY)
 def reshape_as(func: Any, source: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     """A dense source with one element for each of `other`'s real ones turns jagged."""
     reshaper = torch.Tensor.view if name_of(func) == "view_as" else torch.Tensor.reshape
     if isinstance(source, JaggedTensor):
         marks = tuple(sorted(other._layout.ragged_dims)) if isinstance(other, JaggedTensor) else ()
+        if _swaps_sizes(source, other):
+            first, ordered = marks[0], levels.in_order(other._layout, marks)
+            swapped = recut(name_of(func), flatten(func, source, first, first + 1), ordered.ragged)
+            return read_only(swapped, source, "it is a copy that stands for a reshape")
         if source.shape == other.shape and marks in ((), tuple(sorted(source._layout.ragged_dims))):
             return torch.ops.aten.alias.default(source)
         return _reshape(reshaper, source, list(other.shape), marks, reshaper is torch.Tensor.reshape)
