@@ -72,10 +72,11 @@ def assume_equal(first: int, second: int) -> None:
 
 def known_equal(first: Sequence[int], second: Sequence[int]) -> bool:
     """Whether these sizes are equal for every input of a graph. Unlike `==`, it adds no guard."""
-    return len(first) == len(second) and all(map(_is_known, map(operator.eq, first, second)))
+    return len(first) == len(second) and all(map(is_known, map(operator.eq, first, second)))
 
 
-def _is_known(condition: Any) -> bool:
+def is_known(condition: Any) -> bool:
+    """Whether the condition holds for every input of a graph."""
     return condition if type(condition) is bool else compiler_names.statically_known_true(condition)
 
 
@@ -143,6 +144,32 @@ def compilation_of(tensor: Any) -> object | None:
 def is_compiler_asking() -> bool:
     """Whether a compilation is under way on this thread, which may be looking at real tensors."""
     return compiler_names.current_compile_context() is not None
+
+
+def is_decomposing() -> bool:
+    """Whether an exported program is being traced again, functionally, as by `run_decompositions`."""
+    return torch.compiler.is_exporting() and compiler_names.get_dispatch_mode(compiler_names.FUNCTIONAL) is not None
+
+
+def filter_export_outputs(change: Callable[[torch.fx.Node], torch.fx.Node]) -> None:
+    """If `torch.export` is recording a graph, have it pass each tensor that it returns through `change`, once."""
+    mode = compiler_names.get_proxy_mode() if torch.compiler.is_exporting() else None
+    if mode is None or not mode.pre_dispatch or "create_node" in vars(mode.tracer):
+        return
+    tracer, create_node = mode.tracer, mode.tracer.create_node
+
+    def filtered(kind: str, target: Any, args: Any, *rest: Any, **options: Any) -> torch.fx.Node:
+        if kind == "output":
+            args = torch.fx.map_arg(args, lambda node: change(node) if torch.is_tensor(node.meta.get("val")) else node)
+        return create_node(kind, target, args, *rest, **options)
+
+    tracer.create_node = filtered
+
+
+def new_like(fake: torch.Tensor) -> torch.Tensor:
+    """A fake copy, which no tracer records."""
+    with compiler_names.untraced(), torch.no_grad():
+        return fake.clone()
 
 
 def compiled_node() -> Any:

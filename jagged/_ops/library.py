@@ -8,6 +8,7 @@ import torch
 
 from jagged._base import advice, dynamo_private, torch_private
 from jagged._ops import backend
+from jagged._ops.export.recorded import stand_in
 from jagged._structure import offsets_cache
 from jagged_kernels.common.operands import Ragged
 
@@ -39,7 +40,7 @@ def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[...,
     """Define `torch.ops.jagged.<name>`, whose shapes `fake` gives, from a function on real tensors.
 
     The returned function goes through the dispatcher only when a tracer, a mode, a subclass or a lazy
-    conjugation needs it to. Otherwise it spares that cost, a fifth of a small call.
+    conjugation needs it to. Otherwise it spares that cost, a fifth of a small call. `export/table.py` must list the op.
     """
 
     def register(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,8 +48,12 @@ def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[...,
         _library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"jagged::{name}", fake, lib=_library)
         op = getattr(torch.ops.jagged, name).default
+        exported = stand_in(schema, op, run)
         # Offsets are plain whenever the data that they describe is.
         operands = [place for place, name in torch_private.tensor_parameters(op) if place == 0 or name != "offsets"]
+
+        def dispatched(*arguments: Any) -> Any:
+            return (exported if torch.compiler.is_exporting() else op)(*arguments)
 
         @functools.wraps(run)
         def call(*arguments: Any) -> Any:
@@ -57,8 +62,8 @@ def registered(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[...,
             for place in operands:
                 operand = arguments[place]
                 if (operand.is_conj() or operand.is_neg()) if type(operand) is torch.Tensor else _is_unusual(operand):
-                    return op(*arguments)
-            return op(*arguments) if torch_private.active_dispatch_modes() else run(*arguments)
+                    return dispatched(*arguments)
+            return dispatched(*arguments) if torch_private.active_dispatch_modes() else run(*arguments)
 
         dynamo_private.run_eagerly(call)  # or Dynamo would trace a launcher for a function that it left uncompiled
         return call

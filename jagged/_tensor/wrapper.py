@@ -11,6 +11,7 @@ import torch
 
 import jagged_kernels
 from jagged._base import advice, compiler_names, dynamo_private, torch_private
+from jagged._ops.export import recorded
 from jagged._structure import levels
 from jagged._structure.layout import Layout
 from jagged._tensor import graph_inputs
@@ -38,6 +39,8 @@ class Wrapper(torch.Tensor):
             raise advice.func_transform_refusal()
         if compiler_names.missing:
             dynamo_private.refuse_tracing(values)
+        if type(values) is not torch.Tensor:
+            recorded.check_outputs()
         try:
             wrapper = torch_private.make_wrapper(
                 cls, shape, strides, None, None, values.dtype, torch.strided, values.device

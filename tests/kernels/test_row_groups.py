@@ -128,7 +128,7 @@ def test_the_gradient_of_a_table_for_many_rows_does_not_drift():
 def test_large_rows_take_the_dense_kernel(operator, dtype, monkeypatch):
     monkeypatch.setattr(row_groups, "_GROUP_ELEMENTS", 2**17)
     monkeypatch.setattr(row_groups, "width_of", tokens.width_of)
-    monkeypatch.setattr(reduce, "_row_map", None)
+    monkeypatch.setattr(reduce, "map_group", None)
     lengths = [40, 0, 70, 1, 90]
     values, grad = (torch.randn(sum(lengths), 20, 5).to(dtype).mT for _ in range(2))
     values.requires_grad_()

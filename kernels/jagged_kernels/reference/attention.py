@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from jagged_kernels.common.operands import DROPOUT_STEP, MIX, Attention, dropout_threshold
+from jagged_kernels.common.operands import DROPOUT_STEP, MIX, Attention, Weighting, dropout_threshold
 from jagged_kernels.common.tokens import without_autocast
 from jagged_kernels.reference.buckets import Bucket, Plan, plan_buckets
 
@@ -208,14 +208,20 @@ def _bias_of(call: Attention, bias: torch.Tensor, bucket: Bucket, queries: slice
 
 
 def _hstu_mask(call: Attention, bucket: Bucket, queries: slice, keys: slice) -> torch.Tensor:
-    weighting, lengths = call.weighting, bucket.keys.lengths
-    query, key = _positions(queries, keys, call.q.device)
-    if call.targets is None and not (weighting.window or weighting.context):
+    targets = None if call.targets is None else call.targets[bucket.rows.to(call.q.device)]
+    return hstu_mask(call.weighting, *_positions(queries, keys, call.q.device), bucket.keys.lengths, targets)
+
+
+def hstu_mask(
+    weighting: Weighting, query: torch.Tensor, key: torch.Tensor, lengths: torch.Tensor, targets: torch.Tensor | None
+) -> torch.Tensor:
+    """Which `key [S]` each `query [L, 1]` sees, in rows with `lengths [B, 1, 1, 1]` and `targets [B]`."""
+    if targets is None and not (weighting.window or weighting.context):
         return key <= query
     shift = max(weighting.context - 1, 0)
     history = lengths - shift
-    if call.targets is not None:
-        history = history - call.targets[bucket.rows.to(call.q.device)].view_as(lengths).clamp(min=0)
+    if targets is not None:
+        history = history - targets.view_as(lengths).clamp(min=0)
     query_rank, key_rank = (torch.minimum((place - shift).clamp(min=0), history) for place in (query, key))
     seen = (query == key) | (query_rank > key_rank)
     if weighting.window:

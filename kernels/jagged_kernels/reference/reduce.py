@@ -12,10 +12,10 @@ from jagged_kernels.reference.padding import from_dense_fwd
 from jagged_kernels.reference.row_groups import Group, bag_sums, groups_of, is_narrow, max_float32_terms, worth_planning
 from jagged_kernels.reference.scan import scan_fwd
 
-_NO_TOKEN = torch.iinfo(torch.int64).max  # also the minimum of an empty row
+NO_TOKEN = torch.iinfo(torch.int64).max  # also the minimum of an empty row
 
 
-def _reduce(
+def reduce_group(
     group: Group, values: torch.Tensor, center: torch.Tensor | None, op: str, term: str | None, wide: torch.dtype
 ) -> list[torch.Tensor]:
     """In the place of a position, the token's number in the batch."""
@@ -36,7 +36,7 @@ def _reduce(
     if op.endswith("ties"):
         return [extreme, group.sum(is_extreme.to(wide))]
     token = per_token(torch.arange(group.tokens.start, group.tokens.stop, device=values.device), values)
-    return [extreme, group.extreme(torch.where(is_extreme | values.isnan(), token, _NO_TOKEN), True)]
+    return [extreme, group.extreme(torch.where(is_extreme | values.isnan(), token, NO_TOKEN), True)]
 
 
 def _joined(parts: tuple[torch.Tensor, ...], rows: int) -> torch.Tensor:
@@ -67,12 +67,12 @@ def reduce_fwd(
         return [bag_sums(values, offsets[:-1]).detach()]
     sums_as_is = op in ("sum", "mean") and term is None and values.dtype is torch.float32 and not is_narrow(values)
     groups = groups_of(values, offsets, dtype, memo, in_cache=not (sums_as_is or op in ("max", "min")))
-    found = [_reduce(group, values[group.tokens], center, op, term, wide) for group in groups]
+    found = [reduce_group(group, values[group.tokens], center, op, term, wide) for group in groups]
     results = [_joined(parts, rows) for parts in zip(*found, strict=True)]
     if op == "mean":
         results[0].div_(per_token(offsets.diff(), values))
     elif op.startswith("arg"):
-        results[1] = torch.where(results[1] == _NO_TOKEN, -1, results[1] - per_token(offsets[:-1], values))
+        results[1] = torch.where(results[1] == NO_TOKEN, -1, results[1] - per_token(offsets[:-1], values))
     return [result.to(kind).contiguous().detach() for result, kind in zip(results, dtypes, strict=True)]
 
 
@@ -86,13 +86,19 @@ _FUSED: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-def _row_map(
-    group: Group, x: torch.Tensor, y: torch.Tensor | None, statistics: list[torch.Tensor], op: str, out: torch.Tensor
-) -> None:
+def map_group(
+    group: Group,
+    x: torch.Tensor,
+    y: torch.Tensor | None,
+    statistics: list[torch.Tensor],
+    op: str,
+    scratch: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The result may be `scratch`, which is like `x`."""
+
     def row_sums(terms: torch.Tensor) -> torch.Tensor:
         return group.sum(terms).to(terms.dtype)
 
-    scratch = out if out.dtype is x.dtype else None
     if op in ("softmax", "log_softmax"):
         shifted = torch.sub(x, group.repeat(group.extreme(x, False)), out=scratch)
         if op == "softmax":
@@ -107,7 +113,7 @@ def _row_map(
         result = ROW_MAPS[op](x, y, group.repeat(row_sums(x)), None)
     else:
         result = ROW_MAPS[op](x, y, *[group.repeat(part[group.rows]) for part in statistics])
-    out.copy_(result)  # free if that is the scratch
+    return result
 
 
 def row_map_fwd(
@@ -129,7 +135,9 @@ def row_map_fwd(
             for row in zip(*(operand[part].split_with_sizes(lengths) for operand in operands), strict=True):
                 _FUSED[op](*row)
         else:
-            _row_map(group, x[part].to(wide), None if y is None else y[part].to(wide), statistics, op, out[part])
+            target, second = out[part], None if y is None else y[part].to(wide)
+            result = map_group(group, x[part].to(wide), second, statistics, op, target if dtype is wide else None)
+            target.copy_(result)  # free if that is the scratch
     return out
 
 

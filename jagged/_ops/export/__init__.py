@@ -1,0 +1,1 @@
+"""What `torch.export` records in place of the registered ops, and their decompositions into core ATen."""

@@ -1,0 +1,81 @@
+"""Decompositions of attention and of products for each row. Core ATen has only dense products, so these pad.
+
+They pad to the longest row of each batch, and not to the bound.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from jagged._base import dynamo_private
+from jagged._ops.export.copies import from_dense, to_dense
+from jagged_kernels.common.operands import Weighting
+from jagged_kernels.reference.attention import hstu_mask
+
+
+class _Padded:
+    """A ragged axis, padded to at least one column, so that every reduction along it is defined."""
+
+    def __init__(self, offsets: torch.Tensor, total: int, max_len: int) -> None:
+        self.offsets, self.total, self.lengths = offsets, total, offsets.diff().long()
+        self.width = dynamo_private.read_size(F.pad(self.lengths, (0, 1)).amax(0).clamp(max=max_len).clamp(min=1))
+        dynamo_private.assume(self.width >= 1)
+        self.positions = torch.arange(self.width, device=offsets.device)
+
+    def pad(self, values: torch.Tensor) -> torch.Tensor:
+        """From `[total, H, D]` to `[B, H, width, D]`."""
+        return to_dense(values, self.offsets, self.width, "right", 0).transpose(1, 2)
+
+    def unpad(self, dense: torch.Tensor) -> torch.Tensor:
+        return from_dense(dense.transpose(1, 2), self.offsets, self.total, "right")
+
+
+def product(
+    a: torch.Tensor, b: torch.Tensor, index: torch.Tensor | None, offsets: list[torch.Tensor], sizes: list[int], form: str
+) -> torch.Tensor:
+    if len(offsets) > 1:
+        raise NotImplementedError("a product with two ragged axes has no decomposition into core ATen")
+    which, axis = "mkn"[form.index("r")], _Padded(offsets[0], *sizes)
+    if which == "k":
+        return axis.pad(a).mT @ axis.pad(b)
+    tokens, matrices = (a, b) if which == "m" else (b, a.mT)
+    return axis.unpad(axis.pad(tokens) @ (matrices if index is None else matrices.index_select(0, index)))
+
+
+def _bias(bias: torch.Tensor, tokens: str | None, queries: _Padded, keys: _Padded) -> torch.Tensor:
+    """The entries that the padded scores meet."""
+    for dim, name, side in ((2, "queries", queries), (3, "keys", keys)):
+        if tokens != name:
+            bias = bias.index_select(dim, side.positions.clamp(max=bias.size(dim) - 1))  # a size of 1 broadcasts
+    if tokens == "queries":
+        return queries.pad(bias[0].transpose(0, 1))
+    return keys.pad(bias[0].permute(2, 0, 1)).mT if tokens == "keys" else bias
+
+
+def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *setup: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The statistics serve only the backward pass, and are left at 0."""
+    offsets, key_offsets, bias, _, targets, max_queries, max_keys = setup[:7]
+    weighting, wide, (total, heads, _) = Weighting(*setup[7:]), torch.promote_types(q.dtype, torch.float32), q.shape
+    queries, keys = _Padded(offsets, total, max_queries), _Padded(key_offsets, k.size(0), max_keys)
+    k, v = (x if x.size(1) == heads else x.repeat_interleave(heads // x.size(1), 1) for x in (k, v))
+    scores = queries.pad(q.to(wide) * weighting.scale) @ keys.pad(k.to(wide)).mT
+    query, key, lengths = queries.positions[:, None], keys.positions, keys.lengths[:, None, None, None]
+    if weighting.silu_scale is not None:
+        seen = hstu_mask(weighting, query, key, lengths, targets)
+        weights = F.silu(scores.masked_fill(~seen, 0)) * weighting.silu_scale
+    else:
+        seen = key < lengths
+        if weighting.causal:
+            surplus = lengths - queries.lengths[:, None, None, None] if weighting.causal == "end" else 0
+            seen = seen & (key <= query + surplus)
+        if bias is not None:
+            bias = _bias(bias, weighting.bias_tokens, queries, keys)
+            seen, scores = (seen & bias, scores) if bias.dtype is torch.bool else (seen, scores + bias.to(wide))
+        scores = scores.masked_fill(~seen, -math.inf)
+        sees_nothing = (scores == -math.inf).all(-1, keepdim=True)
+        weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
+    if weighting.dropout:
+        weights = F.dropout(weights, weighting.dropout)
+    return queries.unpad(weights @ keys.pad(v.to(wide))).to(q.dtype), scores.new_zeros(2, heads, total)

@@ -1,0 +1,86 @@
+"""The ops that an exported program holds: `torch.ops.jagged_export.<name>` for each `torch.ops.jagged.<name>`.
+
+They are composite. So `torch.export` records each whole, and `run_decompositions()` and the ONNX exporter take it apart.
+Anywhere else, also under `torch.compile`, it calls the op that it stands for, and with that the kernels.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from jagged._base import dynamo_private, torch_private
+from jagged._ops import backend
+from jagged._ops.export import copies, table
+from jagged._ops.function import Function
+
+_library = torch.library.Library("jagged_export", "DEF")
+
+
+def _define(schema: str, run: Callable[..., Any], decompose: Callable[..., Any]) -> torch_private.OpOverload:
+    def composite(*arguments: Any) -> Any:
+        return (decompose if dynamo_private.is_decomposing() else run)(*arguments)
+
+    name = _library.define(schema)
+    _library.impl(name, composite, "CompositeImplicitAutograd")
+    return getattr(torch.ops.jagged_export, name).default
+
+
+def stand_in(schema: str, op: torch_private.OpOverload, run: Callable[..., Any]) -> Callable[..., Any]:
+    """What to call for `op`, whose implementation is `run`, while a module is being exported."""
+    name = torch_private.op_name(op)[1]
+
+    def decompose(*arguments: Any) -> Any:
+        if name in table.DECOMPOSITIONS:
+            return table.DECOMPOSITIONS[name](*arguments)
+        if name not in table.TRACEABLE:
+            raise NotImplementedError(
+                f"jagged's op {name} has no decomposition into core ATen, as {table.REASONS[name]}; keep that call "
+                "out of the exported module, or run the program undecomposed in a process that imports jagged"
+            )
+        with backend.backend("torch"):
+            return run(*arguments)
+
+    def without_history(*arguments: Any) -> Any:
+        with torch.no_grad():
+            return op(*arguments)
+
+    recorded = _define(schema, without_history, decompose)
+
+    def call(*arguments: Any) -> Any:
+        check_outputs()
+        return recorded(*arguments)
+
+    return call
+
+
+class _Undecomposed(Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        raise NotImplementedError(
+            "an exported program with jagged rows has no gradient, as export drops the kernels' derivatives; "
+            "differentiate program.run_decompositions(), or the module itself"
+        )
+
+
+_checked = _define("checked(Tensor x, Tensor[] conditions) -> Tensor", lambda x, _: _Undecomposed.apply(x), copies.checked)
+
+
+def check_outputs() -> None:
+    """If a module is being exported, make its outputs depend on every assertion of its graph.
+
+    The ONNX exporter drops assertions, and keeps only what an output needs.
+    """
+    dynamo_private.filter_export_outputs(_checked_output)
+
+
+def _checked_output(output: fx.Node) -> fx.Node:
+    asserts = output.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg)
+    node = output.graph.call_function(_checked, (output, [each.args[0] for each in asserts]))
+    node.meta.update(output.meta, val=dynamo_private.new_like(output.meta["val"]))
+    return node

@@ -1,0 +1,33 @@
+"""For each registered op, its decomposition into core ATen or the reason that it has none."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jagged._ops.export import copies, padded, segmented
+
+# Each takes the arguments of the op of its name.
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    function.__name__: function
+    for function in (
+        *(copies.inverse_offsets, copies.to_dense, copies.from_dense, copies.combine, copies.square_mul),
+        *(copies.copy_runs, copies.cat_rows),
+        *(segmented.reduce, segmented.row_map, segmented.scan, segmented.select),
+        *(padded.attention, padded.product),
+    )
+}
+
+# On the "torch" backend these trace as they are.
+TRACEABLE = frozenset("cat convolve tap_product tap_argmax gated rmsnorm add_rmsnorm rope opaque_copy".split())
+
+_REASONS = {
+    "it belongs to a backward pass": """
+        attention_bwd attention_joined_bwd combine_bwd convolve_bwd reduce_bwd split_rows square_sum gated_backward
+        merge_states_backward rmsnorm_backward
+    """,
+    "it edits its operands": """
+        add_rmsnorm_ append_paged_kv_cache clear_unclaimed gated_into merge_state_in_place rope_
+    """,
+    "its reference plans on the host": "draw truncate verify_chain segment_packbits",
+    "it is a step of a serving engine, outside the model": "merge_states packbits",
+}
+REASONS = {name: reason for reason, names in _REASONS.items() for name in names.split()}
