@@ -146,32 +146,6 @@ def is_compiler_asking() -> bool:
     return compiler_names.current_compile_context() is not None
 
 
-def is_decomposing() -> bool:
-    """Whether an exported program is being traced again, functionally, as by `run_decompositions`."""
-    return torch.compiler.is_exporting() and compiler_names.get_dispatch_mode(compiler_names.FUNCTIONAL) is not None
-
-
-def filter_export_outputs(change: Callable[[torch.fx.Node], torch.fx.Node]) -> None:
-    """If `torch.export` is recording a graph, have it pass each tensor that it returns through `change`, once."""
-    mode = compiler_names.get_proxy_mode() if torch.compiler.is_exporting() else None
-    if mode is None or not mode.pre_dispatch or "create_node" in vars(mode.tracer):
-        return
-    tracer, create_node = mode.tracer, mode.tracer.create_node
-
-    def filtered(kind: str, target: Any, args: Any, *rest: Any, **options: Any) -> torch.fx.Node:
-        if kind == "output":
-            args = torch.fx.map_arg(args, lambda node: change(node) if torch.is_tensor(node.meta.get("val")) else node)
-        return create_node(kind, target, args, *rest, **options)
-
-    tracer.create_node = filtered
-
-
-def new_like(fake: torch.Tensor) -> torch.Tensor:
-    """A fake copy, which no tracer records."""
-    with compiler_names.untraced(), torch.no_grad():
-        return fake.clone()
-
-
 def compiled_node() -> Any:
     """The autograd node of the compiled graph whose outputs the caller is rebuilding, or None if it has no history."""
     if compiler_names.missing or not _is_dynamo_loaded():

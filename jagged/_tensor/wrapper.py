@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 import jagged_kernels
-from jagged._base import advice, compiler_names, dynamo_private, torch_private
+from jagged._base import advice, compiler_names, dynamo_private, export_private, torch_private
 from jagged._ops.export import recorded
 from jagged._structure import levels
 from jagged._structure.layout import Layout
@@ -40,6 +40,7 @@ class Wrapper(torch.Tensor):
         if compiler_names.missing:
             dynamo_private.refuse_tracing(values)
         if type(values) is not torch.Tensor:
+            export_private.trace_through(Wrapper)
             recorded.check_outputs()
         try:
             wrapper = torch_private.make_wrapper(

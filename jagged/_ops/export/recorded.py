@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from jagged._base import dynamo_private, torch_private
+from jagged._base import export_private, torch_private
 from jagged._ops import backend
 from jagged._ops.export import copies, table
 from jagged._ops.function import Function
@@ -20,7 +20,7 @@ _library = torch.library.Library("jagged_export", "DEF")
 
 def _define(schema: str, run: Callable[..., Any], decompose: Callable[..., Any]) -> torch_private.OpOverload:
     def composite(*arguments: Any) -> Any:
-        return (decompose if dynamo_private.is_decomposing() else run)(*arguments)
+        return (decompose if export_private.is_decomposing() else run)(*arguments)
 
     name = _library.define(schema)
     _library.impl(name, composite, "CompositeImplicitAutograd")
@@ -76,11 +76,11 @@ def check_outputs() -> None:
 
     The ONNX exporter drops assertions, and keeps only what an output needs.
     """
-    dynamo_private.filter_export_outputs(_checked_output)
+    export_private.filter_outputs(_checked_output)
 
 
 def _checked_output(output: fx.Node) -> fx.Node:
     asserts = output.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg)
     node = output.graph.call_function(_checked, (output, [each.args[0] for each in asserts]))
-    node.meta.update(output.meta, val=dynamo_private.new_like(output.meta["val"]))
+    node.meta.update(output.meta, val=export_private.new_like(output.meta["val"]))
     return node
