@@ -41,7 +41,7 @@ class Wrapper(torch.Tensor):
             dynamo_private.refuse_tracing(values)
         if type(values) is not torch.Tensor:
             export_private.trace_through(Wrapper)
-            recorded.check_outputs()
+            recorded.watch()
         try:
             wrapper = torch_private.make_wrapper(
                 cls, shape, strides, None, None, values.dtype, torch.strided, values.device

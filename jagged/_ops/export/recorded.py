@@ -49,7 +49,7 @@ def stand_in(schema: str, op: torch_private.OpOverload, run: Callable[..., Any])
     recorded = _define(schema, without_history, decompose)
 
     def call(*arguments: Any) -> Any:
-        check_outputs()
+        watch()
         return recorded(*arguments)
 
     return call
@@ -71,16 +71,29 @@ class _Undecomposed(Function):
 _checked = _define("checked(Tensor x, Tensor[] conditions) -> Tensor", lambda x, _: _Undecomposed.apply(x), copies.checked)
 
 
-def check_outputs() -> None:
-    """If a module is being exported, make its outputs depend on every assertion of its graph.
-
-    The ONNX exporter drops assertions, and keeps only what an output needs.
-    """
-    export_private.filter_outputs(_checked_output)
+_rows = _define("rows(Tensor offsets) -> ()", lambda _: None, export_private.assume_several_rows)
 
 
-def _checked_output(output: fx.Node) -> fx.Node:
-    asserts = output.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg)
-    node = output.graph.call_function(_checked, (output, [each.args[0] for each in asserts]))
-    node.meta.update(output.meta, val=export_private.new_like(output.meta["val"]))
-    return node
+def watch() -> None:
+    """If a module is being exported, complete its graph at the end."""
+    export_private.on_output(_finish)
+
+
+def _finish(graph: fx.Graph, outputs: Any) -> Any:
+    inputs = graph.find_nodes(op="placeholder")
+    with graph.inserting_after(inputs[-1]):
+        for node in inputs:
+            if torch.is_tensor(fake := node.meta.get("val")) and export_private.withdraw_assumption(fake):
+                graph.call_function(_rows, (node,)).meta["val"] = None  # a decomposition makes it again
+
+    # The ONNX exporter drops assertions and keeps only what an output needs, so each output is to need their conditions.
+    conditions = [node.args[0] for node in graph.find_nodes(op="call_function", target=export_private.ASSERTION)]
+
+    def checked(output: fx.Node) -> fx.Node:
+        if not torch.is_tensor(fake := output.meta.get("val")):
+            return output
+        node = graph.call_function(_checked, (output, conditions))
+        node.meta.update(output.meta, val=export_private.new_like(fake))
+        return node
+
+    return fx.map_arg(outputs, checked)
