@@ -3,13 +3,15 @@
 The changes here are made to the tracer of one export, and end with it.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
 
-from jagged._base import compiler_names, torch_private
+from jagged._base import compiler_names, dynamo_private, torch_private
+
+T = TypeVar("T")
 
 ASSERTION = torch.ops.aten._assert_async.msg
 
@@ -25,14 +27,31 @@ def _recording_mode() -> Any:
     return mode if mode is not None and mode.pre_dispatch else None
 
 
+def is_recording() -> bool:
+    return _recording_mode() is not None
+
+
+def once(name: Hashable, tensors: Sequence[torch.Tensor], make: Callable[[], T]) -> T:
+    """While a module is being exported: what `make` gave at the first call with this name and these tensors."""
+    found, key = vars(_recording_mode()).setdefault("_jagged_found", {}), (name, *map(id, tensors))
+    if key not in found:
+        found[key] = make(), tensors  # which keeps their ids in use
+    return found[key][0]  # type: ignore[no-any-return]
+
+
+def end_of(offsets: torch.Tensor, known: int | None = None) -> int:
+    """The last of these offsets, as one size for the whole export. The program reads it unless it was `known` before."""
+    return once("end", [offsets], lambda: dynamo_private.read_size(offsets[-1]) if known is None else known)
+
+
 def trace_through(kind: type[torch.Tensor]) -> None:
-    """If a module is being exported, record what the `__torch_dispatch__` of this subclass does with a call.
+    """While a module is being exported, record what the `__torch_dispatch__` of this subclass does with a call.
 
     The mode declines a subclass that it did not see made, and above autograd torch then asks nobody else. The subclass
     gets composite operators whole, as in inference mode.
     """
     mode = _recording_mode()
-    if mode is None or "__torch_dispatch__" in vars(mode):
+    if "__torch_dispatch__" in vars(mode):
         return
     record = mode.__torch_dispatch__
 
@@ -49,14 +68,23 @@ def trace_through(kind: type[torch.Tensor]) -> None:
 def on_output(finish: Callable[[fx.Graph, Any], Any]) -> None:
     """If a module is being exported, have `finish` see its graph and outputs at the end, once, and return new outputs."""
     mode = _recording_mode()
-    if mode is None or "create_node" in vars(mode.tracer):
+    if mode is None or "create_node" in vars(graph := mode.tracer.graph):
         return
-    tracer, create_node = mode.tracer, mode.tracer.create_node
+    create_node = graph.create_node
 
-    def finishing(kind: str, target: Any, args: Any, *rest: Any, **options: Any) -> Any:
-        return create_node(kind, target, finish(tracer.graph, args) if kind == "output" else args, *rest, **options)
+    def finishing(op: str, target: Any, args: Any = None, *rest: Any, **options: Any) -> Any:
+        if op == "output":
+            del graph.create_node
+            args = finish(graph, args)
+        return create_node(op, target, args, *rest, **options)
 
-    tracer.create_node = finishing
+    graph.create_node = finishing
+
+
+def root_metadata(graph: fx.Graph) -> dict[str, Any]:
+    """What export's verifier wants of an added node: that it belongs to the root module."""
+    stack = next((stack for node in graph.nodes if (stack := node.meta.get("nn_module_stack"))), {})
+    return {"nn_module_stack": {key: module for key, module in stack.items() if module[0] in ("", "_export_root")}}
 
 
 def new_like(fake: torch.Tensor) -> torch.Tensor:
@@ -73,20 +101,23 @@ def assume_several_rows(offsets: torch.Tensor) -> None:
     """
     size: Any = offsets.size(0)
     if torch.compiler.is_exporting() and isinstance(size, torch.SymInt) and (size.node.hint or 0) > 2:
-        symbol, shapes = size.node.expr, size.node.shape_env
-        if symbol.is_Symbol and (known := shapes.var_to_range[symbol]).lower == 2:
-            vars(shapes).setdefault("_jagged_assumed", set()).add(symbol)
-            shapes.var_to_range[symbol] = type(known)(3, known.upper)
+        vars(size.node.shape_env).setdefault("_jagged_offsets", []).append(size)
+        _move_lower_bound(size, 2, 3)
 
 
 def withdraw_assumption(tensor: torch.Tensor) -> bool:
     """Undo `assume_several_rows`, before export makes its checks of the inputs. Returns whether there was one."""
     size: Any = tensor.size(0) if tensor.dim() == 1 else None
-    if not isinstance(size, torch.SymInt):
+    assumed = vars(size.node.shape_env).get("_jagged_offsets", ()) if isinstance(size, torch.SymInt) else ()
+    if not any(size.node.expr == other.node.expr for other in assumed):
         return False
-    symbol, shapes = size.node._expr, size.node.shape_env
-    if symbol not in vars(shapes).get("_jagged_assumed", ()):
-        return False
-    if (known := shapes.var_to_range[symbol]).lower == 3:
-        shapes.var_to_range[symbol] = type(known)(2, known.upper)
+    _move_lower_bound(size, 3, 2)
     return True
+
+
+def _move_lower_bound(size: Any, old: int, new: int) -> None:
+    """A size that was found to exceed another by one is that symbol plus one, and has its own symbol as well."""
+    ranges = size.node.shape_env.var_to_range
+    for surplus, symbol in (expression.as_coeff_Add() for expression in (size.node._expr, size.node.expr)):
+        if symbol in ranges and (known := ranges[symbol]).lower + surplus == old:
+            ranges[symbol] = type(known)(new - surplus, known.upper)

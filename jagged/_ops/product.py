@@ -36,14 +36,7 @@ def _flattened(product: Product) -> tuple[list[torch.Tensor], list[int], str]:
 
 
 def _restored(offsets: Sequence[torch.Tensor], sizes: Sequence[int], form: str) -> Product:
-    tensors, numbers = iter(offsets), iter(sizes)
-    parts: list[Any] = [None] * len(form)
-    for place, letter in enumerate(form):
-        if letter == "r":
-            parts[place] = ragged(next(tensors), next(numbers), next(numbers))
-        elif letter != "-":
-            parts[place] = Pairs(next(tensors), next(numbers), letter == "t")
-    return Product(*parts)
+    return Product.restored(offsets, sizes, form, ragged)
 
 
 @registered(

@@ -285,6 +285,11 @@ def require_equal(left: torch.Tensor, right: torch.Tensor, op: str) -> None:
 def require_readable(op: str, offsets: torch.Tensor) -> torch.Tensor:
     """Refuse a result whose size depends on data inside a graph. To torch.compile this error is a graph break."""
     if not is_readable(offsets):
+        if torch.compiler.is_exporting():
+            raise NotImplementedError(
+                f"{op} cannot be exported on a JaggedTensor, as the host plans it from the lengths; call it outside "
+                "the exported module, or on x.to_dense() with x.mask()"
+            )
         raise NotImplementedError(
             f"{op} cannot run on a JaggedTensor inside a compiled or captured graph, as the size of its result "
             "depends on data; call it outside, or compile without fullgraph"

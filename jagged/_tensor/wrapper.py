@@ -39,8 +39,9 @@ class Wrapper(torch.Tensor):
             raise advice.func_transform_refusal()
         if compiler_names.missing:
             dynamo_private.refuse_tracing(values)
-        if type(values) is not torch.Tensor:
+        if type(values) is not torch.Tensor and export_private.is_recording():
             export_private.trace_through(Wrapper)
+            export_private.end_of(layout.starts, values.size(0))
             recorded.watch()
         try:
             wrapper = torch_private.make_wrapper(

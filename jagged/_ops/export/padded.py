@@ -4,14 +4,14 @@ They pad to the longest row of each batch, and not to the bound.
 """
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 
 from jagged._base import dynamo_private
-from jagged._ops.export.copies import from_dense, to_dense
-from jagged_kernels.common.operands import Weighting
+from jagged._ops.export.copies import from_dense, locate, of_row, take, to_dense
+from jagged_kernels.common.operands import Pairs, Product, Weighting
 from jagged_kernels.reference.attention import hstu_mask
 
 
@@ -32,16 +32,31 @@ class _Padded:
         return from_dense(dense.transpose(1, 2), self.offsets, self.total, "right")
 
 
+def _pad_matrix(data: torch.Tensor, lines: _Padded | None, columns: _Padded | None, pairs: Pairs | None) -> Any:
+    """An operand of a product as `[B, G, lines, columns]`."""
+    if lines is None or columns is None:
+        return lines.pad(data) if lines else columns.pad(data).mT if columns else data
+    assert pairs is not None
+    line, column = lines.positions[:, None], columns.positions
+    height, width = lines.lengths[:, None, None], columns.lengths[:, None, None]
+    place = column * height + line if pairs.transposed else line * width + column
+    return take(data, pairs.offsets[:-1, None, None] + place, (line < height) & (column < width)).permute(0, 3, 1, 2)
+
+
 def product(
     a: torch.Tensor, b: torch.Tensor, index: torch.Tensor | None, offsets: list[torch.Tensor], sizes: list[int], form: str
 ) -> torch.Tensor:
-    if len(offsets) > 1:
-        raise NotImplementedError("a product with two ragged axes has no decomposition into core ATen")
-    which, axis = "mkn"[form.index("r")], _Padded(offsets[0], *sizes)
-    if which == "k":
-        return axis.pad(a).mT @ axis.pad(b)
-    tokens, matrices = (a, b) if which == "m" else (b, a.mT)
-    return axis.unpad(axis.pad(tokens) @ (matrices if index is None else matrices.index_select(0, index)))
+    parts = Product.restored(offsets, sizes, form, _Padded)
+    m, k, n = cast("list[_Padded | None]", parts[:3])
+    b = b if index is None else b.index_select(0, index)
+    dense = _pad_matrix(a, m, k, parts.a_pairs) @ _pad_matrix(b, k, n, parts.b_pairs)
+    if m is None or n is None:
+        return m.unpad(dense) if m else n.unpad(dense.mT) if n else dense
+    assert parts.out_pairs is not None
+    row, within = locate(parts.out_pairs.offsets, parts.out_pairs.count)
+    width = of_row(n.lengths, row).clamp(min=1)
+    place = (row * m.width + within // width) * n.width + within % width
+    return dense.transpose(0, 1).flatten(1).index_select(1, place).t()
 
 
 def _bias(bias: torch.Tensor, tokens: str | None, queries: _Padded, keys: _Padded) -> torch.Tensor:

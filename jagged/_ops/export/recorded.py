@@ -80,11 +80,11 @@ def watch() -> None:
 
 
 def _finish(graph: fx.Graph, outputs: Any) -> Any:
-    inputs = graph.find_nodes(op="placeholder")
+    inputs, origin = graph.find_nodes(op="placeholder"), export_private.root_metadata(graph)
     with graph.inserting_after(inputs[-1]):
         for node in inputs:
             if torch.is_tensor(fake := node.meta.get("val")) and export_private.withdraw_assumption(fake):
-                graph.call_function(_rows, (node,)).meta["val"] = None  # a decomposition makes it again
+                graph.call_function(_rows, (node,)).meta.update(origin, val=None)  # for a decomposition to assume it
 
     # The ONNX exporter drops assertions and keeps only what an output needs, so each output is to need their conditions.
     conditions = [node.args[0] for node in graph.find_nodes(op="call_function", target=export_private.ASSERTION)]
@@ -93,7 +93,7 @@ def _finish(graph: fx.Graph, outputs: Any) -> Any:
         if not torch.is_tensor(fake := output.meta.get("val")):
             return output
         node = graph.call_function(_checked, (output, conditions))
-        node.meta.update(output.meta, val=export_private.new_like(fake))
+        node.meta.update(origin, val=export_private.new_like(fake))
         return node
 
     return fx.map_arg(outputs, checked)

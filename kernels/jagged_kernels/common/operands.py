@@ -3,8 +3,8 @@
 A row is one item of the batch, so the two axes of a matrix are called its lines and its columns.
 """
 
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -56,6 +56,20 @@ class Product(NamedTuple):
     a_pairs: Pairs | None = None
     b_pairs: Pairs | None = None
     out_pairs: Pairs | None = None
+
+    @classmethod
+    def restored(
+        cls, offsets: Sequence[torch.Tensor], sizes: Sequence[int], form: str, axis: Callable[..., Any]
+    ) -> "Product":
+        """From the arguments of the registered op. `axis` makes a ragged axis of its offsets, total and bound."""
+        tensors, numbers = iter(offsets), iter(sizes)
+        parts: list[Any] = [None] * len(form)
+        for place, letter in enumerate(form):
+            if letter == "r":
+                parts[place] = axis(next(tensors), next(numbers), next(numbers))
+            elif letter != "-":
+                parts[place] = Pairs(next(tensors), next(numbers), letter == "t")
+        return cls(*parts)
 
 
 class Weighting(NamedTuple):
