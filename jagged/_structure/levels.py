@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jagged._base import torch_private
+from jagged._base import export_private, torch_private
 from jagged._base.checks import require_same_device
 from jagged._structure import offsets_cache
 from jagged._structure.layout import STANDARD_AXES, Layout, Ragged, sequences
@@ -22,7 +22,7 @@ def with_ragged(op: str, layout: Layout, ragged: Sequence[Ragged], dims: Sequenc
     """The batch of `layout` around these ragged axes, which stand at `dims`.
 
     The number of values of several depends on the lengths. So this reads their offsets the first time, and cannot run
-    inside a graph.
+    inside a graph, unless that is exported.
     """
     axes = (*layout.batch_dims, *dims)
     if len(ragged) == 1:
@@ -31,7 +31,7 @@ def with_ragged(op: str, layout: Layout, ragged: Sequence[Ragged], dims: Sequenc
     for axis in ragged:
         if axis.parent is None and (rows := axis.offsets.size(0) - 1) != layout.rows:
             raise ValueError(f"{op}: the left has {layout.rows} rows and the right {rows}; both need the same")
-    if not all(offsets_cache.is_readable(axis.offsets) for axis in ragged):
+    if not all(offsets_cache.is_readable(axis.offsets) for axis in ragged) and not export_private.is_recording():
         # To torch.compile this error is a graph break.
         raise NotImplementedError(
             f"{op} cannot give a JaggedTensor two ragged axes inside a compiled or captured graph, as the number of "
@@ -49,6 +49,8 @@ def crossing(op: str, layouts: Sequence[Layout], axes: Sequence[int] | None = No
 
 
 def _checked(axis: Ragged) -> Ragged:
+    if torch_private.is_traced(axis.offsets):
+        return counted_axis(axis, export_private.end_of(axis.offsets, axis.total))
     knowledge = offsets_cache.track(axis.offsets)
     total = offsets_cache.summarize(axis.offsets, "offsets", knowledge)[0]
     offsets_cache.check_rows(axis.offsets, total, axis.bound, "offsets", knowledge)
@@ -74,9 +76,11 @@ def _divide(
     return levels
 
 
-def _host_levels(ragged: Sequence[Ragged]) -> list[torch.Tensor]:
-    hosts = [offsets_cache.host_copy(axis.offsets) for axis in ragged]
-    return _divide(ragged, [None] * len(ragged), hosts, torch.int64)
+def _starts(ragged: Sequence[Ragged], offsets: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Where each row starts in the values, from the int64 offsets of the axes."""
+    if all(axis.parent is None for axis in ragged):
+        return offsets_cache.running_sums(functools.reduce(torch.mul, (own.diff() for own in offsets)))
+    return _composed(_divide(ragged, [None] * len(ragged), offsets, torch.int64))
 
 
 def _composed(levels: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -96,15 +100,15 @@ _counts: dict[tuple[Any, ...], _Counted] = {}
 
 def _counted(ragged: Sequence[Ragged]) -> tuple[torch.Tensor, int]:
     first, forget = ragged[0].offsets, _counts.pop
+    if torch_private.is_traced(first) and export_private.is_recording():
+        offsets, parents = [axis.offsets for axis in ragged], tuple(axis.parent for axis in ragged)
+        starts = export_private.once(parents, offsets, lambda: _starts(ragged, [own.long() for own in offsets]))
+        return starts, export_private.end_of(starts)
     key = torch_private.stream_of(first), *((id(axis.offsets), axis.parent) for axis in ragged)
     serials = tuple(offsets_cache.known(axis.offsets).serial for axis in ragged)
     entry = _counts.get(key)
     if entry is None or entry.stamp != serials:
-        if all(axis.parent is None for axis in ragged):
-            lengths = (offsets_cache.host_copy(axis.offsets).diff() for axis in ragged)
-            host = offsets_cache.running_sums(functools.reduce(torch.mul, lengths))
-        else:
-            host = _composed(_host_levels(ragged))
+        host = _starts(ragged, [offsets_cache.host_copy(axis.offsets) for axis in ragged])
         watchers = [weakref.ref(axis.offsets, lambda _: forget(key, None)) for axis in ragged]
         entry = _counts[key] = _Counted(offsets_cache.from_host(host, first.device), int(host[-1]), serials, watchers)
     return entry.starts, entry.total
