@@ -3,6 +3,7 @@
 The changes here are made to the tracer of one export, and end with it.
 """
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -47,8 +48,8 @@ def end_of(offsets: torch.Tensor, known: int | None = None) -> int:
 def trace_through(kind: type[torch.Tensor]) -> None:
     """While a module is being exported, record what the `__torch_dispatch__` of this subclass does with a call.
 
-    The mode declines a subclass that it did not see made, and above autograd torch then asks nobody else. The subclass
-    gets composite operators whole, as in inference mode.
+    The mode declines a subclass that it did not see made, and above autograd torch then asks nobody else. Composite
+    operators come apart first, as they would in autograd.
     """
     mode = _recording_mode()
     if "__torch_dispatch__" in vars(mode):
@@ -60,9 +61,18 @@ def trace_through(kind: type[torch.Tensor]) -> None:
         if own is None:
             return record(func, types, args, kwargs)
         with mode:
+            if func.namespace == "aten":
+                with torch_private.no_torch_function():
+                    if (result := torch_private.decompose(func, *args, **kwargs or {})) is not NotImplemented:
+                        return result
             return own.__torch_dispatch__(func, types, args, kwargs)
 
     mode.__torch_dispatch__ = dispatch
+
+
+def constant_of(node: fx.Node) -> Any:
+    """What a node of the graph under export holds, if it is a constant. A tensor without a history there becomes one."""
+    return operator.attrgetter(str(node.target))(_recording_mode().tracer.root) if node.op == "get_attr" else None
 
 
 def on_output(finish: Callable[[fx.Graph, Any], Any]) -> None:

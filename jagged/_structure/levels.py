@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jagged._base import export_private, torch_private
+from jagged._base import dynamo_private, export_private, torch_private
 from jagged._base.checks import require_same_device
 from jagged._structure import offsets_cache
 from jagged._structure.layout import STANDARD_AXES, Layout, Ragged, sequences
+from jagged_kernels.common.tokens import rows_of
 
 
 def with_ragged(op: str, layout: Layout, ragged: Sequence[Ragged], dims: Sequence[int]) -> Layout:
@@ -70,10 +71,16 @@ def _divide(
     levels = [offsets[0].to(dtype)]
     for axis, own, count in zip(ragged[1:], offsets[1:], counts, strict=False):
         if beside := levels[0 if axis.parent is None else axis.parent + 1 :]:
-            repeats = _composed(beside).diff()
-            own = offsets_cache.running_sums(own.diff().repeat_interleave(repeats, output_size=count))
+            own = offsets_cache.running_sums(_repeated(own.diff(), _composed(beside), count))
         levels.append(own.to(dtype))
     return levels
+
+
+def _repeated(lengths: torch.Tensor, offsets: torch.Tensor, count: int | None) -> torch.Tensor:
+    """Each row's length, for each of its items."""
+    if torch.compiler.is_exporting():  # the ONNX form of `repeat_interleave` takes rows times items
+        return lengths.index_select(0, rows_of(offsets, dynamo_private.read_size(offsets[-1]) if count is None else count))
+    return lengths.repeat_interleave(offsets.diff(), output_size=count)
 
 
 def _starts(ragged: Sequence[Ragged], offsets: Sequence[torch.Tensor]) -> torch.Tensor:

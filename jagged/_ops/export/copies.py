@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from jagged_kernels.common.tokens import per_token
+from jagged_kernels.common.tokens import per_token, rows_of
 from jagged_kernels.reference.padding import OPERATIONS
 
 
@@ -11,14 +11,6 @@ def take(source: torch.Tensor, index: torch.Tensor, exists: torch.Tensor, fill: 
     """`source[index]` where that `exists`, and `fill` elsewhere."""
     padded = torch.cat([source.new_full((1, *source.shape[1:]), fill), source])
     return padded.index_select(0, ((index + 1) * exists).flatten()).view(*index.shape, *source.shape[1:])
-
-
-def rows_of(offsets: torch.Tensor, count: int, step: int = 1) -> torch.Tensor:
-    """The row of tokens `0, step, 2 * step, ...`, or B past the last row."""
-    ends = offsets[1:].long()
-    ends = (ends if step == 1 else (ends + (step - 1)) // step).clamp(0, count)
-    # Not `index_add`, whose ONNX form adds to one entry from several threads.
-    return ends.new_zeros(count + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:-1]
 
 
 def locate(offsets: torch.Tensor, total: int) -> tuple[torch.Tensor, torch.Tensor]:

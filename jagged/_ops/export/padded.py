@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from jagged._base import dynamo_private
-from jagged._ops.export.copies import from_dense, locate, of_row, take, to_dense
+from jagged._ops.export.copies import from_dense, locate, of_row, to_dense
 from jagged_kernels.common.operands import Pairs, Product, Weighting
 from jagged_kernels.reference.attention import hstu_mask
 
@@ -40,7 +40,9 @@ def _pad_matrix(data: torch.Tensor, lines: _Padded | None, columns: _Padded | No
     line, column = lines.positions[:, None], columns.positions
     height, width = lines.lengths[:, None, None], columns.lengths[:, None, None]
     place = column * height + line if pairs.transposed else line * width + column
-    return take(data, pairs.offsets[:-1, None, None] + place, (line < height) & (column < width)).permute(0, 3, 1, 2)
+    exists = (line < height) & (column < width)
+    groups = F.pad(data.t(), (1, 0)).index_select(1, ((pairs.offsets[:-1, None, None] + place + 1) * exists).flatten())
+    return groups.unflatten(1, exists.shape).transpose(0, 1)
 
 
 def product(

@@ -3,9 +3,9 @@
 import torch
 
 from jagged._base import dynamo_private
-from jagged._ops.export.copies import locate, of_row, rows_of, take
+from jagged._ops.export.copies import locate, of_row, take
 from jagged_kernels.common.reduction_dtypes import MINIMA, accumulator_for, extreme_value, result_dtypes
-from jagged_kernels.common.tokens import per_token, widest
+from jagged_kernels.common.tokens import per_token, rows_of, widest
 from jagged_kernels.reference.reduce import NO_TOKEN, map_group, reduce_group
 from jagged_kernels.reference.row_groups import Group
 from jagged_kernels.reference.scan import _JOINS, State

@@ -135,6 +135,14 @@ def token_rows(offsets: torch.Tensor, total: int, memo: Any) -> torch.Tensor:
     return token_inverse(offsets, total, memo).long()
 
 
+def rows_of(offsets: torch.Tensor, count: int, step: int = 1) -> torch.Tensor:
+    """The row of tokens `0, step, 2 * step, ...`, or B past the last row, in operators that ONNX has too."""
+    ends = offsets[1:].long()
+    ends = (ends if step == 1 else (ends + (step - 1)) // step).clamp(0, count)
+    # Not `index_add`, whose ONNX form adds to one entry from several threads.
+    return ends.new_zeros(count + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:-1]
+
+
 def token_positions(offsets: torch.Tensor, total: int, memo: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Each token's row, and how many tokens of that row precede it and follow it."""
     row, token = token_rows(offsets, total, memo), torch.arange(total, device=offsets.device)
