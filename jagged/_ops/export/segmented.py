@@ -102,6 +102,17 @@ def scan(
     return [state[0].to(dtype), *state[1 : 1 + is_extreme]]
 
 
+def linear_scan(
+    a: torch.Tensor, b: torch.Tensor, initial: torch.Tensor | None, offsets: torch.Tensor, max_len: int
+) -> torch.Tensor:
+    dtype, wide = b.dtype, accumulator_for(b.dtype, b.dtype)
+    if initial is not None:
+        row, position = locate(offsets, b.size(0))
+        before = take(initial, row, (position == 0) & (row < initial.size(0))).to(wide)
+        b = _JOINS["affine"]([before, a], [b.to(wide), a.to(wide)])[0]
+    return scan(b, a, offsets, max_len, "affine", False, dtype)[0]
+
+
 def select(keys: torch.Tensor, ranks: torch.Tensor, offsets: torch.Tensor, max_len: int) -> torch.Tensor:
     """Core ATen has no stable sort, so the second sort's keys hold the order of the first."""
     total = keys.size(0)

@@ -11,7 +11,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     for function in (
         *(copies.inverse_offsets, copies.to_dense, copies.from_dense, copies.combine, copies.square_mul),
         *(copies.copy_runs, copies.cat_rows),
-        *(segmented.reduce, segmented.row_map, segmented.scan, segmented.select),
+        *(segmented.reduce, segmented.row_map, segmented.scan, segmented.linear_scan, segmented.select),
         *(padded.attention, padded.product),
     )
 }
@@ -22,7 +22,7 @@ TRACEABLE = frozenset("cat convolve tap_product tap_argmax gated rmsnorm add_rms
 _REASONS = {
     "it belongs to a backward pass": """
         attention_bwd attention_joined_bwd combine_bwd convolve_bwd reduce_bwd split_rows square_sum gated_backward
-        merge_states_backward rmsnorm_backward
+        linear_scan_bwd merge_states_backward rmsnorm_backward
     """,
     "it edits its operands": """
         add_rmsnorm_ append_paged_kv_cache clear_unclaimed gated_into merge_state_in_place rope_

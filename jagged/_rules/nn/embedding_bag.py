@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from jagged._ops.reduce import reduce
+from jagged._ops.segmented import Rows
 from jagged._rules.lowering.broadcasting import align_per_value
 from jagged._rules.registry import FUNCTION, implements
 from jagged._structure import offsets_cache
@@ -33,7 +35,24 @@ def embedding_bag(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         if weights.dim() != 2:
             raise ValueError(f"embedding_bag: per_sample_weights {list(weights.shape)} must match {list(ids.shape)}")
         weights = align_per_value(func, (ids, weights))[1][1]
+    if torch.compiler.is_exporting():
+        return _in_steps(call, ids, weights)
     return call.run(input=unwrap(ids), offsets=_safe_offsets(ids), per_sample_weights=weights, include_last_offset=True)
+
+
+def _in_steps(call: Call, ids: JaggedTensor, weights: torch.Tensor | None) -> torch.Tensor:
+    """Torch's operator would tie an exported program to several rows, and is a loop over the bags in ONNX."""
+    table, mode, skipped, rows = call["weight"], call["mode"], call["padding_idx"], Rows(ids._offsets, ids.max_len)
+    if mode not in ("sum", "mean", "max") or (weights is not None and mode != "sum"):
+        raise ValueError(f"embedding_bag: mode must be 'sum', or without weights 'mean' or 'max', not {mode!r}")
+    vectors = torch.nn.functional.embedding(unwrap(ids), table, skipped, call["max_norm"], call["norm_type"])
+    vectors, counts = vectors if weights is None else vectors * weights[:, None], rows.offsets.diff()[:, None]
+    if skipped is not None:
+        kept = unwrap(ids)[:, None] != skipped % table.size(0)
+        vectors = vectors.where(kept, -torch.inf if mode == "max" else 0)
+        counts = reduce(kept.long(), rows, "sum", torch.int64)
+    pooled = reduce(vectors, rows, "max" if mode == "max" else "sum", table.dtype)
+    return (pooled / counts.clamp(min=1) if mode == "mean" else pooled).masked_fill(counts == 0, 0)
 
 
 def _safe_offsets(ids: JaggedTensor) -> torch.Tensor:
