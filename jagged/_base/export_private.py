@@ -99,8 +99,8 @@ def root_metadata(graph: fx.Graph) -> dict[str, Any]:
 
 def new_like(fake: torch.Tensor) -> torch.Tensor:
     """A fake copy, which no tracer records."""
-    with compiler_names.untraced(), torch.no_grad():
-        return fake.clone()
+    with compiler_names.untraced():
+        return torch.empty_like(fake)
 
 
 def assume_several_rows(offsets: torch.Tensor) -> None:

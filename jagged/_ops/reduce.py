@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from jagged._base.dynamo_private import guard_or_false
 from jagged._ops.function import Function
 from jagged._ops.library import needs_history, on_saved_backend, save, wide_dtype
 from jagged._ops.scan import previous, scan
@@ -113,7 +114,7 @@ def sum_of_squares(values: torch.Tensor, rows: Rows, mean: torch.Tensor | None =
 def _take(values: torch.Tensor, rows: Rows, position: torch.Tensor, missing: float) -> torch.Tensor:
     """Each row's value at `position [B, *F]`, or `missing` where that is -1."""
     total, absent = values.size(0), position < 0
-    if total == 0:
+    if guard_or_false(total == 0):
         return values.sum(0, dtype=values.dtype).expand(position.shape).masked_fill(absent, missing)
     token = (per_token(rows.offsets[:-1], position) + position).clamp(0, total - 1)
     return values.gather(0, token).masked_fill(absent, missing)

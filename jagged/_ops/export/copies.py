@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from jagged_kernels.common.precision import widest_float
 from jagged_kernels.common.tokens import per_token, rows_of
 from jagged_kernels.reference.padding import OPERATIONS
 
@@ -22,6 +23,12 @@ def locate(offsets: torch.Tensor, total: int) -> tuple[torch.Tensor, torch.Tenso
 def of_row(per_row: torch.Tensor, row: torch.Tensor) -> torch.Tensor:
     """Each token's entry of `per_row [B]`, or 0 past the last row."""
     return F.pad(per_row.long(), (0, 1)).index_select(0, row)
+
+
+def divided(count: torch.Tensor, size: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`divmod`. Once decomposed, `//` reaches ONNX as a division in float32."""
+    quotient = (count.to(widest_float(count.device)) / size).long()
+    return quotient, count - quotient * size
 
 
 def inverse_offsets(offsets: torch.Tensor, count: int, step: int) -> torch.Tensor:
@@ -55,7 +62,7 @@ def combine(
 def square_mul(x: torch.Tensor, y: torch.Tensor, lengths: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     (row, within), (height, width) = locate(offsets, x.size(0)), y.shape
     side = of_row(lengths, row).clamp(min=1)
-    line, column = within // side, within % side
+    line, column = divided(within, side)
     exists = (line < height) & (column < width)
     return (x * take(y.flatten(), line * width + column, exists)).to(x.dtype).masked_fill(~exists, 0)
 
