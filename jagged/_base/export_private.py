@@ -3,7 +3,6 @@
 The changes here are made to the tracer of one export, and end with it.
 """
 
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -45,16 +44,20 @@ def end_of(offsets: torch.Tensor, known: int | None = None) -> int:
     return once("end", [offsets], lambda: dynamo_private.read_size(offsets[-1]) if known is None else known)
 
 
-def trace_through(kind: type[torch.Tensor]) -> None:
+def trace_through(kind: type[torch.Tensor], as_output: Callable[[Any], torch.Tensor]) -> None:
     """While a module is being exported, record what the `__torch_dispatch__` of this subclass does with a call.
 
     The mode declines a subclass that it did not see made, and above autograd torch then asks nobody else. Composite
-    operators come apart first, as they would in autograd.
+    operators come apart first, as they would in autograd. If the module returns an instance, which torch would take
+    for a constant, the graph returns what `as_output` makes of it.
     """
     mode = _recording_mode()
     if "__torch_dispatch__" in vars(mode):
         return
-    record = mode.__torch_dispatch__
+    record, create_arg = mode.__torch_dispatch__, mode.tracer.create_arg
+
+    def node_of(tensor: torch.Tensor) -> Any:
+        return compiler_names.get_proxy_slot(tensor, mode.tracer).proxy
 
     def dispatch(func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         own: Any = next((x for x in torch_private.tree_leaves((args, kwargs)) if isinstance(x, kind)), None)
@@ -68,11 +71,7 @@ def trace_through(kind: type[torch.Tensor]) -> None:
             return own.__torch_dispatch__(func, types, args, kwargs)
 
     mode.__torch_dispatch__ = dispatch
-
-
-def constant_of(node: fx.Node) -> Any:
-    """What a node of the graph under export holds, if it is a constant. A tensor without a history there becomes one."""
-    return operator.attrgetter(str(node.target))(_recording_mode().tracer.root) if node.op == "get_attr" else None
+    mode.tracer.create_arg = lambda x: create_arg(node_of(as_output(x)) if isinstance(x, kind) else x)
 
 
 def on_output(finish: Callable[[fx.Graph, Any], Any]) -> None:

@@ -40,7 +40,7 @@ class Wrapper(torch.Tensor):
         if compiler_names.missing:
             dynamo_private.refuse_tracing(values)
         if type(values) is not torch.Tensor and export_private.is_recording():
-            export_private.trace_through(Wrapper)
+            export_private.trace_through(Wrapper, lambda output: output._as_exported_output())
             export_private.end_of(layout.starts, values.size(0))
             recorded.watch()
         try:
@@ -100,6 +100,11 @@ class Wrapper(torch.Tensor):
     def _relate_sizes(self) -> None:
         """The compiler gives the wrapper and each inner tensor symbols of their own."""
         raise NotImplementedError
+
+    def _as_exported_output(self) -> torch.Tensor:
+        raise NotImplementedError(
+            "torch.export cannot return a JaggedTensor; return its values() and offsets(), or its to_dense()"
+        )
 
     def _at_graph_edge(self: W) -> W:
         """Note a tensor that enters a compiled graph. If it is leaving one, bring its gradient to the same form.

@@ -90,11 +90,6 @@ def _finish(graph: fx.Graph, outputs: Any) -> Any:
     conditions = [node.args[0] for node in graph.find_nodes(op="call_function", target=export_private.ASSERTION)]
 
     def checked(output: fx.Node) -> fx.Node:
-        if isinstance(constant := export_private.constant_of(output), torch.Tensor) and hasattr(constant, "_layout"):
-            raise NotImplementedError(
-                "torch.export cannot return a JaggedTensor, or a reshape of one into dense rows; return its values() "
-                "and offsets(), or its to_dense()"
-            )
         if not torch.is_tensor(fake := output.meta.get("val")):
             return output
         node = graph.call_function(_checked, (output, conditions))
