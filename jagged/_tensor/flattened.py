@@ -76,6 +76,9 @@ class FlattenedTensor(Wrapper):
         dim, total, outer, inner, _ = self._axis
         dynamo_private.assume_equal(self.size(dim), outer * total * inner)
 
+    def _as_exported_output(self) -> torch.Tensor:
+        return self._values
+
     def _gradient_form(self) -> Callable[[Any], torch.Tensor]:
         layout, axis = self._layout, self._axis
         zeros = functools.partial(torch.zeros, self.shape, dtype=self.dtype, device=self.device)
