@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from jagged._base import advice
+from jagged._base import advice, dynamo_private
 from jagged._rules.lowering import broadcasting
 from jagged._rules.lowering.batch import moved_rows, with_rank
 from jagged._rules.lowering.results import Dims, Run, dropped_dims, each_result
@@ -191,8 +191,9 @@ class _AlongOne:
             # A row with no position along the other axes is missing from the result, and needs a length too.
             place = next(place for place, part in enumerate(parts) if part is result)
             layout = self._with(probed()[place]._layout.ragged[0]) if len(probed()) == len(parts) else None
-            if layout is None or layout.count != result._values.size(0):
+            if layout is None or dynamo_private.guard_or_false(layout.count != result._values.size(0)):
                 raise model.refusal(self.op, "when the lengths of the result do not follow from those of each row")
+            dynamo_private.assume_equal(layout.count, result._values.size(0))
             return layout
 
         def raised(result: torch.Tensor) -> torch.Tensor:
