@@ -92,7 +92,7 @@ State = list[torch.Tensor]
 
 def _extreme(beats: Callable[..., torch.Tensor]) -> Callable[[State, State], State]:
     def join(earlier: State, later: State) -> State:
-        later_wins = beats(later[0], earlier[0]) | later[0].isnan()
+        later_wins = beats(later[0], earlier[0]) | (later[0] != later[0])  # ONNX has no `isnan` for integers
         return [torch.where(later_wins, new, old) for new, old in zip(later, earlier, strict=True)]
 
     return join
