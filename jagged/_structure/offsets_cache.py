@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from jagged._base import dynamo_private, torch_private
+from jagged._base import dynamo_private, export_private, torch_private
 
 OFFSET_DTYPES = (torch.int32, torch.int64)
 
@@ -186,6 +186,8 @@ def usable(offsets: object, device: torch.device, name: str) -> torch.Tensor:
         raise ValueError(f"{name} must be 1-D, not of shape {list(offsets.shape)}")
     if offsets.device != device:
         raise ValueError(f"{name} are on {offsets.device} but the data is on {device}; move them with .to()")
+    if type(offsets) is not torch.Tensor:
+        export_private.assume_several_rows(offsets)
     track(offsets)
     if dtype is torch.uint32 or not offsets.is_contiguous():
         offsets = cached(offsets, "usable", offsets.long if dtype is torch.uint32 else offsets.contiguous)

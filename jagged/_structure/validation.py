@@ -2,7 +2,7 @@
 
 import torch
 
-from jagged._base import export_private, torch_private
+from jagged._base import torch_private
 from jagged._structure import offsets_cache
 from jagged._structure.layout import Layout, sequences
 
@@ -16,7 +16,6 @@ def layout_of_offsets(values: torch.Tensor, offsets: torch.Tensor, max_len: int 
     if not offsets_cache.is_readable(offsets):
         if max_len is None:
             raise ValueError("inside a compiled, exported or captured graph the longest row cannot be read; pass max_len")
-        export_private.assume_several_rows(offsets)
         if check:
             fits = (offsets[-1] == total) & (offsets.diff() <= max_len).all()
             offsets_cache.assert_valid(

@@ -6,5 +6,5 @@ from hypothesis import settings
 IS_THOROUGH = settings().max_examples > settings.get_profile("quick").max_examples
 
 
-def thorough(*values):
-    return pytest.param(*values, marks=pytest.mark.skipif(not IS_THOROUGH, reason="run `make test-export`"))
+def thorough(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.skipif(not IS_THOROUGH, reason="run `make test-export`"), **options)

@@ -36,7 +36,7 @@ def reduce_group(
     if op.endswith("ties"):
         return [extreme, group.sum(is_extreme.to(wide))]
     token = per_token(torch.arange(group.tokens.start, group.tokens.stop, device=values.device), values)
-    return [extreme, group.extreme(torch.where(is_extreme | values.isnan(), token, NO_TOKEN), True)]
+    return [extreme, group.extreme(torch.where(is_extreme | (values != values), token, NO_TOKEN), True)]
 
 
 def _joined(parts: tuple[torch.Tensor, ...], rows: int) -> torch.Tensor:
