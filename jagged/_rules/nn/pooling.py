@@ -90,7 +90,10 @@ def _average(call: Call, x: JaggedTensor, with_padding: bool) -> JaggedTensor:
     else:
         line = window.line(x)
         image = as_image(line.lay(values, window.before, size))
-        pooled = F.avg_pool2d(image, (1, size), (1, window.stride), divisor_override=None if uniform else 1)
+        if not uniform and torch.compiler.is_exporting() and values.is_floating_point():
+            pooled = F.avg_pool2d(image, (1, size), (1, window.stride)) * size  # ONNX would drop the divisor
+        else:
+            pooled = F.avg_pool2d(image, (1, size), (1, window.stride), divisor_override=None if uniform else 1)
         pooled = line.pick(from_image(pooled), layout, total)
     if not uniform:
         first, margin = _first_taps(window, layout, total), window.before if with_padding else 0
