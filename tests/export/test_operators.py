@@ -18,13 +18,13 @@ OTHERS = each(
     f"""
     x.sum(1), x.mean(1), x.prod(1), x.amin(1), x.var(1), x.logsumexp(1), x.log_softmax(1), ids.max(1), (x > 0).any(1)
     x.cumsum(1), x.logcumsumexp(1), x.cummax(1), ids.cummin(1)
-    x.median(1), x.flip(1), x.inverse_offsets(), x.positions()
+    x.flip(1), x.inverse_offsets(), x.positions()
     x + d, x * table, jagged.from_dense(d, like=x, padding_side='left')
     xt @ y, x @ (c.mT * v)
-    (x @ z.mT).softmax(-1) @ z; (x @ z.mT).mT @ y; (x @ y.mT) * square; F.pad(x @ z.mT, (1, 2))
+    (x @ z.mT).softmax(-1) @ z; (x @ z.mT).mT @ y; (x @ y.mT) * square; (x @ z.mT)[..., 1:]
     {SDPA}(x, z, z), {SDPA}(x, y, y, is_causal=True); {SDPA}(x, y, y, square > 0), {SDPA}(x, y, y, grid[:, 0])
     F.conv1d(xt, m[..., None].expand(6, 6, 3), stride=2, padding=1), F.conv_transpose1d(xt, m[..., None], stride=2)
-    F.max_pool1d(xt, 3, 2, 1), F.avg_pool1d(xt, 3, 1, 1)
+    F.max_pool1d(xt, 3, 2, 1), F.avg_pool1d(xt, 3, 1, 1), F.avg_pool1d(xt, 3, 2, 1, count_include_pad=False)
     F.embedding_bag(ids, m), F.embedding_bag(ids, m, mode='max', padding_idx=2), F.embedding_bag(ids, m, padding_idx=-1)
     F.embedding_bag(ids, m, mode='sum', per_sample_weights=x[..., 0])
     F.linear(x.flatten(0, 1), m).unflatten(0, x.shape[:2]), x.view(-1, 6).relu()
@@ -44,7 +44,7 @@ def program_of(module):
     return torch.export.export(module, (example,), dynamic_shapes=module.dynamic_shapes(example))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, thorough(Case("x.median(1)"))])  # ONNX cannot view floats as integers
 def test_a_program_and_its_decomposition(case):
     module = Exportable(case)
     program = program_of(module)
@@ -71,7 +71,8 @@ def test_every_registered_op_has_a_decomposition_or_a_reason():
 def test_an_op_without_a_decomposition_runs_in_the_program_but_says_why_it_stays():
     module = Exportable(Case("jagged.serving.packbits(ids.values() > 2)"))
     program = program_of(module)
-    assert_same(program.module(), module)
+    inputs = module.inputs(BATCHES[0])
+    torch.testing.assert_close(program.module()(inputs), module(inputs))
     with pytest.raises(NotImplementedError, match="packbits has no decomposition into core ATen, as it is a step"):
         program.run_decompositions()
 
