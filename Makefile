@@ -11,7 +11,7 @@ PINS := $(foreach pin,$(TORCH) $(TRITON),'$(pin)')
 # The stamps are named after the pins, so that other pins install again.
 STAMP := $(VENV)/.installed-$(firstword $(shell echo $(PINS) | cksum))
 
-.PHONY: demo dev test memcheck cross-compile lint bench
+.PHONY: demo dev test test-export memcheck cross-compile lint bench
 # Two installs into one environment must not overlap.
 .NOTPARALLEL:
 
@@ -22,6 +22,9 @@ dev: $(STAMP)-dev
 
 test: $(STAMP)-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses $(MAX_WORKERS) --dist worksteal $(ARGS)
+
+test-export: $(STAMP)-dev
+	$(BIN)/python -m pytest -n auto --maxprocesses $(MAX_WORKERS) --hypothesis-profile=thorough tests/export $(ARGS)
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit.
 memcheck: $(STAMP)-dev

@@ -79,7 +79,9 @@ def _divide(
 def _repeated(lengths: torch.Tensor, offsets: torch.Tensor, count: int | None) -> torch.Tensor:
     """Each row's length, for each of its items."""
     if torch.compiler.is_exporting():  # the ONNX form of `repeat_interleave` takes rows times items
-        return lengths.index_select(0, rows_of(offsets, dynamo_private.read_size(offsets[-1]) if count is None else count))
+        return lengths.index_select(
+            0, rows_of(offsets, dynamo_private.read_size(offsets[-1]) if count is None else count)
+        )
     return lengths.repeat_interleave(offsets.diff(), output_size=count)
 
 

@@ -15,7 +15,9 @@ def layout_of_offsets(values: torch.Tensor, offsets: torch.Tensor, max_len: int 
     total = values.size(0)
     if not offsets_cache.is_readable(offsets):
         if max_len is None:
-            raise ValueError("inside a compiled, exported or captured graph the longest row cannot be read; pass max_len")
+            raise ValueError(
+                "inside a compiled, exported or captured graph the longest row cannot be read; pass max_len"
+            )
         if check:
             fits = (offsets[-1] == total) & (offsets.diff() <= max_len).all()
             offsets_cache.assert_valid(

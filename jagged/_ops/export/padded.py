@@ -46,7 +46,12 @@ def _pad_matrix(data: torch.Tensor, lines: _Padded | None, columns: _Padded | No
 
 
 def product(
-    a: torch.Tensor, b: torch.Tensor, index: torch.Tensor | None, offsets: list[torch.Tensor], sizes: list[int], form: str
+    a: torch.Tensor,
+    b: torch.Tensor,
+    index: torch.Tensor | None,
+    offsets: list[torch.Tensor],
+    sizes: list[int],
+    form: str,
 ) -> torch.Tensor:
     parts = Product.restored(offsets, sizes, form, _Padded)
     m, k, n = cast("list[_Padded | None]", parts[:3])

@@ -68,7 +68,9 @@ class _Undecomposed(Function):
         )
 
 
-_checked = _define("checked(Tensor x, Tensor[] conditions) -> Tensor", lambda x, _: _Undecomposed.apply(x), copies.checked)
+_checked = _define(
+    "checked(Tensor x, Tensor[] conditions) -> Tensor", lambda x, _: _Undecomposed.apply(x), copies.checked
+)
 
 
 _rows = _define("rows(Tensor offsets) -> ()", lambda _: None, export_private.assume_several_rows)
