@@ -40,7 +40,7 @@ def once(name: Hashable, tensors: Sequence[torch.Tensor], make: Callable[[], T])
 
 
 def end_of(offsets: torch.Tensor, known: int | None = None) -> int:
-    """The last of these offsets, as one size for the whole export. The program reads it unless it was `known` before."""
+    """The last of these offsets, as one size for the whole export. The program reads it unless it was `known`."""
     return once("end", [offsets], lambda: dynamo_private.read_size(offsets[-1]) if known is None else known)
 
 
@@ -75,7 +75,7 @@ def trace_through(kind: type[torch.Tensor], as_output: Callable[[Any], torch.Ten
 
 
 def on_output(finish: Callable[[fx.Graph, Any], Any]) -> None:
-    """If a module is being exported, have `finish` see its graph and outputs at the end, once, and return new outputs."""
+    """If a module is being exported, `finish` gets its graph and outputs at the end, once, and returns new outputs."""
     mode = _recording_mode()
     if mode is None or "create_node" in vars(graph := mode.tracer.graph):
         return
@@ -92,7 +92,7 @@ def on_output(finish: Callable[[fx.Graph, Any], Any]) -> None:
 
 def root_metadata(graph: fx.Graph) -> dict[str, Any]:
     """What export's verifier wants of an added node: that it belongs to the root module."""
-    stack = next((stack for node in graph.nodes if (stack := node.meta.get("nn_module_stack"))), {})
+    stack: Any = next((own for node in graph.nodes if (own := node.meta.get("nn_module_stack"))), {})
     return {"nn_module_stack": {key: module for key, module in stack.items() if module[0] in ("", "_export_root")}}
 
 

@@ -1,6 +1,6 @@
 """The ops that an exported program holds: `torch.ops.jagged_export.<name>` for each `torch.ops.jagged.<name>`.
 
-They are composite. So `torch.export` records each whole, and `run_decompositions()` and the ONNX exporter take it apart.
+They are composite, so `torch.export` records each whole, and `run_decompositions()` or the ONNX exporter opens it.
 Anywhere else, also under `torch.compile`, it calls the op that it stands for, and with that the kernels.
 """
 
@@ -88,7 +88,7 @@ def _finish(graph: fx.Graph, outputs: Any) -> Any:
             if torch.is_tensor(fake := node.meta.get("val")) and export_private.withdraw_assumption(fake):
                 graph.call_function(_rows, (node,)).meta.update(origin, val=None)  # for a decomposition to assume it
 
-    # The ONNX exporter drops assertions and keeps only what an output needs, so each output is to need their conditions.
+    # The ONNX exporter drops assertions and keeps only what an output needs, so the outputs must need their conditions.
     conditions = [node.args[0] for node in graph.find_nodes(op="call_function", target=export_private.ASSERTION)]
 
     def checked(output: fx.Node) -> fx.Node:

@@ -86,7 +86,7 @@ def scan(
     reverse: bool,
     dtype: torch.dtype,
 ) -> list[torch.Tensor]:
-    """Each step doubles the tokens that a result covers. One `cumsum` would let a row's size spoil the rows after it."""
+    """Each step doubles the tokens that a result covers. In one `cumsum` a large row would spoil those after it."""
     total, is_extreme = values.size(0), op in ("argmax", *MINIMA)
     (row, position), token = locate(offsets, total), torch.arange(total, device=values.device)
     passed = of_row(offsets.diff(), row) - 1 - position if reverse else position
