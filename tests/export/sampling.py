@@ -4,7 +4,4 @@ import pytest
 from hypothesis import settings
 
 IS_THOROUGH = settings().max_examples > settings.get_profile("quick").max_examples
-
-
-def thorough(*values, **options):
-    return pytest.param(*values, marks=pytest.mark.skipif(not IS_THOROUGH, reason="run `make test-export`"), **options)
+thorough = pytest.mark.skipif(not IS_THOROUGH, reason="run `make test-export`")

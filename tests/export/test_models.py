@@ -111,7 +111,8 @@ def two_levels(users):
     return *ids_of([length for user in users for length in user]), offsets_of(map(len, users))
 
 
-@pytest.mark.parametrize("form", ["program", thorough("decomposed"), thorough("onnx")])
+@thorough
+@pytest.mark.parametrize("form", ["program", "decomposed", "onnx"])
 @pytest.mark.parametrize("kind", [Decoder, TwoLevels])
 def test_two_ragged_axes(kind, form):
     model = kind().to(DEVICE).eval()
@@ -128,7 +129,8 @@ def test_two_ragged_axes(kind, form):
         assert_each_row((program if form == "program" else program.run_decompositions()).module(), model, batches)
 
 
-@pytest.mark.parametrize("route", list(map(thorough, ["strict", "no_grad", "saved", "compiled", "named", "onnx"])))
+@thorough
+@pytest.mark.parametrize("route", ["strict", "no_grad", "saved", "compiled", "named", "onnx"])
 def test_other_routes(model, program, route, tmp_path):
     example = ids_of([3, 5, 9])
     if route == "strict":

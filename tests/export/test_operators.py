@@ -6,16 +6,16 @@ import torch
 from jagged._ops.export import table
 from tests.export.cases import Exportable
 from tests.export.models import in_onnx_runtime
-from tests.export.sampling import IS_THOROUGH, thorough
+from tests.export.sampling import thorough
 from tests.rules.cases import Case, each
 
 BATCHES = [[4, 11, 0, 3, 3, 2, 8, 1], [20], [1]]
 SDPA = "F.scaled_dot_product_attention"
 
 # Between them these reach each decomposition, and each of its branches.
-QUICK = each("x.softmax(1) * c, xt.argmax(-1), x.to_dense(-1, 7, padding_side='left'); torch.cat([x[:, 1:], z], 1)")
-OTHERS = each(
+CASES = each(
     f"""
+    x.softmax(1) * c, xt.argmax(-1), x.to_dense(-1, 7, padding_side='left'); torch.cat([x[:, 1:], z], 1)
     x.sum(1), x.mean(1), x.prod(1), x.amin(1), x.var(1), x.logsumexp(1), x.log_softmax(1), ids.max(1), (x > 0).any(1)
     x.cumsum(1), x.logcumsumexp(1), x.cummax(1), ids.cummin(1)
     x.flip(1), x.inverse_offsets(), x.positions()
@@ -31,7 +31,6 @@ OTHERS = each(
     jagged.functional.unpack_sequence([x.values()], x.offsets(), c.size(0), 20)[0]
     """
 )
-CASES = [pytest.param(case, id=str(case)) for case in QUICK] + [thorough(case, id=str(case)) for case in OTHERS]
 
 
 def assert_same(run, module):
@@ -44,7 +43,8 @@ def program_of(module):
     return torch.export.export(module, (example,), dynamic_shapes=module.dynamic_shapes(example))
 
 
-@pytest.mark.parametrize("case", [*CASES, thorough(Case("x.median(1)"))])  # ONNX cannot view floats as integers
+@thorough
+@pytest.mark.parametrize("case", [*CASES, Case("x.median(1)")], ids=str)  # ONNX cannot view floats as integers
 def test_a_program_and_its_decomposition(case):
     module = Exportable(case)
     program = program_of(module)
@@ -54,8 +54,8 @@ def test_a_program_and_its_decomposition(case):
     assert_same(decomposed.module(), module)
 
 
-@pytest.mark.skipif(not IS_THOROUGH, reason="run `make test-export`")
-@pytest.mark.parametrize("case", CASES)
+@thorough
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_onnx_runtime(case):
     module = Exportable(case, torch.float32)
     run = in_onnx_runtime(program_of(module))
