@@ -3,9 +3,9 @@
 import torch
 import torch.nn.functional as F
 
+from jagged_kernels import reference
 from jagged_kernels.common.precision import widest_float
 from jagged_kernels.common.tokens import per_token, rows_of
-from jagged_kernels.reference.padding import OPERATIONS
 
 
 def take(source: torch.Tensor, index: torch.Tensor, exists: torch.Tensor, fill: complex = 0) -> torch.Tensor:
@@ -56,7 +56,9 @@ def from_dense(
 def combine(
     values: torch.Tensor, dense: torch.Tensor, offsets: torch.Tensor, op: str, placement: str, dtype: torch.dtype
 ) -> torch.Tensor:
-    return OPERATIONS[op](values.to(dtype), from_dense(dense, offsets, values.size(0), placement).to(dtype))
+    return reference.formulas.OPERATIONS[op](
+        values.to(dtype), from_dense(dense, offsets, values.size(0), placement).to(dtype)
+    )
 
 
 def square_mul(x: torch.Tensor, y: torch.Tensor, lengths: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 
 from jagged._base import dynamo_private
 from jagged._ops.export.copies import divided, from_dense, locate, of_row, to_dense
+from jagged_kernels import reference
 from jagged_kernels.common.operands import Pairs, Product, Weighting
-from jagged_kernels.reference.attention import hstu_mask
 
 
 class _Padded:
@@ -85,7 +85,7 @@ def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *setup: Any) ->
     scores = queries.pad(q.to(wide) * weighting.scale) @ keys.pad(k.to(wide)).mT
     query, key, lengths = queries.positions[:, None], keys.positions, keys.lengths[:, None, None, None]
     if weighting.silu_scale is not None:
-        seen = hstu_mask(weighting, query, key, lengths, targets)
+        seen = reference.formulas.hstu_mask(weighting, query, key, lengths, targets)
         weights = F.silu(scores.masked_fill(~seen, 0)) * weighting.silu_scale
     else:
         seen = key < lengths

@@ -4,16 +4,16 @@ import torch
 
 from jagged._base import dynamo_private
 from jagged._ops.export.copies import locate, of_row, take
+from jagged_kernels import reference
 from jagged_kernels.common.reduction_dtypes import MINIMA, accumulator_for, extreme_value, result_dtypes
 from jagged_kernels.common.tokens import per_token, rows_of, widest
-from jagged_kernels.reference.reduce import NO_TOKEN, map_group, reduce_group
-from jagged_kernels.reference.row_groups import Group
-from jagged_kernels.reference.scan import _JOINS, State
+
+State = reference.formulas.State
 
 _LONGEST_ROW = 2**31  # for a bound that is dynamic, and has no limit
 
 
-class _AllRows(Group):
+class _AllRows(reference.formulas.Group):
     """One more row takes the tokens that have none."""
 
     def __init__(self, offsets: torch.Tensor, total: int) -> None:
@@ -50,11 +50,13 @@ def reduce(
     if op == "prod":
         return [take(scan(values, None, offsets, max_len, op, False, dtype)[0], offsets[1:] - 1, offsets.diff() > 0, 1)]
     wide = accumulator_for(values.dtype, dtype)
-    results = reduce_group(_AllRows(offsets, values.size(0)), values, center, op, term, wide)
+    results = reference.formulas.reduce_group(_AllRows(offsets, values.size(0)), values, center, op, term, wide)
     if op == "mean":
         results[0] = results[0] / per_token(offsets.diff(), values)
     elif op.startswith("arg"):
-        results[1] = (results[1] - per_token(offsets[:-1], values)).masked_fill(results[1] == NO_TOKEN, -1)
+        results[1] = (results[1] - per_token(offsets[:-1], values)).masked_fill(
+            results[1] == reference.formulas.NO_TOKEN, -1
+        )
     return [result.to(kind) for result, kind in zip(results, result_dtypes(op, values.dtype, dtype), strict=True)]
 
 
@@ -68,7 +70,9 @@ def row_map(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     wide = accumulator_for(x.dtype, dtype)
-    return map_group(_AllRows(offsets, x.size(0)), x.to(wide), y if y is None else y.to(wide), statistics, op).to(dtype)
+    return reference.formulas.map_group(
+        _AllRows(offsets, x.size(0)), x.to(wide), y if y is None else y.to(wide), statistics, op
+    ).to(dtype)
 
 
 def _log_add_exp(earlier: State, later: State) -> State:
@@ -92,7 +96,7 @@ def scan(
     passed = of_row(offsets.diff(), row) - 1 - position if reverse else position
     state = [part.to(accumulator_for(values.dtype, dtype)) for part in (values, factors) if part is not None]
     state += [per_token(position, values).expand_as(values)] * is_extreme
-    join, distance = _log_add_exp if op == "logsumexp" else _JOINS[op], 1
+    join, distance = _log_add_exp if op == "logsumexp" else reference.formulas.JOINS[op], 1
     while distance < _LONGEST_ROW and not dynamo_private.is_known(max_len <= distance):
         reaches = passed >= distance
         partner = token + reaches * (distance if reverse else -distance)
@@ -109,7 +113,7 @@ def linear_scan(
     if initial is not None:
         row, position = locate(offsets, b.size(0))
         before = take(initial, row, (position == 0) & (row < initial.size(0))).to(wide)
-        b = _JOINS["affine"]([before, a], [b.to(wide), a.to(wide)])[0]
+        b = reference.formulas.JOINS["affine"]([before, a], [b.to(wide), a.to(wide)])[0]
     return scan(b, a, offsets, max_len, "affine", False, dtype)[0]
 
 

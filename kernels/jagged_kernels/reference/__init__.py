@@ -7,6 +7,7 @@ the cache.
 """
 
 from jagged_kernels.common.tokens import inverse_offsets_fwd
+from jagged_kernels.reference import formulas as formulas
 from jagged_kernels.reference.attention import attention_bwd, attention_fwd, attention_joined_bwd
 from jagged_kernels.reference.copy import cat_fwd, cat_rows_bwd, cat_rows_fwd, copy_rows_fwd, pick_rows_fwd
 from jagged_kernels.reference.matmul import product_fwd

@@ -103,7 +103,7 @@ def _compose(earlier: State, later: State) -> State:
     return [carried.add_(later[0]), earlier[1] * later[1]]
 
 
-_JOINS: dict[str, Callable[[State, State], State]] = {
+JOINS: dict[str, Callable[[State, State], State]] = {
     "sum": lambda earlier, later: [earlier[0] + later[0]],
     "prod": lambda earlier, later: [earlier[0] * later[0]],
     "logsumexp": lambda earlier, later: [torch.logaddexp(earlier[0], later[0])],
@@ -122,7 +122,7 @@ def scan_in_place(state: State, position: torch.Tensor, op: str, max_len: int) -
 
     def step(first: int, distance: int) -> None:
         later, earlier = slice(first, total, 2 * distance), slice(first - distance, total - distance, 2 * distance)
-        joined = _JOINS[op]([part[earlier] for part in state], [part[later] for part in state])
+        joined = JOINS[op]([part[earlier] for part in state], [part[later] for part in state])
         same_row = position[later] >= distance
         for part, new in zip(state, joined, strict=True):
             torch.where(same_row, new, part[later], out=part[later])
