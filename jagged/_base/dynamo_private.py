@@ -72,10 +72,11 @@ def assume_equal(first: int, second: int) -> None:
 
 def known_equal(first: Sequence[int], second: Sequence[int]) -> bool:
     """Whether these sizes are equal for every input of a graph. Unlike `==`, it adds no guard."""
-    return len(first) == len(second) and all(map(_is_known, map(operator.eq, first, second)))
+    return len(first) == len(second) and all(map(is_known, map(operator.eq, first, second)))
 
 
-def _is_known(condition: Any) -> bool:
+def is_known(condition: Any) -> bool:
+    """Whether the condition holds for every input of a graph."""
     return condition if type(condition) is bool else compiler_names.statically_known_true(condition)
 
 

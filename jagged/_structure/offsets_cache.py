@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from jagged._base import dynamo_private, torch_private
+from jagged._base import dynamo_private, export_private, torch_private
 
 OFFSET_DTYPES = (torch.int32, torch.int64)
 
@@ -186,6 +186,8 @@ def usable(offsets: object, device: torch.device, name: str) -> torch.Tensor:
         raise ValueError(f"{name} must be 1-D, not of shape {list(offsets.shape)}")
     if offsets.device != device:
         raise ValueError(f"{name} are on {offsets.device} but the data is on {device}; move them with .to()")
+    if type(offsets) is not torch.Tensor:
+        export_private.assume_several_rows(offsets)
     track(offsets)
     if dtype is torch.uint32 or not offsets.is_contiguous():
         offsets = cached(offsets, "usable", offsets.long if dtype is torch.uint32 else offsets.contiguous)
@@ -285,6 +287,11 @@ def require_equal(left: torch.Tensor, right: torch.Tensor, op: str) -> None:
 def require_readable(op: str, offsets: torch.Tensor) -> torch.Tensor:
     """Refuse a result whose size depends on data inside a graph. To torch.compile this error is a graph break."""
     if not is_readable(offsets):
+        if torch.compiler.is_exporting():
+            raise NotImplementedError(
+                f"{op} cannot be exported on a JaggedTensor, as the host plans it from the lengths; call it outside "
+                "the exported module, or on x.to_dense() with x.mask()"
+            )
         raise NotImplementedError(
             f"{op} cannot run on a JaggedTensor inside a compiled or captured graph, as the size of its result "
             "depends on data; call it outside, or compile without fullgraph"

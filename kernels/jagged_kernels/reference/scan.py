@@ -93,7 +93,7 @@ State = list[torch.Tensor]
 
 def _extreme(beats: Callable[..., torch.Tensor]) -> Callable[[State, State], State]:
     def join(earlier: State, later: State) -> State:
-        later_wins = beats(later[0], earlier[0]) | later[0].isnan()
+        later_wins = beats(later[0], earlier[0]) | (later[0] != later[0])  # ONNX has no `isnan` for integers
         return [torch.where(later_wins, new, old) for new, old in zip(later, earlier, strict=True)]
 
     return join
@@ -104,7 +104,7 @@ def _compose(earlier: State, later: State) -> State:
     return [carried.add_(later[0]), earlier[1] * later[1]]
 
 
-_JOINS: dict[str, Callable[[State, State], State]] = {
+JOINS: dict[str, Callable[[State, State], State]] = {
     "sum": lambda earlier, later: [earlier[0] + later[0]],
     "prod": lambda earlier, later: [earlier[0] * later[0]],
     "logsumexp": lambda earlier, later: [torch.logaddexp(earlier[0], later[0])],
@@ -123,7 +123,7 @@ def scan_in_place(state: State, position: torch.Tensor, op: str, max_len: int) -
 
     def step(first: int, distance: int) -> None:
         later, earlier = slice(first, total, 2 * distance), slice(first - distance, total - distance, 2 * distance)
-        joined = _JOINS[op]([part[earlier] for part in state], [part[later] for part in state])
+        joined = JOINS[op]([part[earlier] for part in state], [part[later] for part in state])
         same_row = position[later] >= distance
         for part, new in zip(state, joined, strict=True):
             torch.where(same_row, new, part[later], out=part[later])
