@@ -70,6 +70,7 @@ _DEFERRED = {
     "install_guard": "torch._dynamo.guards:install_guard",
     "unimplemented": "torch._dynamo.exc:unimplemented",
     "TorchFunctionState": "torch._dynamo.variables.torch_function:SymbolicTorchFunctionState",
+    "NonStrictMode": "torch._export.non_strict_utils:_NonStrictTorchFunctionHandler",
     "SymNode": "torch.fx.experimental.sym_node:SymNode",
     "Integer": "sympy:Integer",
     "CausalBias": "torch.nn.attention.bias:CausalBias",

@@ -3,7 +3,9 @@
 The changes here are made to the tracer of one export, and end with it.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -130,3 +132,24 @@ def _move_lower_bound(size: Any, old: int, new: int) -> None:
     for surplus, symbol in (expression.as_coeff_Add() for expression in (size.node._expr, size.node.expr)):
         if symbol in ranges and (known := ranges[symbol]).lower + surplus == old:
             ranges[symbol] = type(known)(new - surplus, known.upper)
+
+
+def around_calls(watch: Callable[..., Any]) -> None:
+    """Until this export ends, run each torch call as `watch(record, func, args, kwargs)`, before export rewrites it."""
+    mode = next(own for own in torch_private.function_modes() if isinstance(own, compiler_names.NonStrictMode))
+    if "__torch_function__" in vars(mode):
+        return
+    record = mode.__torch_function__
+
+    def handle(mode: Any, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return watch(functools.partial(record, func, types), func, args, kwargs or {})
+
+    mode.__torch_function__ = MethodType(handle, mode)
+
+
+def node_of(size: int, like: Any) -> Any:
+    """The symbolic node of a size, which may be a constant. `like` is a fake tensor or a size of the same export."""
+    if isinstance(size, torch.SymInt):
+        return size.node
+    shape_env = (like.node if isinstance(like, torch.SymInt) else like.fake_mode).shape_env
+    return compiler_names.SymNode(compiler_names.Integer(size), shape_env, int, size)

@@ -24,7 +24,7 @@ from torch import fx
 
 from jagged._base import compiler_names, dynamo_private, torch_private
 from jagged._base.dynamo_private import example_of
-from jagged._compile import aliases
+from jagged._compile import aliases, exported_sizes  # noqa: F401  (it registers a rule)
 from jagged._compile.sizes import GraphSizes, skip_frame
 from jagged._rules.nn.attention import attend_with_causal_bias
 from jagged._tensor import custom_functions, graph_inputs, sizes, watch

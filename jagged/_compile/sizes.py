@@ -1,7 +1,6 @@
-"""Follow ragged sizes through the graph that Dynamo is building, which computes with the bounds.
+"""Follow ragged sizes through the graph that Dynamo is building.
 
-That is right as long as a size only shapes tables that stay prefixes of themselves, and these only meet rows as dense
-operands. A frame that does anything else with one, or lets one out, is left to run eagerly.
+A frame with a call that does not hold at the bounds, or that lets a size or a table out, is left to run eagerly.
 """
 
 import math
@@ -14,29 +13,16 @@ from torch import fx
 
 from jagged._base import dynamo_private, torch_private
 from jagged._base.dynamo_private import example_of, hint_of
-from jagged._sizes import indexing, shaping
-from jagged._sizes.follow import can_follow, follow
+from jagged._compile.at_bounds import NoExample, Unfollowed, labels_of, ragged_sizes, require, unknown_size
 from jagged._sizes.forms import (
     FACTORIES,
-    NORMS,
     NUMBERS,
     RESHAPES,
-    Form,
-    Step,
     is_edit,
-    is_own_shape,
-    is_property,
-    meets_as_dense,
-    respelled,
-    shape_in,
-    spelled_out,
 )
-from jagged._sizes.prefixes import keeps_target
-from jagged._structure.formula import Length
-from jagged._structure.layout import Ragged
 from jagged._tensor import rule_table
 from jagged._tensor.flattened import FlattenedTensor
-from jagged._tensor.sizes import PLAIN_BOUND, RaggedSize, leaves_of, replaced, size_of
+from jagged._tensor.sizes import PLAIN_BOUND, leaves_of, replaced
 from jagged._tensor.tables import Axes
 from jagged._tensor.tensor import JaggedTensor
 from jagged._tensor.wrapper import Wrapper
@@ -46,21 +32,8 @@ _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt,
 _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")  # whose bodies use the outer graph's nodes
 
 
-class _Unfollowed(Exception):
-    pass
-
-
-class _NoExample(Exception):
-    """The node has not been traced yet."""
-
-
 def skip_frame(reason: str) -> None:
     dynamo_private.skip_frame(f"{reason}, so this frame must run eagerly. {PLAIN_BOUND}")
-
-
-def _require(condition: Any) -> None:
-    if not condition:
-        raise _Unfollowed
 
 
 class GraphSizes:
@@ -85,14 +58,13 @@ class GraphSizes:
     def declare_table(self, node: fx.Node, dims: Sequence[int]) -> None:
         """An input, whose sizes are those of no batch that the graph knows. All of one bound may be the same."""
         bounds = {dim: hint_of(example_of(node).size(dim)) for dim in dims}
-        self.declare(node, {dim: _unknown_size(bound) for dim, bound in bounds.items()})
+        self.declare(node, {dim: unknown_size(bound) for dim, bound in bounds.items()})
 
     def sizes_of(self, node: fx.Node) -> dict[int, Any]:
         """Those of a tensor's sizes that know their rows."""
         self._catch_up()
         if isinstance(x := example_of(node), JaggedTensor):
-            axes = zip(x._layout.ragged_dims, x._layout.ragged, strict=True)
-            return {dim: size_of(Length(axis._replace(bound=hint_of(axis.bound)), 0), None) for dim, axis in axes}
+            return ragged_sizes(x)
         return {x._axis.dim: _COUNT} if isinstance(x, FlattenedTensor) else self._known.get(node, {})
 
     def count_of(self, node: fx.Node) -> Any:
@@ -123,12 +95,12 @@ class GraphSizes:
             try:
                 with torch_private.without_torch_function():
                     value = self._visit(node, args, kwargs, used)
-            except _NoExample:
+            except NoExample:
                 self._waiting += [] if is_last else [(node, args, kwargs)]
                 continue
             except Exception:  # also where eager code raises, which it is left to do
-                value = _Unfollowed
-            if value is _Unfollowed:
+                value = Unfollowed
+            if value is Unfollowed:
                 skip_frame(f"`{node.name}` needs the size of a ragged axis for each row")
             if (
                 type(value) in (str, list, *NUMBERS)
@@ -140,7 +112,7 @@ class GraphSizes:
     def _visit(self, node: fx.Node, args: Any, kwargs: Any, used: Sequence[fx.Node]) -> Any:
         result, known = example_of(node), self._known
         if dynamo_private.runs_subgraph(node):
-            return _require(node.target.__name__ in _CHECKPOINTS)  # type: ignore[union-attr]
+            return require(node.target.__name__ in _CHECKPOINTS)  # type: ignore[union-attr]
         if node.target is operator.getitem and type(known.get(used[0])) is tuple:
             return known[used[0]][args[1]]
         tables: dict[int, Axes] = {}
@@ -157,16 +129,16 @@ class GraphSizes:
         if node.target is torch.Size:
             return _COUNT if any(known[each] is _COUNT for each in used) else [*args[0]]
         if not tables and result is None:
-            raise _NoExample
+            raise NoExample
         if not tables and not isinstance(result, (torch.Tensor, tuple, list)):
             return _computed(node, args, any(known[each] is _COUNT for each in used))
         func = _function_of(node, args)
         args = args[:1] if node.target is getattr else args
         if any(known[each] is _COUNT for each in used):
-            _require(rule_table.name_of(func) not in FACTORIES or any(isinstance(x, Wrapper) for x in args[:1]))
+            require(rule_table.name_of(func) not in FACTORIES or any(isinstance(x, Wrapper) for x in args[:1]))
             if all(known[each] is _COUNT for each in used):
                 return None
-        _require(
+        require(
             not (
                 is_edit(rule_table.name_of(func), kwargs)
                 and used[0].op == "placeholder"
@@ -175,7 +147,7 @@ class GraphSizes:
         )
         if rule_table.name_of(func) in RESHAPES and not tables.get(id(args[0])) and _is_given(node.args[0]):
             return None  # as in eager code, it is padded
-        return _called(func, args, kwargs, tables, result)
+        return labels_of(func, args, kwargs, tables, result)
 
 
 def _as_node(item: Any) -> Any:
@@ -202,13 +174,6 @@ def _plain_lists(item: Any) -> Any:
     )
 
 
-_UNKNOWN = torch.zeros(1, dtype=torch.int64, device="meta")
-
-
-def _unknown_size(bound: int) -> RaggedSize:
-    return size_of(Length(Ragged(_UNKNOWN, bound), 0), None)
-
-
 def _function_of(node: fx.Node, args: Sequence[Any]) -> Any:
     """As `__torch_function__` would see it."""
     if node.op == "call_method":
@@ -223,71 +188,15 @@ def _computed(node: fx.Node, args: Sequence[Any], has_count: bool) -> Any:
     """Python's arithmetic."""
     sizes = [item for item in args if type(item) in NUMBERS]
     if has_count:
-        _require(not sizes)
+        require(not sizes)
         return None if node.target in _COMPARISONS else _COUNT
     if node.target in _COMPARISONS:  # `B * T` is no bound to eager code, but is 0 only if that is
         counts = [size for size in sizes if size.formula.rows > 1 and size.formula.over(size.formula.rows) is not None]
-        _require(not counts or any(type(item) is int and item == 0 for item in args))
+        require(not counts or any(type(item) is int and item == 0 for item in args))
         return None
     own = {torch.sym_int: int, torch.sym_float: float, torch.sym_max: max, torch.sym_min: min}
     value = own.get(node.target, node.target)(*args)  # type: ignore[arg-type, operator]
     if node.target in (torch.sym_max, torch.sym_min):  # either, for another batch
-        return _unknown_size(int(value))
-    _require(type(value) not in NUMBERS or not isinstance(example_of(node), (int, float)))  # or Dynamo has folded it
+        return unknown_size(int(value))
+    require(type(value) not in NUMBERS or not isinstance(example_of(node), (int, float)))  # or Dynamo has folded it
     return value
-
-
-def _called(func: Any, args: Any, kwargs: Any, tables: dict[int, Axes], result: Any) -> Any:
-    """The labels of the result of a call with a tensor."""
-    name = rule_table.name_of(func)
-    is_ours = getattr(func, "__module__", None) is not None and func.__module__.startswith("jagged.")
-    if is_property(name) or is_ours or name.startswith(("size", "sym_", "jagged::")):
-        return None
-
-    def form_of(x: Any) -> Form:
-        dims = x._layout.ragged_dims if isinstance(x, JaggedTensor) else ()
-        return Form(x, [*map(hint_of, x.shape)], tables.get(id(x), {}), dims)
-
-    def shape_of(x: Any) -> list[Any] | None:
-        return (
-            [axes.get(dim, hint_of(size)) for dim, size in enumerate(x.shape)] if (axes := tables.get(id(x))) else None
-        )
-
-    func, args, kwargs = respelled(func, name, args, kwargs, lambda x: _UNKNOWN, shape_of)
-    step = Step(func, rule_table.name_of(func), args, kwargs, form_of)
-    if any(isinstance(form.tensor, Wrapper) for form in step.forms):
-        return _require(_holds_on_rows(step))
-    if is_edit(step.name, kwargs):
-        _require(keeps_target(step) and torch_private.view_base(args[0]) is args[0])
-        return step.forms[0].axes
-    if result is None:
-        _require(can_follow(step) and (step.name not in RESHAPES or step.forms[0].axes))
-        raise _NoExample
-    results = result if isinstance(result, (tuple, list)) else [result]
-    labels = tuple(follow(step, [*map(hint_of, x.shape)], forgets=False) for x in results)
-    _require(None not in labels and "out" not in kwargs)
-    return labels if results is result else labels[0]
-
-
-def _holds_on_rows(step: Step) -> bool:
-    """Whether a call with a JaggedTensor, or flattened values, means at the bounds what it means in eager code."""
-    tables = [form for form in step.forms if form.axes]
-    if (step.name in NORMS and is_own_shape(step)) or not any(type(leaf) in NUMBERS for leaf in step.leaves):
-        is_target = is_edit(step.name, step.kwargs) and step.forms[0].axes
-        return not is_target and all(meets_as_dense(step, table) for table in tables)
-    x = step.forms[0].tensor
-    if tables or not isinstance(x, Wrapper):
-        return False
-    if step.name in (*RESHAPES, "expand", "broadcast_to"):
-        shape = shape_in(step.name, step.args, step.kwargs)[0]
-        ragged = {dim: size for dim, size in enumerate(shape) if type(size) in NUMBERS}
-        if step.name in RESHAPES:
-            return len(ragged) == 1 or (isinstance(x, JaggedTensor) and shaping.keeps_axes(x, [*ragged.values()]))
-        return all(dim - len(shape) + x.dim() in step.forms[0].ragged_dims for dim in ragged)
-    if step.name not in ("__getitem__", "__setitem__") or not isinstance(x, JaggedTensor):
-        return False
-    entries = [
-        entry for entry in spelled_out(x.dim(), step.args[1]) if any(type(leaf) in NUMBERS for leaf in leaves_of(entry))
-    ]
-    is_whole = all(type(where) is slice and indexing.is_whole(x, dim, where) for dim, where in entries)
-    return is_whole and not any(type(value) in NUMBERS for value in step.args[2:])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from jagged._base import torch_private
+from jagged._base.dynamo_private import hint_of
 from jagged._structure import offsets_cache
 from jagged._structure.layout import Ragged
 
@@ -18,7 +19,7 @@ class Length:
 
     def __init__(self, axis: Ragged, total: int | None) -> None:
         offsets = axis.offsets
-        self.axis, self.rows = Ragged(offsets, axis.bound, total, axis.parent), offsets.size(0) - 1
+        self.axis, self.rows = Ragged(offsets, axis.bound, total, axis.parent), hint_of(offsets.size(0)) - 1
         self.version = None if offsets.is_inference() else torch_private.version_of(offsets)
 
     def __eq__(self, other: object) -> bool:

@@ -26,6 +26,7 @@ POINTWISE, POINTWISE_IN_PLACE = "<pointwise>", "<pointwise_>"
 # Stand-ins for any call that holds a size which knows its rows, for any other that is made while one is alive, and
 # for what is done with the dense result of such a call on a JaggedTensor.
 SIZED, WATCHED, NOTED = "<sized>", "<watched>", "<noted>"
+EXPORTED_SIZES = "<exported_sizes>"  # what marks the sizes that a module reads while it is being exported
 ON_INNER_ROWS = "<inner_rows>"  # what goes around any plan for rows of rows whose outer level was flattened
 
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from jagged._base import dynamo_private, torch_private
+from jagged._base import dynamo_private, export_private, torch_private
 from jagged._base.torch_private import is_torch_function_on, without_torch_function
 from jagged._structure.formula import Length, formula_of
 from jagged._structure.size import Bound
-from jagged._tensor import watch
+from jagged._tensor import rule_table, watch
 from jagged._tensor.sizes import RaggedSize, batch_size, size_of, value_count
 
 _JAGGED, _TORCH = (os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), torch.__file__))
@@ -80,6 +80,8 @@ def mark_rows(x: Any, sizes: list[int], dim: int | None) -> None:
     """`_mark` for a JaggedTensor. In a compiled graph a size is followed by its node."""
     layout, values = x._layout, x._values
     if type(values) is not torch.Tensor:
+        if export_private.is_recording() and not dynamo_private.is_compiler_asking():
+            rule_table.stand_in(rule_table.EXPORTED_SIZES)(x, sizes)
         return
     if layout.is_sequences:  # which keep what costs most to make
         (batch, ragged), kept = layout.axes, vars(layout).get("marks")

@@ -11,6 +11,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -31,6 +32,10 @@ class Lease:
     __slots__ = ("__weakref__",)
 
 
+def is_on_bounds(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith(_ON_BOUNDS)  # type: ignore[no-any-return]
+
+
 class _Mode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
@@ -42,7 +47,7 @@ class _Mode(TorchFunctionMode):
             if type(result := types[0].__torch_function__(func, (), args, kwargs)) is Tensor:
                 rule_table.stand_in(rule_table.NOTED)(func, args, kwargs or {}, result)
             return result
-        if not is_on or (not types and sys._getframe(1).f_globals.get("__name__", "").startswith(_ON_BOUNDS)):
+        if not is_on or (not types and is_on_bounds(sys._getframe(1))):
             return func(*args, **kwargs) if kwargs else func(*args)
         if leases:
             return rule_table.stand_in(rule_table.WATCHED)(func, types, args, kwargs or {})

@@ -5,6 +5,7 @@ import torch
 
 import jagged
 from tests.export.models import Calling, exported, ids_of
+from tests.oracle import DEVICE
 
 
 def test_a_jagged_result_is_refused():
@@ -30,3 +31,35 @@ def test_rows_from_lengths():
 
     (ids, offsets), (others, ends) = ids_of([3, 5, 9]), ids_of([70])
     assert exported(Sum(), (ids, offsets.diff())).module()(others, ends.diff()).tolist() == [others.sum().item()]
+
+
+class Sized(torch.nn.Module):
+    def __init__(self, expression, bound):
+        super().__init__()
+        self.expression, self.bound = expression, bound
+        self.register_buffer("table", torch.randn(4096, device=DEVICE))
+
+    def forward(self, values, offsets):
+        x = jagged.JaggedTensor(values, offsets, self.bound or values.size(0)).float()
+        (B, T), positions = x.shape, torch.arange(x.size(1), device=DEVICE)
+        return eval(self.expression, {"torch": torch, "table": self.table, "x": x, "B": B, "T": T, "p": positions})
+
+
+@pytest.mark.parametrize("bound", [20, None])
+def test_tables_and_views_export(bound):
+    mask = "p[:, None] >= p"
+    attended = f"torch.nn.functional.scaled_dot_product_attention(*[x.view(B, T, 1) / 50] * 3, {mask})"
+    model = Sized(f"({attended}[..., 0] * p.sin() + table[p][: p.size(0)] + x.reshape(B * T).view(B, T)).sum(1)", bound)
+    program = exported(model, ids_of([3, 5, 9])).module()
+    torch.testing.assert_close(program(*(batch := ids_of([11, 1, 0, 4]))), model(*batch))
+
+
+@pytest.mark.parametrize("bound", [20, None])
+@pytest.mark.parametrize(
+    "expression",
+    ["x.sum(1) / T", "x.sum() / (B * T)", "x.sum() / x.numel()", "(x * p.flip(0)).sum(1)", "x[:, : T // 2].sum(1)"]
+    + ["x.sum(1) * (1.0 / T)", "x.sum(1) / p.size(0)", "(x * table[-T:]).sum(1)"],
+)
+def test_a_size_for_each_row_is_refused(expression, bound):
+    with pytest.raises(NotImplementedError, match="cannot record .* size of a ragged axis"):
+        exported(Sized(expression, bound), ids_of([3, 5, 9]))

@@ -18,6 +18,7 @@ CASES = each(
     x.softmax(1) * c, xt.argmax(-1), x.to_dense(-1, 7, padding_side='left'); torch.cat([x[:, 1:], z], 1)
     x.sum(1), x.mean(1), x.prod(1), x.amin(1), x.var(1), x.logsumexp(1), x.log_softmax(1), ids.max(1), (x > 0).any(1)
     x.cumsum(1), x.logcumsumexp(1), x.cummax(1), ids.cummin(1)
+    jagged.linear_scan(x.tanh(), y, initial=c[:, 0])
     x.flip(1), x.inverse_offsets(), x.positions()
     x + d, x * table, jagged.from_dense(d, like=x, padding_side='left')
     xt @ y, x @ (c.mT * v)
