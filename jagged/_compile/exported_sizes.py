@@ -98,9 +98,9 @@ def _watched(record: Callable[..., Any], func: Any, args: Sequence[Any], kwargs:
         return _sizes_of_table(func, args, kwargs, tables[id(args[0])])
     judged(None)  # before the call, which might fail at the bounds
     result = record(*changed(_plain))
-    if isinstance(result, (torch.Tensor, tuple)) and (found := judged(result)):
+    if (torch.is_tensor(result) or isinstance(result, tuple)) and (found := judged(result)):
         for x, axes in zip(result, found, strict=True) if type(found) is tuple else [(result, found)]:
-            set_origin(x, axes or None)
+            set_origin(x, axes or None)  # type: ignore[arg-type]
     return result
 
 
@@ -108,5 +108,5 @@ def _sizes_of_table(func: Any, args: Sequence[Any], kwargs: dict[str, Any], axes
     table, *dims = *args, *kwargs.values()
     if func is torch.Tensor.numel:
         raise _refusal("numel")
-    sizes = [_Size(size, axes[dim], table) if dim in axes else size for dim, size in enumerate(table.shape)]
+    sizes: list[Any] = [_Size(size, axes[dim], table) if dim in axes else size for dim, size in enumerate(table.shape)]
     return sizes[dims[0]] if dims else torch.Size(sizes)

@@ -146,9 +146,9 @@ def _completed(x: JaggedTensor, shape: list[Any]) -> list[Any]:
         return shape
     x._mark(own := [*x.shape], None)
     for given, other in (first, second), (second, first):
-        if type(size := shape[given]) is RaggedSize and shape[other] == -1 and not same_size(size, own[given]):
-            if same_size(size, own[other]):
-                return [own[given] if dim == other else each for dim, each in enumerate(shape)]
+        is_open = type(size := shape[given]) is RaggedSize and shape[other] == -1
+        if is_open and not same_size(size, own[given]) and same_size(size, own[other]):
+            return [own[given] if dim == other else each for dim, each in enumerate(shape)]
     return shape
 
 

@@ -57,9 +57,17 @@ def test_tables_and_views_export(bound):
 @pytest.mark.parametrize("bound", [20, None])
 @pytest.mark.parametrize(
     "expression",
-    ["x.sum(1) / T", "x.sum() / (B * T)", "x.sum() / x.numel()", "(x * p.flip(0)).sum(1)", "x[:, : T // 2].sum(1)"]
-    + ["x.sum(1) * (1.0 / T)", "x.sum(1) / p.size(0)", "(x * table[-T:]).sum(1)"],
+    [
+        "x.sum(1) / T",
+        "x.sum() / (B * T)",
+        "x.sum() / x.numel()",
+        "(x * p.flip(0)).sum(1)",
+        "x[:, : T // 2].sum(1)",
+        "x.sum(1) * (1.0 / T)",
+        "x.sum(1) / p.size(0)",
+        "(x * table[-T:]).sum(1)",
+    ],
 )
 def test_a_size_for_each_row_is_refused(expression, bound):
-    with pytest.raises(NotImplementedError, match="cannot record .* size of a ragged axis"):
+    with pytest.raises(NotImplementedError, match=r"cannot record .* size of a ragged axis"):
         exported(Sized(expression, bound), ids_of([3, 5, 9]))

@@ -363,7 +363,7 @@ def _swaps_sizes(x: JaggedTensor, other: Any) -> bool:
 
 
 @implements("view_as reshape_as", route=FUNCTION, takes=ANY)
-def reshape_as(func: Any, source: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+def reshape_as(func: Any, source: torch.Tensor, other: Any) -> torch.Tensor:
     """A dense source with one element for each of `other`'s real ones turns jagged."""
     reshaper = torch.Tensor.view if name_of(func) == "view_as" else torch.Tensor.reshape
     if isinstance(source, JaggedTensor):
