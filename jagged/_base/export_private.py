@@ -31,9 +31,15 @@ def is_recording() -> bool:
     return _recording_mode() is not None
 
 
+def is_tracing(tensor: torch.Tensor) -> bool:
+    """Whether this tensor belongs to a module that is being exported."""
+    return torch.compiler.is_exporting() and dynamo_private.compilation_of(tensor) is not None
+
+
 def once(name: Hashable, tensors: Sequence[torch.Tensor], make: Callable[[], T]) -> T:
     """While a module is being exported: what `make` gave at the first call with this name and these tensors."""
-    found, key = vars(_recording_mode()).setdefault("_jagged_found", {}), (name, *map(id, tensors))
+    trace = _recording_mode() or dynamo_private.compilation_of(tensors[0])  # with `strict`, Dynamo traces it first
+    found, key = vars(trace).setdefault("_jagged_found", {}), (name, *map(id, tensors))
     if key not in found:
         found[key] = make(), tensors  # which keeps their ids in use
     return found[key][0]  # type: ignore[no-any-return]
@@ -45,14 +51,14 @@ def end_of(offsets: torch.Tensor, known: int | None = None) -> int:
 
 
 def trace_through(kind: type[torch.Tensor], as_output: Callable[[Any], torch.Tensor]) -> None:
-    """While a module is being exported, record what the `__torch_dispatch__` of this subclass does with a call.
+    """If a module is being exported, record what the `__torch_dispatch__` of this subclass does with a call.
 
     The mode declines a subclass that it did not see made, and above autograd torch then asks nobody else. Composite
     operators come apart first, as they would in autograd. If the module returns an instance, which torch would take
     for a constant, the graph returns what `as_output` makes of it.
     """
     mode = _recording_mode()
-    if "__torch_dispatch__" in vars(mode):
+    if mode is None or "__torch_dispatch__" in vars(mode):
         return
     record, create_arg = mode.__torch_dispatch__, mode.tracer.create_arg
 

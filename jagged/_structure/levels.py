@@ -32,7 +32,7 @@ def with_ragged(op: str, layout: Layout, ragged: Sequence[Ragged], dims: Sequenc
     for axis in ragged:
         if axis.parent is None and (rows := axis.offsets.size(0) - 1) != layout.rows:
             raise ValueError(f"{op}: the left has {layout.rows} rows and the right {rows}; both need the same")
-    if not all(offsets_cache.is_readable(axis.offsets) for axis in ragged) and not export_private.is_recording():
+    if not all(offsets_cache.is_readable(axis.offsets) or export_private.is_tracing(axis.offsets) for axis in ragged):
         # To torch.compile this error is a graph break.
         raise NotImplementedError(
             f"{op} cannot give a JaggedTensor two ragged axes inside a compiled or captured graph, as the number of "
@@ -109,7 +109,7 @@ _counts: dict[tuple[Any, ...], _Counted] = {}
 
 def _counted(ragged: Sequence[Ragged]) -> tuple[torch.Tensor, int]:
     first, forget = ragged[0].offsets, _counts.pop
-    if torch_private.is_traced(first) and export_private.is_recording():
+    if export_private.is_tracing(first):
         offsets, parents = [axis.offsets for axis in ragged], tuple(axis.parent for axis in ragged)
         starts = export_private.once(parents, offsets, lambda: _starts(ragged, [own.long() for own in offsets]))
         return starts, export_private.end_of(starts)

@@ -39,7 +39,7 @@ class Wrapper(torch.Tensor):
             raise advice.func_transform_refusal()
         if compiler_names.missing:
             dynamo_private.refuse_tracing(values)
-        if type(values) is not torch.Tensor and export_private.is_recording():
+        if type(values) is not torch.Tensor and export_private.is_tracing(layout.starts):
             export_private.trace_through(Wrapper, lambda output: output._as_exported_output())
             export_private.end_of(layout.starts, values.size(0))
             recorded.watch()

@@ -121,7 +121,7 @@ def test_two_ragged_axes(kind, form):
     else:
         users = [[[3, 1], [2, 5, 4], [6]], [[2, 0, 9], [], [1], [0, 3]], [[4]], [[1], [1]]]
         example, *batches = map(two_levels, users)
-    program = exported(model, example)
+    program = exported(model, example, strict=kind is Decoder)
     if form == "onnx":
         run = in_onnx_runtime(program)
         assert_each_row(lambda *inputs: run(*inputs)[0], model, batches)
