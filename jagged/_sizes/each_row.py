@@ -56,7 +56,8 @@ def _for_row(lengths: dict[Length, int], rows: int, others: dict[int, Any]) -> C
 
 def for_each_length(use: Use) -> Any:
     """For a call with no batch axis. Its tensors come back as `PerRow`, and its other results must agree."""
-    rows, lengths = use.rows(), _lengths_in(use)
+    use.rows()
+    lengths = _lengths_in(use)
     columns = [offsets_cache.host_copy(length.offsets).diff().tolist() for length in lengths]
     keys = list(zip(*columns, *(x._choices for x in use.per_row), strict=True))
     distinct = list(dict.fromkeys(keys)) or [(*(length.axis.bound for length in lengths), *[0] * len(use.per_row))]
@@ -74,20 +75,22 @@ def for_each_length(use: Use) -> Any:
     choices, lease = list(map({key: place for place, key in enumerate(distinct)}.__getitem__, keys)), watch.held()
     sources = [size.leased(lease) for size in {(size.formula, size.made_in): size for size in use.sizes}.values()]
 
-    def gathered(results: Sequence[Any], probe: Any) -> Any:
-        first = results[0]
-        if isinstance(first, torch.Tensor) and all(x.dim() == first.dim() for x in results):
-            probe = probe if isinstance(probe, torch.Tensor) and probe.dim() == first.dim() else None
-            is_whole = rows == 1 and probe is not None and probe.shape == first.shape
-            return first if is_whole else PerRow(results, choices, probe, sources)
-        if isinstance(first, tuple) and all(len(each) == len(first) for each in results):
-            probes = probe if isinstance(probe, tuple) and len(probe) == len(first) else [None] * len(first)
-            return type(first)([*map(gathered, zip(*results, strict=True), probes)])
-        if isinstance(first, (torch.Tensor, tuple)) or any(result != first for result in results[1:]):
-            raise _disagreement(use)
-        return first
+    return _gathered(use, results, probe, choices, sources)
 
-    return gathered(results, probe)
+
+def _gathered(use: Use, results: Sequence[Any], probe: Any, choices: Sequence[int], sources: Sequence[Any]) -> Any:
+    first = results[0]
+    if isinstance(first, torch.Tensor) and all(x.dim() == first.dim() for x in results):
+        probe = probe if isinstance(probe, torch.Tensor) and probe.dim() == first.dim() else None
+        is_whole = len(choices) == 1 and probe is not None and probe.shape == first.shape
+        return first if is_whole else PerRow(results, choices, probe, sources)
+    if isinstance(first, tuple) and all(len(each) == len(first) for each in results):
+        probes = probe if isinstance(probe, tuple) and len(probe) == len(first) else [None] * len(first)
+        columns = zip(zip(*results, strict=True), probes, strict=True)
+        return type(first)([_gathered(use, *column, choices, sources) for column in columns])
+    if isinstance(first, (torch.Tensor, tuple)) or any(result != first for result in results[1:]):
+        raise _disagreement(use)
+    return first
 
 
 def agreed(use: Use, x: PerRow) -> torch.Tensor:

@@ -14,7 +14,7 @@ from jagged._tensor.tables import Axes
 NUMBERS = (RaggedSize, RaggedFloat)
 FACTORIES = frozenset("zeros ones empty full rand randn randint new_zeros new_ones new_empty new_full".split())
 EXPANSIONS = frozenset({"expand", "broadcast_to", "repeat", "tile"})
-RESHAPES = frozenset({"view", "reshape", "unflatten", "_reshape_alias", "_unsafe_view"})
+RESHAPES = frozenset({"view", "reshape", "unflatten", "_reshape_alias", "_unsafe_view", "view_copy"})
 NORMS = frozenset({"layer_norm", "rms_norm", "native_layer_norm"})
 LOSSES = frozenset(
     "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits kl_div "
@@ -23,7 +23,7 @@ LOSSES = frozenset(
 _RESPELLED = frozenset("to type_as view_as reshape_as expand_as select narrow".split())
 # With this many jagged operands in front, these read any other as a dense mask or state.
 _LAYERS = {"multi_head_attention_forward": 3, "_native_multi_head_attention": 3, "_transformer_encoder_layer_fwd": 1}
-_LAYERS |= dict.fromkeys(("gru", "lstm", "rnn_tanh", "rnn_relu"), 1)
+_LAYERS |= dict.fromkeys(("_nested_tensor_from_mask_left_aligned", "gru", "lstm", "rnn_tanh", "rnn_relu"), 1)
 _PRODUCTS = frozenset({"matmul", "__matmul__", "mm", "bmm", "mv", "addmm", "baddbmm"})
 _PROPERTIES = frozenset(
     """dim ndimension stride storage_offset element_size is_contiguous is_floating_point is_complex is_inference is_conj

@@ -252,7 +252,7 @@ def operands(lengths):
     """`y` has the lengths of `x` on offsets of its own, and `c` an entry for each row."""
     others = [(length * 2 + row) % 4 + 1 for row, length in enumerate(lengths)]
     ids = jagged.from_lengths(torch.randint(VOCAB, (sum(lengths),), device=DEVICE), lengths)
-    shared = [randn(*shape, requires_grad=True) for shape in [(D,), (D, 3), (S, D), (S, S)]]
+    shared = [nn.Parameter(randn(*shape)) for shape in [(D,), (D, 3), (S, D), (S, S)]]
     return (
         random_rows(lengths, D),
         random_rows(lengths, D),

@@ -51,7 +51,7 @@ def program(seed, steps=8):
         latest = {kind: own[-1] if draw.random() < 0.8 else draw.choice(own) for kind, own in names.items()}
         lines.append(f"({kind}{step} := {draw.choice(FORMS[kind]).format(**latest)})")
         names[kind].append(f"{kind}{step}")
-    return "[{}, {x} + {table} * {vector} + {pooled}[:, None]][-1]".format(
+    return "[{}, y + {x} + {table} * {vector} + {pooled}[:, None]][-1]".format(
         ", ".join(lines), **{k: v[-1] for k, v in names.items()}
     )
 

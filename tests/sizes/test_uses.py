@@ -8,6 +8,7 @@ import torch
 
 import jagged
 from jagged._structure import offsets_cache
+from jagged._tensor import watch
 from jagged.testing import assert_close, assert_rowwise
 from tests.oracle import DEVICE, randn, random_rows
 from tests.sizes import cases
@@ -22,6 +23,7 @@ def test_agrees_with_each_row_alone(expression):
     for lengths in cases.LENGTHS + cases.WITH_EMPTY_ROWS * (expression in EVERYWHERE):
         given = operands(lengths)
         assert_rowwise(run, *given, per_row=[given[4]], tolerance=1e-6)
+        assert not watch.leases  # as a cycle would keep a size alive
 
 
 @pytest.mark.parametrize("expression", [*lines(cases.PREFIXES), "x.sum(1) / T", "x * (T + 1) ** -0.5", "x / x.numel()"])

@@ -78,14 +78,14 @@ def along_an_inner_axis(rng, x, rows):
 def with_a_dense_operand(rng, x, rows):
     if x.numel() > 5000:
         return None
-    dense = randn(*[size if rng.random() < 0.5 else 1 for size in x.shape])
+    dense = randn(*[int(size) if rng.random() < 0.5 else 1 for size in x.shape])
 
     def met(item, part):
         if isinstance(item, list):
             return [met(own, part[index]) for index, own in enumerate(item)]
         return item * part[tuple(map(slice, item.shape))]
 
-    return x * dense, met(rows, dense.expand(x.shape))
+    return x * dense, met(rows, dense.expand(*map(int, x.shape)))
 
 
 @step
