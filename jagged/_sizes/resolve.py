@@ -71,6 +71,8 @@ def resolve(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = rule_table.name_of(func)
     if is_property(name):
         return _property(func, name, args, kwargs)
+    if (result := prefixes.planned(func, args, kwargs)) is not NotImplemented:
+        return result
     use = Use(*respelled(func, name, args, kwargs, _stand_in, _shape_of))
     if use.name in _WHOLE or (name == "__len__" and use.tables) or use.name.startswith("jagged::"):
         return _on_whole(use)

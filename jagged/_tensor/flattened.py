@@ -113,11 +113,13 @@ class FlattenedTensor(Wrapper, Sized):
                 _require_rows_in_order(name, args[0], other.shape)
             if other._layout.axes == (1, 0):  # these values lie row after row, which a dense tensor's need not
                 return func(args[0], other.transpose(0, 1)).transpose(0, 1)
+        if kwargs.get("reduction") in ("mean", "sum") and not jagged and _are_in_step(args):
+            return func(*map(_as_plain, args), **kwargs)  # no token axis is left to follow
         if jagged or name in _NEED_MEMORY:
             args, kwargs = torch_private.tree_map_only(FlattenedTensor, _Plain.apply, (args, kwargs))
             return func(*args, **kwargs)
         if func is torch.Tensor.backward:  # with `__torch_function__` on, which a checkpoint's recomputation needs
-            return torch.autograd.backward(_Plain.apply(args[0]), _plain_gradient(kwargs.pop("gradient")), **kwargs)
+            return torch.autograd.backward(_Plain.apply(args[0]), _as_plain(kwargs.pop("gradient")), **kwargs)
         with torch_private.no_torch_function():
             if name in _RESHAPES and args and isinstance(args[0], FlattenedTensor):
                 rows = _as_rows(name, args[0], _requested_shape(name, *args, *kwargs.values()))
@@ -151,6 +153,15 @@ class FlattenedTensor(Wrapper, Sized):
                     return run()
                 with unseen_edit([args[0]]):
                     return run()
+
+
+def _are_in_step(operands: Sequence[Any]) -> bool:
+    """Whether these are two tensors with an entry for each value of the same rows, in order."""
+    if len(operands) != 2 or not all(type(x) is FlattenedTensor and type(x._values) is torch.Tensor for x in operands):
+        return False
+    first, second = operands
+    is_in_order = all(x._axis.order is IN_ORDER and x._axis.dim == 0 for x in operands)
+    return is_in_order and first._layout.offsets is second._layout.offsets
 
 
 def _by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -349,8 +360,8 @@ def blank_for(layout: Layout, values: torch.Tensor, total: int) -> torch.Tensor:
     return _around(values, layout, TokenAxis(0, total, 1, values.size(0) // total, BLANK))
 
 
-def _plain_gradient(grad: Any) -> Any:
-    return _Plain.apply(grad) if isinstance(grad, FlattenedTensor) else grad
+def _as_plain(x: Any) -> Any:
+    return _Plain.apply(x) if isinstance(x, FlattenedTensor) else x
 
 
 class _Flatten(Function):
@@ -361,7 +372,7 @@ class _Flatten(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return _plain_gradient(grad), None, None
+        return _as_plain(grad), None, None
 
 
 class _Plain(Function):
