@@ -199,5 +199,5 @@ def take_rows(
     total = int(offsets_cache.host_copy(rows.starts)[-1])
     if may_view and bool((numbers.diff() == 1).all()):
         return values[0].narrow(0, int(starts[0]) if len(starts) else 0, total), rows, None
-    runs = Runs(total, rows.starts, starts.to(first.starts.device))
+    runs = Runs(total, rows.starts, offsets_cache.upload(starts, first.starts.device))
     return copy_runs(values[0] if len(values) == 1 else torch.cat(values), runs, None), rows, runs

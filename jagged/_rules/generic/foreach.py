@@ -40,6 +40,8 @@ def _on_one_entry(func: Any, listed: frozenset[int | str]) -> Callable[..., Any]
     def run(*args: Any, **kwargs: Any) -> Any:
         args = tuple([given] if place in listed else given for place, given in enumerate(args))
         results = func(*args, **{key: [given] if key in listed else given for key, given in kwargs.items()})
+        if name_of(func).endswith("_") and type(target := args[0][0]) is torch.Tensor:
+            torch.autograd.graph.increment_version(target)  # which some of the CUDA kernels do not
         return results[0] if results else None
 
     return run

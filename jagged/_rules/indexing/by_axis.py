@@ -15,6 +15,7 @@ from jagged._rules.lowering.results import standing_for_view
 from jagged._rules.shape.slicing import checked_slice, is_whole
 from jagged._structure.factors import factors_of
 from jagged._structure.offsets_cache import require_readable
+from jagged._structure.size import contiguous_strides
 from jagged._tensor import dispatch
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.inplace import mutate
@@ -253,4 +254,8 @@ def setitem(func: Any, x: JaggedTensor, entries: Entries, value: Any, accumulate
         where = dispatch.call(torch.Tensor.__getitem__, numbers, index)
         source = assign(torch.empty_like(where, dtype=x.dtype), value)
         where, source = (unwrap(t) if isinstance(t, JaggedTensor) else t for t in (where, source))
-        mutate(x, lambda values: values.index_put_(torch.unravel_index(where, shape), source, accumulate), [source])
+        # Not `unravel_index`, which waits for the device.
+        places = tuple(
+            where // step % max(size, 1) for step, size in zip(contiguous_strides(shape), shape, strict=True)
+        )
+        mutate(x, lambda values: values.index_put_(places, source, accumulate), [source])

@@ -103,10 +103,10 @@ def lp_pool2d(func: Any, *args: Any, **kwargs: Any) -> Any:
     x = _images(call := Call(func, args, kwargs))
     if math.isinf(power := call["norm_type"]):
         raise unsupported(func, "with an infinite norm")
-    means: Any = _average(call, wrap(unwrap(x).pow(power), x._layout), with_padding=True)
+    means: Any = _average(call, wrap(powers := unwrap(x).pow(power), x._layout), with_padding=True)
     sums = unwrap(means) * math.prod(two_integers(func, "kernel_size", call["kernel_size"], 1))
     # As in torch, a window that sums to 0 passes on no gradient.
-    return wrap(sums.where(sums != 0, 0).pow(1 / power).to(x.dtype), means._layout)
+    return wrap(sums.where(sums != 0, 0).pow(1 / power).to(powers.dtype), means._layout)
 
 
 def _adaptive(call: Call, x: JaggedTensor, pool: Any) -> torch.Tensor:

@@ -60,5 +60,5 @@ def _with_replacement(weights: torch.Tensor, count: int, generator: torch.Genera
     # A parallel sum rounds each prefix in its own way, which could give a weight of 0 a step of its own.
     steps = (weights / weights.amax(1, keepdim=True)).cumsum(1).masked_fill(weights == 0, 0).cummax(1).values
     top = steps.amax(1, keepdim=True)
-    uniforms = torch.rand((top.size(0), count), dtype=top.dtype, device=top.device, generator=generator)
+    uniforms = top.new_empty((top.size(0), count)).uniform_(generator=generator)
     return torch.searchsorted(steps, (1 - uniforms) * top)
