@@ -127,6 +127,8 @@ def reshape(use: Use) -> Any:
     if is_flat and len(ragged) == 1 and len(source._layout.ragged) == 2 and use.name != "unflatten":
         ragged = _ragged_in(use, shape := _completed(source, shape))
     if is_flat and len(ragged) == 2 and not keeps_axes(source, [*ragged.values()]):
+        if len(source._layout.ragged) == 1 and not all(size.formula.is_linear for size in ragged.values()):
+            raise use.refusal("to split each row into parts of another size")
         return _recut(use, source, _whole_shape(use, shape))
     if isinstance(source, FlattenedTensor) and len(ragged) == 1 and len(shape) > 1 and shape[0] == -1 and 1 in ragged:
         rest, size = math.prod(map(int, shape[2:])), ragged[1]

@@ -113,6 +113,9 @@ class FlattenedTensor(Wrapper, Sized):
                 _require_rows_in_order(name, args[0], other.shape)
             if other._layout.axes == (1, 0):  # these values lie row after row, which a dense tensor's need not
                 return func(args[0], other.transpose(0, 1)).transpose(0, 1)
+        if func is torch.nn.functional.embedding_bag and not jagged and _has_bag_for_each_token(args[0]):
+            plain_args, plain_kwargs = torch_private.tree_map_only(FlattenedTensor, _Plain.apply, (args, kwargs))
+            return _Flatten.apply(func(*plain_args, **plain_kwargs), args[0]._layout, args[0]._axis).clone()
         if kwargs.get("reduction") in ("mean", "sum") and not jagged and _are_in_step(args):
             return func(*map(_as_plain, args), **kwargs)  # no token axis is left to follow
         if jagged or name in _NEED_MEMORY:
@@ -153,6 +156,11 @@ class FlattenedTensor(Wrapper, Sized):
                     return run()
                 with unseen_edit([args[0]]):
                     return run()
+
+
+def _has_bag_for_each_token(indices: Any) -> bool:
+    """Torch would join the bags end to end, after which dispatch cannot tell that each stays its token's."""
+    return type(indices) is FlattenedTensor and indices.dim() == 2 and indices._axis.dim == 0
 
 
 def _are_in_step(operands: Sequence[Any]) -> bool:

@@ -167,6 +167,7 @@ class ValueCount(int):
 
     size: RaggedSize
     padded: int  # what it is at the bounds
+    __hash__ = _ForEachRow.__hash__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
@@ -192,6 +193,10 @@ class ValueCount(int):
         if type(other) is int and self.size.formula.over(other) is not None:
             return value_count(self.size // other)
         return self._divided(operator.floordiv, other)
+
+    def __mod__(self, other: Any) -> Any:
+        is_whole = type(other) in (BatchSize, RaggedSize) and type(self // other) in (BatchSize, RaggedSize)
+        return 0 if is_whole and (type(other) is RaggedSize or other.factor == 1) else int(self) % other
 
     def __truediv__(self, other: Any) -> Any:
         if type(other) is BatchSize and other == other.factor * self.size.formula.rows:

@@ -223,9 +223,12 @@ def _mixed(axis: TokenAxis) -> TokenAxis:
 def _reordered(op: Any, call: Call, name: str, old: Sequence[int], axis: TokenAxis) -> TokenAxis | None:
     """For an operator along the token axis. A result that could pass for rows must remember that it is none."""
     shape = call.out.shape
-    if len(shape) != len(old) or (call.name != "index" and torch.Tag.dynamic_output_shape in op.tags):
+    if call.name != "index" and torch.Tag.dynamic_output_shape in op.tags:
         return None
-    size, total = shape[axis.dim], axis.total
+    total = axis.total
+    if len(shape) != len(old):
+        return TokenAxis(0, total, order=MIXED) if dynamo_private.known_equal(shape[:1], [total]) else None
+    size = shape[axis.dim]
     if call.name in ("cat", "repeat") and _divides(total, size):
         return _mixed(axis._replace(outer=size // total, inner=1))
     if not dynamo_private.known_equal([size], [old[axis.dim]]):

@@ -240,6 +240,7 @@ def test_einops_caches_no_size():
 
     def run(x):
         tiled = einops.repeat(x.sum(1), "b d -> b t d", t=x.size(1))
+        x = einops.rearrange(einops.rearrange(x, "b t d -> (b t) d").sin(), "(b t) d -> b t d", b=x.size(0))
         return einops.rearrange(
             einops.rearrange(x + tiled, "b t (h d) -> (b h) t d", h=2), "(b h) t d -> b t (h d)", h=2
         )

@@ -105,6 +105,7 @@ REFUSED = {
     "x[torch.arange(B).flip(0), T // 2]": "picked",
     "ids + torch.arange(len(x))[:, None] * T": "numbers of rows",
     "torch.arange(0, len(x) * T, T)": "as its step",
+    "x.view(B, T // (T % 2 + 1), T % 2 + 1, D)": "parts of another size",
     "x[:2].sum(1) / T": "batches of 2 and 3 rows",
     "torch.zeros(B, T - 3)": "row 2 it is -1",
     "x[:, : T / 2]": "an integer",

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import jagged
 from jagged import testing
-from tests.oracle import randn, random_rows
+from tests.oracle import DEVICE, randn, random_rows
 
 LENGTHS = [3, 0, 2]
 
@@ -196,3 +196,15 @@ def test_the_token_axis_is_followed_in_and_between_compiled_graphs():
         testing.assert_close(second(first(x), x), (x @ W.T).sin())
     with pytest.raises(RuntimeError, match="moved or mixed"):
         second(first(x).cumsum(1), x)
+
+
+def test_a_bag_for_each_token_becomes_rows_again():
+    ids, bags = jagged.from_rows([[[0, 1], [2, 2], [1, 0]], [[2, 0]]], device=DEVICE), randn(3, 4, requires_grad=True)
+
+    def pooled(ids, bags):
+        weights = ids.reshape(-1, 2).double()
+        return F.embedding_bag(ids.view(-1, 2), bags, mode="sum", per_sample_weights=weights).view(len(ids), -1, 4)
+
+    testing.assert_rowwise(pooled, ids, bags)
+    with pytest.raises(NotImplementedError, match="cannot become the rows"):
+        F.embedding_bag(ids.view(-1), bags, torch.arange(0, 8, 2, device=DEVICE)).view(2, -1, 4)
