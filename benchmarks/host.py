@@ -34,6 +34,9 @@ def _contenders(device: str, requires_grad: bool) -> Iterator[tuple[str, dict[st
     yield "x.sum(1)", {"ours": lambda: x.sum(1), "nested": lambda: nested.sum(1)}
     yield "cat, ragged", {"ours": lambda: torch.cat([x, x], 1)}
     yield "transpose", {"ours": lambda: x.transpose(1, 2), "plain": lambda: values.transpose(0, 1)}
+    size = x.size(1)  # from here on, every call is watched
+    yield "add, T alive", {"ours": lambda: x + x, "plain": lambda: values + values}
+    yield "table[:T]", {"ours": lambda: weight[:size]}
 
 
 def measure(device: str) -> Iterator[dict[str, Any]]:
