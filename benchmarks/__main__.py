@@ -45,6 +45,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)} (default: all)")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cuda", "cpu"])
     parser.add_argument("--shrink", type=int, default=1, help="divide rows and lengths by this, for a quick trial")
+    parser.add_argument("--only", default="", help="of a workload's operators, only those whose names hold this")
     parser.add_argument("--json", type=pathlib.Path, help="also save every figure, with its spread, to this file")
     options = parser.parse_args(arguments)
     if unknown := set(options.parts) - set(PARTS):
@@ -73,7 +74,7 @@ def main(arguments: list[str] | None = None) -> None:
             lines, measured = table.line, (table.measure(each, options.device) for each in contests)
         else:
             print(f"\n{operators.heading(part)}")
-            lines, measured = operators.line, operators.measure(part, options.device, options.shrink)
+            lines, measured = operators.line, operators.measure(part, options.device, options.shrink, options.only)
         for record in measured:
             print(lines(record), flush=True)
             records.append(record)

@@ -83,9 +83,9 @@ def measure_backward(case: Case, device: str) -> dict[str, Any]:
     }
 
 
-def measure(name: str, device: str, shrink: int) -> Iterator[dict[str, Any]]:
+def measure(name: str, device: str, shrink: int, only: str = "") -> Iterator[dict[str, Any]]:
     batch = Batch(WORKLOADS[name], device, shrink)
-    for case in cases(batch):
+    for case in (case for case in cases(batch) if only in case.name):
         about = {"workload": name, "bar": case.bars and case.bars[batch.workload.is_narrow]}
         yield {**about, "operator": case.name, **measure_forward(case, device)}
         if case.backward_bytes:
