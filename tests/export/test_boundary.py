@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import jagged
-from tests.export.models import Calling, exported, ids_of
+from tests.export.models import Calling, exported, ids_of, in_onnx_runtime
 from tests.oracle import DEVICE
 
 
@@ -31,6 +31,20 @@ def test_rows_from_lengths():
 
     (ids, offsets), (others, ends) = ids_of([3, 5, 9]), ids_of([70])
     assert exported(Sum(), (ids, offsets.diff())).module()(others, ends.diff()).tolist() == [others.sum().item()]
+
+
+def test_integers_divide_exactly_in_onnx_from_a_decomposed_program():
+    def divide(x):
+        edited = x.clone()
+        edited //= -7
+        results = x // 1, x // 3600, 2**62 // x, x.div(x % 5 + 1, rounding_mode="trunc"), edited
+        return [*(result.values() for result in results), x.amax(1) // x.size(0)]
+
+    program = exported(model := Calling(divide), ids_of([3, 5, 9]))
+    values = torch.tensor([2**24 + 1, -(2**53) - 3, 2**63 - 1, -(2**63), -3, 7199], device=DEVICE)
+    batch = values, ids_of([1, 2, 3])[1]
+    for run in program.module(), (decomposed := program.run_decompositions()).module(), in_onnx_runtime(decomposed):
+        torch.testing.assert_close(run(*batch), model(*batch), rtol=0, atol=0)
 
 
 class Sized(torch.nn.Module):

@@ -52,6 +52,8 @@ def test_a_program_and_its_decomposition(case):
     assert_same(program.module(), module)
     decomposed = program.run_decompositions()
     assert {getattr(node.target, "namespace", "aten") for node in decomposed.graph.nodes} == {"aten"}
+    divisions = decomposed.graph.find_nodes(op="call_function", target=torch.ops.aten.div.Tensor_mode)
+    assert all(node.meta["val"].is_floating_point() for node in divisions)  # ONNX would divide integers in float32
     assert_same(decomposed.module(), module)
 
 

@@ -25,14 +25,17 @@ def of_row(per_row: torch.Tensor, row: torch.Tensor) -> torch.Tensor:
     return F.pad(per_row.long(), (0, 1)).index_select(0, row)
 
 
-def divided(count: torch.Tensor, size: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """`divmod`. Once decomposed, `//` reaches ONNX as a division in float32."""
-    quotient = (count.to(widest_float(count.device)) / size).long()
-    return quotient, count - quotient * size
+def quotient(x: torch.Tensor, y: torch.Tensor, rounding_mode: str = "floor") -> torch.Tensor:
+    """An exact `div` of integers, as int64. Core ATen's reaches ONNX as a division in float32."""
+    x, y, wide = x.long(), y.long(), widest_float(x.device)
+    rest = x.remainder(y)
+    guess = (x.to(wide) / y.to(wide) * (1 - torch.finfo(wide).eps)).long()  # which must not round up to 2^63
+    floor = guess + (((x - guess * y).to(wide) - rest.to(wide)) / y.to(wide)).round().long()
+    return floor if rounding_mode == "floor" else floor + ((floor < 0) & (rest != 0))
 
 
 def inverse_offsets(offsets: torch.Tensor, count: int, step: int) -> torch.Tensor:
-    return rows_of(offsets, count, step).int()
+    return rows_of(offsets if step == 1 else -quotient(-offsets, offsets.new_full((), step)), count).int()
 
 
 def to_dense(values: torch.Tensor, offsets: torch.Tensor, columns: int, placement: str, fill: complex) -> torch.Tensor:
@@ -64,7 +67,7 @@ def combine(
 def square_mul(x: torch.Tensor, y: torch.Tensor, lengths: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     (row, within), (height, width) = locate(offsets, x.size(0)), y.shape
     side = of_row(lengths, row).clamp(min=1)
-    line, column = divided(within, side)
+    line, column = quotient(within, side), within % side
     exists = (line < height) & (column < width)
     return (x * take(y.flatten(), line * width + column, exists)).to(x.dtype).masked_fill(~exists, 0)
 

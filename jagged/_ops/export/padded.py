@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from jagged._base import dynamo_private
-from jagged._ops.export.copies import divided, from_dense, locate, of_row, to_dense
+from jagged._ops.export.copies import from_dense, locate, of_row, quotient, to_dense
 from jagged_kernels import reference
 from jagged_kernels.common.operands import Pairs, Product, Weighting
 
@@ -61,7 +61,8 @@ def product(
         return m.unpad(dense) if m else n.unpad(dense.mT) if n else dense
     assert parts.out_pairs is not None
     row, within = locate(parts.out_pairs.offsets, parts.out_pairs.count)
-    line, column = divided(within, of_row(n.lengths, row).clamp(min=1))
+    width = of_row(n.lengths, row).clamp(min=1)
+    line, column = quotient(within, width), within % width
     place = (row * m.width + line) * n.width + column
     return dense.transpose(0, 1).flatten(1).index_select(1, place).t()
 

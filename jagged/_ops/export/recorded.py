@@ -76,12 +76,50 @@ _checked = _define(
 _rows = _define("rows(Tensor offsets) -> ()", lambda _: None, export_private.assume_several_rows)
 
 
+def _dividing(divide: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def run(x: Any, y: Any, number: int, rounding_mode: str, dtype: torch.dtype) -> torch.Tensor:
+        operands = [(y if x is None else x).new_full((), number, dtype=dtype) if own is None else own for own in (x, y)]
+        return divide(*operands, rounding_mode=rounding_mode).to(dtype)
+
+    return run
+
+
+# `number` stands for the operand that is None.
+_quotient = _define(
+    "quotient(Tensor? x, Tensor? y, SymInt number, str rounding_mode, ScalarType dtype) -> Tensor",
+    _dividing(torch.div),
+    _dividing(copies.quotient),
+)
+_DIVISIONS = frozenset("floor_divide floor_divide_ div div_ divide divide_".split())
+
+
+def _divide_exactly(graph: fx.Graph) -> None:
+    """Replace each division of integers, be it the module's or a rule's."""
+    for node in graph.nodes:
+        is_aten = isinstance(node.target, torch_private.OpOverload) and node.target.namespace == "aten"
+        if not is_aten or (name := torch_private.op_name(node.target)[1].split(".")[0]) not in _DIVISIONS:
+            continue
+        if (fake := node.meta["val"]).is_floating_point() or fake.is_complex() or "out" in node.kwargs:
+            continue
+        tensors = [own if isinstance(own, fx.Node) and torch.is_tensor(own.meta["val"]) else None for own in node.args]
+        number = next((own for own, tensor in zip(node.args, tensors, strict=True) if tensor is None), 0)
+        arguments = *tensors, number, node.kwargs.get("rounding_mode", "floor"), fake.dtype
+        if name.endswith("_"):
+            with graph.inserting_before(node):
+                result = graph.call_function(_quotient, arguments)
+            result.meta.update(node.meta, val=export_private.new_like(fake))
+            node.target, node.args, node.kwargs = torch.ops.aten.copy_.default, (node.args[0], result), {}
+        else:
+            node.target, node.args, node.kwargs = _quotient, arguments, {}
+
+
 def watch() -> None:
     """If a module is being exported, complete its graph at the end."""
     export_private.on_output(_finish)
 
 
 def _finish(graph: fx.Graph, outputs: Any) -> Any:
+    _divide_exactly(graph)
     inputs, origin = graph.find_nodes(op="placeholder"), export_private.root_metadata(graph)
     with graph.inserting_after(inputs[-1]):
         for node in inputs:
