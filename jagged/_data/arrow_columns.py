@@ -13,13 +13,21 @@ def pyarrow() -> Any:
 
 
 def storage(column: Any) -> Any:
-    """`column` without its extension type or dictionary encoding, if it has one."""
+    """`column` without its extension type or dictionary encoding, if it has one. A map is a list of structs."""
     pa = pyarrow()
+    if isinstance(column.type, pa.MapType):
+        return column.cast(pa.list_(_entries(column.type)))
+    if isinstance(column.type, pa.DictionaryType) and column.type.value_type == pa.string_view():
+        column = column.cast(pa.dictionary(column.type.index_type, pa.large_string()))  # Arrow cannot decode views
     if isinstance(column.type, pa.DictionaryType):  # not its indices, which mean something else in each chunk
         return storage(pa.chunked_array([chunk.dictionary_decode() for chunk in column.chunks], column.type.value_type))
     if isinstance(column.type, pa.BaseExtensionType):
         return storage(pa.chunked_array([chunk.storage for chunk in column.chunks], column.type.storage_type))
     return column
+
+
+def _entries(kind: Any) -> Any:
+    return pyarrow().struct([kind.key_field.with_name("key"), kind.item_field.with_name("value")])
 
 
 def is_list(kind: Any) -> bool:
@@ -31,7 +39,7 @@ def innermost(kind: Any) -> Any:
     """The type within all lists, extension types and dictionaries."""
     while hasattr(kind, "storage_type") or is_list(kind) or pyarrow().types.is_dictionary(kind):
         kind = kind.storage_type if hasattr(kind, "storage_type") else kind.value_type
-    return kind
+    return _entries(kind) if isinstance(kind, pyarrow().MapType) else kind
 
 
 def is_time(kind: Any) -> bool:

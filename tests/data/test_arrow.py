@@ -228,7 +228,6 @@ def test_only_nulls_inside_the_slice_are_refused(rows, kind):
         (ROWS, TypeError, "an Arrow array, not list"),
         (pa.table({"ids": ROWS}), TypeError, r"not a table; pass table\[name\] for one of \['ids'\]"),
         (pa.array([1]), ValueError, "lists, not of int64"),
-        (pa.array([[(1, 2)]], pa.map_(pa.int8(), pa.int8())), ValueError, "lists, not of map"),
         (pa.array([["a"]]), ValueError, "times or structs, not string"),
         (pa.array([[], [None]]), ValueError, "row 1 is or has one"),
         (pa.array([functools.reduce(lambda inner, _: [inner], range(20), 1)]), ValueError, "more than 16 levels"),

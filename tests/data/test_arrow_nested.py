@@ -168,3 +168,18 @@ def test_a_time_too_late_for_its_unit():
 def test_errors(rows, options, error, message):
     with pytest.raises(error, match=re.escape(message)):
         from_arrow(pa.array(rows), **options)
+
+
+def test_a_map_is_a_list_of_keys_and_values():
+    kind = pa.map_(pa.int64(), pa.float32())
+    found = from_arrow(pa.array([[(9, 9.0)], [(1, 0.5), (2, 1.0)], []], kind)[1:])
+    assert (found["key"].tolist(), found["value"].tolist()) == ([[1, 2], []], [[0.5, 1.0], []])
+    found = from_arrow(pa.array([[{"counts": [(1, 0.5)]}, {"counts": []}]], pa.list_(pa.struct({"counts": kind}))))
+    assert found["counts"]["key"].tolist() == [[[1], []]]
+
+
+def test_categories_as_polars_gives_them():
+    shops = pa.DictionaryArray.from_arrays(pa.array([1, 0], pa.uint32()), pa.array(["a", "b"], pa.string_view()))
+    visits = pa.StructArray.from_arrays([shops, pa.array([5, 6])], ["shop", "item"])
+    found = from_arrow(pa.ListArray.from_arrays([0, 0, 2], visits))
+    assert (found["shop"], found["item"].tolist()) == ([[], ["b", "a"]], [[], [5, 6]])
