@@ -20,10 +20,27 @@ _SCALINGS = _spellings("mul multiply div divide truediv true_divide")
 _ALL = _SCALINGS | _spellings("add sub subtract rsub pow floordiv floor_divide mod remainder fmod eq ne lt le gt ge")
 
 
+def is_with_a_number(use: Use) -> bool:
+    if not (use.name in _ALL and len(use.args) == 2 and len(use.tensors) == len(use.sizes) == len(use.numbers) == 1):
+        return False
+    return {*map(id, use.args)} == {id(use.tensors[0]), id(use.numbers[0])}
+
+
+def dtypes_of(use: Use) -> tuple[torch.dtype, torch.dtype]:
+    """Those of the result and of the number."""
+    (x,), (number,) = use.tensors, use.numbers
+    # Torch computes with a Python number in at least float32, and lets it promote only an integer tensor.
+    empty, one = torch.empty(0, dtype=x.dtype, device="cpu"), type(number.value)(1)
+    dtype, wide = (
+        use.run(lambda item: empty if item is x else one if item is number else item).dtype,
+        torch.result_type(empty, one),
+    )
+    wide = torch.promote_types(wide, torch.float32 if wide.is_floating_point or wide.is_complex else torch.int64)
+    return dtype, wide
+
+
 def arithmetic(use: Use) -> Any:
-    if not (use.name in _ALL and len(use.args) == 2 and len(use.tensors) == len(use.sizes) == 1):
-        return NotImplemented
-    if {*map(id, use.args)} != {id(use.tensors[0]), id(use.numbers[0])}:
+    if not is_with_a_number(use):
         return NotImplemented
     (x,), (number,), rows = use.tensors, use.numbers, use.rows()
     batch = batch_of(x) or _batch_by_size(use, x, rows)
@@ -33,13 +50,7 @@ def arithmetic(use: Use) -> Any:
     if not isinstance(x, JaggedTensor) and (batch is None or batch[1].size != rows):
         return NotImplemented
 
-    # Torch computes with a Python number in at least float32, and lets it promote only an integer tensor.
-    empty, one = torch.empty(0, dtype=x.dtype, device="cpu"), type(number.value)(1)
-    dtype, wide = (
-        use.run(lambda item: empty if item is x else one if item is number else item).dtype,
-        torch.result_type(empty, one),
-    )
-    wide = torch.promote_types(wide, torch.float32 if wide.is_floating_point or wide.is_complex else torch.int64)
+    dtype, wide = dtypes_of(use)
     place = batch[0] - x.dim() if batch and batch[1].size == rows else None
     operand = number_on_rows(number, x.device, wide, place or -1)
     operand = operand if place else _over_groups(x, operand)

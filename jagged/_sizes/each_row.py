@@ -131,6 +131,8 @@ def beside_rows(use: Use) -> Any:
     """For a call with a batch axis: on groups of equal rows, as dense calls."""
     rows, lengths = use.rows(), _lengths_in(use)
     batches = {id(x): (x, batch) for x in use.tensors if (batch := batch_of(x)) is not None}
+    if any(x._layout.is_nested for x in use.jagged):
+        raise use.refusal("in this call on rows of rows", "Count from the end, as in x[:, :-1], or use x.lengths().")
     if use.is_edit or "out" in use.kwargs:
         raise use.refusal("in this edit", "Use the out-of-place operator.")
     if any(label.holds_row_numbers for _, (_, label) in batches.values()):

@@ -132,6 +132,12 @@ def reshape(use: Use) -> Any:
         rest, size = math.prod(map(int, shape[2:])), ragged[1]
         if use.name != "unflatten" and (count := size.formula.total() * rest) and source.numel() == count:
             shape[0] = size.formula.rows
+    if isinstance(source, FlattenedTensor) and len(ragged) == 1 and BatchSize in map(type, shape):
+        is_batch_first = [*map(type, shape)].index(BatchSize) < min(ragged)
+        if is_batch_first != (source._layout.axes[0] < source._layout.axes[1]):
+            raise use.refusal(
+                "on the other side of the batch than before flattening", "To move an axis, use transpose."
+            )
     if isinstance(source, (JaggedTensor, FlattenedTensor)):
         counts = isinstance(source, JaggedTensor)
         args, kwargs = with_shape([plain_size(size if counts else as_number(size)) for size in shape])

@@ -7,6 +7,7 @@ import torch
 
 from jagged._base import torch_private
 from jagged._sizes.forms import Form, Step, is_edit
+from jagged._structure import offsets_cache
 from jagged._structure.ambiguity import Batch, origin_of
 from jagged._tensor import rule_table, watch
 from jagged._tensor.sizes import PLAIN_BOUND, BatchSize, RaggedFloat, RaggedSize, ValueCount, leaves_of, replaced
@@ -40,6 +41,11 @@ def call_again(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """As a user would, once the sizes are resolved."""
     with torch_private.torch_function_on():
         return rule_table.stand_in(rule_table.WATCHED)(func, (), args, kwargs)
+
+
+def _has_other_lengths(offsets: torch.Tensor) -> bool:
+    """Than 1, at which the inner rows are the rows."""
+    return bool((offsets_cache.host_copy(offsets).diff() != 1).any())
 
 
 class Use:
@@ -109,12 +115,32 @@ class Use:
                         f"model and has the lengths of that call's batch; compute it afresh in each call. {PLAIN_BOUND}"
                     )
         counts |= {batch[1].rows for batch in map(batch_of, self.tensors) if batch is not None}
+        if self.mixes_levels(len(counts) > 1):
+            raise self.refusal(
+                "beside another level of rows of rows",
+                "Use the inner size on x.flatten(0, 1) and the outer one on x, or compute with x.lengths(2).",
+            )
         if len(counts) > 1:
             raise ValueError(
                 f"{self.name}: its sizes and operands belong to batches of {' and '.join(map(str, sorted(counts)))} "
                 f"rows, so it has no result for each row. {PLAIN_BOUND}"
             )
         return counts.pop()  # type: ignore[no-any-return]
+
+    def mixes_levels(self, counts_differ: bool) -> bool:
+        """Whether K of rows of rows meets whole rows, or J inner ones. The counts may agree by chance."""
+        lengths = [length for size in self.sizes for length in size.formula.lengths()]
+        outer = {id(x._layout.outer.offsets) for x in self.jagged if x._layout.outer is not None}
+        if own := next((length for length in lengths if id(length.axis.offsets) in outer), None):
+            return counts_differ or _has_other_lengths(own.offsets)
+        inner = next((length for length in lengths if length.axis.parent is not None), None)
+        if inner is None or inner.above is None or outer:
+            return False
+        if counts_differ or len(inner.above) - 1 != inner.rows:
+            return counts_differ
+        meets_rows = self.has_batch or BatchSize in map(type, self.leaves)
+        meets_rows = meets_rows or any(length.above is None for length in lengths)
+        return meets_rows and _has_other_lengths(inner.above)
 
     def refusal(self, case: str, way_out: str = "") -> NotImplementedError:
         return NotImplementedError(

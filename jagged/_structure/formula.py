@@ -9,16 +9,18 @@ import torch
 from jagged._base import torch_private
 from jagged._base.dynamo_private import hint_of
 from jagged._structure import offsets_cache
-from jagged._structure.layout import Ragged
+from jagged._structure.layout import Layout, Ragged
 
 
 class Length:
-    """The length of each row along one ragged axis."""
+    """The length of each row along one ragged axis. If those are inner rows, `above` has their level's offsets."""
 
-    __slots__ = ("axis", "rows", "version")
+    __slots__ = ("above", "axis", "rows", "version")
 
-    def __init__(self, axis: Ragged, total: int | None) -> None:
+    def __init__(self, axis: Ragged, total: int | None, layout: Layout | None = None) -> None:
         offsets = axis.offsets
+        level = layout and (layout.outer if axis.parent is None else layout.ragged[axis.parent])
+        self.above = None if level is None else level.offsets
         self.axis, self.rows = Ragged(offsets, axis.bound, total, axis.parent), hint_of(offsets.size(0)) - 1
         self.version = None if offsets.is_inference() else torch_private.version_of(offsets)
 

@@ -114,12 +114,12 @@ class FlattenedTensor(Wrapper, Sized):
             if other._layout.axes == (1, 0):  # these values lie row after row, which a dense tensor's need not
                 return func(args[0], other.transpose(0, 1)).transpose(0, 1)
         if kwargs.get("reduction") in ("mean", "sum") and not jagged and _are_in_step(args):
-            return func(*map(_as_plain, args), **kwargs)  # no token axis is left to follow
+            return func(*map(as_plain, args), **kwargs)  # no token axis is left to follow
         if jagged or name in _NEED_MEMORY:
             args, kwargs = torch_private.tree_map_only(FlattenedTensor, _Plain.apply, (args, kwargs))
             return func(*args, **kwargs)
         if func is torch.Tensor.backward:  # with `__torch_function__` on, which a checkpoint's recomputation needs
-            return torch.autograd.backward(_Plain.apply(args[0]), _as_plain(kwargs.pop("gradient")), **kwargs)
+            return torch.autograd.backward(_Plain.apply(args[0]), as_plain(kwargs.pop("gradient")), **kwargs)
         with torch_private.no_torch_function():
             if name in _RESHAPES and args and isinstance(args[0], FlattenedTensor):
                 rows = _as_rows(name, args[0], _requested_shape(name, *args, *kwargs.values()))
@@ -360,7 +360,7 @@ def blank_for(layout: Layout, values: torch.Tensor, total: int) -> torch.Tensor:
     return _around(values, layout, TokenAxis(0, total, 1, values.size(0) // total, BLANK))
 
 
-def _as_plain(x: Any) -> Any:
+def as_plain(x: Any) -> Any:
     return _Plain.apply(x) if isinstance(x, FlattenedTensor) else x
 
 
@@ -372,7 +372,7 @@ class _Flatten(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return _as_plain(grad), None, None
+        return as_plain(grad), None, None
 
 
 class _Plain(Function):

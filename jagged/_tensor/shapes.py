@@ -13,6 +13,7 @@ import torch
 from jagged._base import dynamo_private, export_private, torch_private
 from jagged._base.torch_private import is_torch_function_on, without_torch_function
 from jagged._structure.formula import Length, formula_of
+from jagged._structure.layout import Ragged
 from jagged._structure.size import Bound
 from jagged._tensor import rule_table, watch
 from jagged._tensor.sizes import RaggedSize, batch_size, size_of, value_count
@@ -86,7 +87,7 @@ def mark_rows(x: Any, sizes: list[int], dim: int | None) -> None:
     if layout.is_sequences:  # which keep what costs most to make
         (batch, ragged), kept = layout.axes, vars(layout).get("marks")
         if kept is None or not kept[0].is_current():
-            length = Length(layout.ragged[0], values.size(0))
+            length = Length(layout.ragged[0], values.size(0), layout)
             kept = layout.marks = length, formula_of(length), layout.rows and batch_size(layout.rows)
         sizes[batch] = kept[2]
         if dim is None or dim == ragged:
@@ -95,7 +96,7 @@ def mark_rows(x: Any, sizes: list[int], dim: int | None) -> None:
     for place, axis in zip(layout.ragged_dims, layout.ragged, strict=True):
         if dim is None or dim == place:
             sizes[place] = size_of(
-                Length(axis, values.size(0) if len(layout.ragged) == 1 else axis.total), watch.lease()
+                Length(axis, values.size(0) if len(layout.ragged) == 1 else axis.total, layout), watch.lease()
             )
     if not layout.groups and (size := sizes[layout.axes[0]]):
         sizes[layout.axes[0]] = batch_size(size, size // layout.rows)
@@ -103,8 +104,11 @@ def mark_rows(x: Any, sizes: list[int], dim: int | None) -> None:
 
 def count_values(x: Any, sizes: Sequence[int]) -> int:
     """Only a product with one batch axis and lengths for its rows counts the values by itself."""
-    is_marked = RaggedSize in map(type, sizes)
-    return x._values.numel() if is_marked and (x._layout.groups or x._layout.is_nested) else math.prod(sizes)  # type: ignore[no-any-return]
+    is_marked, layout, values = RaggedSize in map(type, sizes), x._layout, x._values
+    if is_marked and layout.is_nested and not layout.groups:  # so that `x.numel() // B` is each row's own
+        length = Length(Ragged(layout.starts, math.prod(layout.bounds)), values.size(0))
+        return value_count(size_of(length, watch.lease()) * math.prod(values.shape[1:]))
+    return values.numel() if is_marked and layout.groups else math.prod(sizes)  # type: ignore[no-any-return]
 
 
 def mark_bounds(x: Any, sizes: list[int]) -> None:

@@ -201,6 +201,8 @@ class ValueCount(int):
     def _divided(self, divide: Callable[..., Any], other: Any) -> Any:
         if type(other) is RaggedSize:
             return divide(self.size, other) * other.formula.rows
+        if type(other) is BatchSize and any(length.above is not None for length in self.size.formula.lengths()):
+            raise ValueError("B * J * K of rows of rows cannot be divided into rows; write x.numel() // B")
         return divide(int(self), other)
 
 
