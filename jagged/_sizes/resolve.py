@@ -13,7 +13,7 @@ import torch
 
 from jagged._base import torch_private
 from jagged._rules.registry import ANY, FUNCTION, implements
-from jagged._sizes import arithmetic, broadcasting, each_row, indexing, origins, prefixes, shaping
+from jagged._sizes import arithmetic, broadcasting, each_row, indexing, inner_rows, origins, prefixes, shaping
 from jagged._sizes.forms import EXPANSIONS, FACTORIES, NORMS, RESHAPES, is_property, respelled
 from jagged._sizes.uses import ROW_STARTS, Use, as_number
 from jagged._structure.ambiguity import origin_of
@@ -76,6 +76,8 @@ def resolve(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     use = Use(*respelled(func, name, args, kwargs, _stand_in, _shape_of))
     if use.name in _WHOLE or (name == "__len__" and use.tables) or use.name.startswith("jagged::"):
         return _on_whole(use)
+    if (result := inner_rows.resolve(use)) is not NotImplemented:
+        return result
     if (rule := _RULES.get(use.name)) is not None and (result := rule(use)) is not NotImplemented:
         return result
     if not use.has_sizes:

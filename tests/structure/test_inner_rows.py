@@ -57,6 +57,11 @@ def operand(sizes):
     F.avg_pool1d(t.mT.reshape(-1, 1, K), 1).view(len(t), C, K).sum(2).view(B, -1, C)
     t.view(-1, K, 2, 2).transpose(1, 2).flatten(0, 1).cumsum(1).view(len(t), 2, K, 2).view(B, -1, 2, K, 2)
     (t - t.mean(1, keepdim=True)).view(B, -1, K, C); t.sum((1, 2)).view(B, J, 1)
+    x.sum(2) / K; x * K**-0.5; (t.sum(1) / t.size(1)).relu_().view(B, J, C); x / (x.numel() // B)
+    t.mean(1)[:, None].expand(-1, K, -1).view(B, J, K, C); x.sum(2, keepdim=True).expand(B, J, K, C)
+    x + x.new_ones(x.shape).cumsum(2); x * torch.arange(K, device=DEVICE).expand(B, J, K)[..., None]
+    linear(x.view(-1, C)).view(B, J, K, -1); linear(x.view(-1, C)).view(B * J, K, C).sum(1).view(B, J, C)
+    encoder(x.view(B, J * K, C)).view(x.shape)
     """.replace("\n", ";")
     .strip("; ")
     .split(";"),
@@ -72,6 +77,39 @@ def test_each_row_alone(expression):
         torch.testing.assert_close(found, expected, msg=name)
         weights = [randn(*part.shape) for part in expected]
         torch.testing.assert_close(gradients(found, weights, rows), gradients(expected, weights, rows), msg=name)
+
+
+def test_as_many_inner_rows_as_rows_do_not_give_k_to_the_rows():
+    x = from_rows([[[1.0], [2.0, 4.0]], [], [[3.0, 3.0, 3.0]]], depth=2, device=DEVICE)
+    for expression in "x.sum(2) / K", "(t.sum(1) / K).view(B, J, C)", "x.sum(2) / x.new_ones(x.shape).sum(2)":
+        assert evaluate(expression, x[..., None])[..., 0].tolist() == [[1.0, 3.0], [], [3.0]]
+    for expression in "x.sum((1, 2)) / K", "x[:, :, : K - 1]", "x.new_ones(B, K)", "x.flatten(1, 2) * K", "t / J":
+        with pytest.raises(NotImplementedError, match="beside another level"):
+            evaluate(expression, x[..., None])
+
+
+@pytest.mark.parametrize(
+    ("expression", "message"),
+    [
+        ("x.view(B, K, J, C)", "inner level in front of its outer one"),
+        ("x.view(B * K, J, C)", "inner level in front of its outer one"),
+        ("t.sum(1).view(J, B, C)", "other side of the batch"),
+        ("x[:, : J - 1]", "in this call on rows of rows"),
+        ("B * J * K // B", "cannot be divided into rows"),
+    ],
+)
+def test_equal_bounds_hide_no_misuse_of_sizes(expression, message):
+    with pytest.raises((NotImplementedError, ValueError), match=message):
+        evaluate(expression, operand([(3, 2), (1, 3), (2, 1)])[0])
+
+
+@pytest.mark.parametrize("expression", ["t.view(N, W, H)", "t.view(N, W, -1)", "x.view(B, J, W, H)"])
+def test_equal_bounds_hide_no_swap_of_the_sides_of_inner_images(expression):
+    x = jagged.from_lengths(from_rows([randn(2, 3), randn(3, 2), randn(1, 2)], ragged_dims=(0, 1)), [2, 1])
+    (B, J, H, W), t = x.shape, x.flatten(0, 1)
+    assert torch.equal(t.view(B, J, H, W), x)
+    with pytest.raises(NotImplementedError, match="swap two ragged axes"):
+        eval(expression, {"x": x, "t": t, "B": B, "J": J, "H": H, "W": W, "N": len(t)})
 
 
 IDS = [[[1, 2], [], [3]], [], [[4, 5, 6]], [[7], [8, 9]]]

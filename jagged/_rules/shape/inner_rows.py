@@ -12,7 +12,7 @@ import torch
 
 from jagged._base import advice, torch_private
 from jagged._base.checks import one_list, positive_dim
-from jagged._base.dynamo_private import guard_or_false
+from jagged._base.dynamo_private import guard_or_false, is_known
 from jagged._rules.lowering.results import each_result
 from jagged._rules.registry import ANY, FUNCTION, implements
 from jagged._structure import nesting
@@ -58,10 +58,15 @@ def remembered(x: Any, result: Any, dim: int | None = None) -> Any:
     places = [] if dim is None else sorted(range(result.dim()), key=lambda own: own != dim)
     if (dim := next((own for own in places if guard_or_false(result.size(own) == count)), None)) is None:
         return result
-    values = result.movedim(dim, 0)
-    flat = flatten_rows(wrap(values, outer), values).movedim(0, dim)
+    flat = with_outer_level(result, outer, dim)
     # Flattened values refuse edits with gradients, as only a copy that stands for a view should.
     return flat.clone() if flat.requires_grad and copied_views.entry_of(x, result) is None else flat
+
+
+def with_outer_level(dense: torch.Tensor, outer: Layout, dim: int) -> torch.Tensor:
+    """A view of `dense`, which has an entry for each inner row along `dim`."""
+    values = dense.movedim(dim, 0)
+    return flatten_rows(wrap(values, outer), values).movedim(0, dim)
 
 
 def _count(outer: Layout) -> int:
@@ -122,6 +127,11 @@ def _split(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
             shape = list(given[0].shape) if name.endswith("_as") else one_list(*given)
     if len(shape) <= dim or not _fit(shape[:dim], x.shape):
         return None
+    # An exported program must also take a batch with as many inner rows as rows, so it goes by the symbols.
+    is_exported = torch.compiler.is_exporting()
+    counts_rows = is_exported and is_known(shape[dim] == outer.rows)
+    if is_exported and not counts_rows and is_known(shape[dim] == _count(outer)):
+        return None
     levels = [outer]
     while not _starts_with(shape[dim:], levels[-1], x.dim() - dim):
         if levels[-1].outer is None:
@@ -135,6 +145,8 @@ def _split(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         with torch_private.torch_function_on():
             return nested.reshape(shape)
 
+    if counts_rows and not is_known(outer.rows == _count(outer)):
+        return as_levels()
     if shape[dim] != -1 and not guard_or_false(_count(outer) != 0 and shape[dim] % _count(outer) == 0):
         return as_levels()
     return _one_reading(name, shape, levels, as_levels, lambda: rule(func, *args, **kwargs))
