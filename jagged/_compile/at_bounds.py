@@ -10,7 +10,7 @@ import torch
 
 from jagged._base import torch_private
 from jagged._base.dynamo_private import hint_of
-from jagged._sizes import indexing, shaping
+from jagged._sizes import indexing, inner_rows, shaping
 from jagged._sizes.follow import can_follow, follow
 from jagged._sizes.forms import (
     NORMS,
@@ -53,7 +53,7 @@ def require(condition: Any) -> None:
 
 def ragged_sizes(x: JaggedTensor) -> dict[int, RaggedSize]:
     axes = zip(x._layout.ragged_dims, x._layout.ragged, strict=True)
-    return {dim: size_of(Length(axis._replace(bound=hint_of(axis.bound)), 0), None) for dim, axis in axes}
+    return {dim: size_of(Length(axis._replace(bound=hint_of(axis.bound)), 0, x._layout), None) for dim, axis in axes}
 
 
 def unknown_size(bound: int) -> RaggedSize:
@@ -105,6 +105,8 @@ def _holds_on_rows(step: Step) -> bool:
     if step.name in (*RESHAPES, "expand", "broadcast_to"):
         shape = shape_in(step.name, step.args, step.kwargs)[0]
         ragged = {dim: size for dim, size in enumerate(shape) if type(size) in NUMBERS}
+        if step.name in RESHAPES and inner_rows.has_levels(x):
+            return not (inner_rows.swaps_levels([*ragged.values()]) or inner_rows.swaps_sides(x, shape))
         if step.name in RESHAPES:
             return len(ragged) == 1 or (isinstance(x, JaggedTensor) and shaping.keeps_axes(x, [*ragged.values()]))
         return all(dim - len(shape) + x.dim() in step.forms[0].ragged_dims for dim in ragged)

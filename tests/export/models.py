@@ -83,8 +83,9 @@ class TwoLevels(nn.Module):
         self.outer = nn.TransformerEncoderLayer(WIDTH, 2, 16, batch_first=True)
 
     def pool(self, ids):
-        x = self.embed(ids)
-        return (x * self.score(x).softmax(2)).sum(2)
+        B, J, K = ids.shape
+        x = self.embed(ids.view(B * J, K)).view(B, J, K, WIDTH)
+        return (x * self.score(x).softmax(2)).view(B * J, K, WIDTH).sum(1).view(B, J, WIDTH)
 
     def forward(self, ids, inner, outer):
         return self.outer(self.pool(JaggedTensor(JaggedTensor(ids, inner, BOUND), outer, BOUND))).sum(1)

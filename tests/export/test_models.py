@@ -111,6 +111,12 @@ def two_levels(users):
     return *ids_of([length for user in users for length in user]), offsets_of(map(len, users))
 
 
+def test_a_model_that_merges_two_levels_by_their_sizes():
+    model = TwoLevels().to(DEVICE).eval()
+    program = exported(model, two_levels([[3, 1], [2, 5, 4], [6]]))
+    assert_each_row(program.module(), model, [two_levels([[2, 0, 9], [1]]), two_levels([[4]])])
+
+
 @thorough
 @pytest.mark.parametrize("form", ["program", "decomposed", "onnx"])
 @pytest.mark.parametrize("kind", [Decoder, TwoLevels])
