@@ -117,12 +117,12 @@ class FlattenedTensor(Wrapper, Sized):
             plain_args, plain_kwargs = torch_private.tree_map_only(FlattenedTensor, _Plain.apply, (args, kwargs))
             return _Flatten.apply(func(*plain_args, **plain_kwargs), args[0]._layout, args[0]._axis).clone()
         if kwargs.get("reduction") in ("mean", "sum") and not jagged and _are_in_step(args):
-            return func(*map(_as_plain, args), **kwargs)  # no token axis is left to follow
+            return func(*map(as_plain, args), **kwargs)  # no token axis is left to follow
         if jagged or name in _NEED_MEMORY:
             args, kwargs = torch_private.tree_map_only(FlattenedTensor, _Plain.apply, (args, kwargs))
             return func(*args, **kwargs)
         if func is torch.Tensor.backward:  # with `__torch_function__` on, which a checkpoint's recomputation needs
-            return torch.autograd.backward(_Plain.apply(args[0]), _as_plain(kwargs.pop("gradient")), **kwargs)
+            return torch.autograd.backward(_Plain.apply(args[0]), as_plain(kwargs.pop("gradient")), **kwargs)
         with torch_private.no_torch_function():
             if name in _RESHAPES and args and isinstance(args[0], FlattenedTensor):
                 rows = _as_rows(name, args[0], _requested_shape(name, *args, *kwargs.values()))
@@ -368,7 +368,7 @@ def blank_for(layout: Layout, values: torch.Tensor, total: int) -> torch.Tensor:
     return _around(values, layout, TokenAxis(0, total, 1, values.size(0) // total, BLANK))
 
 
-def _as_plain(x: Any) -> Any:
+def as_plain(x: Any) -> Any:
     return _Plain.apply(x) if isinstance(x, FlattenedTensor) else x
 
 
@@ -380,7 +380,7 @@ class _Flatten(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return _as_plain(grad), None, None
+        return as_plain(grad), None, None
 
 
 class _Plain(Function):
