@@ -23,6 +23,8 @@ from jagged._tensor import rule_table, watch
 
 PLAIN_BOUND = "For the plain bound, use x.max_len or int(T)."
 _LINEAR = (operator.add, operator.sub, operator.mul, operator.floordiv)
+_OPERATORS = "add sub mul floordiv truediv mod pow lshift rshift and or xor".split()
+_COMPARISONS = "eq ne lt le gt ge".split()
 
 
 class _ForEachRow:
@@ -51,7 +53,9 @@ class _ForEachRow:
         name |= {"greater_equal": "ge", "equal": "eq", "not_equal": "ne", "add": "add"}
         if ufunc.__name__ not in name or method != "__call__" or any(getattr(x, "ndim", 0) for x in inputs):
             raise TypeError(f"NumPy cannot compute with a size of a ragged axis for each row; use torch. {PLAIN_BOUND}")
-        return getattr(operator, name[ufunc.__name__])(*(x.item() if hasattr(x, "item") else x for x in inputs))
+        function = getattr(operator, name[ufunc.__name__])
+        operands = [x.item() if hasattr(x, "item") else x for x in inputs]
+        return function(*operands) if function.__name__ in _COMPARISONS else _arithmetic(function, *operands)
 
     def leased(self, lease: watch.Lease | None) -> Any:
         """A table keeps its sizes without a lease, as it needs no mode."""
@@ -91,11 +95,18 @@ class RaggedSize(_ForEachRow, int):  # type: ignore[misc]
 
     __ceil__ = __floor__ = __trunc__ = _ForEachRow.__pos__
 
+    def bit_length(self) -> Any:
+        return _computed(self.value.bit_length(), _bit_length, [self])
+
     def at_most(self, limit: int) -> "RaggedSize":
         return _computed(min(self.value, limit), at_most, [self, limit])  # type: ignore[no-any-return]
 
     def at_least(self, limit: int) -> "RaggedSize":
         return _computed(max(self.value, limit), at_least, [self, limit])  # type: ignore[no-any-return]
+
+
+def _bit_length(values: torch.Tensor) -> torch.Tensor:
+    return (values.abs()[..., None] >> torch.arange(63, device=values.device)).count_nonzero(-1)
 
 
 class RaggedFloat(_ForEachRow):
@@ -158,6 +169,8 @@ class BatchSize(int):
     __rmul__ = __mul__
 
     def __floordiv__(self, other: Any) -> Any:
+        if isinstance(other, _ForEachRow):
+            return NotImplemented
         is_whole = type(other) is int and other > 0 and self.factor % other == 0
         return batch_size(int(self) // other, self.factor // other) if is_whole else int(self) // other
 
@@ -167,6 +180,8 @@ class ValueCount(int):
 
     size: RaggedSize
     padded: int  # what it is at the bounds
+
+    __hash__ = _ForEachRow.__hash__  # type: ignore[assignment]  # as dividing it by B gives T
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
@@ -197,6 +212,13 @@ class ValueCount(int):
         if type(other) is BatchSize and other == other.factor * self.size.formula.rows:
             return self.size / other.factor
         return self._divided(operator.truediv, other)
+
+    def __mod__(self, other: Any) -> Any:
+        if type(other) is BatchSize and other == other.factor * self.size.formula.rows:
+            return self.size % other.factor
+        if type(other) is RaggedSize and type(self.size // other) is int:
+            return 0
+        return NotImplemented if isinstance(other, _ForEachRow) else int(self) % other
 
     def _divided(self, divide: Callable[..., Any], other: Any) -> Any:
         if type(other) is RaggedSize:
@@ -296,6 +318,14 @@ def _linear(function: Callable[..., Any], left: Any, right: Any) -> Formula | No
     return None
 
 
+def _leaves_int64(function: Callable[..., Any], value: int, right: Any) -> bool:
+    """Whether some row may need a float, as in `2 ** (T - 3)`, although the bound gives an integer."""
+    if function is operator.pow and type(right) is RaggedSize:
+        formula = right.formula
+        return not formula.grows() or formula.constant < 0 or abs(value) >= 2**63
+    return abs(value) >= 2**63
+
+
 def _arithmetic(function: Callable[..., Any], left: Any, right: Any) -> Any:
     if not (isinstance(left, (int, float, RaggedFloat)) and isinstance(right, (int, float, RaggedFloat))):
         return NotImplemented
@@ -307,6 +337,8 @@ def _arithmetic(function: Callable[..., Any], left: Any, right: Any) -> Any:
                 return other * size
     left, right = (int(x) if type(x) in (BatchSize, ValueCount, Bound, bool) else x for x in (left, right))
     value = function(*(x.value if isinstance(x, _ForEachRow) else x for x in (left, right)))
+    if type(value) is int and _leaves_int64(function, value, right):
+        value = float(value)
     formula = _linear(function, left, right) if function in _LINEAR and type(value) is int else None
     if function is operator.mul and not isinstance(left, _ForEachRow):  # `grows` looks at the first
         left, right = right, left
@@ -317,6 +349,15 @@ def _define(name: str) -> None:
     function = getattr(operator, f"__{name}__")
     setattr(_ForEachRow, f"__{name}__", lambda self, other: _arithmetic(function, self, other))
     setattr(_ForEachRow, f"__r{name}__", lambda self, other: _arithmetic(function, other, self))
+    plain = getattr(int, f"__{name}__")
+
+    def yielding(self: int, other: Any) -> Any:
+        """`int` would take T for its bound, as T is no subclass of the type on the left."""
+        return NotImplemented if type(other) is RaggedSize else plain(self, other)
+
+    for kind in BatchSize, ValueCount:
+        if f"__{name}__" not in vars(kind):
+            setattr(kind, f"__{name}__", yielding)
 
 
 def _define_comparison(name: str) -> None:
@@ -327,9 +368,9 @@ def _define_comparison(name: str) -> None:
     setattr(RaggedFloat, f"__{name}__", compare)
 
 
-for _name in "add sub mul floordiv truediv mod pow lshift rshift and or xor".split():
+for _name in _OPERATORS:
     _define(_name)
-for _name in "eq ne lt le gt ge".split():
+for _name in _COMPARISONS:
     _define_comparison(_name)
 
 

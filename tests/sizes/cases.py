@@ -4,6 +4,7 @@ import copy
 import math
 import re
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -82,6 +83,10 @@ x.masked_fill(x > 0, T)
 torch.add(x, y, alpha=T)
 (heads(x) @ heads(y).mT) / (T + 1)
 c[:, 0] / (T + 1)
+x * (B + T - B) * (B / (T + 1) / B) * (B - T - B)
+x * (np.sqrt(D) * T + np.float64(2) / (T + 1))
+x * 2 ** (T - 3) * ((T + 1) ** 40 / (T + 1) ** 39)
+x * (1 << (2 * T).bit_length())
 """
 
 SLICES = """
@@ -237,7 +242,7 @@ def assigned(x, index, value):
 
 def function_of(expression):
     names = {"torch": torch, "F": F, "nn": nn, "math": math, "D": D, "heads": heads, "assigned": assigned}
-    names |= {"sdpa": F.scaled_dot_product_attention, "__name__": __name__}
+    names |= {"sdpa": F.scaled_dot_product_attention, "np": np, "__name__": __name__}
     names |= {key: copy.deepcopy(net).to(DEVICE, torch.float64) for key, net in _MODULES.items() if key in expression}
     expression = re.sub(
         r"\b(torch\.(arange|ones|zeros|full|eye|linspace|hann_window|tensor))\(", r"on_device(\1, ", expression

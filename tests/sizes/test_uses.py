@@ -144,3 +144,13 @@ def test_a_mask_is_not_written_out_for_each_row():
     B, T, _ = x.shape
     mask = (1 - torch.ones(T, T).tril()[None, None].expand(B, 1, T, T)).masked_fill(torch.eye(T) > 0, 2.0)
     assert mask.shape == (3, 1, 5, 5) and mask.untyped_storage().nbytes() == 25 * 4
+
+
+def test_einops_turns_flattened_values_into_rows_again():
+    rearrange = pytest.importorskip("einops").rearrange
+    for lengths in [3, 5, 2], [4, 1, 4], [2, 6, 1]:  # the last two would share an entry of its cache
+        x = random_rows(lengths, 4)
+        flat = rearrange(x, "b t d -> (b t) d")
+        assert_close(rearrange(flat, "(b t) d -> b t d", b=x.size(0)), x)
+        assert_close(rearrange(flat, "(b t) d -> b t d", t=x.size(1)), x)
+    assert not watch.leases
