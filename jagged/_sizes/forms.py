@@ -57,6 +57,8 @@ def respelled(
     def lent(x: Any) -> Any:
         return stand_in(x) if isinstance(x, torch.Tensor) else x
 
+    if "out" in kwargs and kwargs["out"] is None:  # as torch's Python functions pass it
+        kwargs = {key: item for key, item in kwargs.items() if key != "out"}
     if name not in _RESPELLED and args and not name.startswith("new_"):
         return func, args, kwargs
     if not args and "input" in kwargs:
@@ -188,10 +190,10 @@ def subscripts_of(step: Step) -> Subscripts | None:
         keys = zip(forms, ("id", "jd", "je", "ij"), strict=False)
         return Subscripts([(form, _ending(form.ndim, *own)) for form, own in keys], _ending(forms[0].ndim, "i", "e"))
     if name == "linear" and len(step.args) >= 2:
-        keys = _ending(forms[0].ndim, "k"), "jk", "j"
+        keys = _ending(forms[0].ndim, "k"), ["j", "k"], ["j"]
         return Subscripts(list(zip(forms, keys, strict=False)), _ending(forms[0].ndim, "j"), False)
     if name in ("outer", "ger"):
-        return Subscripts(list(zip(forms, "ij", strict=True)), "ij", False)
+        return Subscripts(list(zip(forms, (["i"], ["j"]), strict=True)), ["i", "j"], False)
     if name in ("cat", "concat", "concatenate", "stack"):
         return _joined(step)
     return _of_equation(step) if name == "einsum" and isinstance(step.args[0], str) else None
@@ -229,7 +231,8 @@ def is_own_shape(step: Step) -> bool:
     """Whether a norm's `normalized_shape` has T only for the ragged axis, which its rule reads for each row."""
     x, shape = step.forms[0], step.argument(1, "normalized_shape")
     dims = [dim for dim, size in enumerate(shape, x.ndim - len(shape)) if type(size) in NUMBERS]
-    return len(x.ragged_dims) == 1 and set(dims) <= set(x.ragged_dims)
+    is_only_there = len(dims) == sum(type(leaf) in NUMBERS for leaf in step.leaves)
+    return len(x.ragged_dims) == 1 and set(dims) <= set(x.ragged_dims) and is_only_there
 
 
 def meets_as_dense(step: Step, table: Form) -> bool:

@@ -91,7 +91,7 @@ def resolve(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return result
     if use.has_batch or (rule is not None and BatchSize in map(type, use.leaves)):
         return each_row.beside_rows(use)
-    return each_row.edit_for_each_length(use) if use.is_edit or "out" in kwargs else each_row.for_each_length(use)
+    return each_row.edit_for_each_length(use) if use.is_edit or "out" in use.kwargs else each_row.for_each_length(use)
 
 
 def _stand_in(x: torch.Tensor) -> torch.Tensor:

@@ -51,6 +51,7 @@ torch.cat([x, c.repeat(1, T, 1)], 2)
 x + torch.ones(B, T, 1).cumsum(1)
 x + x.new_ones(x.shape)
 x.mT @ table[:T]
+x * F.normalize(table[:T], dim=-1)
 """
 
 ARITHMETIC = """
@@ -157,6 +158,9 @@ x.roll(T // 2, 1)
 ids[torch.arange(B)[:, None], torch.arange(T)]
 torch.cat([x, torch.ones(len(x), T, D, dtype=x.dtype)], 1)
 x + (c + table[:T]).flip(1)
+x * F.normalize(table[:T], dim=0)
+F.linear(x, table[:T], table[:T, 0])
+F.linear(x, m.T * T)
 """
 
 SHAPES = """
@@ -216,6 +220,8 @@ sdpa(heads(c), heads(x), heads(y), (torch.arange(T) <= torch.arange(1)[:, None] 
 sdpa(x, table[None, :T], table[None, :T])
 mha(x, y, y, attn_mask=nn.Transformer.generate_square_subsequent_mask(T).double())[0]
 encoder(x, nn.Transformer.generate_square_subsequent_mask(T).double())
+F.layer_norm(x, [D], eps=1 / T)
+torch.tensordot(x, table[:T], ([1], [0]))
 """
 
 _MODULES = {
