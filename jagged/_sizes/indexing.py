@@ -95,6 +95,8 @@ def index(use: Use) -> Any:
                 x if is_whole(x, dim, entry) else _sliced(use, x, dim, entry),
                 slice(None, None, entry.step),
             )
+        elif type(entry) in (list, tuple) and any(map(_is_for_each_row, leaves_of(entry))):
+            return NotImplemented
         elif type(entry) is RaggedSize and _can_cut(x, dim):
             back = entry.formula.plus(own_size(x, dim).times(-1))
             entries[place] = back.constant if not back.terms and back.constant < 0 else entry

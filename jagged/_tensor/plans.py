@@ -72,10 +72,12 @@ def _plan(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
     if Table in kinds:
         specialize = rule_table.function_rules[rule_table.SIZED].specialize
         return specialize(_resolved, func, args, kwargs) if is_on_sequences else _resolved  # type: ignore[no-any-return]
+    if PerRow in kinds:  # as a mask, which torch does not list among the types
+        return _resolved
     if not sizes.KINDS.isdisjoint(kinds) and not (name in ("view", "reshape") and is_on_sequences):  # which go by marks
         return _resolved
     plan = _plan_without_sizes(func, args, kwargs)
-    return functools.partial(_unless_sliced_by_size, plan) if slice in kinds else plan
+    return functools.partial(_unless_sliced_by_size, plan) if not {slice, list, tuple}.isdisjoint(kinds) else plan
 
 
 def _resolved(func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -83,13 +85,10 @@ def _resolved(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _unless_sliced_by_size(plan: Rule, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A form does not look into slices."""
-    for entry in args[1] if isinstance(args[1], (tuple, list)) else args[1:2]:
-        if type(entry) is slice and not _FOR_EACH_ROW.isdisjoint(
-            (type(entry.start), type(entry.stop), type(entry.step))
-        ):
-            return sizes.resolve(func, args, kwargs)
-    return plan(func, *args, **kwargs)
+    """A form does not look into the slices and lists of an index."""
+    if _FOR_EACH_ROW.isdisjoint(map(type, sizes.leaves_of(args[1:2]))):
+        return plan(func, *args, **kwargs)
+    return sizes.resolve(func, args, kwargs)
 
 
 def _plan_without_sizes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:

@@ -222,6 +222,7 @@ mha(x, y, y, attn_mask=nn.Transformer.generate_square_subsequent_mask(T).double(
 encoder(x, nn.Transformer.generate_square_subsequent_mask(T).double())
 F.layer_norm(x, [D], eps=1 / T)
 torch.tensordot(x, table[:T], ([1], [0]))
+x[:, [0, T // 2]]
 """
 
 _MODULES = {
