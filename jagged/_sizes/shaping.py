@@ -122,7 +122,7 @@ def reshape(use: Use) -> Any:
     source, (shape, with_shape) = use.args[0], shape_in(use.name, use.args, use.kwargs)
     ragged = _ragged_in(use, shape)
     if isinstance(source, (Table, PerRow)):
-        return NotImplemented
+        return _finding_batch(use, shape)
     is_flat = isinstance(source, JaggedTensor) and not source._layout.is_nested and source._layout.outer is None
     if is_flat and len(ragged) == 1 and len(source._layout.ragged) == 2 and use.name != "unflatten":
         ragged = _ragged_in(use, shape := _completed(source, shape))
@@ -137,6 +137,22 @@ def reshape(use: Use) -> Any:
         args, kwargs = with_shape([plain_size(size if counts else as_number(size)) for size in shape])
         return call_again(use.func, *args, **kwargs)
     return _as_rows(use, source, _whole_shape(use, shape)) if ragged else NotImplemented
+
+
+def _finding_batch(use: Use, shape: list[Any]) -> Any:
+    """`B` shows the batch axis of a tensor that had all rows without a label, such as `c + table[:T]`."""
+    source = use.args[0]
+    if BatchSize not in map(type, shape) or (type(source) is Table and len(source._axes) > len(source._ragged_dims)):
+        return NotImplemented
+    place: Any = _batch_in(use, shape)
+    factor, result = shape[place].factor, use.again(as_number)
+    place += use.step.argument(1, "dim") % source.dim() if use.name == "unflatten" else 0
+    if not isinstance(result, (Table, PerRow)):
+        return result
+    if factor == 1:
+        return lifted(use.name, result, use.rows(), place - result.dim())
+    split = call_again(torch.Tensor.unflatten, result, place, (use.rows(), factor))
+    return call_again(torch.Tensor.flatten, lifted(use.name, split, use.rows(), place - split.dim()), place, place + 1)
 
 
 def _completed(x: JaggedTensor, shape: list[Any]) -> list[Any]:

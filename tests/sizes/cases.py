@@ -189,6 +189,10 @@ F.pad(heads(x) @ heads(z).mT, (1, 0)).view(B, 2, z.size(1) + 1, T)
 x.new_zeros(B * T, D).add_(x.view(-1, D)).view(B, T, D)
 torch.ones(x.view(-1, D).shape).view(B, T, D).cumsum(1)
 torch.ones(x.numel()).view(B, T, D).cumsum(1)
+(c + table[:T]).view(B, T, 2, 2).sum(1)
+(c + table[:T]).view(B, T, 2, 2).transpose(1, 2).reshape(B * 2, T, 2).sum(1).view(B, D)
+c[:, 0].repeat(1, T).view(B, T, D)
+x.sum(1) + (x.sum(1).view(-1) / (T + 1)).view(B, -1)
 """
 
 # A dense row of length 0 cannot take these.
@@ -223,6 +227,8 @@ encoder(x, nn.Transformer.generate_square_subsequent_mask(T).double())
 F.layer_norm(x, [D], eps=1 / T)
 torch.tensordot(x, table[:T], ([1], [0]))
 x[:, [0, T // 2]]
+(c + table[:T]).view(B, T, 2, -1)
+c.repeat(1, 9, 1).cumsum(1)[:B, T - 1] + x.sum(1)
 """
 
 _MODULES = {
