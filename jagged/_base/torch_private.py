@@ -51,6 +51,11 @@ def storage_id(tensor: torch.Tensor) -> int | None:
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
 
 
+def has_aliases(tensor: torch.Tensor) -> bool:
+    """Whether another tensor holds its memory. The storage's Python object counts too."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
 id_of_storage: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
 
 

@@ -1,6 +1,7 @@
 """The exact meaning of any call with a ragged size: make it once for each distinct length."""
 
 import copy
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from jagged._api.map_rows import map_rows
 from jagged._base import torch_private
 from jagged._sizes.forms import NUMBERS
 from jagged._sizes.lifting import blank, layout_of, lifted, measured_axis
-from jagged._sizes.uses import Use, as_number, batch_of
+from jagged._sizes.uses import Use, as_number, batch_of, call_again
 from jagged._structure import offsets_cache
 from jagged._structure.ambiguity import Batch, mark_batch
 from jagged._structure.formula import Length
@@ -72,6 +73,9 @@ def for_each_length(use: Use) -> Any:
             raise
     is_probed = len(distinct) == 1 and any(map(torch.is_tensor, torch_private.tree_leaves(results)))
     probe = _probe(use, dict(zip(lengths, distinct[0], strict=False))) if is_probed else None
+    for x in use.per_row:  # as after `contiguous()`, so that an edit of one is an edit of the other
+        if len(results) == len(x._versions) and all(map(operator.is_, results, x._versions)):
+            return x
     choices, lease = list(map({key: place for place, key in enumerate(distinct)}.__getitem__, keys)), watch.held()
     sources = [size.leased(lease) for size in {(size.formula, size.made_in): size for size in use.sizes}.values()]
 
@@ -132,7 +136,9 @@ def beside_rows(use: Use) -> Any:
     rows, lengths = use.rows(), _lengths_in(use)
     batches = {id(x): (x, batch) for x in use.tensors if (batch := batch_of(x)) is not None}
     if use.is_edit or "out" in use.kwargs:
-        raise use.refusal("in this edit", "Use the out-of-place operator.")
+        return _edit_beside_rows(use)
+    if use.name == "as_strided":
+        raise use.refusal("with strides, as rows do not lie in memory as they would alone")
     if any(label.holds_row_numbers for _, (_, label) in batches.values()):
         raise use.refusal("beside the numbers of rows, such as arange(B)")
     dense = {key: x.movedim(dim, 0) for key, (x, (dim, _)) in batches.items() if not isinstance(x, JaggedTensor)}
@@ -171,24 +177,39 @@ def beside_rows(use: Use) -> Any:
     return torch_private.tree_map_only(torch.Tensor, finished, result)
 
 
-def edit_for_each_length(use: Use) -> Any:
-    """An edit whose result differs from row to row. That result takes over the Python object of the target."""
-    target = use.args[0]
-    if use.per_row and not (use.tables or use.numbers or type(target) is PerRow):
-        return use.again(lambda x: agreed(use, x) if type(x) is PerRow else x)
-    shares_memory = type(target) is PerRow and any(version._base is not None for version in target._versions)
-    if type(target) not in (Table, PerRow) or target._base is not None or shares_memory or "out" in use.kwargs:
-        raise use.refusal(
-            "to edit a tensor that all rows share", "Use the out-of-place operator, or edit a JaggedTensor."
-        )
+def _on_copies(use: Use) -> Use:
+    """The out-of-place form of an edit."""
 
     def edit(own: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         use.func(own := own.clone(), *args, **kwargs)
         return own
 
-    on_copies = copy.copy(use)
-    on_copies.func = edit
-    result = for_each_length(on_copies)
+    other = copy.copy(use)
+    other.func, other.is_edit = edit, False
+    return other
+
+
+def _edit_beside_rows(use: Use) -> Any:
+    target = use.args[0] if use.args and "out" not in use.kwargs else None
+    if not torch.is_tensor(target) or batch_of(target) is None or torch_private.edits_form(use.name):
+        raise use.refusal("in this edit", "Use the out-of-place operator.")
+    call_again(torch.Tensor.copy_, target, beside_rows(_on_copies(use)))
+    return None if use.name == "__setitem__" else target
+
+
+def edit_for_each_length(use: Use) -> Any:
+    """An edit whose result differs from row to row. That result takes over the Python object of the target."""
+    target = use.args[0]
+    if use.per_row and not (use.tables or use.numbers or type(target) is PerRow):
+        return use.again(lambda x: agreed(use, x) if type(x) is PerRow else x)
+    memory = target._versions if type(target) is PerRow else [target]
+    if type(target) not in (Table, PerRow) or any(map(torch_private.has_aliases, memory)) or "out" in use.kwargs:
+        raise use.refusal(
+            "to edit a tensor that all rows share, or that has views",
+            "Use the out-of-place operator, or edit a JaggedTensor.",
+        )
+
+    result = for_each_length(_on_copies(use))
     try:
         torch.utils.swap_tensors(target, result)
     except RuntimeError:

@@ -62,6 +62,9 @@ class Table(_FromSizes):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._dense.detach().__reduce_ex__(protocol)
 
+    def __copy__(self) -> torch.Tensor:
+        return self.detach()
+
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self._dense.detach().clone()
 

@@ -111,6 +111,11 @@ assigned(x, (slice(None), slice(T // 2, None)), 0.0)
 assigned(x, (slice(None), slice(None, T)), table[:T].flip(0))
 assigned(x.new_zeros(B, T + 1, D), (slice(None), slice(1, None)), x)
 assigned(x.new_zeros(B, T, 2 * D), (..., slice(D)), x)
+assigned(torch.zeros(B, 6, D, dtype=x.dtype), (slice(None), slice(T)), x)
+assigned(torch.zeros(B, 6, D, dtype=x.dtype), (slice(None), slice(T, T + 1)), x.sum(1, keepdim=True))
+assigned(x, (slice(None), torch.arange(T) % 2 == 0), 0.0)
+assigned(x @ y.mT, (slice(None), torch.arange(T), torch.arange(T)), 0.0)
+(x @ z.mT).triu_(z.size(1) - T)
 """
 
 TABLES = """

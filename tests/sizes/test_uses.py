@@ -108,6 +108,10 @@ REFUSED = {
     "x[:2].sum(1) / T": "batches of 2 and 3 rows",
     "torch.zeros(B, T - 3)": "row 2 it is -1",
     "x[:, : T / 2]": "an integer",
+    "torch.zeros(T).detach().flip(0)[:1].add_(1)": "has views",
+    "[t := torch.zeros(T), t.data.add_(T)]": "has views",
+    "[t := torch.arange(T).flip(0), t[:1], t.add_(1)]": "has views",
+    "x.as_strided((B, T), (1, 1))": "strides",
     "(x.sum() / T).item()": "differs from row to row",
 }
 
