@@ -107,7 +107,8 @@ def _holds_on_rows(step: Step) -> bool:
         ragged = {dim: size for dim, size in enumerate(shape) if type(size) in NUMBERS}
         if step.name in RESHAPES:
             return len(ragged) == 1 or (isinstance(x, JaggedTensor) and shaping.keeps_axes(x, [*ragged.values()]))
-        return all(dim - len(shape) + x.dim() in step.forms[0].ragged_dims for dim in ragged)
+        bounds = {dim + len(shape) - x.dim(): step.forms[0].shape[dim] for dim in step.forms[0].ragged_dims}
+        return all(bounds.get(dim) == size.value for dim, size in ragged.items())
     if step.name not in ("__getitem__", "__setitem__") or not isinstance(x, JaggedTensor):
         return False
     entries = [

@@ -55,6 +55,8 @@ def specialized(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, An
 
     def run(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         operands = [*args, *kwargs.values()]
+        if operands[first]._layout.max_len == 1:  # which no form shows
+            return rule(func, *args, **kwargs)
         for place in places:
             operands[place] = _as_positions(operands[place], operands[first], broadcasts)
         options = dict(zip(kwargs, operands[len(args) :], strict=True)) if kwargs else None

@@ -154,8 +154,9 @@ class Subscripts(NamedTuple):
     result: Sequence[Any] | None
     broadcasts: bool = True  # an operand may gain leading axes
 
-    def ragged_keys(self) -> set[Any]:
-        return {keys[dim] for form, keys in self.operands for dim in form.ragged_dims}
+    def bounds(self) -> dict[Any, int]:
+        """By the keys of the ragged axes."""
+        return {keys[dim]: form.shape[dim] for form, keys in self.operands for dim in form.ragged_dims}
 
 
 def _ending(rank: int, *last: str) -> list[Any]:
@@ -243,5 +244,10 @@ def meets_as_dense(step: Step, table: Form) -> bool:
         return all(form.ragged_dims for form in step.args[: _LAYERS[step.name]])
     if (subscripts := subscripts_of(step)) is None:
         return False
-    ragged = subscripts.ragged_keys()
-    return all(keys[dim] in ragged for form, keys in subscripts.operands if form is table for dim in table.table_dims)
+    bounds = subscripts.bounds()
+    return all(
+        keys[dim] in bounds and (bounds[keys[dim]] != 1 or table.shape[dim] <= 1)  # or `x[:, :1]` would broadcast
+        for form, keys in subscripts.operands
+        if form is table
+        for dim in table.table_dims
+    )

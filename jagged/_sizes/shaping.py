@@ -73,7 +73,15 @@ def expand(use: Use) -> Any:
         return NotImplemented
     ragged, extra, repeats = _ragged_in(use, shape), len(shape) - source.dim(), use.name in ("repeat", "tile")
     is_jagged = isinstance(source, JaggedTensor)
-    if is_jagged and not repeats and all(dim - extra in source._layout.ragged_dims for dim in ragged):
+    along = {
+        dim - extra: size for dim, size in ragged.items() if is_jagged and dim - extra in source._layout.ragged_dims
+    }
+    if others := [dim for dim, size in along.items() if repeats or size.value != source.size(dim)]:
+        if source.size(others[0]) != 1:
+            return NotImplemented
+        column = call_again(torch.Tensor.select, source, others[0], 0)  # as of `x[:, :1]`
+        return use.again(lambda x: call_again(torch.Tensor.unsqueeze, column, others[0]) if x is source else x)
+    if is_jagged and not repeats and len(along) == len(ragged):
         return call_again(use.func, source, [-1 if dim in ragged else int(size) for dim, size in enumerate(shape)])
     own = {dim + extra: source._axes[dim] for dim in source._ragged_dims} if type(source) is Table else {}
     sizes, found, place = [*[1] * extra, *source.shape], batch_of(source), _batch_in(use, shape)

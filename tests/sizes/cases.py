@@ -234,6 +234,10 @@ torch.tensordot(x, table[:T], ([1], [0]))
 x[:, [0, T // 2]]
 (c + table[:T]).view(B, T, 2, -1)
 c.repeat(1, 9, 1).cumsum(1)[:B, T - 1] + x.sum(1)
+x[:, :1].expand(-1, T, -1)
+x[:, -1:].repeat(1, T, 2)
+x[:, T - 1 :].expand(B, z.size(1), D)
+(x[:, -1:] @ y.mT).expand(B, T, T)
 """
 
 _MODULES = {

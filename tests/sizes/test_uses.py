@@ -112,6 +112,7 @@ REFUSED = {
     "[t := torch.zeros(T), t.data.add_(T)]": "has views",
     "[t := torch.arange(T).flip(0), t[:1], t.add_(1)]": "has views",
     "x.as_strided((B, T), (1, 1))": "strides",
+    "x + table[:T] + (x[:, :1] + table[:T]).sum(1, keepdim=True)": "never broadcasts",
     "(x.sum() / T).item()": "differs from row to row",
 }
 
