@@ -106,6 +106,9 @@ def _holds_on_rows(step: Step) -> bool:
         shape = shape_in(step.name, step.args, step.kwargs)[0]
         ragged = {dim: size for dim, size in enumerate(shape) if type(size) in NUMBERS}
         if step.name in RESHAPES:
+            sizes = [step.forms[0].shape[dim] for dim in step.forms[0].ragged_dims]
+            if isinstance(x, JaggedTensor) and shaping.may_differ_by_row(x, sizes, shape):
+                return False
             return len(ragged) == 1 or (isinstance(x, JaggedTensor) and shaping.keeps_axes(x, [*ragged.values()]))
         bounds = {dim + len(shape) - x.dim(): step.forms[0].shape[dim] for dim in step.forms[0].ragged_dims}
         return all(bounds.get(dim) == size.value for dim, size in ragged.items())

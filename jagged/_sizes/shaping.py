@@ -143,8 +143,30 @@ def reshape(use: Use) -> Any:
     if isinstance(source, (JaggedTensor, FlattenedTensor)):
         counts = isinstance(source, JaggedTensor)
         args, kwargs = with_shape([plain_size(size if counts else as_number(size)) for size in shape])
-        return call_again(use.func, *args, **kwargs)
+        result = call_again(use.func, *args, **kwargs)
+        return result if not counts or -1 not in shape or _has_sizes(use, result, shape) else NotImplemented
     return _as_rows(use, source, _whole_shape(use, shape)) if ragged else NotImplemented
+
+
+def may_differ_by_row(x: JaggedTensor, bounds: list[int], shape: list[Any]) -> bool:
+    """Whether a -1 in a reshape may be no one number, as in `view(B, -1, S)` of `[B, T * S]`."""
+    own = {length for dim in x._layout.ragged_dims for length in own_size(x, dim).lengths()}
+    sizes = [size for size in shape if type(size) is RaggedSize]
+    return -1 in shape and any(
+        size.value not in bounds and not own.issuperset(size.formula.lengths()) for size in sizes
+    )
+
+
+def _has_sizes(use: Use, x: Any, shape: list[Any]) -> bool:
+    """Whether a reshape at the bounds gave the rows the ragged sizes that were asked for."""
+    source = use.args[0]
+    if not may_differ_by_row(source, [source.size(dim) for dim in source._layout.ragged_dims], shape):
+        return True
+    if not isinstance(x, JaggedTensor):
+        return False
+    x._mark(own := [*x.shape], None)
+    ragged = _ragged_in(use, _whole_shape(use, shape))
+    return all(type(own[dim]) is RaggedSize and same_size(own[dim], size) for dim, size in ragged.items())
 
 
 def _finding_batch(use: Use, shape: list[Any]) -> Any:

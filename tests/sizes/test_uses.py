@@ -159,3 +159,16 @@ def test_einops_turns_flattened_values_into_rows_again():
         assert_close(rearrange(flat, "(b t) d -> b t d", b=x.size(0)), x)
         assert_close(rearrange(flat, "(b t) d -> b t d", t=x.size(1)), x)
     assert not watch.leases
+
+
+@pytest.mark.parametrize("view", [lambda x, S: x.view(x.size(0), -1, S), lambda x, S: x.unflatten(1, (S, -1))])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_an_open_size_is_found_for_each_row(view, is_compiled):
+    def run(x, z):
+        scores = (x @ z.mT).flatten(1)
+        return view(scores, z.size(1))
+
+    torch.compiler.reset()
+    compiled = torch.compile(run, backend="eager") if is_compiled else run
+    x, z = random_rows([3, 2], 4), random_rows([2, 3], 4)  # whose products divide by the bounds
+    assert_close(compiled(x, z), [run(a[None], b[None])[0] for a, b in zip(x.unbind(), z.unbind(), strict=True)])
