@@ -7,7 +7,7 @@ import torch
 from jagged._sizes.lifting import number_on_rows
 from jagged._sizes.origins import may_have_batch
 from jagged._sizes.uses import ROW_STARTS, Use, batch_of, call_again
-from jagged._structure.ambiguity import Batch, mark_batch
+from jagged._structure.ambiguity import Batch, set_origin
 from jagged._tensor.sizes import PLAIN_BOUND
 from jagged._tensor.tensor import JaggedTensor
 
@@ -30,7 +30,7 @@ def arithmetic(use: Use) -> Any:
     may_count_rows = batch is None and "mul" in use.name and x.numel() == rows > 1 and not x.is_floating_point()
     if may_count_rows or (batch is not None and batch[1].holds_row_numbers):
         raise use.refusal("with the numbers of rows, as in arange(B) * T", ROW_STARTS)
-    if not isinstance(x, JaggedTensor) and (batch is None or batch[1].size != rows):
+    if not isinstance(x, JaggedTensor) and batch is None:
         return NotImplemented
 
     # Torch computes with a Python number in at least float32, and lets it promote only an integer tensor.
@@ -42,9 +42,14 @@ def arithmetic(use: Use) -> Any:
     wide = torch.promote_types(wide, torch.float32 if wide.is_floating_point or wide.is_complex else torch.int64)
     place = batch[0] - x.dim() if batch and batch[1].size == rows else None
     operand = number_on_rows(number, x.device, wide, place or -1)
-    operand = operand if place else _over_groups(x, operand)
+    if not isinstance(x, JaggedTensor) and batch and not place:  # heads that are merged into the batch
+        operand = operand.repeat_interleave(batch[1].size // rows).view(-1, *[1] * (x.dim() - batch[0] - 1))
+    elif not place:
+        operand = _over_groups(x, operand)
     result = call_again(torch.Tensor.to, use.again(lambda item: operand if item is number else item), dtype)
-    return result if isinstance(result, JaggedTensor) else mark_batch(result, rows, batch[0])  # type: ignore[index]
+    if batch and not isinstance(result, JaggedTensor):
+        set_origin(result, {batch[0]: batch[1]})
+    return result
 
 
 def _batch_by_size(use: Use, x: torch.Tensor, rows: int) -> tuple[int, Batch] | None:

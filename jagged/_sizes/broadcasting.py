@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from jagged._sizes.forms import Form, Subscripts, is_own_shape, meets_as_dense, subscripts_of
-from jagged._sizes.lifting import lifted, number_on_rows
+from jagged._sizes.lifting import lifted, lifted_to_heads, number_on_rows
 from jagged._sizes.uses import Use, batch_of, call_again
 from jagged._structure.ambiguity import Batch
 from jagged._tensor.rule_table import Rule
@@ -27,9 +27,9 @@ def broadcast(use: Use) -> Any:
         if type(x := form.tensor) is Table and meets_as_dense(step, form):
             changed[id(x)] = _as_positions(x, use.jagged[0], subscripts is not None and subscripts.broadcasts)
         elif isinstance(x, (Table, PerRow)):
-            if subscripts is None or (place := _batch_place(subscripts, form)) is None:
+            if subscripts is None or (found := _batch_place(subscripts, form)) is None:
                 return NotImplemented
-            changed[id(x)] = lifted(use.name, x, use.rows(), place)
+            changed[id(x)] = lifted_to_heads(use.name, x, use.rows(), *found)
     return use.again(lambda item: changed.get(id(item), item))
 
 
@@ -65,16 +65,19 @@ def specialized(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, An
     return run
 
 
-def _batch_place(subscripts: Subscripts, form: Form) -> int | None:
-    """Where the batch axis of the other operands meets this one, counted from the right."""
-    batches = [(keys, batch_of(other.tensor)) for other, keys in subscripts.operands]
-    found = {keys[batch[0]] for keys, batch in batches if batch is not None and batch[1].size == batch[1].rows}
+def _batch_place(subscripts: Subscripts, form: Form) -> tuple[int, int] | None:
+    """How many entries the batch axis of the other operands has for each row, and where it meets this one, counted
+    from the right.
+    """
+    batches = [(keys, batch) for other, keys in subscripts.operands if (batch := batch_of(other.tensor)) is not None]
+    found = {(keys[dim], label.size // label.rows if label.rows else 1) for keys, (dim, label) in batches}
     own = next((keys for other, keys in subscripts.operands if other is form), None)
     if len(found) != 1 or own is None:
         return None
-    if (key := found.pop()) in own:
-        return own.index(key) - len(own)
-    return key if subscripts.broadcasts and type(key) is int else None
+    key, factor = found.pop()
+    if key in own:
+        return factor, own.index(key) - len(own)
+    return (factor, key) if subscripts.broadcasts and type(key) is int else None
 
 
 def with_batch_in_memory(use: Use) -> Any:

@@ -121,7 +121,9 @@ def _lift_indices(use: Use, x: torch.Tensor, placed: list[tuple[int, Any]], entr
     tensors = {place: entry for place, entry in enumerate(entries) if isinstance(entry, torch.Tensor)}
     if any(entry.dtype is torch.bool for entry in tensors.values()):
         return False
-    batch, rank = batch_of(x), max([entry.dim() for entry in tensors.values()], default=0)
+    if (batch := batch_of(x)) is not None and batch[1].size != batch[1].rows:
+        return False
+    rank = max([entry.dim() for entry in tensors.values()], default=0)
     places = [found[0] - entry.dim() for entry in tensors.values() if (found := batch_of(entry)) is not None]
     picks = next(
         (place for place, (dim, entry) in enumerate(placed) if batch and dim == batch[0] and entry is not None), None

@@ -11,7 +11,7 @@ from jagged._rules.generic.pointwise import standing_for
 from jagged._rules.lowering.broadcasting import for_each_value
 from jagged._sizes.uses import call_again
 from jagged._structure import levels, offsets_cache
-from jagged._structure.ambiguity import Batch, mark_batch
+from jagged._structure.ambiguity import Batch, mark_batch, set_origin
 from jagged._structure.layout import Layout, Ragged, sequences
 from jagged._tensor.sizes import RaggedSize
 from jagged._tensor.tables import PerRow, Table
@@ -85,6 +85,22 @@ def lifted(op: str, item: Any, rows: int, place: int) -> torch.Tensor:
     if any(type(size) is Batch and own != dim - missing for own, size in item._axes.items()):
         raise _no_batch_axis(op, item, dim - missing, rows)
     return dense_on_rows(op, dense, dim, sizes, label.size // label.rows if label else 1)  # type: ignore[no-any-return]
+
+
+def lifted_to_heads(op: str, item: Any, rows: int, factor: int, place: int) -> torch.Tensor:
+    """`lifted` for a batch axis with `factor` entries for each row."""
+    if factor == 1 or (type(item) is Table and Batch in map(type, item._axes.values())):
+        return lifted(op, item, rows, place)
+    item = call_again(torch.Tensor.__getitem__, item, (None,) * max(-place - item.dim(), 0))
+    if (size := item.size(place)) not in (1, rows * factor):
+        raise _no_batch_axis(op, item, item.dim() + place, rows * factor)
+    split = call_again(torch.Tensor.unflatten, item, place, (1, 1) if size == 1 else (rows, factor))
+    sizes = [factor if dim == place else -1 for dim in range(-split.dim(), 0)]
+    heads = call_again(torch.Tensor.expand, lifted(op, split, rows, place - 1), sizes)
+    merged = call_again(torch.Tensor.flatten, heads, place - 1, place)
+    if not isinstance(merged, JaggedTensor):
+        set_origin(merged, {merged.dim() + place: Batch(rows * factor, rows)})
+    return merged  # type: ignore[no-any-return]
 
 
 def _no_batch_axis(op: str, item: Table | PerRow, dim: int, rows: int) -> ValueError:

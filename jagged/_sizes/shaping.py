@@ -9,7 +9,7 @@ from jagged._rules.shape.reshape_ragged import recut
 from jagged._sizes.each_row import require_size
 from jagged._sizes.forms import NUMBERS, shape_in
 from jagged._sizes.indexing import own_size
-from jagged._sizes.lifting import axis_of, blank, dense_on_rows, layout_of, lifted
+from jagged._sizes.lifting import axis_of, blank, dense_on_rows, layout_of, lifted, lifted_to_heads
 from jagged._sizes.origins import may_have_batch
 from jagged._sizes.uses import Use, as_number, batch_of, call_again
 from jagged._structure.ambiguity import origin_of
@@ -98,6 +98,7 @@ def expand(use: Use) -> Any:
     if found is None and type(source) is not PerRow and len(ragged | own) > 1 and sizes[place] == 1:
         return NotImplemented  # a mask, which is never written out for each row
     factor = shape[place].factor if type(shape[place]) is BatchSize and not is_jagged else 1
+    factor = found[1].size // found[1].rows if found is not None and not is_jagged and found[1].rows else factor
     if (found is not None and repeats and shape[place] != 1) or (type(source) is PerRow and factor != 1):
         raise use.refusal("to repeat the batch in the same call", "Use one call for each.")
     rows = use.rows()
@@ -179,10 +180,7 @@ def _finding_batch(use: Use, shape: list[Any]) -> Any:
     place += use.step.argument(1, "dim") % source.dim() if use.name == "unflatten" else 0
     if not isinstance(result, (Table, PerRow)):
         return result
-    if factor == 1:
-        return lifted(use.name, result, use.rows(), place - result.dim())
-    split = call_again(torch.Tensor.unflatten, result, place, (use.rows(), factor))
-    return call_again(torch.Tensor.flatten, lifted(use.name, split, use.rows(), place - split.dim()), place, place + 1)
+    return lifted_to_heads(use.name, result, use.rows(), factor, place - result.dim())
 
 
 def _completed(x: JaggedTensor, shape: list[Any]) -> list[Any]:

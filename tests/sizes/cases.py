@@ -166,6 +166,10 @@ x + (c + table[:T]).flip(1)
 x * F.normalize(table[:T], dim=0)
 F.linear(x, table[:T], table[:T, 0])
 F.linear(x, m.T * T)
+(heads(x).flatten(0, 1) * table[z.size(1) : z.size(1) + T, :2]).unflatten(0, (B, 2))
+((heads(x) @ heads(y).mT).flatten(0, 1) + torch.arange(T).flip(0)).unflatten(0, (B, 2))
+(heads(x).flatten(0, 1).sum(1) / (T + 1)).view(B, D)
+heads(x).flatten(0, 1).sum(1, keepdim=True).expand(-1, T, -1).unflatten(0, (B, 2))
 """
 
 SHAPES = """

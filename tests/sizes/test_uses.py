@@ -113,6 +113,7 @@ REFUSED = {
     "[t := torch.arange(T).flip(0), t[:1], t.add_(1)]": "has views",
     "x.as_strided((B, T), (1, 1))": "strides",
     "x + table[:T] + (x[:, :1] + table[:T]).sum(1, keepdim=True)": "never broadcasts",
+    "heads(x).flatten(0, 1)[:, T // 2]": "Split the batch",
     "(x.sum() / T).item()": "differs from row to row",
 }
 
