@@ -21,6 +21,8 @@ def remember(func: Any, args: Sequence[Any], kwargs: dict[str, Any], leaves: Seq
     name, tensors = rule_table.name_of(func), [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     tensors = [] if name.startswith("new_") else tensors[:1] if name in _ONLY_FIRST else tensors
     origins = [{} if type(x) is torch.nn.Parameter else isinstance(x, JaggedTensor) or origin_of(x) for x in tensors]
+    if None in origins and watch.share_buffers():
+        origins = [origin_of(x) if own is None else own for x, own in zip(tensors, origins, strict=True)]
     step = Step(func, name, args, kwargs, form_of) if any(origins) or BatchSize in map(type, leaves) else None
     for x in result if isinstance(result, tuple) else (result,):
         if type(x) is not torch.Tensor:
@@ -39,6 +41,6 @@ def may_have_batch(tensor: torch.Tensor, rows: int) -> bool:
     """Whether nothing is known of a plain tensor but that its first size is the number of rows."""
     if type(tensor) is not torch.Tensor or origin_of(tensor) is not None or tensor.shape[:1] != (rows,) or rows == 1:
         return False
-    running = watch.current_pass()
-    module = None if running is None else running.module()
-    return module is None or not any(buffer is tensor for buffer in module.buffers())
+    watch.current_pass()
+    watch.share_buffers()
+    return origin_of(tensor) is None

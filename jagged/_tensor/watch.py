@@ -136,7 +136,8 @@ class Pass:
     __slots__ = ("frame", "is_over", "module", "offsets")
 
     def __init__(self, frame: int, module: torch.nn.Module) -> None:
-        self.frame, self.module, self.is_over = frame, weakref.ref(module), False
+        self.frame, self.is_over = frame, False
+        self.module: weakref.ref[torch.nn.Module] | None = weakref.ref(module)  # until its buffers are noted
         self.offsets: set[int] = set()  # the ids of those whose sizes it has read
 
 
@@ -167,6 +168,18 @@ def current_pass() -> Pass | None:
     call = _thread.call = Pass(id(outermost), outermost.f_locals["self"])
     outermost.f_locals["_jagged_pass"] = _EndOfPass(call)
     return call
+
+
+def share_buffers() -> bool:
+    """Note that the running model's buffers have no batch axis, once a pass and only if one asks. True if it did."""
+    call: Pass | None = getattr(_thread, "call", None)
+    if call is None or call.is_over or call.module is None:
+        return False
+    module, call.module = call.module(), None
+    for buffer in () if module is None else module.buffers():
+        if ambiguity.origin_of(buffer) is None:
+            ambiguity.set_origin(buffer, {})
+    return True
 
 
 def later_pass(call: Pass | None) -> Pass | None:

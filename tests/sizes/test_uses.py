@@ -88,7 +88,8 @@ def test_a_buffer_is_never_the_batch():
             self.register_buffer("rates", randn(3))
 
         def forward(self, x):
-            return x * (self.rates * x.size(1))
+            T = x.size(1)
+            return x * (self.rates.exp() / T) + self.rates * T
 
     assert_rowwise(Scaled(), random_rows([3, 1, 2], 3))
 
