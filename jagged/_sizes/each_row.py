@@ -11,6 +11,7 @@ from jagged._api.map_rows import map_rows
 from jagged._base import torch_private
 from jagged._sizes.forms import NUMBERS
 from jagged._sizes.lifting import blank, layout_of, lifted, measured_axis
+from jagged._sizes.origins import standing_for_view
 from jagged._sizes.uses import Use, as_number, batch_of, call_again
 from jagged._structure import offsets_cache
 from jagged._structure.ambiguity import Batch, mark_batch
@@ -172,6 +173,7 @@ def beside_rows(use: Use) -> Any:
     def finished(x: torch.Tensor) -> torch.Tensor:
         if isinstance(x, JaggedTensor):
             return read_only(x, use.tensors[0], "it is a copy that stands for a view") if is_view and use.tensors else x
+        x = standing_for_view(x) if is_view and not (use.tables or use.per_row) else x
         return mark_batch(x, rows) if x.shape[:1] == (rows,) and rows not in x.shape[1:] else x
 
     return torch_private.tree_map_only(torch.Tensor, finished, result)
@@ -190,9 +192,13 @@ def _on_copies(use: Use) -> Use:
 
 
 def _edit_beside_rows(use: Use) -> Any:
-    target = use.args[0] if use.args and "out" not in use.kwargs else None
-    if not torch.is_tensor(target) or batch_of(target) is None or torch_private.edits_form(use.name):
+    target: Any = use.args[0] if use.args and "out" not in use.kwargs else None
+    if not torch.is_tensor(target) or (batch := batch_of(target)) is None or torch_private.edits_form(use.name):
         raise use.refusal("in this edit", "Use the out-of-place operator.")
+    value = use.args[-1]
+    if use.name == "__setitem__" and type(value) is torch.Tensor and value.dim() == target.dim():
+        if batch_of(value) is None and value.size(dim := batch[0]) == batch[1].size == use.rows() > 1:
+            use = Use(use.func, (*use.args[:2], mark_batch(value.view_as(value), use.rows(), dim)), use.kwargs)
     call_again(torch.Tensor.copy_, target, beside_rows(_on_copies(use)))
     return None if use.name == "__setitem__" else target
 

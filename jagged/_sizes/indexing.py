@@ -12,6 +12,7 @@ from jagged._rules.shape.slicing import cut, linked_cut, span_in_rows
 from jagged._sizes.each_row import require_size
 from jagged._sizes.forms import NUMBERS, spelled_out
 from jagged._sizes.lifting import lifted, measured_axis, number_on_rows
+from jagged._sizes.origins import standing_for_view
 from jagged._sizes.uses import Use, as_number, batch_of, call_again
 from jagged._structure import levels, offsets_cache
 from jagged._structure.ambiguity import mark_batch
@@ -106,7 +107,9 @@ def index(use: Use) -> Any:
         if (batch := batch_of(region := call_again(_getitem, x, tuple(entries)))) is None:
             return NotImplemented
         value = [_lifted(use, value[0], x, x.dtype, batch[0] - region.dim())]
-    return call_again(use.func, x, tuple(entries), *map(as_number, value))
+    result = call_again(use.func, x, tuple(entries), *map(as_number, value))
+    is_view = not any(isinstance(entry, (torch.Tensor, list)) for _, entry in placed)
+    return standing_for_view(result) if is_view and any(map(torch.is_tensor, entries)) else result
 
 
 def _lifted(use: Use, item: Any, x: torch.Tensor, dtype: torch.dtype, place: int) -> torch.Tensor:

@@ -14,11 +14,29 @@ from jagged._tensor.sizes import BatchSize
 from jagged._tensor.tensor import JaggedTensor
 
 _ONLY_FIRST = ("to", "type_as")  # the other operand gives a dtype or a device
+_COPY = "_jagged_copy"  # an attribute
+_AUGMENTED = ("add_", "sub_", "mul_", "div_")  # an assignment follows, as in `x[:, T] += 1`
+
+
+def _is_lost(name: str) -> bool:
+    return name == "__setitem__" or not (name.endswith("__") or name in (*_AUGMENTED, "requires_grad_"))
+
+
+def standing_for_view(copy: Any) -> Any:
+    """Mark a plain copy, where a dense batch gives a view."""
+    if type(copy) is torch.Tensor:
+        vars(copy)[_COPY] = True
+    return copy
 
 
 def remember(func: Any, args: Sequence[Any], kwargs: dict[str, Any], leaves: Sequence[Any], result: Any) -> None:
     """For a call with no ragged size, which gave a plain tensor or a tuple."""
     name, tensors = rule_table.name_of(func), [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    if tensors and name.endswith("_") and _COPY in vars(tensors[0]) and _is_lost(name):
+        raise NotImplementedError(
+            f"{name}: this tensor was indexed by the size of a ragged axis, so it is a copy and its base would miss "
+            "the edit; assign instead, as in x[:, T // 2] = 0, or clone() it first"
+        )
     tensors = [] if name.startswith("new_") else tensors[:1] if name in _ONLY_FIRST else tensors
     origins = [{} if type(x) is torch.nn.Parameter else isinstance(x, JaggedTensor) or origin_of(x) for x in tensors]
     if None in origins and watch.share_buffers():

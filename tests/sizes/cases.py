@@ -116,6 +116,7 @@ assigned(torch.zeros(B, 6, D, dtype=x.dtype), (slice(None), slice(T, T + 1)), x.
 assigned(x, (slice(None), torch.arange(T) % 2 == 0), 0.0)
 assigned(x @ y.mT, (slice(None), torch.arange(T), torch.arange(T)), 0.0)
 (x @ z.mT).triu_(z.size(1) - T)
+assigned(torch.zeros(B, 6, D, dtype=x.dtype), (slice(None), slice(T, T + 1)), c)
 """
 
 TABLES = """

@@ -115,6 +115,8 @@ REFUSED = {
     "x.as_strided((B, T), (1, 1))": "strides",
     "x + table[:T] + (x[:, :1] + table[:T]).sum(1, keepdim=True)": "never broadcasts",
     "heads(x).flatten(0, 1)[:, T // 2]": "Split the batch",
+    "x.clone()[:, T // 2].zero_()": "would miss",
+    "torch.zeros(B, 9, D)[:, T : T + 1].copy_(c)": "would miss",
     "(x.sum() / T).item()": "differs from row to row",
 }
 
