@@ -9,6 +9,7 @@ from jagged._base import torch_private
 from jagged._sizes.forms import Form, Step, is_edit
 from jagged._structure.ambiguity import Batch, origin_of
 from jagged._tensor import rule_table, watch
+from jagged._tensor.shapes import has_rows_in_order
 from jagged._tensor.sizes import PLAIN_BOUND, BatchSize, RaggedFloat, RaggedSize, ValueCount, leaves_of, replaced
 from jagged._tensor.tables import PerRow, Table
 from jagged._tensor.tensor import JaggedTensor
@@ -20,7 +21,7 @@ def form_of(tensor: Any) -> Form:
     shape = torch_private.plain_size(tensor)
     if isinstance(tensor, JaggedTensor):
         layout = tensor._layout
-        axes = {} if layout.groups else {layout.axes[0]: Batch(shape[layout.axes[0]], layout.rows)}
+        axes = {layout.axes[0]: Batch(shape[layout.axes[0]], layout.rows)} if has_rows_in_order(layout) else {}
         return Form(tensor, shape, axes, layout.ragged_dims)
     return Form(tensor, shape, tensor._axes if type(tensor) is Table else origin_of(tensor) or {})
 

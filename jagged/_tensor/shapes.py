@@ -13,6 +13,7 @@ import torch
 from jagged._base import dynamo_private, export_private, torch_private
 from jagged._base.torch_private import is_torch_function_on, without_torch_function
 from jagged._structure.formula import Length, formula_of
+from jagged._structure.layout import Layout
 from jagged._structure.size import Bound
 from jagged._tensor import rule_table, watch
 from jagged._tensor.sizes import RaggedSize, batch_size, size_of, value_count
@@ -76,6 +77,11 @@ for _function in Sized._sizes, vars(Sized)["shape"].fget, Sized.size, Sized.nume
     dynamo_private.run_eagerly(_function)
 
 
+def has_rows_in_order(layout: Layout) -> bool:
+    """Whether one axis holds the batch, with each row's entries together: `B` or `(B H)`, but not `(H B)`."""
+    return not layout.groups and not (layout.merged and layout.merged[0][0] is None)
+
+
 def mark_rows(x: Any, sizes: list[int], dim: int | None) -> None:
     """`_mark` for a JaggedTensor. In a compiled graph a size is followed by its node."""
     layout, values = x._layout, x._values
@@ -97,14 +103,15 @@ def mark_rows(x: Any, sizes: list[int], dim: int | None) -> None:
             sizes[place] = size_of(
                 Length(axis, values.size(0) if len(layout.ragged) == 1 else axis.total), watch.lease()
             )
-    if not layout.groups and (size := sizes[layout.axes[0]]):
+    if has_rows_in_order(layout) and (size := sizes[layout.axes[0]]):
         sizes[layout.axes[0]] = batch_size(size, size // layout.rows)
 
 
 def count_values(x: Any, sizes: Sequence[int]) -> int:
     """Only a product with one batch axis and lengths for its rows counts the values by itself."""
     is_marked = RaggedSize in map(type, sizes)
-    return x._values.numel() if is_marked and (x._layout.groups or x._layout.is_nested) else math.prod(sizes)  # type: ignore[no-any-return]
+    is_product = has_rows_in_order(x._layout) and not x._layout.is_nested
+    return x._values.numel() if is_marked and not is_product else math.prod(sizes)  # type: ignore[no-any-return]
 
 
 def mark_bounds(x: Any, sizes: list[int]) -> None:

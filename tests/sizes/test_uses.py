@@ -117,6 +117,7 @@ REFUSED = {
     "heads(x).flatten(0, 1)[:, T // 2]": "Split the batch",
     "x.clone()[:, T // 2].zero_()": "would miss",
     "torch.zeros(B, 9, D)[:, T : T + 1].copy_(c)": "would miss",
+    "heads(x).transpose(0, 1).flatten(0, 1) * table[-T:, :2]": "Split the batch",
     "(x.sum() / T).item()": "differs from row to row",
 }
 
