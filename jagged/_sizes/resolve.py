@@ -33,6 +33,7 @@ _RULES: dict[str, Callable[[Use], Any]] = {
     **dict.fromkeys(NORMS, broadcasting.norm),
     **dict.fromkeys(("cross_entropy", "nll_loss"), broadcasting.class_loss),
 }
+_SETITEM = torch.Tensor.__setitem__
 _KINDS = sizes.KINDS | {Table, PerRow}
 # To these a table is dense, and a `PerRow` must be the same in all rows.
 _WHOLE = frozenset(
@@ -49,7 +50,7 @@ def watched(func: Any, types: Sequence[type], args: Sequence[Any], kwargs: dict[
     leaves = leaves_of((*args, *kwargs.values()) if kwargs else args)
     if not _KINDS.isdisjoint(map(type, leaves)):
         return sizes.resolve(func, args, kwargs)
-    if type(result := func(*args, **kwargs)) is torch.Tensor or isinstance(result, tuple):
+    if type(result := func(*args, **kwargs)) is torch.Tensor or isinstance(result, tuple) or func is _SETITEM:
         with torch_private.no_torch_function():
             origins.remember(func, args, kwargs, leaves, result)
     return result

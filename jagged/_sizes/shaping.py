@@ -1,6 +1,7 @@
 """Factories, expansions and reshapes whose shape holds both the batch and a ragged size, and so give a JaggedTensor."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -144,8 +145,9 @@ def reshape(use: Use) -> Any:
     if isinstance(source, (JaggedTensor, FlattenedTensor)):
         counts = isinstance(source, JaggedTensor)
         args, kwargs = with_shape([plain_size(size if counts else as_number(size)) for size in shape])
-        result = call_again(use.func, *args, **kwargs)
-        return result if not counts or -1 not in shape or _has_sizes(use, result, shape) else NotImplemented
+        if counts and may_differ_by_row(source, source._layout.bounds, shape):
+            return _if_sized_so(use, shape, lambda: call_again(use.func, *args, **kwargs))
+        return call_again(use.func, *args, **kwargs)
     return _as_rows(use, source, _whole_shape(use, shape)) if ragged else NotImplemented
 
 
@@ -158,16 +160,18 @@ def may_differ_by_row(x: JaggedTensor, bounds: list[int], shape: list[Any]) -> b
     )
 
 
-def _has_sizes(use: Use, x: Any, shape: list[Any]) -> bool:
-    """Whether a reshape at the bounds gave the rows the ragged sizes that were asked for."""
-    source = use.args[0]
-    if not may_differ_by_row(source, [source.size(dim) for dim in source._layout.ragged_dims], shape):
-        return True
+def _if_sized_so(use: Use, shape: list[Any], at_bounds: Callable[[], Any]) -> Any:
+    """The reshape at the bounds, if that gives the rows the ragged sizes that were asked for."""
+    try:
+        x = at_bounds()
+    except ValueError:
+        return NotImplemented
     if not isinstance(x, JaggedTensor):
-        return False
+        return NotImplemented
     x._mark(own := [*x.shape], None)
     ragged = _ragged_in(use, _whole_shape(use, shape))
-    return all(type(own[dim]) is RaggedSize and same_size(own[dim], size) for dim, size in ragged.items())
+    is_right = all(type(own[dim]) is RaggedSize and same_size(own[dim], size) for dim, size in ragged.items())
+    return x if is_right else NotImplemented
 
 
 def _finding_batch(use: Use, shape: list[Any]) -> Any:

@@ -245,6 +245,7 @@ x[:, :1].expand(-1, T, -1)
 x[:, -1:].repeat(1, T, 2)
 x[:, T - 1 :].expand(B, z.size(1), D)
 (x[:, -1:] @ y.mT).expand(B, T, T)
+(x @ z.mT).flatten(1).view(B, T, -1)
 """
 
 _MODULES = {

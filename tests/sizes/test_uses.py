@@ -118,6 +118,7 @@ REFUSED = {
     "x.clone()[:, T // 2].zero_()": "would miss",
     "torch.zeros(B, 9, D)[:, T : T + 1].copy_(c)": "would miss",
     "heads(x).transpose(0, 1).flatten(0, 1) * table[-T:, :2]": "Split the batch",
+    "x.clone()[:, T // 2].__setitem__(0, 1.0)": "would miss",
     "(x.sum() / T).item()": "differs from row to row",
 }
 
