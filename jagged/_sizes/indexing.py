@@ -18,6 +18,7 @@ from jagged._structure import levels, offsets_cache
 from jagged._structure.ambiguity import mark_batch
 from jagged._structure.formula import Formula, Length, formula_of
 from jagged._structure.layout import Ragged
+from jagged._tensor import watch
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.sizes import RaggedSize, leaves_of
 from jagged._tensor.tables import PerRow, Table
@@ -110,6 +111,28 @@ def index(use: Use) -> Any:
     result = call_again(use.func, x, tuple(entries), *map(as_number, value))
     is_view = not any(isinstance(entry, (torch.Tensor, list)) for _, entry in placed)
     return standing_for_view(result) if is_view and any(map(torch.is_tensor, entries)) else result
+
+
+def in_kept_table(use: Use) -> Any:
+    """A table from an earlier call serves as a dense tensor wherever it is read by places counted from its start."""
+    table = use.args[0]
+    if type(table) is not Table or not all(watch.later_pass(table._axes[dim].made_in) for dim in table._ragged_dims):
+        return NotImplemented
+    entries = {dim: entry for dim, entry in spelled_out(table.dim(), use.args[1]) if entry is not None}
+    if not all(_is_from_start(entries.get(dim)) for dim in table._ragged_dims):
+        return NotImplemented
+    return call_again(_getitem, table._dense, use.args[1])
+
+
+def _is_from_start(entry: Any) -> bool:
+    if type(entry) is slice:
+        return _is_from_start(entry.start or 0) and _is_from_start(entry.stop)
+    if type(entry) is RaggedSize:
+        return bool((entry.formula.on_host() >= 0).all())
+    if isinstance(entry, torch.Tensor):
+        parts = entry._versions if type(entry) is PerRow else [entry._values if type(entry) is JaggedTensor else entry]
+        return entry.dtype is not torch.bool and all(bool((part >= 0).all()) for part in parts)
+    return isinstance(entry, int) and entry >= 0
 
 
 def _lifted(use: Use, item: Any, x: torch.Tensor, dtype: torch.dtype, place: int) -> torch.Tensor:

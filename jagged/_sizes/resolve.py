@@ -90,6 +90,8 @@ def resolve(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     for attempt in (*attempts, broadcasting.with_batch_in_memory):
         if (result := attempt(use)) is not NotImplemented:
             return result
+    if use.name == "__getitem__" and (result := indexing.in_kept_table(use)) is not NotImplemented:
+        return result
     if use.has_batch or (rule in (shaping.make, shaping.expand) and BatchSize in map(type, use.leaves)):
         return each_row.beside_rows(use)
     return each_row.edit_for_each_length(use) if use.is_edit or "out" in use.kwargs else each_row.for_each_length(use)

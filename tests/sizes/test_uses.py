@@ -178,3 +178,20 @@ def test_an_open_size_is_found_for_each_row(view, is_compiled):
     compiled = torch.compile(run, backend="eager") if is_compiled else run
     x, z = random_rows([3, 2], 4), random_rows([2, 3], 4)  # whose products divide by the bounds
     assert_close(compiled(x, z), [run(a[None], b[None])[0] for a, b in zip(x.unbind(), z.unbind(), strict=True)])
+
+
+@pytest.mark.parametrize("index", [lambda T: slice(T, 2 * T), lambda T: torch.arange(T, device=DEVICE) + T])
+def test_a_kept_table_is_read_at_positions(index):
+    class Cached(torch.nn.Module):
+        table = None
+
+        def forward(self, x):
+            T = x.size(1)
+            if self.table is None or len(self.table) < 2 * T:
+                self.table = torch.arange(2 * T, device=DEVICE)
+            return x * self.table[index(T)]
+
+    model = Cached()
+    for lengths in [3, 5, 2], [4, 1]:
+        x = random_rows(lengths)
+        assert_close(model(x), [Cached()(row[None])[0] for row in x.unbind()])
