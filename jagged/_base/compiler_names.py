@@ -58,6 +58,7 @@ _DEFERRED = {
     "SubgraphTracer": "torch._dynamo.output_graph:SubgraphTracer",
     "TensorVariable": "torch._dynamo.variables.tensor:TensorVariable",
     "shape_attribute": "torch._dynamo.variables.tensor:TensorVariable.method_attr_shape",
+    "valid_size": "torch._dynamo.variables.tensor:TensorVariable.valid_size",
     "SymNodeVariable": "torch._dynamo.variables.tensor:SymNodeVariable",
     "evaluate_expr": "torch._dynamo.variables.tensor:SymNodeVariable.evaluate_expr",
     "SizeVariable": "torch._dynamo.variables.lists:SizeVariable",

@@ -16,6 +16,7 @@
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -174,6 +175,11 @@ def _patch_size_reads() -> None:
         dims, dim = range(example_of(node).dim()), compiler_names.guard_if_dyn([*args, *kwargs.values(), None][0])
         return compiler_names.SizeVariable([*map(size, dims)]) if dim is None else size(dims[dim])
 
+    def valid_size(tensor: Any) -> bool:
+        """Dynamo takes a static shape for constants without a read, in `torch.numel` and in loops."""
+        is_asked = sys._getframe(1).f_code.co_name in ("handle_numel", "unpack_var_sequence")
+        return is_static(tensor) and not (is_asked and sizes_of(tensor, tensor.proxy.tracer.output_graph.current_tx))
+
     def noting(self: Any, kind: str, target: Any, args: Any, kwargs: Any, *others: Any, **options: Any) -> Any:
         proxy = create_proxy(self, kind, target, args, kwargs, *others, **options)
         if hasattr(self.output_graph, _SIZES):
@@ -186,6 +192,7 @@ def _patch_size_reads() -> None:
         return evaluate_expr(number, *args, **kwargs)
 
     evaluate_expr, compiler_names.SymNodeVariable.evaluate_expr = compiler_names.evaluate_expr, evaluate
+    is_static, variable.valid_size = compiler_names.valid_size, valid_size
     variable.call_method, tracer.create_proxy = read, noting
     variable.method_attr_shape = lambda x, tx: read(x, tx, "size", [], {}) if sizes_of(x, tx) else shape(x, tx)
 

@@ -6,6 +6,7 @@
 4. Anything else runs once for each distinct length.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from jagged._sizes.uses import ROW_STARTS, Use, as_number
 from jagged._structure.ambiguity import origin_of
 from jagged._tensor import rule_table, sizes
 from jagged._tensor.flattened import FlattenedTensor
+from jagged._tensor.shapes import Sized
 from jagged._tensor.sizes import BatchSize, leaves_of
 from jagged._tensor.tables import PerRow, Table
 from jagged._tensor.tensor import JaggedTensor
@@ -72,6 +74,8 @@ def resolve(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = rule_table.name_of(func)
     if is_property(name):
         return _property(func, name, args, kwargs)
+    if name in _IN_PYTHON:
+        return _IN_PYTHON[name](*args, **kwargs)
     if (result := prefixes.planned(func, args, kwargs)) is not NotImplemented:
         return result
     use = Use(*respelled(func, name, args, kwargs, _stand_in, _shape_of))
@@ -95,6 +99,19 @@ def resolve(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if use.has_batch or (rule in (shaping.make, shaping.expand) and BatchSize in map(type, use.leaves)):
         return each_row.beside_rows(use)
     return each_row.edit_for_each_length(use) if use.is_edit or "out" in use.kwargs else each_row.for_each_length(use)
+
+
+def _count(input: Any) -> int:
+    """`torch.numel`, as the method counts."""
+    shape = [*torch_private.plain_size(input)]
+    if isinstance(input, Sized):
+        input._mark(shape, None)
+        return input._count(shape)
+    return math.prod(shape)
+
+
+# Dynamo writes the last three for Python's own.
+_IN_PYTHON: dict[str, Callable[..., Any]] = {"numel": _count, "sym_int": int, "sym_max": max, "sym_min": min}
 
 
 def _stand_in(x: torch.Tensor) -> torch.Tensor:

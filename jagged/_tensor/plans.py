@@ -69,6 +69,8 @@ def _plan(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
     operands, name = (*args, *kwargs.values()), rule_table.name_of(func)
     kinds = [type(item) for each in operands for item in (each if isinstance(each, (tuple, list)) else [each])]
     is_on_sequences = dispatch.are_sequences(args, kwargs)
+    if func is torch.numel:
+        return _resolved
     if Table in kinds:
         specialize = rule_table.function_rules[rule_table.SIZED].specialize
         return specialize(_resolved, func, args, kwargs) if is_on_sequences else _resolved  # type: ignore[no-any-return]

@@ -173,6 +173,8 @@ F.linear(x, m.T * T)
 heads(x).flatten(0, 1).sum(1, keepdim=True).expand(-1, T, -1).unflatten(0, (B, 2))
 (heads(x).transpose(0, 1).flatten(0, 1).sum(1) / (T + 1)).view(2, B, 2).transpose(0, 1)
 heads(x).transpose(0, 1).flatten(0, 1).div(T + 1).unflatten(0, (2, B)).transpose(0, 1)
+x * torch.numel(torch.arange(T).flip(0)) * torch.numel(table[:T])
+x * (torch.numel(x) == x.numel()) * (torch.numel(x.view(-1, D)) == x.numel())
 """
 
 SHAPES = """

@@ -105,3 +105,13 @@ def test_a_compiled_block_takes_tables_and_the_batch_size():
 def test_inputs_that_came_from_sizes(use):
     compiled = torch.compile(use, backend="eager")
     assert_rowwise(lambda x: compiled(x, x.size(1), positions(x)), random_rows([3, 5, 2]))
+
+
+@pytest.mark.parametrize("dynamic", [None, False])
+def test_what_dynamo_would_take_for_a_constant(dynamic):
+    x, options = random_rows([3, 5, 2]), {"backend": COMPILER, "dynamic": dynamic}
+    check(lambda x: x * torch.numel(positions(x)), x, **options)
+    assert_close(torch.compile(lambda x: x * torch.numel(x), **options)(x), x * 10)
+    assert_close(torch.compile(lambda x: x * int(x.size(1)), backend="eager", dynamic=dynamic)(x), x * 5)
+    with pytest.raises(ValueError, match="differs from row to row"):
+        torch.compile(lambda x: x * sum(positions(x)), **options)(x)
