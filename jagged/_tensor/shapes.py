@@ -22,7 +22,7 @@ _JAGGED, _TORCH = (os.path.dirname(path) + os.sep for path in (os.path.dirname(_
 # Torch's own code takes a JaggedTensor for a padded one, but for these parts, which are written as a user's code is.
 _MODELS_IN_TORCH = tuple(
     _TORCH + part.replace("/", os.sep)
-    for part in "nn/modules nn/functional functional masked distributions signal ao".split()
+    for part in "nn/modules nn/functional functional masked distributions signal ao _dynamo/polyfills".split()
 )
 # Categorical checks its samples against T, with no way to show their batch axis. A sample beyond its row raises later.
 _ON_BOUNDS = _JAGGED, os.path.join(_TORCH, "distributions", "categorical.py")

@@ -23,7 +23,8 @@ def _fresh():
 
 
 def check(run, *given, per_row=(), **options):
-    compiled = torch.compile(run, **{"backend": "eager", **options})
+    """The eager backend would hide mistakes, as its graph reads sizes that know their rows."""
+    compiled = torch.compile(run, **{"backend": "aot_eager", **options})
     assert_rowwise(
         lambda x, *others: (compiled if isinstance(x, JaggedTensor) else run)(x, *others),
         *given,
@@ -111,6 +112,7 @@ def test_inputs_that_came_from_sizes(use):
 def test_what_dynamo_would_take_for_a_constant(dynamic):
     x, options = random_rows([3, 5, 2]), {"backend": COMPILER, "dynamic": dynamic}
     check(lambda x: x * torch.numel(positions(x)), x, **options)
+    check(lambda x: torch.masked.mean(x, 1) + torch.masked.var(x, 1), x, **options)
     assert_close(torch.compile(lambda x: x * torch.numel(x), **options)(x), x * 10)
     assert_close(torch.compile(lambda x: x * int(x.size(1)), backend="eager", dynamic=dynamic)(x), x * 5)
     with pytest.raises(ValueError, match="differs from row to row"):
