@@ -22,7 +22,7 @@ def broadcast(use: Use) -> Any:
     step, changed = use.step, {}
     subscripts = subscripts_of(step)
     if use.is_edit and isinstance(use.args[0], (Table, PerRow)):
-        raise use.refusal("as the target of an edit by rows", "Make it with B from x.shape, as in zeros(B, T).")
+        raise _edit_by_rows(use)
     for form in step.forms:
         if type(x := form.tensor) is Table and meets_as_dense(step, form):
             changed[id(x)] = _as_positions(x, use.jagged[0], subscripts is not None and subscripts.broadcasts)
@@ -31,6 +31,11 @@ def broadcast(use: Use) -> Any:
                 return NotImplemented
             changed[id(x)] = lifted_to_heads(use.name, x, use.rows(), *found)
     return use.again(lambda item: changed.get(id(item), item))
+
+
+def _edit_by_rows(use: Use) -> NotImplementedError:
+    way_out = "Use the out-of-place operator, or make it with B from x.shape, as in zeros(B, T)."
+    return use.refusal("as the target of an edit by rows", way_out)
 
 
 def _as_positions(table: Any, x: Any, broadcasts: bool) -> Any:
@@ -88,6 +93,8 @@ def with_batch_in_memory(use: Use) -> Any:
         return lifted(use.name, item, use.rows(), dims[0] - item.dim()) if dims else item
 
     has_any = any(Batch in map(type, table._axes.values()) for table in use.tables)
+    if has_any and use.is_edit and type(use.args[0]) is Table:
+        raise _edit_by_rows(use)
     return use.again(change) if has_any else NotImplemented
 
 

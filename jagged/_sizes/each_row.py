@@ -195,10 +195,10 @@ def _edit_beside_rows(use: Use) -> Any:
     target: Any = use.args[0] if use.args and "out" not in use.kwargs else None
     if not torch.is_tensor(target) or (batch := batch_of(target)) is None or torch_private.edits_form(use.name):
         raise use.refusal("in this edit", "Use the out-of-place operator.")
-    value = use.args[-1]
-    if use.name == "__setitem__" and type(value) is torch.Tensor and value.dim() == target.dim():
-        if batch_of(value) is None and value.size(dim := batch[0]) == batch[1].size == use.rows() > 1:
-            use = Use(use.func, (*use.args[:2], mark_batch(value.view_as(value), use.rows(), dim)), use.kwargs)
+    value, (dim, label) = use.args[-1], batch
+    lines_up = use.name == "__setitem__" and type(value) is torch.Tensor and value.dim() == target.dim()
+    if lines_up and batch_of(value) is None and value.size(dim) == label.size == use.rows() > 1:
+        use = Use(use.func, (*use.args[:2], mark_batch(value.view_as(value), label.rows, dim)), use.kwargs)
     call_again(torch.Tensor.copy_, target, beside_rows(_on_copies(use)))
     return None if use.name == "__setitem__" else target
 

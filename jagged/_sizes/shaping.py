@@ -145,7 +145,7 @@ def reshape(use: Use) -> Any:
     if isinstance(source, (JaggedTensor, FlattenedTensor)):
         counts = isinstance(source, JaggedTensor)
         args, kwargs = with_shape([plain_size(size if counts else as_number(size)) for size in shape])
-        if counts and may_differ_by_row(source, source._layout.bounds, shape):
+        if isinstance(source, JaggedTensor) and may_differ_by_row(source, source._layout.bounds, shape):
             return _if_sized_so(use, shape, lambda: call_again(use.func, *args, **kwargs))
         return call_again(use.func, *args, **kwargs)
     return _as_rows(use, source, _whole_shape(use, shape)) if ragged else NotImplemented

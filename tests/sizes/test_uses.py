@@ -119,6 +119,7 @@ REFUSED = {
     "torch.zeros(B, 9, D)[:, T : T + 1].copy_(c)": "would miss",
     "heads(x).transpose(0, 1).flatten(0, 1) * table[-T:, :2]": "Split the batch",
     "x.clone()[:, T // 2].__setitem__(0, 1.0)": "would miss",
+    "assigned(torch.ones(T, T).expand(B, T, T), 0, 0.0)": "target of an edit",
     "(x.sum() / T).item()": "differs from row to row",
 }
 
