@@ -281,3 +281,8 @@ def skip_frame(reason: str) -> None:
     hints = ["Compile without fullgraph, or move this code out of the compiled function."]
     kind = "jagged: a size for each row"
     compiler_names.unimplemented(gb_type=kind, context="", explanation=reason, hints=hints, skip_frame=True)
+
+
+def is_folding_shape() -> bool:
+    """Whether the caller's caller is Dynamo's `torch.numel`, or its loop over a tensor."""
+    return sys._getframe(2).f_code.co_name in ("handle_numel", "unpack_var_sequence")

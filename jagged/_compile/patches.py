@@ -16,7 +16,6 @@
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -177,7 +176,7 @@ def _patch_size_reads() -> None:
 
     def valid_size(tensor: Any) -> bool:
         """Dynamo takes a static shape for constants without a read, in `torch.numel` and in loops."""
-        is_asked = sys._getframe(1).f_code.co_name in ("handle_numel", "unpack_var_sequence")
+        is_asked = dynamo_private.is_folding_shape()
         return is_static(tensor) and not (is_asked and sizes_of(tensor, tensor.proxy.tracer.output_graph.current_tx))
 
     def noting(self: Any, kind: str, target: Any, args: Any, kwargs: Any, *others: Any, **options: Any) -> Any:
