@@ -181,7 +181,7 @@ def _patch_size_reads() -> None:
 
     def noting(self: Any, kind: str, target: Any, args: Any, kwargs: Any, *others: Any, **options: Any) -> Any:
         proxy = create_proxy(self, kind, target, args, kwargs, *others, **options)
-        if getattr(target, "__module__", None) == "torch.masked._ops" and any(
+        if str(getattr(target, "__module__", "")).startswith("torch.masked") and any(
             isinstance(example_of(node), Wrapper) for node in proxy.node.all_input_nodes
         ):
             skip_frame(f"torch.masked.{target.__name__} reads the size of a ragged axis where Dynamo does not look")
