@@ -108,8 +108,12 @@ def _holds_on_rows(step: Step) -> bool:
         if step.name in RESHAPES and inner_rows.has_levels(x):
             return not (inner_rows.swaps_levels([*ragged.values()]) or inner_rows.swaps_sides(x, shape))
         if step.name in RESHAPES:
+            sizes = [step.forms[0].shape[dim] for dim in step.forms[0].ragged_dims]
+            if isinstance(x, JaggedTensor) and shaping.may_differ_by_row(x, sizes, shape):
+                return False
             return len(ragged) == 1 or (isinstance(x, JaggedTensor) and shaping.keeps_axes(x, [*ragged.values()]))
-        return all(dim - len(shape) + x.dim() in step.forms[0].ragged_dims for dim in ragged)
+        bounds = {dim + len(shape) - x.dim(): step.forms[0].shape[dim] for dim in step.forms[0].ragged_dims}
+        return all(bounds.get(dim) == size.value for dim, size in ragged.items())
     if step.name not in ("__getitem__", "__setitem__") or not isinstance(x, JaggedTensor):
         return False
     entries = [

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from jagged._sizes.forms import Form, Subscripts, is_own_shape, meets_as_dense, subscripts_of
-from jagged._sizes.lifting import lifted, number_on_rows
+from jagged._sizes.lifting import lifted, lifted_to_heads, number_on_rows
 from jagged._sizes.uses import Use, batch_of, call_again
 from jagged._structure.ambiguity import Batch
 from jagged._tensor.rule_table import Rule
@@ -22,15 +22,20 @@ def broadcast(use: Use) -> Any:
     step, changed = use.step, {}
     subscripts = subscripts_of(step)
     if use.is_edit and isinstance(use.args[0], (Table, PerRow)):
-        raise use.refusal("as the target of an edit by rows", "Make it with B from x.shape, as in zeros(B, T).")
+        raise _edit_by_rows(use)
     for form in step.forms:
         if type(x := form.tensor) is Table and meets_as_dense(step, form):
             changed[id(x)] = _as_positions(x, use.jagged[0], subscripts is not None and subscripts.broadcasts)
         elif isinstance(x, (Table, PerRow)):
-            if subscripts is None or (place := _batch_place(subscripts, form)) is None:
+            if subscripts is None or (found := _batch_place(subscripts, form)) is None:
                 return NotImplemented
-            changed[id(x)] = lifted(use.name, x, use.rows(), place)
+            changed[id(x)] = lifted_to_heads(use.name, x, use.rows(), *found)
     return use.again(lambda item: changed.get(id(item), item))
+
+
+def _edit_by_rows(use: Use) -> NotImplementedError:
+    way_out = "Use the out-of-place operator, or make it with B from x.shape, as in zeros(B, T)."
+    return use.refusal("as the target of an edit by rows", way_out)
 
 
 def _as_positions(table: Any, x: Any, broadcasts: bool) -> Any:
@@ -55,6 +60,8 @@ def specialized(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, An
 
     def run(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         operands = [*args, *kwargs.values()]
+        if operands[first]._layout.max_len == 1:  # which no form shows
+            return rule(func, *args, **kwargs)
         for place in places:
             operands[place] = _as_positions(operands[place], operands[first], broadcasts)
         options = dict(zip(kwargs, operands[len(args) :], strict=True)) if kwargs else None
@@ -63,16 +70,19 @@ def specialized(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, An
     return run
 
 
-def _batch_place(subscripts: Subscripts, form: Form) -> int | None:
-    """Where the batch axis of the other operands meets this one, counted from the right."""
-    batches = [(keys, batch_of(other.tensor)) for other, keys in subscripts.operands]
-    found = {keys[batch[0]] for keys, batch in batches if batch is not None and batch[1].size == batch[1].rows}
+def _batch_place(subscripts: Subscripts, form: Form) -> tuple[int, int] | None:
+    """How many entries the batch axis of the other operands has for each row, and where it meets this one, counted
+    from the right.
+    """
+    batches = [(keys, batch) for other, keys in subscripts.operands if (batch := batch_of(other.tensor)) is not None]
+    found = {(keys[dim], label.size // label.rows if label.rows else 1) for keys, (dim, label) in batches}
     own = next((keys for other, keys in subscripts.operands if other is form), None)
     if len(found) != 1 or own is None:
         return None
-    if (key := found.pop()) in own:
-        return own.index(key) - len(own)
-    return key if subscripts.broadcasts and type(key) is int else None
+    key, factor = found.pop()
+    if key in own:
+        return factor, own.index(key) - len(own)
+    return (factor, key) if subscripts.broadcasts and type(key) is int else None
 
 
 def with_batch_in_memory(use: Use) -> Any:
@@ -83,6 +93,8 @@ def with_batch_in_memory(use: Use) -> Any:
         return lifted(use.name, item, use.rows(), dims[0] - item.dim()) if dims else item
 
     has_any = any(Batch in map(type, table._axes.values()) for table in use.tables)
+    if has_any and use.is_edit and type(use.args[0]) is Table:
+        raise _edit_by_rows(use)
     return use.again(change) if has_any else NotImplemented
 
 

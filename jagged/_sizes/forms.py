@@ -57,6 +57,8 @@ def respelled(
     def lent(x: Any) -> Any:
         return stand_in(x) if isinstance(x, torch.Tensor) else x
 
+    if "out" in kwargs and kwargs["out"] is None:  # as torch's Python functions pass it
+        kwargs = {key: item for key, item in kwargs.items() if key != "out"}
     if name not in _RESPELLED and args and not name.startswith("new_"):
         return func, args, kwargs
     if not args and "input" in kwargs:
@@ -152,8 +154,9 @@ class Subscripts(NamedTuple):
     result: Sequence[Any] | None
     broadcasts: bool = True  # an operand may gain leading axes
 
-    def ragged_keys(self) -> set[Any]:
-        return {keys[dim] for form, keys in self.operands for dim in form.ragged_dims}
+    def bounds(self) -> dict[Any, int]:
+        """By the keys of the ragged axes."""
+        return {keys[dim]: form.shape[dim] for form, keys in self.operands for dim in form.ragged_dims}
 
 
 def _ending(rank: int, *last: str) -> list[Any]:
@@ -188,10 +191,10 @@ def subscripts_of(step: Step) -> Subscripts | None:
         keys = zip(forms, ("id", "jd", "je", "ij"), strict=False)
         return Subscripts([(form, _ending(form.ndim, *own)) for form, own in keys], _ending(forms[0].ndim, "i", "e"))
     if name == "linear" and len(step.args) >= 2:
-        keys = _ending(forms[0].ndim, "k"), "jk", "j"
+        keys = _ending(forms[0].ndim, "k"), ["j", "k"], ["j"]
         return Subscripts(list(zip(forms, keys, strict=False)), _ending(forms[0].ndim, "j"), False)
     if name in ("outer", "ger"):
-        return Subscripts(list(zip(forms, "ij", strict=True)), "ij", False)
+        return Subscripts(list(zip(forms, (["i"], ["j"]), strict=True)), ["i", "j"], False)
     if name in ("cat", "concat", "concatenate", "stack"):
         return _joined(step)
     return _of_equation(step) if name == "einsum" and isinstance(step.args[0], str) else None
@@ -229,7 +232,8 @@ def is_own_shape(step: Step) -> bool:
     """Whether a norm's `normalized_shape` has T only for the ragged axis, which its rule reads for each row."""
     x, shape = step.forms[0], step.argument(1, "normalized_shape")
     dims = [dim for dim, size in enumerate(shape, x.ndim - len(shape)) if type(size) in NUMBERS]
-    return len(x.ragged_dims) == 1 and set(dims) <= set(x.ragged_dims)
+    is_only_there = len(dims) == sum(type(leaf) in NUMBERS for leaf in step.leaves)
+    return len(x.ragged_dims) == 1 and set(dims) <= set(x.ragged_dims) and is_only_there
 
 
 def meets_as_dense(step: Step, table: Form) -> bool:
@@ -240,5 +244,10 @@ def meets_as_dense(step: Step, table: Form) -> bool:
         return all(form.ragged_dims for form in step.args[: _LAYERS[step.name]])
     if (subscripts := subscripts_of(step)) is None:
         return False
-    ragged = subscripts.ragged_keys()
-    return all(keys[dim] in ragged for form, keys in subscripts.operands if form is table for dim in table.table_dims)
+    bounds = subscripts.bounds()
+    return all(
+        keys[dim] in bounds and (bounds[keys[dim]] != 1 or table.shape[dim] <= 1)  # or `x[:, :1]` would broadcast
+        for form, keys in subscripts.operands
+        if form is table
+        for dim in table.table_dims
+    )

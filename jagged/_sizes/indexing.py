@@ -12,11 +12,13 @@ from jagged._rules.shape.slicing import cut, linked_cut, span_in_rows
 from jagged._sizes.each_row import require_size
 from jagged._sizes.forms import NUMBERS, spelled_out
 from jagged._sizes.lifting import lifted, measured_axis, number_on_rows
+from jagged._sizes.origins import standing_for_view
 from jagged._sizes.uses import Use, as_number, batch_of, call_again
 from jagged._structure import levels, offsets_cache
 from jagged._structure.ambiguity import mark_batch
 from jagged._structure.formula import Formula, Length, formula_of
 from jagged._structure.layout import Ragged
+from jagged._tensor import watch
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.sizes import RaggedSize, leaves_of
 from jagged._tensor.tables import PerRow, Table
@@ -95,6 +97,8 @@ def index(use: Use) -> Any:
                 x if is_whole(x, dim, entry) else _sliced(use, x, dim, entry),
                 slice(None, None, entry.step),
             )
+        elif type(entry) in (list, tuple) and any(map(_is_for_each_row, leaves_of(entry))):
+            return NotImplemented
         elif type(entry) is RaggedSize and _can_cut(x, dim):
             back = entry.formula.plus(own_size(x, dim).times(-1))
             entries[place] = back.constant if not back.terms and back.constant < 0 else entry
@@ -104,7 +108,31 @@ def index(use: Use) -> Any:
         if (batch := batch_of(region := call_again(_getitem, x, tuple(entries)))) is None:
             return NotImplemented
         value = [_lifted(use, value[0], x, x.dtype, batch[0] - region.dim())]
-    return call_again(use.func, x, tuple(entries), *map(as_number, value))
+    result = call_again(use.func, x, tuple(entries), *map(as_number, value))
+    is_view = not any(isinstance(entry, (torch.Tensor, list)) for _, entry in placed)
+    return standing_for_view(result) if is_view and any(map(torch.is_tensor, entries)) else result
+
+
+def in_kept_table(use: Use) -> Any:
+    """A table from an earlier call serves as a dense tensor wherever it is read by places counted from its start."""
+    table = use.args[0]
+    if type(table) is not Table or not all(watch.later_pass(table._axes[dim].made_in) for dim in table._ragged_dims):
+        return NotImplemented
+    entries = {dim: entry for dim, entry in spelled_out(table.dim(), use.args[1]) if entry is not None}
+    if not all(_is_from_start(entries.get(dim)) for dim in table._ragged_dims):
+        return NotImplemented
+    return call_again(_getitem, table._dense, use.args[1])
+
+
+def _is_from_start(entry: Any) -> bool:
+    if type(entry) is slice:
+        return _is_from_start(entry.start or 0) and _is_from_start(entry.stop)
+    if type(entry) is RaggedSize:
+        return bool((entry.formula.on_host() >= 0).all())
+    if isinstance(entry, torch.Tensor):
+        parts = entry._versions if type(entry) is PerRow else [entry._values if type(entry) is JaggedTensor else entry]
+        return entry.dtype is not torch.bool and all(bool((part >= 0).all()) for part in parts)
+    return isinstance(entry, int) and entry >= 0
 
 
 def _lifted(use: Use, item: Any, x: torch.Tensor, dtype: torch.dtype, place: int) -> torch.Tensor:
@@ -119,7 +147,9 @@ def _lift_indices(use: Use, x: torch.Tensor, placed: list[tuple[int, Any]], entr
     tensors = {place: entry for place, entry in enumerate(entries) if isinstance(entry, torch.Tensor)}
     if any(entry.dtype is torch.bool for entry in tensors.values()):
         return False
-    batch, rank = batch_of(x), max([entry.dim() for entry in tensors.values()], default=0)
+    if (batch := batch_of(x)) is not None and batch[1].size != batch[1].rows:
+        return False
+    rank = max([entry.dim() for entry in tensors.values()], default=0)
     places = [found[0] - entry.dim() for entry in tensors.values() if (found := batch_of(entry)) is not None]
     picks = next(
         (place for place, (dim, entry) in enumerate(placed) if batch and dim == batch[0] and entry is not None), None

@@ -1,6 +1,7 @@
 """Factories, expansions and reshapes whose shape holds both the batch and a ragged size, and so give a JaggedTensor."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from jagged._rules.shape.reshape_ragged import recut
 from jagged._sizes.each_row import require_size
 from jagged._sizes.forms import NUMBERS, shape_in
 from jagged._sizes.indexing import own_size
-from jagged._sizes.lifting import axis_of, blank, dense_on_rows, layout_of, lifted
+from jagged._sizes.lifting import axis_of, blank, dense_on_rows, layout_of, lifted, lifted_to_heads
 from jagged._sizes.origins import may_have_batch
 from jagged._sizes.uses import Use, as_number, batch_of, call_again
 from jagged._structure.ambiguity import origin_of
@@ -73,7 +74,15 @@ def expand(use: Use) -> Any:
         return NotImplemented
     ragged, extra, repeats = _ragged_in(use, shape), len(shape) - source.dim(), use.name in ("repeat", "tile")
     is_jagged = isinstance(source, JaggedTensor)
-    if is_jagged and not repeats and all(dim - extra in source._layout.ragged_dims for dim in ragged):
+    along = {
+        dim - extra: size for dim, size in ragged.items() if is_jagged and dim - extra in source._layout.ragged_dims
+    }
+    if others := [dim for dim, size in along.items() if repeats or size.value != source.size(dim)]:
+        if source.size(others[0]) != 1:
+            return NotImplemented
+        column = call_again(torch.Tensor.select, source, others[0], 0)  # as of `x[:, :1]`
+        return use.again(lambda x: call_again(torch.Tensor.unsqueeze, column, others[0]) if x is source else x)
+    if is_jagged and not repeats and len(along) == len(ragged):
         return call_again(use.func, source, [-1 if dim in ragged else int(size) for dim, size in enumerate(shape)])
     own = {dim + extra: source._axes[dim] for dim in source._ragged_dims} if type(source) is Table else {}
     sizes, found, place = [*[1] * extra, *source.shape], batch_of(source), _batch_in(use, shape)
@@ -90,6 +99,7 @@ def expand(use: Use) -> Any:
     if found is None and type(source) is not PerRow and len(ragged | own) > 1 and sizes[place] == 1:
         return NotImplemented  # a mask, which is never written out for each row
     factor = shape[place].factor if type(shape[place]) is BatchSize and not is_jagged else 1
+    factor = found[1].size // found[1].rows if found is not None and not is_jagged and found[1].rows else factor
     if (found is not None and repeats and shape[place] != 1) or (type(source) is PerRow and factor != 1):
         raise use.refusal("to repeat the batch in the same call", "Use one call for each.")
     rows = use.rows()
@@ -122,7 +132,7 @@ def reshape(use: Use) -> Any:
     source, (shape, with_shape) = use.args[0], shape_in(use.name, use.args, use.kwargs)
     ragged = _ragged_in(use, shape)
     if isinstance(source, (Table, PerRow)):
-        return NotImplemented
+        return _finding_batch(use, shape)
     is_flat = isinstance(source, JaggedTensor) and not source._layout.is_nested and source._layout.outer is None
     if is_flat and len(ragged) == 1 and len(source._layout.ragged) == 2 and use.name != "unflatten":
         ragged = _ragged_in(use, shape := _completed(source, shape))
@@ -143,8 +153,46 @@ def reshape(use: Use) -> Any:
     if isinstance(source, (JaggedTensor, FlattenedTensor)):
         counts = isinstance(source, JaggedTensor)
         args, kwargs = with_shape([plain_size(size if counts else as_number(size)) for size in shape])
+        if isinstance(source, JaggedTensor) and may_differ_by_row(source, source._layout.bounds, shape):
+            return _if_sized_so(use, shape, lambda: call_again(use.func, *args, **kwargs))
         return call_again(use.func, *args, **kwargs)
     return _as_rows(use, source, _whole_shape(use, shape)) if ragged else NotImplemented
+
+
+def may_differ_by_row(x: JaggedTensor, bounds: list[int], shape: list[Any]) -> bool:
+    """Whether a -1 in a reshape may be no one number, as in `view(B, -1, S)` of `[B, T * S]`."""
+    own = {length for dim in x._layout.ragged_dims for length in own_size(x, dim).lengths()}
+    sizes = [size for size in shape if type(size) is RaggedSize]
+    return -1 in shape and any(
+        size.value not in bounds and not own.issuperset(size.formula.lengths()) for size in sizes
+    )
+
+
+def _if_sized_so(use: Use, shape: list[Any], at_bounds: Callable[[], Any]) -> Any:
+    """The reshape at the bounds, if that gives the rows the ragged sizes that were asked for."""
+    try:
+        x = at_bounds()
+    except ValueError:
+        return NotImplemented
+    if not isinstance(x, JaggedTensor):
+        return NotImplemented
+    x._mark(own := [*x.shape], None)
+    ragged = _ragged_in(use, _whole_shape(use, shape))
+    is_right = all(type(own[dim]) is RaggedSize and same_size(own[dim], size) for dim, size in ragged.items())
+    return x if is_right else NotImplemented
+
+
+def _finding_batch(use: Use, shape: list[Any]) -> Any:
+    """`B` shows the batch axis of a tensor that had all rows without a label, such as `c + table[:T]`."""
+    source = use.args[0]
+    if BatchSize not in map(type, shape) or (type(source) is Table and len(source._axes) > len(source._ragged_dims)):
+        return NotImplemented
+    place: Any = _batch_in(use, shape)
+    factor, result = shape[place].factor, use.again(as_number)
+    place += use.step.argument(1, "dim") % source.dim() if use.name == "unflatten" else 0
+    if not isinstance(result, (Table, PerRow)):
+        return result
+    return lifted_to_heads(use.name, result, use.rows(), factor, place - result.dim())
 
 
 def _completed(x: JaggedTensor, shape: list[Any]) -> list[Any]:

@@ -69,27 +69,39 @@ def _plan(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
     operands, name = (*args, *kwargs.values()), rule_table.name_of(func)
     kinds = [type(item) for each in operands for item in (each if isinstance(each, (tuple, list)) else [each])]
     is_on_sequences = dispatch.are_sequences(args, kwargs)
+    if func is torch.numel:
+        return _resolved
     if Table in kinds:
         specialize = rule_table.function_rules[rule_table.SIZED].specialize
         return specialize(_resolved, func, args, kwargs) if is_on_sequences else _resolved  # type: ignore[no-any-return]
+    if PerRow in kinds:  # as a mask, which torch does not list among the types
+        return _resolved
     if not sizes.KINDS.isdisjoint(kinds) and not (name in ("view", "reshape") and is_on_sequences):  # which go by marks
         return _resolved
     plan = _plan_without_sizes(func, args, kwargs)
-    return functools.partial(_unless_sliced_by_size, plan) if slice in kinds else plan
+    if sizes.RaggedSize in kinds:
+        return _resolved if kwargs else functools.partial(_unless_viewed_by_other_size, plan)
+    return functools.partial(_unless_sliced_by_size, plan) if not {slice, list, tuple}.isdisjoint(kinds) else plan
 
 
 def _resolved(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return sizes.resolve(func, args, kwargs)
 
 
+def _unless_viewed_by_other_size(plan: Rule, func: Any, x: Any, /, *given: Any) -> Any:
+    """Beside a size that is not the axis's own, -1 may differ from row to row."""
+    if -1 in (shape := given[0] if isinstance(given[0], (tuple, list)) else given):
+        for size in shape:
+            if type(size) is sizes.RaggedSize and size != x._layout.max_len:
+                return sizes.resolve(func, (x, *given), {})
+    return plan(func, x, *given)
+
+
 def _unless_sliced_by_size(plan: Rule, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A form does not look into slices."""
-    for entry in args[1] if isinstance(args[1], (tuple, list)) else args[1:2]:
-        if type(entry) is slice and not _FOR_EACH_ROW.isdisjoint(
-            (type(entry.start), type(entry.stop), type(entry.step))
-        ):
-            return sizes.resolve(func, args, kwargs)
-    return plan(func, *args, **kwargs)
+    """A form does not look into the slices and lists of an index."""
+    if _FOR_EACH_ROW.isdisjoint(map(type, sizes.leaves_of(args[1:2]))):
+        return plan(func, *args, **kwargs)
+    return sizes.resolve(func, args, kwargs)
 
 
 def _plan_without_sizes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:

@@ -22,7 +22,7 @@ _JAGGED, _TORCH = (os.path.dirname(path) + os.sep for path in (os.path.dirname(_
 # Torch's own code takes a JaggedTensor for a padded one, but for these parts, which are written as a user's code is.
 _MODELS_IN_TORCH = tuple(
     _TORCH + part.replace("/", os.sep)
-    for part in "nn/modules nn/functional functional masked distributions signal ao".split()
+    for part in "nn/modules nn/functional functional masked distributions signal ao _dynamo/polyfills".split()
 )
 # Categorical checks its samples against T, with no way to show their batch axis. A sample beyond its row raises later.
 _ON_BOUNDS = _JAGGED, os.path.join(_TORCH, "distributions", "categorical.py")
@@ -77,6 +77,11 @@ for _function in Sized._sizes, vars(Sized)["shape"].fget, Sized.size, Sized.nume
     dynamo_private.run_eagerly(_function)
 
 
+def has_rows_in_order(layout: Layout) -> bool:
+    """Whether one axis holds the batch, with each row's entries together: `B` or `(B H)`, but not `(H B)`."""
+    return not layout.groups and not (layout.merged and layout.merged[0][0] is None)
+
+
 def mark_rows(x: Any, sizes: list[int], dim: int | None) -> None:
     """`_mark` for a JaggedTensor. In a compiled graph a size is followed by its node."""
     layout, values = x._layout, x._values
@@ -98,7 +103,7 @@ def mark_rows(x: Any, sizes: list[int], dim: int | None) -> None:
             sizes[place] = size_of(
                 Length(axis, values.size(0) if len(layout.ragged) == 1 else axis.total, layout), watch.lease()
             )
-    if not layout.groups and (size := sizes[layout.axes[0]]):
+    if has_rows_in_order(layout) and (size := sizes[layout.axes[0]]):
         sizes[layout.axes[0]] = batch_size(size, size // layout.rows)
 
 

@@ -4,6 +4,7 @@ import copy
 import math
 import re
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -50,6 +51,7 @@ torch.cat([x, c.repeat(1, T, 1)], 2)
 x + torch.ones(B, T, 1).cumsum(1)
 x + x.new_ones(x.shape)
 x.mT @ table[:T]
+x * F.normalize(table[:T], dim=-1)
 """
 
 ARITHMETIC = """
@@ -82,6 +84,10 @@ x.masked_fill(x > 0, T)
 torch.add(x, y, alpha=T)
 (heads(x) @ heads(y).mT) / (T + 1)
 c[:, 0] / (T + 1)
+x * (B + T - B) * (B / (T + 1) / B) * (B - T - B)
+x * (np.sqrt(D) * T + np.float64(2) / (T + 1))
+x * 2 ** (T - 3) * ((T + 1) ** 40 / (T + 1) ** 39)
+x * (1 << (2 * T).bit_length())
 """
 
 SLICES = """
@@ -105,6 +111,12 @@ assigned(x, (slice(None), slice(T // 2, None)), 0.0)
 assigned(x, (slice(None), slice(None, T)), table[:T].flip(0))
 assigned(x.new_zeros(B, T + 1, D), (slice(None), slice(1, None)), x)
 assigned(x.new_zeros(B, T, 2 * D), (..., slice(D)), x)
+assigned(torch.zeros(B, 6, D, dtype=x.dtype), (slice(None), slice(T)), x)
+assigned(torch.zeros(B, 6, D, dtype=x.dtype), (slice(None), slice(T, T + 1)), x.sum(1, keepdim=True))
+assigned(x, (slice(None), torch.arange(T) % 2 == 0), 0.0)
+assigned(x @ y.mT, (slice(None), torch.arange(T), torch.arange(T)), 0.0)
+(x @ z.mT).triu_(z.size(1) - T)
+assigned(torch.zeros(B, 6, D, dtype=x.dtype), (slice(None), slice(T, T + 1)), c)
 """
 
 TABLES = """
@@ -152,6 +164,17 @@ x.roll(T // 2, 1)
 ids[torch.arange(B)[:, None], torch.arange(T)]
 torch.cat([x, torch.ones(len(x), T, D, dtype=x.dtype)], 1)
 x + (c + table[:T]).flip(1)
+x * F.normalize(table[:T], dim=0)
+F.linear(x, table[:T], table[:T, 0])
+F.linear(x, m.T * T)
+(heads(x).flatten(0, 1) * table[z.size(1) : z.size(1) + T, :2]).unflatten(0, (B, 2))
+((heads(x) @ heads(y).mT).flatten(0, 1) + torch.arange(T).flip(0)).unflatten(0, (B, 2))
+(heads(x).flatten(0, 1).sum(1) / (T + 1)).view(B, D)
+heads(x).flatten(0, 1).sum(1, keepdim=True).expand(-1, T, -1).unflatten(0, (B, 2))
+(heads(x).transpose(0, 1).flatten(0, 1).sum(1) / (T + 1)).view(2, B, 2).transpose(0, 1)
+heads(x).transpose(0, 1).flatten(0, 1).div(T + 1).unflatten(0, (2, B)).transpose(0, 1)
+x * torch.numel(torch.arange(T).flip(0)) * torch.numel(table[:T])
+x * (torch.numel(x) == x.numel()) * (torch.numel(x.view(-1, D)) == x.numel())
 """
 
 SHAPES = """
@@ -180,6 +203,10 @@ F.pad(heads(x) @ heads(z).mT, (1, 0)).view(B, 2, z.size(1) + 1, T)
 x.new_zeros(B * T, D).add_(x.view(-1, D)).view(B, T, D)
 torch.ones(x.view(-1, D).shape).view(B, T, D).cumsum(1)
 torch.ones(x.numel()).view(B, T, D).cumsum(1)
+(c + table[:T]).view(B, T, 2, 2).sum(1)
+(c + table[:T]).view(B, T, 2, 2).transpose(1, 2).reshape(B * 2, T, 2).sum(1).view(B, D)
+c[:, 0].repeat(1, T).view(B, T, D)
+x.sum(1) + (x.sum(1).view(-1) / (T + 1)).view(B, -1)
 """
 
 # A dense row of length 0 cannot take these.
@@ -211,6 +238,16 @@ sdpa(heads(c), heads(x), heads(y), (torch.arange(T) <= torch.arange(1)[:, None] 
 sdpa(x, table[None, :T], table[None, :T])
 mha(x, y, y, attn_mask=nn.Transformer.generate_square_subsequent_mask(T).double())[0]
 encoder(x, nn.Transformer.generate_square_subsequent_mask(T).double())
+F.layer_norm(x, [D], eps=1 / T)
+torch.tensordot(x, table[:T], ([1], [0]))
+x[:, [0, T // 2]]
+(c + table[:T]).view(B, T, 2, -1)
+c.repeat(1, 9, 1).cumsum(1)[:B, T - 1] + x.sum(1)
+x[:, :1].expand(-1, T, -1)
+x[:, -1:].repeat(1, T, 2)
+x[:, T - 1 :].expand(B, z.size(1), D)
+(x[:, -1:] @ y.mT).expand(B, T, T)
+(x @ z.mT).flatten(1).view(B, T, -1)
 """
 
 _MODULES = {
@@ -237,7 +274,7 @@ def assigned(x, index, value):
 
 def function_of(expression):
     names = {"torch": torch, "F": F, "nn": nn, "math": math, "D": D, "heads": heads, "assigned": assigned}
-    names |= {"sdpa": F.scaled_dot_product_attention, "__name__": __name__}
+    names |= {"sdpa": F.scaled_dot_product_attention, "np": np, "__name__": __name__}
     names |= {key: copy.deepcopy(net).to(DEVICE, torch.float64) for key, net in _MODULES.items() if key in expression}
     expression = re.sub(
         r"\b(torch\.(arange|ones|zeros|full|eye|linspace|hann_window|tensor))\(", r"on_device(\1, ", expression

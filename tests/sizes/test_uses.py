@@ -88,7 +88,8 @@ def test_a_buffer_is_never_the_batch():
             self.register_buffer("rates", randn(3))
 
         def forward(self, x):
-            return x * (self.rates * x.size(1))
+            T = x.size(1)
+            return x * (self.rates.exp() / T) + self.rates * T
 
     assert_rowwise(Scaled(), random_rows([3, 1, 2], 3))
 
@@ -109,6 +110,17 @@ REFUSED = {
     "x[:2].sum(1) / T": "batches of 2 and 3 rows",
     "torch.zeros(B, T - 3)": "row 2 it is -1",
     "x[:, : T / 2]": "an integer",
+    "torch.zeros(T).detach().flip(0)[:1].add_(1)": "has views",
+    "[t := torch.zeros(T), t.data.add_(T)]": "has views",
+    "[t := torch.arange(T).flip(0), t[:1], t.add_(1)]": "has views",
+    "x.as_strided((B, T), (1, 1))": "strides",
+    "x + table[:T] + (x[:, :1] + table[:T]).sum(1, keepdim=True)": "never broadcasts",
+    "heads(x).flatten(0, 1)[:, T // 2]": "Split the batch",
+    "x.clone()[:, T // 2].zero_()": "would miss",
+    "torch.zeros(B, 9, D)[:, T : T + 1].copy_(c)": "would miss",
+    "heads(x).transpose(0, 1).flatten(0, 1) * table[-T:, :2]": "Split the batch",
+    "x.clone()[:, T // 2].__setitem__(0, 1.0)": "would miss",
+    "assigned(torch.ones(T, T).expand(B, T, T), 0, 0.0)": "target of an edit",
     "(x.sum() / T).item()": "differs from row to row",
 }
 
@@ -145,3 +157,43 @@ def test_a_mask_is_not_written_out_for_each_row():
     B, T, _ = x.shape
     mask = (1 - torch.ones(T, T).tril()[None, None].expand(B, 1, T, T)).masked_fill(torch.eye(T) > 0, 2.0)
     assert mask.shape == (3, 1, 5, 5) and mask.untyped_storage().nbytes() == 25 * 4
+
+
+def test_einops_turns_flattened_values_into_rows_again():
+    rearrange = pytest.importorskip("einops").rearrange
+    for lengths in [3, 5, 2], [4, 1, 4], [2, 6, 1]:  # the last two would share an entry of its cache
+        x = random_rows(lengths, 4)
+        flat = rearrange(x, "b t d -> (b t) d")
+        assert_close(rearrange(flat, "(b t) d -> b t d", b=x.size(0)), x)
+        assert_close(rearrange(flat, "(b t) d -> b t d", t=x.size(1)), x)
+    assert not watch.leases
+
+
+@pytest.mark.parametrize("view", [lambda x, S: x.view(x.size(0), -1, S), lambda x, S: x.unflatten(1, (S, -1))])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_an_open_size_is_found_for_each_row(view, is_compiled):
+    def run(x, z):
+        scores = (x @ z.mT).flatten(1)
+        return view(scores, z.size(1))
+
+    torch.compiler.reset()
+    compiled = torch.compile(run, backend="eager") if is_compiled else run
+    x, z = random_rows([3, 2], 4), random_rows([2, 3], 4)  # whose products divide by the bounds
+    assert_close(compiled(x, z), [run(a[None], b[None])[0] for a, b in zip(x.unbind(), z.unbind(), strict=True)])
+
+
+@pytest.mark.parametrize("index", [lambda T: slice(T, 2 * T), lambda T: torch.arange(T, device=DEVICE) + T])
+def test_a_kept_table_is_read_at_positions(index):
+    class Cached(torch.nn.Module):
+        table = None
+
+        def forward(self, x):
+            T = x.size(1)
+            if self.table is None or len(self.table) < 2 * T:
+                self.table = torch.arange(2 * T, device=DEVICE)
+            return x * self.table[index(T)]
+
+    model = Cached()
+    for lengths in [3, 5, 2], [4, 1]:
+        x = random_rows(lengths)
+        assert_close(model(x), [Cached()(row[None])[0] for row in x.unbind()])
