@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import weakref
 from typing import Any
 
 import torch
@@ -15,12 +16,12 @@ from jagged._sizes.lifting import lifted, measured_axis, number_on_rows
 from jagged._sizes.origins import standing_for_view
 from jagged._sizes.uses import Use, as_number, batch_of, call_again
 from jagged._structure import levels, offsets_cache
-from jagged._structure.ambiguity import mark_batch
+from jagged._structure.ambiguity import mark_batch, origin_of, set_origin
 from jagged._structure.formula import Formula, Length, formula_of
 from jagged._structure.layout import Ragged
-from jagged._tensor import watch
+from jagged._tensor import copied_views, watch
 from jagged._tensor.autograd import unwrap
-from jagged._tensor.sizes import RaggedSize, leaves_of
+from jagged._tensor.sizes import RaggedSize, leaves_of, replaced
 from jagged._tensor.tables import PerRow, Table
 from jagged._tensor.tensor import JaggedTensor, wrap
 from jagged._tensor.views import read_only
@@ -108,9 +109,33 @@ def index(use: Use) -> Any:
         if (batch := batch_of(region := call_again(_getitem, x, tuple(entries)))) is None:
             return NotImplemented
         value = [_lifted(use, value[0], x, x.dtype, batch[0] - region.dim())]
+    copy = copied_views.entry_of(use.args[0], value[0]) if value else None
+    if copy is not None and copy.source() is use.args[0] and _spelling(copy.index) == _spelling(given):
+        copy.settle()  # as in `x[:, T // 2] += 1`
+        value = [value[0].clone()]
     result = call_again(use.func, x, tuple(entries), *map(as_number, value))
     is_view = not any(isinstance(entry, (torch.Tensor, list)) for _, entry in placed)
-    return standing_for_view(result) if is_view and any(map(torch.is_tensor, entries)) else result
+    return _as_column(use, result) if is_view and any(map(torch.is_tensor, entries)) else result
+
+
+def _spelling(index: Any) -> list[Any]:
+    return [
+        leaf.formula if type(leaf) is RaggedSize else id(leaf) if torch.is_tensor(leaf) else leaf
+        for leaf in leaves_of([index])
+    ]
+
+
+def _as_column(use: Use, result: Any) -> Any:
+    """A plain copy that stands for a view. Of a JaggedTensor it is watched, as `x[:, 0]` is."""
+    base, given = use.args[:2]
+    if type(result) is not torch.Tensor or not isinstance(base, JaggedTensor):
+        return standing_for_view(result)
+    column = copied_views.watch(base, result)
+    if (copy := copied_views.entry_of(base, column)) is not None:
+        copy.source = weakref.ref(base)
+        copy.index = replaced(given, lambda leaf: leaf.leased(None) if type(leaf) is RaggedSize else leaf)
+    set_origin(column, origin_of(result))
+    return standing_for_view(column)
 
 
 def in_kept_table(use: Use) -> Any:

@@ -13,7 +13,7 @@ import torch
 from jagged._base import dynamo_private, export_private, torch_private
 from jagged._base.torch_private import is_torch_function_on, without_torch_function
 from jagged._structure.formula import Length, formula_of
-from jagged._structure.layout import Ragged
+from jagged._structure.layout import Layout, Ragged
 from jagged._structure.size import Bound
 from jagged._tensor import rule_table, watch
 from jagged._tensor.sizes import RaggedSize, batch_size, size_of, value_count
@@ -113,7 +113,7 @@ def count_values(x: Any, sizes: Sequence[int]) -> int:
     if is_marked and layout.is_nested and not layout.groups:  # so that `x.numel() // B` is each row's own
         length = Length(Ragged(layout.starts, math.prod(layout.bounds)), values.size(0))
         return value_count(size_of(length, watch.lease()) * math.prod(values.shape[1:]))
-    return values.numel() if is_marked and layout.groups else math.prod(sizes)  # type: ignore[no-any-return]
+    return values.numel() if is_marked and not has_rows_in_order(layout) else math.prod(sizes)  # type: ignore[no-any-return]
 
 
 def mark_bounds(x: Any, sizes: list[int]) -> None:

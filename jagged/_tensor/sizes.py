@@ -209,10 +209,6 @@ class ValueCount(int):
             return value_count(self.size // other)
         return self._divided(operator.floordiv, other)
 
-    def __mod__(self, other: Any) -> Any:
-        is_whole = type(other) in (BatchSize, RaggedSize) and type(self // other) in (BatchSize, RaggedSize)
-        return 0 if is_whole and (type(other) is RaggedSize or other.factor == 1) else int(self) % other
-
     def __truediv__(self, other: Any) -> Any:
         if type(other) is BatchSize and other == other.factor * self.size.formula.rows:
             return self.size / other.factor

@@ -171,14 +171,15 @@ def current_pass() -> Pass | None:
 
 
 def share_buffers() -> bool:
-    """Note that the running model's buffers have no batch axis, once a pass and only if one asks. True if it did."""
+    """Note that the tensors which the running model holds have no batch axis. Once a pass; True if it did now."""
     call: Pass | None = getattr(_thread, "call", None)
     if call is None or call.is_over or call.module is None:
         return False
     module, call.module = call.module(), None
-    for buffer in () if module is None else module.buffers():
-        if ambiguity.origin_of(buffer) is None:
-            ambiguity.set_origin(buffer, {})
+    for own in () if module is None else module.modules():
+        for held in (*own.buffers(recurse=False), *vars(own).values()):
+            if type(held) is Tensor and ambiguity.origin_of(held) is None:
+                ambiguity.set_origin(held, {})
     return True
 
 

@@ -86,10 +86,11 @@ def test_a_buffer_is_never_the_batch():
         def __init__(self):
             super().__init__()
             self.register_buffer("rates", randn(3))
+            self.scales = randn(3)
 
         def forward(self, x):
             T = x.size(1)
-            return x * (self.rates.exp() / T) + self.rates * T
+            return x * (self.rates.exp() / T) + self.rates * T + self.scales / T
 
     assert_rowwise(Scaled(), random_rows([3, 1, 2], 3))
 
@@ -197,3 +198,13 @@ def test_a_kept_table_is_read_at_positions(index):
     for lengths in [3, 5, 2], [4, 1]:
         x = random_rows(lengths)
         assert_close(model(x), [Cached()(row[None])[0] for row in x.unbind()])
+
+
+def test_a_column_at_a_size_follows_its_base_and_loses_no_edit():
+    x = jagged.from_rows([[1, 2, 3], [4]], device=DEVICE)
+    middle = x[:, x.size(1) // 2]
+    x[:, x.size(1) // 2] += 10
+    assert x.tolist() == [[1, 12, 3], [14]] and middle.tolist() == [12, 14]
+    middle.add_(1)
+    with pytest.raises(RuntimeError, match="did not reach this JaggedTensor"):
+        x.sum()
