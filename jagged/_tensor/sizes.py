@@ -180,7 +180,6 @@ class ValueCount(int):
 
     size: RaggedSize
     padded: int  # what it is at the bounds
-    __hash__ = _ForEachRow.__hash__
 
     __hash__ = _ForEachRow.__hash__  # type: ignore[assignment]  # as dividing it by B gives T
 
