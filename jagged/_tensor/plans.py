@@ -80,21 +80,12 @@ def _plan(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
         return _resolved
     plan = _plan_without_sizes(func, args, kwargs)
     if sizes.RaggedSize in kinds:
-        return _resolved if kwargs else functools.partial(_unless_viewed_by_other_size, plan)
+        return _resolved if kwargs else plan
     return functools.partial(_unless_sliced_by_size, plan) if not {slice, list, tuple}.isdisjoint(kinds) else plan
 
 
 def _resolved(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return sizes.resolve(func, args, kwargs)
-
-
-def _unless_viewed_by_other_size(plan: Rule, func: Any, x: Any, /, *given: Any) -> Any:
-    """Beside a size that is not the axis's own, -1 may differ from row to row."""
-    if -1 in (shape := given[0] if isinstance(given[0], (tuple, list)) else given):
-        for size in shape:
-            if type(size) is sizes.RaggedSize and size != x._layout.max_len:
-                return sizes.resolve(func, (x, *given), {})
-    return plan(func, x, *given)
 
 
 def _unless_sliced_by_size(plan: Rule, func: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -292,7 +292,9 @@ def reshape(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Ten
     shape = one_list(*listed, *named.values())
     if shape and isinstance(shape[0], torch.dtype):
         return torch.ops.aten.view.dtype(x, *shape)
-    if [*map(type, shape)].count(RaggedSize) > 1:
+    ragged = [size for size in shape if type(size) is RaggedSize]
+    # Beside a size that is not the axis's own, -1 may differ from row to row.
+    if len(ragged) > 1 or (ragged and -1 in shape and ragged[0] != x._layout.max_len):
         return resolve(func, (x, shape), None)  # type: ignore[no-any-return]
     shape = plain_size(shape)
     if shape.count(-1) > 1:
