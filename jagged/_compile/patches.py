@@ -50,9 +50,11 @@ def apply() -> None:
 def _patch_function_apply() -> None:
     """Torch takes a JaggedTensor in a custom Function for a padded tensor, and calls no hook that could correct it.
 
-    The patch lies on a base class, so it also reaches an `apply` that was bound before the import.
+    Up to torch 2.13 the patch lies on a base class, so it also reaches an `apply` that was bound before the import.
+    Later, `Function.apply` is C++ itself and passes that class by.
     """
     base = torch_private.FunctionBase
+    is_python = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 
     def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = super(base, function).apply(*args, **kwargs)
@@ -61,7 +63,7 @@ def _patch_function_apply() -> None:
 
     dynamo_private.run_eagerly(apply, recursive=False)
     dynamo_private.run_eagerly(custom_functions.after_apply)
-    base.apply = classmethod(apply)
+    (base if is_python else torch.autograd.Function).apply = classmethod(apply)
 
 
 def _patch_exact_integers() -> None:

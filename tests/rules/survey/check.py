@@ -195,7 +195,7 @@ def _on_rows(batch, lengths):
         found = batch.call(batch.as_jagged(lengths))
         for x in found:
             if torch.is_tensor(x) and not isinstance(x, JaggedTensor):
-                x.eq(torch.zeros(x.shape, dtype=x.dtype))  # values that were flattened time first refuse only this
+                x.eq(torch.zeros([*map(int, x.shape)], dtype=x.dtype))  # values flattened time first refuse only this
     except ERRORS:
         return None
     return found
