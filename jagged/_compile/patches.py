@@ -63,7 +63,7 @@ def _patch_function_apply() -> None:
 
     dynamo_private.run_eagerly(apply, recursive=False)
     dynamo_private.run_eagerly(custom_functions.after_apply)
-    (base if is_python else torch.autograd.Function).apply = classmethod(apply)
+    (base if is_python else torch.autograd.Function).apply = classmethod(apply)  # type: ignore[method-assign]
 
 
 def _patch_exact_integers() -> None:
