@@ -11,7 +11,7 @@ from jagged._api.map_rows import map_rows
 from jagged._base import torch_private
 from jagged._sizes.forms import NUMBERS
 from jagged._sizes.lifting import blank, layout_of, lifted, measured_axis
-from jagged._sizes.origins import standing_for_view
+from jagged._sizes.origins import marked_as_copy
 from jagged._sizes.uses import Use, as_number, batch_of, call_again
 from jagged._structure import offsets_cache
 from jagged._structure.ambiguity import Batch, mark_batch
@@ -27,9 +27,7 @@ _CPU = torch.device("cpu")
 
 
 def _lengths_in(use: Use) -> list[Length]:
-    """Those that its numbers and tables depend on."""
-    own = use.sizes[: len(use.sizes) - sum(len(x._sources) for x in use.per_row)]
-    return list(dict.fromkeys(length for size in own for length in size.formula.lengths()))
+    return list(dict.fromkeys(length for size in use.own_sizes for length in size.formula.lengths()))
 
 
 def _for_row(lengths: dict[Length, int], rows: int, others: dict[int, Any]) -> Callable[[Any], Any]:
@@ -72,11 +70,11 @@ def for_each_length(use: Use) -> Any:
             if keys and hasattr(error, "add_note"):  # Python 3.11
                 error.add_note(f"with the sizes that the ragged axis has in row {keys.index(key)}")
             raise
-    is_probed = len(distinct) == 1 and any(map(torch.is_tensor, torch_private.tree_leaves(results)))
-    probe = _probe(use, dict(zip(lengths, distinct[0], strict=False))) if is_probed else None
     for x in use.per_row:  # as after `contiguous()`, so that an edit of one is an edit of the other
         if len(results) == len(x._versions) and all(map(operator.is_, results, x._versions)):
             return x
+    is_probed = len(distinct) == 1 and any(map(torch.is_tensor, torch_private.tree_leaves(results)))
+    probe = _probe(use, dict(zip(lengths, distinct[0], strict=False))) if is_probed else None
     choices, lease = list(map({key: place for place, key in enumerate(distinct)}.__getitem__, keys)), watch.held()
     sources = [size.leased(lease) for size in {(size.formula, size.made_in): size for size in use.sizes}.values()]
 
@@ -175,7 +173,7 @@ def beside_rows(use: Use) -> Any:
     def finished(x: torch.Tensor) -> torch.Tensor:
         if isinstance(x, JaggedTensor):
             return read_only(x, use.tensors[0], "it is a copy that stands for a view") if is_view and use.tensors else x
-        x = standing_for_view(x) if is_view and not (use.tables or use.per_row) else x
+        x = marked_as_copy(x) if is_view and not (use.tables or use.per_row) else x
         return mark_batch(x, rows) if x.shape[:1] == (rows,) and rows not in x.shape[1:] else x
 
     return torch_private.tree_map_only(torch.Tensor, finished, result)

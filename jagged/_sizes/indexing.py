@@ -13,7 +13,7 @@ from jagged._rules.shape.slicing import cut, linked_cut, span_in_rows
 from jagged._sizes.each_row import require_size
 from jagged._sizes.forms import NUMBERS, spelled_out
 from jagged._sizes.lifting import lifted, measured_axis, number_on_rows
-from jagged._sizes.origins import standing_for_view
+from jagged._sizes.origins import marked_as_copy
 from jagged._sizes.uses import Use, as_number, batch_of, call_again
 from jagged._structure import levels, offsets_cache
 from jagged._structure.ambiguity import mark_batch, origin_of, set_origin
@@ -129,13 +129,13 @@ def _as_column(use: Use, result: Any) -> Any:
     """A plain copy that stands for a view. Of a JaggedTensor it is watched, as `x[:, 0]` is."""
     base, given = use.args[:2]
     if type(result) is not torch.Tensor or not isinstance(base, JaggedTensor):
-        return standing_for_view(result)
+        return marked_as_copy(result)
     column = copied_views.watch(base, result)
     if (copy := copied_views.entry_of(base, column)) is not None:
         copy.source = weakref.ref(base)
         copy.index = replaced(given, lambda leaf: leaf.leased(None) if type(leaf) is RaggedSize else leaf)
     set_origin(column, origin_of(result))
-    return standing_for_view(column)
+    return marked_as_copy(column)
 
 
 def in_kept_table(use: Use) -> Any:

@@ -1,6 +1,5 @@
 """Give a number, a table or a `PerRow` the batch axis, and so make it an ordinary operand."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -129,4 +128,4 @@ def _joined(op: str, x: PerRow, missing: int, batch_dim: int) -> torch.Tensor:
 def number_on_rows(number: Any, device: torch.device, dtype: torch.dtype, place: int) -> torch.Tensor:
     """As a dense tensor with the batch axis at `place`. It is computed on the device, so nothing is read."""
     values = number.formula.on_device(device, widest_float(device)).to(dtype)
-    return mark_batch(values.view(len(values), *[1] * (-1 - place)), math.prod(values.shape))
+    return mark_batch(values.view(len(values), *[1] * (-1 - place)), len(values))

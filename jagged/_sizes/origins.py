@@ -22,7 +22,7 @@ def _is_lost(name: str) -> bool:
     return name == "__setitem__" or not (name.endswith("__") or name in (*_AUGMENTED, "requires_grad_"))
 
 
-def standing_for_view(copy: Any) -> Any:
+def marked_as_copy(copy: Any) -> Any:
     """Mark a plain copy, where a dense batch gives a view."""
     if type(copy) is torch.Tensor:
         vars(copy)[_COPY] = True

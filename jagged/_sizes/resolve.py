@@ -16,7 +16,7 @@ from jagged._base import torch_private
 from jagged._rules.registry import ANY, FUNCTION, implements
 from jagged._sizes import arithmetic, broadcasting, each_row, indexing, inner_rows, origins, prefixes, shaping
 from jagged._sizes.forms import EXPANSIONS, FACTORIES, NORMS, RESHAPES, is_property, respelled
-from jagged._sizes.uses import ROW_STARTS, Use, as_number
+from jagged._sizes.uses import ROW_STARTS, Use, as_number, marked_shape
 from jagged._structure.ambiguity import origin_of
 from jagged._tensor import rule_table, sizes
 from jagged._tensor.flattened import FlattenedTensor
@@ -121,10 +121,7 @@ def _stand_in(x: torch.Tensor) -> torch.Tensor:
 
 
 def _shape_of(x: torch.Tensor) -> list[int] | None:
-    if not isinstance(x, (Table, PerRow)):
-        return None
-    x._mark(shape := [*x.shape], None)
-    return shape
+    return marked_shape(x) if isinstance(x, (Table, PerRow)) else None
 
 
 def _property(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -12,7 +12,7 @@ from jagged._sizes.forms import NUMBERS, shape_in
 from jagged._sizes.indexing import own_size
 from jagged._sizes.lifting import axis_of, blank, dense_on_rows, layout_of, lifted, lifted_to_heads
 from jagged._sizes.origins import may_have_batch
-from jagged._sizes.uses import Use, as_number, batch_of, call_again
+from jagged._sizes.uses import Use, as_number, batch_of, call_again, marked_shape
 from jagged._structure.ambiguity import origin_of
 from jagged._structure.layout import sequences
 from jagged._structure.size import resolve_sizes
@@ -176,7 +176,7 @@ def _if_sized_so(use: Use, shape: list[Any], at_bounds: Callable[[], Any]) -> An
         return NotImplemented
     if not isinstance(x, JaggedTensor):
         return NotImplemented
-    x._mark(own := [*x.shape], None)
+    own = marked_shape(x)
     ragged = _ragged_in(use, _whole_shape(use, shape))
     is_right = all(type(own[dim]) is RaggedSize and same_size(own[dim], size) for dim, size in ragged.items())
     return x if is_right else NotImplemented
@@ -200,7 +200,7 @@ def _completed(x: JaggedTensor, shape: list[Any]) -> list[Any]:
     first, second = sorted(x._layout.ragged_dims)
     if len(shape) != x.dim() or second != first + 1:
         return shape
-    x._mark(own := [*x.shape], None)
+    own = marked_shape(x)
     for given, other in (first, second), (second, first):
         is_open = type(size := shape[given]) is RaggedSize and shape[other] == -1
         if is_open and not same_size(size, own[given]) and same_size(size, own[other]):

@@ -33,6 +33,12 @@ def batch_of(tensor: Any) -> tuple[int, Batch] | None:
     return next(iter(axes.items())) if axes else None
 
 
+def marked_shape(x: Any) -> list[Any]:
+    """The shape that a user's code would read."""
+    x._mark(shape := [*x.shape], None)
+    return shape
+
+
 def as_number(item: Any) -> Any:
     """A size that is the same number to torch as to Python."""
     return int(item) if type(item) is BatchSize or type(item) is ValueCount else item
@@ -86,10 +92,14 @@ class Use:
         return bool(self.numbers or self.tables or self.per_row)
 
     @property
+    def own_sizes(self) -> list[Any]:
+        """Its numbers, and the sizes of its tables."""
+        return [*self.numbers, *(table._axes[dim] for table in self.tables for dim in table._ragged_dims)]
+
+    @property
     def sizes(self) -> list[Any]:
-        """All that its result may depend on: its numbers, and those that its tensors came from."""
-        labels = [table._axes[dim] for table in self.tables for dim in table._ragged_dims]
-        return [*self.numbers, *labels, *(size for x in self.per_row for size in x._sources)]
+        """All that its result may depend on: also those that a `PerRow` came from."""
+        return [*self.own_sizes, *(size for x in self.per_row for size in x._sources)]
 
     def arguments(self, change: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
         kwargs = {key: replaced(item, change) for key, item in self.kwargs.items()}

@@ -72,7 +72,7 @@ def held() -> Lease | None:
 
 def lease() -> Lease:
     """For a new size to hold. This thread's calls are watched from now on."""
-    if (own := leases[-1]() if leases else None) is None:
+    if (own := held()) is None:
         leases.append(weakref.ref(own := Lease(), functools.partial(_expire, leases)))
         enter()
     elif torch_private.count_function_modes() != 1 or torch_private.function_mode_at(0) is not MODE:
