@@ -62,6 +62,15 @@ def step_time(run: Callable[[], object], device: str) -> Time:
     return _summarize(samples)
 
 
+def stream_time(run: Callable[[], object], device: str, steps: int) -> Time:
+    """`step_time` where each call takes the next of `steps` batches, so that a sample must cover them all."""
+    samples = []
+    for _ in range(2):
+        torch.cuda.synchronize()
+        samples.append(host_time(run, steps) + host_time(torch.cuda.synchronize, 1) / steps)
+    return _summarize(samples)
+
+
 def in_one_thread(timer: Callable[[Callable[[], object], str], Time], run: Callable[[], object], device: str) -> Time:
     """With backward passes in the calling thread. A thread that has slept runs slowly for a while."""
     with torch.autograd.set_multithreading_enabled(False):

@@ -1,21 +1,26 @@
-"""The forward and backward pass of four pre-norm causal transformer layers, in bfloat16."""
+"""The forward and backward pass of four pre-norm causal transformer layers in bfloat16, on a stream of batches."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 
+import jagged
 from benchmarks.attention import packed_attention
 from benchmarks.case import Peer
 from benchmarks.contest import Contest
-from benchmarks.timing import in_one_thread, step_time
-from benchmarks.workloads import Batch, Workload
+from benchmarks.timing import stream_time
 
 _LAYERS, _WIDTH, _HEADS, _HIDDEN = 4, 512, 8, 2048
-_BARS = {512: (1.0, 0.8), 64: (1.6, None)}  # by the number of rows: eager, and compiled
+_LONGEST = 1024
+ROWS = (16, 64, 512)
+_BARS = {"eager": {16: 1.3, 64: 1.3, 512: 0.95}, "compiled": {512: 0.8}}
 
 
 class Layer(nn.Module):
@@ -33,66 +38,100 @@ class Layer(nn.Module):
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         return self._finish(x, mixed.transpose(1, 2).contiguous().view(rows, length, width))
 
-    def packed(self, x: torch.Tensor, attend: Callable[..., torch.Tensor]) -> torch.Tensor:
+    def packed(self, x: torch.Tensor, cu_seqlens: torch.Tensor, longest: int) -> torch.Tensor:
         """Rewritten for `x [total, width]`."""
         q, k, v = self.qkv(self.attention_norm(x)).view(x.size(0), 3, _HEADS, -1).unbind(1)
-        return self._finish(x, attend(q, k, v).flatten(1))
+        return self._finish(x, packed_attention(q, k, v, cu_seqlens, longest).flatten(1))
 
     def _finish(self, x: torch.Tensor, mixed: torch.Tensor) -> torch.Tensor:
         x = x + self.out(mixed)
         return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
 
 
-def _captured(peer: Peer) -> Peer:
-    """The same step as a CUDA graph, which builds its indices from the offsets at every replay."""
-    peer.run()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        grads = peer.run()
-    return Peer(graph.replay, lambda _: peer.read(grads))
+class Sample(NamedTuple):
+    """One batch, as its rows end to end and padded to the longest."""
+
+    lengths: list[int]
+    values: torch.Tensor
+    target: torch.Tensor
+    padded: torch.Tensor
+    padded_target: torch.Tensor
 
 
-def _contests(b: Batch, eager_bar: float, compiled_bar: float | None) -> Iterator[Contest]:
-    model = nn.Sequential(*[Layer() for _ in range(_LAYERS)]).to(b.device, torch.bfloat16)
-    parameters, target, cu_seqlens, longest = list(model.parameters()), b.random(b.total), b.offsets.int(), b.x.max_len
-    compiled = torch.compile(model, fullgraph=True, dynamic=True)  # the one graph that serves every batch
+def stream_of(rows: int, device: str) -> list[Sample]:
+    """Batches of log-normal lengths with a median of 90."""
+    generator, stream = random.Random(0), []
+    for _ in range(min(max(1024 // rows, 4), 20)):
+        lengths = [min(max(int(generator.lognormvariate(4.5, 0.9)), 1), _LONGEST) for _ in range(rows)]
+        both = torch.randn(2, sum(lengths), _WIDTH, dtype=torch.bfloat16, device=device)
+        stream.append(Sample(lengths, *both, *(pad_sequence(x.split(lengths), batch_first=True) for x in both)))
+    return stream
 
-    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        return packed_attention(q, k, v, cu_seqlens, longest)
 
-    def packed(x: torch.Tensor) -> torch.Tensor:
+Forward = Callable[[Sample], tuple[torch.Tensor, torch.Tensor]]  # gives the result, and the target in its form
+
+
+def on_rows(model: Callable[..., torch.Tensor]) -> Forward:
+    def forward(b: Sample) -> tuple[torch.Tensor, torch.Tensor]:
+        x = jagged.from_lengths(b.values, b.lengths)
+        return model(x), x.with_values(b.target)
+
+    return forward
+
+
+def by_hand(model: Callable[..., torch.Tensor]) -> Forward:
+    def forward(b: Sample) -> tuple[torch.Tensor, torch.Tensor]:
+        ends = torch.tensor([0, *itertools.accumulate(b.lengths)], dtype=torch.int32)
+        return model(b.values, ends.to(b.values.device, non_blocking=True), max(b.lengths)), b.target
+
+    return forward
+
+
+def padded(model: Callable[..., torch.Tensor]) -> Forward:
+    """No mask is needed: causal attention never sees padding on the right, where the target is zero."""
+    return lambda b: (model(b.padded), b.padded_target)
+
+
+def contender(forward: Forward, parameters: Sequence[torch.Tensor], stream: Sequence[Sample]) -> Peer:
+    """Each call takes the next batch. It has seen them all, and starts again with the first."""
+    batches = itertools.cycle(stream)
+
+    def step() -> tuple[torch.Tensor, ...]:
+        result, target = forward(next(batches))
+        return torch.autograd.grad((result * target).sum(), parameters)
+
+    for _ in stream:
+        step()
+    return Peer(step, lambda grads: torch.cat([grad.flatten() for grad in grads]))
+
+
+def contests_at(rows: int, device: str, modes: Sequence[str] = ("eager", "compiled")) -> Iterator[Contest]:
+    model = nn.Sequential(*[Layer() for _ in range(_LAYERS)]).to(device, torch.bfloat16)
+    stream = stream_of(rows, device)
+
+    def packed(x: torch.Tensor, cu_seqlens: torch.Tensor, longest: int) -> torch.Tensor:
         for layer in model:
-            x = layer.packed(x, attend)  # type: ignore[operator]
+            x = layer.packed(x, cu_seqlens, longest)  # type: ignore[operator]
         return x
 
-    def contender(forward: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, y: torch.Tensor) -> Peer:
-        def step() -> tuple[torch.Tensor, ...]:
-            return torch.autograd.grad((forward(x) * y).sum(), parameters)
+    def peer(forward: Forward) -> Callable[[], Peer]:
+        return functools.partial(contender, forward, list(model.parameters()), stream)
 
-        return Peer(step, lambda grads: torch.cat([grad.flatten() for grad in grads]))
-
-    by_hand = contender(packed, b.values, target)
-    expected = by_hand.read(by_hand.run())
-
-    def contest(mode: str, bar: float | None, ours: Callable[[], Peer], **peers: Callable[[], Peer]) -> Contest:
-        contenders = {"ours": ours, "packed": lambda: by_hand, **peers}
-        return Contest(f"training step, {b.rows} rows, {mode}", contenders, expected, "packed", bar, timer=step_time)
-
-    on_rows = functools.partial(contender, x=b.x, y=b.x.with_values(target))
-    yield contest(
-        "eager",
-        eager_bar,
-        lambda: on_rows(model),
-        nested=lambda: contender(model, b.nested(b.values), b.nested(target)),
-        padded=lambda: contender(model, b.pad(b.values)[:, :longest], b.pad(target)[:, :longest]),
-    )
-    one_thread = contest("eager, one thread", None, lambda: on_rows(model))
-    yield dataclasses.replace(one_thread, timer=functools.partial(in_one_thread, step_time))
-    yield contest("compiled", compiled_bar, lambda: on_rows(compiled))
-    yield contest("compiled and captured", None, lambda: _captured(on_rows(compiled)))
+    reference = peer(by_hand(packed))()
+    expected, timer = reference.read(reference.run()), functools.partial(stream_time, steps=len(stream))
+    for mode in modes:
+        # With dynamic sizes, one compiled graph serves every batch.
+        prepare: Any = functools.partial(torch.compile, fullgraph=True, dynamic=True, disable=mode == "eager")
+        contenders = {
+            "ours": peer(on_rows(prepare(model))),
+            "packed": peer(by_hand(prepare(packed))),
+            "padded": peer(padded(prepare(model))),
+        }
+        name, bar = f"training step, {rows} rows, {mode}", _BARS[mode].get(rows)
+        yield Contest(name, contenders, expected, "packed", bar, timer=timer)
 
 
 def contests(device: str, shrink: int) -> Iterator[Contest]:
     """None on a CPU, which has no `varlen_attn`."""
-    for rows, bars in _BARS.items() if device == "cuda" else ():
-        workload = Workload(rows, lambda r, _: int(r.lognormvariate(4.5, 0.9)), 1024, _WIDTH, torch.bfloat16, 1)
-        yield from _contests(Batch(workload, device, shrink), *bars)
+    for rows in ROWS if device == "cuda" else ():
+        yield from contests_at(max(rows // shrink, 2), device)
