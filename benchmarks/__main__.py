@@ -1,6 +1,7 @@
 """Time each operator beside a plain copy of as many bytes, and beside its peers. Answers are checked first."""
 
 import argparse
+import functools
 import importlib.metadata
 import json
 import pathlib
@@ -11,6 +12,7 @@ import torch
 from benchmarks import (
     attention,
     contest,
+    everyday,
     host,
     huggingface,
     operators,
@@ -31,7 +33,7 @@ CONTESTS = {
     "huggingface": huggingface.contests,
 }
 TABLES = {"serving": serving.contests, "sampling": sampling.contests}
-PARTS = [*WORKLOADS, *CONTESTS, *TABLES, "host", "startup"]
+PARTS = [*WORKLOADS, *CONTESTS, *TABLES, *everyday.TABLES, "host", "startup"]
 
 
 def host_line(record: dict[str, Any]) -> str:
@@ -45,7 +47,9 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)} (default: all)")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cuda", "cpu"])
     parser.add_argument("--shrink", type=int, default=1, help="divide rows and lengths by this, for a quick trial")
-    parser.add_argument("--only", default="", help="of a workload's operators, only those whose names hold this")
+    parser.add_argument("--only", default="", help="only the operators or everyday lines whose names hold this")
+    parser.add_argument("--on", default="history", choices=WORKLOADS, help="the workload of the everyday lines")
+    parser.add_argument("--kernels", action="store_true", help="list the kernels of each everyday line")
     parser.add_argument("--json", type=pathlib.Path, help="also save every figure, with its spread, to this file")
     options = parser.parse_args(arguments)
     if unknown := set(options.parts) - set(PARTS):
@@ -64,6 +68,10 @@ def main(arguments: list[str] | None = None) -> None:
         elif part == "startup":
             print(f"\n{startup.heading()}")
             lines, measured = startup.line, startup.measure(options.device, options.shrink)
+        elif part in everyday.TABLES:
+            print(f"\n{everyday.heading(part, options.on)}")
+            lines = functools.partial(everyday.line, with_kernels=options.kernels)
+            measured = everyday.measure(part, options.on, options.device, options.shrink, options.only)
         elif part in CONTESTS:
             print(f"\n{part}")
             contests = CONTESTS[part](options.device, options.shrink)
@@ -80,6 +88,8 @@ def main(arguments: list[str] | None = None) -> None:
             records.append(record)
         if part == "sampling":
             print(sampling.summary(records[first:]))
+        elif part in everyday.TABLES:
+            print(everyday.summary(records[first:]))
     if options.json:
         options.json.write_text(json.dumps({**machine, "records": records}, indent=1))
     if failed := [record["contest"] for record in records if "ours" in record.get("errors", ())]:
