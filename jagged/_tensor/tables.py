@@ -72,6 +72,9 @@ class Table(_FromSizes):
         return repr(self._dense)
 
 
+dynamo_private.run_eagerly(Table._for_graph.fget)  # type: ignore[attr-defined]  # a graph's caller reads it
+
+
 def as_table(tensor: Any, axes: Axes) -> torch.Tensor:
     """Label a new tensor. Changing its class costs neither a call nor an autograd node."""
     if not (dims := tuple([dim for dim, label in axes.items() if type(label) is RaggedSize])):

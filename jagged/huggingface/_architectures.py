@@ -1,4 +1,4 @@
-"""Which models are served, and what has to be known about each.
+"""Which models take the packed route, and what has to be known about each.
 
 The base model runs on all rows end to end, which is right only if nothing in it but attention relates one token to
 another, or goes by the length. No trial run can show that, as a window or a change of RoPE sets in only at some length.
@@ -48,7 +48,6 @@ HEADS = {  # by the end of the class's name
     "ForQuestionAnswering": Task.SPAN,
 }
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")
-_OWN_HEAD = "Pass its `base_model`, and apply the rest to the jagged hidden states"
 
 
 class Architecture(NamedTuple):
@@ -57,39 +56,28 @@ class Architecture(NamedTuple):
     task: Task
 
 
-def refusal(name: str, reason: str) -> NotImplementedError:
-    return NotImplementedError(f"unpadded cannot serve {name}: {reason}")
+def task_of(model: nn.Module) -> Task | None:
+    """What the head predicts, by the name of transformers' class."""
+    name = getattr(_stock_class(model), "__name__", "")
+    return next((task for end, task in HEADS.items() if name.endswith(end)), None)
 
 
-def architecture_of(model: Any) -> Architecture:
-    """Raises unless `model` is served."""
-    stock = _stock_class(model)
-    if stock is None or not hasattr(model, "base_model"):
-        raise refusal(
-            type(model).__name__,
-            "it is not one of transformers' own models. Pass the one inside it, and apply the rest to the jagged "
-            "outputs. PEFT's `get_base_model()` keeps adapters that are layers, such as LoRA and IA3, but loses "
-            "prompt and prefix tuning",
-        )
-    name, base = stock.__name__, model.base_model
-    base_class = _stock_class(base)
-    if base_class is None or base_class.__name__ not in BASE_MODELS:
-        raise refusal(
-            name,
-            f"{type(base).__name__} is not known to keep rows apart when they lie end to end. Call the model itself "
-            f"on a padded batch. Served are {', '.join(sorted(BASE_MODELS))}, and their heads",
-        )
-    if not _runs_stock_forward(base, base_class):
-        raise refusal(name, f"{type(base).__name__} has a forward of its own. Call the model itself on a padded batch")
-    if not _runs_stock_forward(model, stock):
-        raise refusal(name, f"{type(model).__name__} has a forward of its own. {_OWN_HEAD}")
-    task = Task.NOTHING if base is model else next((HEADS[end] for end in HEADS if name.endswith(end)), None)
-    if task is None:
-        raise refusal(name, f"its head is not one of {', '.join(HEADS)}. {_OWN_HEAD}")
-    architecture = Architecture(name, BASE_MODELS[base_class.__name__], task)
-    if architecture.positions is Positions.ROTARY:
-        longest_with_fixed_rope(name, base.config)
-    return architecture
+def is_listed(base: nn.Module) -> bool:
+    return getattr(_stock_class(base), "__name__", None) in BASE_MODELS
+
+
+def architecture_of(model: Any, forward: Any) -> Architecture | None:
+    """None unless `model`, when it runs this `forward`, is a listed base model or a stock head on one."""
+    stock, base = _stock_class(model), getattr(model, "base_model", None)
+    if stock is None or base is None or not (is_listed(base) and _is_stock_forward(forward, stock)):
+        return None
+    base_class: Any = _stock_class(base)
+    if base is not model and ("forward" in vars(base) or not _is_stock_forward(type(base).forward, base_class)):
+        return None
+    task, positions = Task.NOTHING if base is model else task_of(model), BASE_MODELS[base_class.__name__]
+    if task is None or (positions is Positions.ROTARY and longest_with_fixed_rope(base.config) == 0):
+        return None
+    return Architecture(stock.__name__, positions, task)
 
 
 def _stock_class(module: object) -> type[nn.Module] | None:
@@ -97,13 +85,13 @@ def _stock_class(module: object) -> type[nn.Module] | None:
     return next((cls for cls in type(module).__mro__ if cls.__module__.startswith("transformers.models.")), None)
 
 
-def _runs_stock_forward(module: nn.Module, stock: type[nn.Module]) -> bool:
+def _is_stock_forward(forward: Any, stock: type[nn.Module]) -> bool:
     """False for a subclass's own, and for one that was patched into the stock class."""
-    return type(module).forward is stock.forward and stock.forward.__module__.startswith("transformers.")
+    return forward is stock.forward and forward.__module__.startswith("transformers.")
 
 
-def longest_with_fixed_rope(name: str, config: Any) -> int | None:
-    """Beyond this length RoPE's frequencies depend on the longest sequence in the batch. None if they never do."""
+def longest_with_fixed_rope(config: Any) -> int | None:
+    """Beyond this length RoPE's frequencies may depend on the longest sequence in the batch. None if they never do."""
     ropes = config.rope_parameters
     limits = []
     for rope in [ropes] if "rope_type" in ropes else ropes.values():  # one in all, or one for each kind of layer
@@ -113,5 +101,5 @@ def longest_with_fixed_rope(name: str, config: Any) -> int | None:
         elif kind == "longrope":
             limits.append(rope["original_max_position_embeddings"])
         elif kind not in _FIXED_ROPES:
-            raise refusal(name, f"RoPE of type {kind!r} may depend on the length. Call the model on a padded batch")
+            return 0
     return min(limits) if limits else None

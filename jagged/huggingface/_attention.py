@@ -13,7 +13,6 @@ from transformers.masking_utils import sdpa_mask
 from jagged._ops import attention as fused
 from jagged._rules.generic.dtypes import autocast
 from jagged._tensor.tensor import JaggedTensor
-from jagged.huggingface._architectures import refusal
 from jagged.huggingface._stand_ins import stand_in
 from jagged_kernels.common.operands import Weighting
 
@@ -48,6 +47,10 @@ def _make_mask(*, config: Any, allow_is_causal_skip: bool = True, **options: Any
     return RowMask(rows, allow_is_causal_skip, sdpa_mask(allow_is_causal_skip=allow_is_causal_skip, **options))
 
 
+def _refusal(name: str, reason: str) -> NotImplementedError:
+    return NotImplementedError(f"unpadded cannot serve {name}: {reason}. Give the JaggedTensor to the model itself")
+
+
 def _attend(
     module: nn.Module,
     query: torch.Tensor,
@@ -63,12 +66,12 @@ def _attend(
     """From `[1, H, total, D]` to `[1, total, H, E]`. Keys and values may have fewer heads."""
     name, mask = type(module).__name__, attention_mask
     if unknown := [option for option, given in options.items() if given is not None and option not in _IGNORED]:
-        raise refusal(name, f"its attention takes {', '.join(unknown)}. Call the model itself on a padded batch")
+        raise _refusal(name, f"its attention takes {', '.join(unknown)}")
     if not isinstance(mask, RowMask):
-        raise refusal(name, "it does not pass on the model's attention mask. Call the model itself on a padded batch")
+        raise _refusal(name, "it does not pass on the model's attention mask")
     # Without padding transformers goes by one or the other, depending on the attention function.
     if mask.allowed is None and mask.is_causal != (module.is_causal if is_causal is None else is_causal):
-        raise refusal(name, "it disagrees with the model's mask on being causal. Set `config.is_causal` instead")
+        raise _refusal(name, "it disagrees with the model's mask on being causal, which `config.is_causal` sets")
 
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     scale = q.size(2) ** -0.5 if scaling is None else scaling

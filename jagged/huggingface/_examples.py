@@ -1,32 +1,102 @@
-"""Find the examples that are packed into a row, by the marks that transformers goes by.
+"""Give each example that is packed into a row a row of its own, by the marks that transformers goes by.
 
 Its eager and SDPA attention start an example wherever `position_ids` do not go up by one, but only in a causal model
 that has no `attention_mask`. Its flash attention takes `cu_seq_lens_q`, or else starts one at each smallest position,
 in any model. Where those rules give different answers and neither is clearly meant, the call is refused.
 """
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from jagged._api.constructors import breaks_in, from_starts
+from jagged._api.constructors import breaks_in, from_dense, from_equal_rows, from_starts
 from jagged._base import torch_private
 from jagged._structure import offsets_cache
+from jagged._structure.layout import STANDARD_AXES
 from jagged._tensor.tensor import JaggedTensor
+from jagged.huggingface._architectures import Task, task_of
 
-# The longest length follows from the boundaries, so the last two are not read.
-BOUNDARY_KEYWORDS = frozenset({"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"})
+# The longest length follows from the boundaries, so the last three are not read.
+_BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_CACHES = ("cache", "past_key_values", "cache_params", "use_cache")
+_OWN_ROWS = "give each its own row, as jagged.from_position_ids(input_ids, position_ids) does"
 
 
-def find_examples(rows: JaggedTensor, arguments: dict[str, Any], model: Any) -> JaggedTensor:
-    """The tokens' positions, with a row for each example; or `rows` itself, if no row holds several."""
-    if "cu_seq_lens_q" in arguments or "cu_seq_lens_k" in arguments:
-        starts = _starts_by_boundaries(rows, arguments.get("cu_seq_lens_q"), arguments.get("cu_seq_lens_k"))
-    elif "position_ids" in arguments:
-        starts = _starts_by_positions(rows, arguments["position_ids"].values(), "attention_mask" in arguments, model)
+def tokens_of(arguments: dict[str, Any]) -> Any:
+    ids = arguments.get("input_ids")
+    return arguments.get("inputs_embeds") if ids is None else ids
+
+
+def for_each_token(name: str, x: Any, rows: JaggedTensor) -> JaggedTensor:
+    """`x` on these rows. As everywhere, a dense operand gives each row its first entries."""
+    if isinstance(x, JaggedTensor):
+        rows._layout.require_same_rows(x._layout, f"unpadded, comparing the input and {name}")
+        if x._layout.axes == STANDARD_AXES:
+            return x if x._layout.offsets is rows._layout.offsets else rows.with_values(x.values())
+    elif torch.is_tensor(x) and x.dim() > 1 and x.size(0) in (1, rows.size(0)) and x.size(1) >= rows.max_len:
+        return from_dense(x.expand(rows.size(0), *x.shape[1:]), like=rows)
+    raise ValueError(
+        f"unpadded: {name} needs an entry for each token, so it must be jagged like [B, j], or dense and at least "
+        f"{list(rows.shape)}, but it is {list(x.shape) if torch.is_tensor(x) else type(x).__name__}"
+    )
+
+
+def split_examples(model: Any, given: dict[str, Any]) -> tuple[dict[str, Any], Callable[[Any], Any] | None]:
+    """The arguments with a row for each example, and if that is a change, what puts an output back in its rows."""
+    tokens, positions, has_mask = tokens_of(given), given.get("position_ids"), given.get("attention_mask") is not None
+    has_boundaries = given.get("cu_seq_lens_q") is not None or given.get("cu_seq_lens_k") is not None
+    if not (has_boundaries or getattr(positions, "ndim", None) == 2) or getattr(tokens, "ndim", 0) < 2:
+        return given, None
+    caches = [name for name in _CACHES if given.get(name) is not None and given[name] is not False]
+    is_dense = not isinstance(tokens, JaggedTensor)
+    if is_dense and (caches or (has_mask and not has_boundaries)):  # padded, or being generated
+        return given, None
+    if is_dense:
+        tokens = from_equal_rows(tokens)
+    if tokens._layout.axes != STANDARD_AXES or (tokens.max_len < 2 and not has_boundaries):
+        return given, None
+
+    rows = tokens.positions()
+    arguments = {name: x for name, x in given.items() if name not in _BOUNDARIES}
+    if has_boundaries:
+        starts = _starts_by_boundaries(rows, given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k"))
     else:
-        starts = None
-    return rows if starts is None else from_starts(rows.values(), starts | (rows.values() == 0)).positions()
+        starts = _starts_by_positions(rows, for_each_token("position_ids", positions, rows).values(), has_mask, model)
+    if starts is None and has_boundaries and not has_mask and positions is not None:
+        arguments["attention_mask"] = rows.mask() if is_dense else torch.ones_like(rows)  # so positions mark nothing
+    if starts is None:
+        return arguments, None
+
+    if caches or task_of(model) in (Task.EACH_ROW, Task.SPAN) or not _is_zero(given.get("logits_to_keep")):
+        what = caches[0] if caches else "logits_to_keep" if "logits_to_keep" in given else type(model).__name__
+        raise ValueError(f"unpadded: {what} goes by rows, but a row holds several packed examples; {_OWN_ROWS}")
+    examples = from_starts(rows.values(), starts | (rows.values() == 0))
+    for name, x in arguments.items():
+        if torch.is_tensor(x) and x.dim() and name != "num_items_in_batch":
+            arguments[name] = examples.with_values(for_each_token(name, x, rows).values())
+    if has_boundaries and not has_mask and positions is not None:
+        arguments["attention_mask"] = torch.ones_like(examples)
+    if "use_cache" in inspect.signature(type(model).forward).parameters:
+        arguments["use_cache"] = False
+    return arguments, functools.partial(_joined, rows, examples, is_dense)
+
+
+def _is_zero(count: Any) -> bool:
+    return count is None or (isinstance(count, int) and count == 0)
+
+
+@torch.compiler.disable(reason="the examples differ from call to call")
+def _joined(rows: JaggedTensor, examples: JaggedTensor, is_dense: bool, output: Any) -> Any:
+    def join(x: JaggedTensor) -> torch.Tensor:
+        layout = x._layout
+        if not (layout.is_sequences and layout.axes == STANDARD_AXES and x.lengths().equal(examples.lengths())):
+            raise ValueError(f"unpadded: an output of shape {list(x.shape)} does not fit packed examples; {_OWN_ROWS}")
+        return x.values().unflatten(0, (rows.size(0), rows.max_len)) if is_dense else rows.with_values(x.values())
+
+    return torch_private.tree_map_only(JaggedTensor, join, output)
 
 
 def _starts_by_boundaries(rows: JaggedTensor, queries: Any, keys: Any) -> torch.Tensor | None:
@@ -70,4 +140,5 @@ def _starts_by_positions(
 
 
 def _is_causal(model: Any) -> bool:
-    return getattr(model.config, "is_causal", True) and any(vars(part).get("is_causal") for part in model.modules())
+    is_causal = getattr(getattr(model, "config", None), "is_causal", True)
+    return is_causal and any(vars(part).get("is_causal") for part in model.modules())

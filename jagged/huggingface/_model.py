@@ -1,29 +1,34 @@
 """The module that `unpadded` returns."""
 
+import functools
 import inspect
-from typing import Any
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from jagged._tensor.tensor import JaggedTensor
-from jagged.huggingface._architectures import Task, architecture_of
-from jagged.huggingface._arguments import prepare, served_keywords
-from jagged.huggingface._hooks import require_no_global_hooks
-from jagged.huggingface._packed import PackedBase
-from jagged.huggingface._stand_ins import module_stand_in, stand_in
+from jagged.huggingface._architectures import is_listed
+from jagged.huggingface._examples import split_examples, tokens_of
+from jagged.huggingface._layers import has_hooks
+from jagged.huggingface._packed import packed_call
 
-# transformers' Trainer weighs the loss by these. Without the first it would count each row's first label too.
-_WEIGHTING = ("loss_type", "accepts_loss_kwargs")
+M = TypeVar("M", bound=nn.Module)
+Forward = Callable[..., Any]
 
 
-def unpadded(model: nn.Module) -> nn.Module:
-    """A module that runs a transformers `model` on jagged `input_ids [B, j]`, as if on each row alone.
+def unpadded(model: M) -> M:
+    """`model`, a transformers model or a module around one such as PEFT's, made faster on jagged batches.
 
-    Examples that are packed into a row, and marked by restarting `position_ids`, are kept apart too.
+    Where that is known to be safe, the base model runs on plain tensors that hold all rows end to end. Every other
+    call goes to the model as it is. Examples that are packed into a row, and marked by restarting `position_ids`,
+    are kept apart either way.
 
-    It takes the model's keywords and returns the model's output class, with jagged hidden states and logits. The model
-    is its attribute `model`, and is neither copied nor changed. One that cannot be served raises NotImplementedError.
+    The result is an instance of the model's class that shares all its attributes, so what is done to one is done to
+    both. The model is neither copied nor changed.
 
     >>> from transformers import BertConfig, BertModel
     >>> model = BertModel(BertConfig(vocab_size=50, hidden_size=24, intermediate_size=48, num_hidden_layers=1))
@@ -31,57 +36,146 @@ def unpadded(model: nn.Module) -> nn.Module:
     >>> output.last_hidden_state.lengths().tolist(), output.pooler_output.shape
     ([3, 1], torch.Size([2, 24]))
     """
-    return model if isinstance(model, Unpadded) else Unpadded(model)
+    if not (isinstance(model, nn.Module) and _holds_model(model)):
+        raise TypeError(f"unpadded: {type(model).__name__} is no transformers model and holds none; call it as it is")
+    return _wrap(model)
+
+
+def _holds_model(module: nn.Module) -> bool:
+    return any(isinstance(part, PreTrainedModel) for part in module.modules())
+
+
+@torch.compiler.disable(reason="the compiler cannot follow modules that are made inside its graph")
+def _wrap(model: Any, whole: nn.Module | None = None) -> Any:
+    if isinstance(model, Unpadded):
+        return model
+    wrapper = _sharing(_subclass_of(type(model)), model)
+    Unpadded._original.__set__(wrapper, model)  # type: ignore[attr-defined]
+    Unpadded._whole.__set__(wrapper, whole)  # type: ignore[attr-defined]
+    return wrapper
+
+
+def _sharing(cls: type, module: Any) -> Any:
+    other: Any = object.__new__(cls)
+    object.__setattr__(other, "__dict__", module.__dict__)
+    return other
+
+
+@functools.cache
+def _subclass_of(cls: type) -> type:
+    """It takes the names of `cls`, which transformers saves in checkpoints and looks up in its tables."""
+    names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(cls)(cls.__name__, (Unpadded, cls), {**names, "_model_class": cls})  # type: ignore[misc, no-any-return]
+
+
+class _RoutedForward:
+    """`forward`, around the class's own or the one that a library such as accelerate or Liger put on the instance."""
+
+    def __get__(self, wrapper: Any, cls: Any) -> Forward:
+        if wrapper is None:
+            return cls._model_class.forward  # type: ignore[no-any-return]
+        own = vars(wrapper).get("forward")
+        if own is None:
+            inner = cls._model_class.forward
+        elif isinstance(own, MethodType) and vars(own.__self__) is vars(wrapper):
+            inner = own.__func__
+        else:
+            inner = _as_method(own)
+        return MethodType(_routed(inner), wrapper)
+
+    def __set__(self, wrapper: Any, forward: Forward) -> None:
+        vars(wrapper)["forward"] = forward
+
+    def __delete__(self, wrapper: Any) -> None:
+        del vars(wrapper)["forward"]
+
+
+def _as_method(forward: Forward) -> Forward:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    signature, first = inspect.signature(forward), inspect.Parameter("_", inspect.Parameter.POSITIONAL_ONLY)
+    method.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])  # type: ignore[attr-defined]
+    return method
 
 
 class Unpadded(nn.Module):
-    """Holds nothing that could go stale, so it follows whatever is done to the model later."""
+    """Mixed into the model's class. Its `__dict__` is the model's own, so nothing in it can go stale."""
 
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        task = architecture_of(model).task
-        self._keywords = served_keywords(list(inspect.signature(type(model).forward).parameters), task)
-        self.model, self.training = model, model.training
+    # What `model.compile()` makes is bound to the model, and would pass the wrapper by.
+    __slots__ = ("_compiled_call_impl", "_original", "_whole")
+    _model_class: type
+    forward: Any = _RoutedForward()
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.model, name) if name in _WEIGHTING else super().__getattr__(name)
+        """A part that holds the base model is wrapped too, so any head, or a caller of the base alone, gains."""
+        if name in Unpadded.__slots__:
+            return _sharing(self._model_class, self) if name == "_original" else None
+        is_model, parts = isinstance(self, PreTrainedModel), vars(self).get("_modules", {})
+        if (part := parts.get(name)) is not None and (is_listed(part) if is_model else _holds_model(part)):
+            return _wrap(part, self._original if is_model and name == "model" else None)
+        if name == "model" and is_model and name not in parts and self.base_model_prefix != name:
+            return self._original
+        return super().__getattr__(name)
 
-    def forward(
-        self,
-        input_ids: JaggedTensor | None = None,
-        *,
-        attention_mask: torch.Tensor | None = None,
-        inputs_embeds: JaggedTensor | None = None,
-        labels: torch.Tensor | None = None,
-        position_ids: torch.Tensor | None = None,
-        token_type_ids: torch.Tensor | None = None,
-        return_dict: bool | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        """transformers' Trainer drops the columns of a dataset that are not named here."""
-        kwargs.update(input_ids=input_ids, attention_mask=attention_mask, inputs_embeds=inputs_embeds, labels=labels)
-        kwargs.update(position_ids=position_ids, token_type_ids=token_type_ids)
-        module, arguments = self._set_up(kwargs)
-        output = module(**arguments, return_dict=True)
-        config = self.model.config
-        if module.config.problem_type != config.problem_type:  # a classifier notes it on seeing its first labels
-            config.problem_type = module.config.problem_type
-        return output if (config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+    @property
+    def save_pretrained(self) -> Any:
+        """`wrapper.model` is the whole model in some architectures and the base in others. No head is lost over it."""
+        return (self._original if self._whole is None else self._whole).save_pretrained
 
-    @torch.compiler.disable(reason="the compiler cannot follow modules that are made inside its graph")
-    def _set_up(self, given: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
-        """The model's stand-in for one call, and its arguments."""
-        model, architecture = self.model, architecture_of(self.model)
-        config, task = model.config, architecture.task
-        require_no_global_hooks()
-        rows, examples, arguments = prepare(given, self._keywords, architecture, model)
-        base = PackedBase(model.base_model, rows, examples, arguments)
-        if task is Task.NOTHING:
-            return base, arguments
-        # The head's own code runs on JaggedTensors, where pooling and losses keep to each row.
-        if task is Task.EACH_ROW and config.pad_token_id is None:
-            config = stand_in(config, pad_token_id=-1)  # a decoder refuses to look for last tokens without one
-        head = module_stand_in(model, {model.base_model_prefix: base}, config)
-        if task is Task.NEXT_TOKEN and "labels" in arguments:
-            head.loss_function = model.loss_function  # looking it up may log a warning, which would break a graph
-        return head, arguments
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _wrap, (self._original,)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only a pickle of version 0.1 comes here, whose wrapper had the model as a child."""
+        model = state["_modules"]["model"]
+        object.__setattr__(self, "__class__", _subclass_of(type(model)))
+        object.__setattr__(self, "__dict__", model.__dict__)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Version 0.1 saved each key under `model.`."""
+        keys, old = [key for key in state if key.startswith(prefix)], f"{prefix}model."
+        if keys and all(key.startswith(old) for key in keys):
+            own = self.state_dict(prefix=prefix).keys()
+            if own.isdisjoint(keys):
+                state.update({prefix + key.removeprefix(old): state.pop(key) for key in keys})
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+def _routed(inner: Forward) -> Forward:
+    @functools.wraps(inner)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        call, finish = _route(self, inner, args, kwargs)
+        return finish(call())
+
+    return forward
+
+
+@functools.cache
+def _positional_names(forward: Forward) -> list[str]:
+    parameters = inspect.signature(forward).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD][1:]
+
+
+def _unchanged(output: Any) -> Any:
+    return output
+
+
+@torch.compiler.disable(reason="the compiler cannot follow modules that are made inside its graph")
+def _route(wrapper: Any, inner: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Forward, Forward]:
+    """The call to make in the place of this one, and what turns its output into that of this one."""
+    if not isinstance(wrapper, Unpadded):  # a patch around our `forward` was handed the model, or its stand-in
+        return functools.partial(inner, wrapper, *args, **kwargs), _unchanged
+    model, names = wrapper._original, _positional_names(wrapper._model_class.forward)[: len(args)]  # type: ignore[attr-defined]
+    if len(names) < len(args) or not kwargs.keys().isdisjoint(names):
+        return functools.partial(inner, wrapper, *args, **kwargs), _unchanged
+    arguments, join = split_examples(model, dict(zip(names, args, strict=True)) | kwargs)
+    is_jagged = isinstance(tokens_of(arguments), JaggedTensor)
+    call = packed_call(model, inner, arguments) if is_jagged else None
+    if call is None:
+        has_faster_part = not isinstance(model, PreTrainedModel) or (
+            is_jagged and any(is_listed(part) and not has_hooks(part) for part in model.children())
+        )
+        args = tuple(arguments.pop(name) for name in names)
+        call = functools.partial(inner, wrapper if has_faster_part else model, *args, **arguments)
+    return call, join or _unchanged

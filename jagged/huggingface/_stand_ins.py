@@ -8,8 +8,6 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from jagged.huggingface._architectures import refusal
-
 T = TypeVar("T")
 
 
@@ -21,11 +19,7 @@ def stand_in(original: T, **changes: Any) -> T:
 
 def module_stand_in(module: nn.Module, children: dict[str, nn.Module], config: Any = None) -> nn.Module:
     """With these children in the place of its own. It shares the very tables of parameters, buffers and hooks."""
-    # This, like what `module.compile()` makes, is bound to the original and would pass the stand-in by.
-    if "forward" in module.__dict__:
-        raise refusal(
-            type(module).__name__,
-            "its forward was replaced, as by a `device_map` or a library of kernels. Load the model without that",
-        )
     changes = {} if config is None else {"config": config}
-    return stand_in(module, _modules={**module._modules, **children}, _compiled_call_impl=None, **changes)
+    copy = stand_in(module, _modules={**module._modules, **children}, _compiled_call_impl=None, **changes)
+    vars(copy).pop("forward", None)  # which, like what `module.compile()` makes, is bound to the original
+    return copy

@@ -1,14 +1,19 @@
 """Tiny random models, and the judge of `unpadded`: the model itself on each row alone."""
 
+import contextlib
+from unittest import mock
+
 import torch
 import transformers
 
 import jagged
 from jagged.huggingface import unpadded
+from jagged.huggingface._packed import PackedBase
 from tests.oracle import DEVICE
 
 VOCABULARY, WIDTH, PAD, CLASSES = 40, 32, 1, 3
 LENGTHS = [5, 1, 11, 2, 7]  # more tokens in all than there are positions
+CACHES = ("cache", "past_key_values")
 TOLERANCE = {"rtol": 2e-4, "atol": 2e-4}
 
 _SETTINGS = {
@@ -80,15 +85,27 @@ def gradients(model, loss):
     return dict(zip(parameters, torch.autograd.grad(loss, parameters.values(), materialize_grads=True), strict=True))
 
 
-def assert_as_alone(model, loss_weights=None, **inputs):
+@contextlib.contextmanager
+def taking(route):
+    """Both routes give the same results, so a test has to say which one it is about."""
+    with mock.patch.object(PackedBase, "forward", autospec=True, side_effect=PackedBase.forward) as packed:
+        yield
+    assert ("packed" if packed.called else "direct") == route
+
+
+def assert_as_alone(model, loss_weights=None, route="packed", **inputs):
     """Compare all outputs and all gradients. The loss is the mean of the rows' own, with these weights."""
-    output, alone = unpadded(model)(**inputs), each_row(model, **inputs)
+    with taking(route):
+        output = unpadded(model)(**inputs)
+    alone = each_row(model, **inputs)
     lengths = next(iter(inputs.values())).lengths()
     assert type(output) is type(alone[0])
-    assert list(output) == [key for key in alone[0] if key not in ("cache", "past_key_values")]
+    keys = [key for key in alone[0] if key not in CACHES]
+    assert [key for key in output if route == "packed" or key not in CACHES] == keys
 
     pairs = []
-    for key, value in output.items():
+    for key in keys:
+        value = output[key]
         if key == "loss":
             weights = torch.ones(len(alone)) if loss_weights is None else loss_weights
             total = sum(row.loss * weight for row, weight in zip(alone, weights.tolist(), strict=True) if weight)

@@ -1,4 +1,4 @@
-"""Every class that `unpadded` accepts gives what its rows would alone. The others are refused."""
+"""Every class that takes the packed route gives what its rows would alone. The others take the direct one."""
 
 import importlib
 import re
@@ -9,9 +9,19 @@ import torch
 import transformers
 from torch import nn
 
+import jagged
 from jagged.huggingface import unpadded
 from jagged.huggingface._architectures import BASE_MODELS, HEADS, Task
-from tests.huggingface.models import CLASSES, LENGTHS, VOCABULARY, assert_as_alone, random_ids, tiny
+from tests.huggingface.models import (
+    CLASSES,
+    LENGTHS,
+    VOCABULARY,
+    assert_as_alone,
+    assert_close,
+    random_ids,
+    taking,
+    tiny,
+)
 from tests.oracle import DEVICE, tensor
 
 
@@ -57,64 +67,57 @@ def test_its_heads(base):
 
 def test_the_docs_list_the_base_models():
     page = (Path(__file__).parents[2] / "docs" / "huggingface.md").read_text(encoding="utf-8")
-    assert {*re.findall(r"`(\w+Model)`", page)} - {*HEADS} == {*BASE_MODELS}
+    page = page[page.index("| Positions | Base models |") :].split("\n\n")[0]
+    assert {*re.findall(r"`(\w+Model)`", page)} == {*BASE_MODELS}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "AlbertModel",  # pools in its own forward
-        "BartModel",  # has a decoder too
-        "BloomForCausalLM",  # ALiBi
-        "DebertaV2Model",  # relative positions
-        "Lfm2ForCausalLM",  # convolutions between its attention layers
-        "MambaForCausalLM",  # recurrent
-        "T5EncoderModel",
-    ],
-)
-def test_another_base_model_is_refused(name):
-    cls = getattr(transformers, name)
-    with torch.device("meta"):
-        model = cls(cls.config_class(num_hidden_layers=1))
-    with pytest.raises(NotImplementedError, match=f"cannot serve {name}: .* not known to keep rows apart.*BertModel"):
-        unpadded(model)
+@pytest.mark.parametrize("name", ["AlbertModel", "OPTForCausalLM"])
+def test_another_base_model_takes_the_direct_route(name):
+    assert_as_alone(tiny(name), route="direct", input_ids=random_ids())
 
 
-@pytest.mark.parametrize("name", ["BertForMultipleChoice", "GPT2DoubleHeadsModel"])
-def test_another_head_is_refused(name):
-    with pytest.raises(NotImplementedError, match=f"cannot serve {name}: its head is not one of .*`base_model`"):
-        unpadded(tiny(name))
+class Pooled(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.parts, self.calls = nn.ModuleDict({"text": model}), 0
+
+    def forward(self, ids):
+        self.calls += 1
+        return self.parts.text(ids)[0].mean(1)
 
 
-def test_a_module_around_a_model_is_refused():
-    with pytest.raises(
-        NotImplementedError, match=r"cannot serve Sequential: it is not one of .* loses prompt and prefix"
-    ):
-        unpadded(nn.Sequential(tiny("BertModel")))
+def test_a_module_around_a_model_runs_its_own_code_on_the_packed_base():
+    model, ids = Pooled(tiny("BertModel")), random_ids()
+    with taking("packed"):
+        found = unpadded(model)(ids)
+    assert model.calls == 1
+    assert_close(found, torch.cat([model(row[None]) for row in ids]))
+    with pytest.raises(TypeError, match="Linear is no transformers model and holds none"):
+        unpadded(nn.Linear(2, 2))
 
 
-@pytest.mark.parametrize("part", [lambda model: model, lambda model: model.bert], ids=["head", "base"])
-def test_a_subclass_is_served_unless_it_has_its_own_forward(part):
+@pytest.mark.parametrize(("path", "route"), [("", "packed"), ("bert", "direct")], ids=["head", "base"])
+def test_a_subclass_runs_its_own_forward(path, route):
     model = tiny("BertForMaskedLM")
-    module = part(model)
-    module.__class__ = subclass = type("Mine", (type(module),), {})
+    module = model.get_submodule(path)
+    stock = type(module)
+    module.__class__ = subclass = type("Mine", (stock,), {})
     assert_as_alone(model, input_ids=random_ids())
-    subclass.forward = lambda self, input_ids: input_ids
-    with pytest.raises(NotImplementedError, match="Mine has a forward of its own"):
-        unpadded(model)
+    subclass.forward = lambda self, input_ids, **kwargs: stock.forward(self, input_ids.flip(1), **kwargs)
+    assert_as_alone(model, route=route, input_ids=random_ids())
 
 
-def test_a_class_that_is_patched_after_wrapping_is_refused(monkeypatch):
-    wrapper = unpadded(tiny("BertForMaskedLM"))
-    monkeypatch.setattr(transformers.BertModel, "forward", lambda self, input_ids: input_ids)
-    with pytest.raises(NotImplementedError, match="BertModel has a forward of its own"):
+def test_a_class_that_is_patched_after_wrapping_takes_the_direct_route(monkeypatch):
+    wrapper, stock = unpadded(tiny("BertForMaskedLM")), transformers.BertModel.forward
+    monkeypatch.setattr(transformers.BertModel, "forward", lambda self, ids, **kw: stock(self, ids.flip(1), **kw))
+    with taking("direct"):
         wrapper(random_ids())
 
 
-def test_remote_code_under_a_served_name_is_refused():
+def test_remote_code_under_a_listed_name_takes_the_direct_route():
     class BertModel(transformers.BertPreTrainedModel):
         def forward(self, input_ids):
-            return input_ids
+            return input_ids.cumsum(1)
 
-    with pytest.raises(NotImplementedError, match="BertModel is not known"):
-        unpadded(BertModel(transformers.BertConfig()))
+    found = unpadded(BertModel(transformers.BertConfig()))(jagged.from_rows([[1, 2], [3]]))
+    assert found.tolist() == [[1, 3], [3]]

@@ -8,7 +8,7 @@ import torch
 
 import jagged
 from jagged.huggingface import unpadded
-from tests.huggingface.models import VOCABULARY, assert_as_alone, assert_close, gradients, random_ids, tiny
+from tests.huggingface.models import VOCABULARY, assert_as_alone, assert_close, gradients, random_ids, taking, tiny
 from tests.oracle import DEVICE, tensor
 
 
@@ -37,6 +37,7 @@ def test_hidden_states_are_recorded_once_however_often_it_runs():
 def test_the_last_logits_of_each_row():
     model, ids = unpadded(tiny("LlamaForCausalLM")), random_ids()
     assert_close(model(ids, logits_to_keep=2).logits.unbind(), model(ids).logits[:, -2:].unbind())
+    assert_close(model(ids, logits_to_keep=tensor([0])).logits[:, 0], model(ids).logits[:, 0])
 
 
 def test_dense_operands_give_each_row_their_first_entries():
@@ -80,26 +81,36 @@ def test_a_row_must_fit_the_table_of_positions(name, limit):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda ids: {"input_ids": ids.to_dense()}, TypeError, "input_ids must be a JaggedTensor, not a Tensor"),
-        (lambda ids: {"input_ids": ids.T}, ValueError, r"input_ids must be like \[B, j\]"),
-        (lambda ids: {"input_ids": None}, ValueError, "exactly one of input_ids and inputs_embeds"),
-        (lambda ids: {"inputs_embeds": ids}, ValueError, "exactly one of input_ids and inputs_embeds"),
         (lambda ids: {"labels": ids.flip(0)}, ValueError, "the input and labels: row 0 has length 5 .* and 7"),
         (lambda ids: {"labels": ids.values()}, ValueError, "labels needs an entry for each token"),
-        (lambda ids: {"attention_mask": ids.positions()}, ValueError, "attention_mask hides some tokens"),
-        (lambda ids: {"attention_mask": ids.mask().flip(1)}, ValueError, "attention_mask hides some tokens"),
-        (lambda ids: {"logits_to_keep": tensor([0])}, ValueError, "logits_to_keep must be an integer"),
-        (lambda ids: {"use_cache": True}, NotImplementedError, "use_cache=True: it keeps no cache"),
-        (lambda ids: {"output_attentions": True}, NotImplementedError, "output_attentions=True"),
-        (lambda ids: {"past_key_values": ()}, TypeError, "does not serve past_key_values .* only attention_mask"),
-        (lambda ids: {"start_positions": ids}, TypeError, "does not serve start_positions for this model"),
-        (lambda ids: {"label": ids}, TypeError, "does not serve label "),
     ],
 )
 def test_a_bad_argument_is_named(change, error, message):
     model, ids = unpadded(tiny("LlamaForCausalLM")), random_ids()
     with pytest.raises(error, match=message):
         model(**{"input_ids": ids, **change(ids)})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda ids: {"input_ids": ids.to_dense(), "attention_mask": ids.mask()},
+        lambda ids: {"input_ids": ids.to_dense(), "position_ids": torch.arange(ids.max_len, device=DEVICE)[None]},
+        lambda ids: {"attention_mask": ids.positions() != 1},
+        lambda ids: {"use_cache": True},
+        lambda ids: {"output_attentions": True},
+        lambda ids: {"unheard_of": 1},
+    ],
+    ids=["padded", "dense", "mask", "cache", "attentions", "unknown"],
+)
+def test_any_other_call_is_the_models_own(change):
+    model, ids = tiny("LlamaForCausalLM"), random_ids()
+    arguments = {"input_ids": ids, **change(ids)}
+    with taking("direct"):
+        found = unpadded(model)(**arguments)
+    expected = model(**arguments)
+    assert found.keys() == expected.keys()
+    assert_close(found.logits.unbind(), expected.logits.unbind())
 
 
 def test_arguments_that_ask_for_nothing_pass():

@@ -7,7 +7,7 @@ from transformers import DataCollatorWithFlattening
 
 import jagged
 from jagged.huggingface import unpadded
-from tests.huggingface.models import assert_as_alone, assert_close, gradients, random_ids, tiny
+from tests.huggingface.models import assert_as_alone, assert_close, gradients, random_ids, taking, tiny
 from tests.oracle import DEVICE, tensor
 
 EXAMPLES, ROWS = [5, 1, 4, 2, 6], [10, 0, 2, 6]
@@ -18,7 +18,7 @@ def packed(x):
 
 
 def assert_same_step(model, found, expected):
-    assert_close(found.logits.values(), expected.logits.values())
+    assert_close(found.logits.flatten(0, 1), expected.logits.values())
     assert_close(*((output.loss, gradients(model, output.loss)) for output in (found, expected)))
 
 
@@ -54,7 +54,24 @@ def test_a_batch_from_the_flattening_collator(options):
     model, ids = tiny("LlamaForCausalLM"), random_ids(EXAMPLES)
     batch = DataCollatorWithFlattening(**options)([{"input_ids": row} for row in ids.tolist()])
     batch = {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in batch.items()}
-    assert_same_step(model, unpadded(model)(**batch), unpadded(model)(ids, labels=ids))
+    found = unpadded(model)(**batch)
+    assert type(found.logits) is torch.Tensor
+    assert_same_step(model, found, unpadded(model)(ids, labels=ids))
+
+
+@pytest.mark.parametrize("name", ["OPTForCausalLM", "AlbertForMaskedLM"])
+def test_the_direct_route_keeps_them_apart_too(name):
+    model, ids = tiny(name), random_ids(EXAMPLES)
+    with taking("direct"):
+        found = unpadded(model)(packed(ids), labels=packed(ids), position_ids=packed(ids.positions()))
+    assert found.logits.lengths().tolist() == ROWS
+    assert_same_step(model, found, model(ids, labels=ids))
+
+
+@pytest.mark.parametrize("option", [{"use_cache": True}, {"logits_to_keep": 1}], ids=str)
+def test_what_goes_by_rows_is_refused(option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))} goes by rows, but a row holds several"):
+        unpadded(tiny("LlamaForCausalLM"))(random_ids([4]), position_ids=tensor([[0, 1, 0, 1, 2]]), **option)
 
 
 def test_hooks_and_a_loss_of_the_users_own_keep_to_the_examples():
@@ -107,15 +124,3 @@ def test_bad_boundaries(queries, keys, message):
         unpadded(tiny("LlamaModel"))(
             random_ids([4]), cu_seq_lens_q=tensor(queries), cu_seq_lens_k=keys and tensor(keys)
         )
-
-
-def test_the_advice_on_padding_can_be_followed():
-    model, ids, mask = tiny("BertModel"), tensor([[4, 5, 0], [0, 6, 7]]), tensor([[1, 1, 0], [0, 1, 1]])
-    with pytest.raises(TypeError, match=r"from_dense\(padded, mask="):
-        unpadded(model)(ids, attention_mask=mask)
-    rows = jagged.from_rows(ids)
-    with pytest.raises(ValueError, match=r"keep_where\(x, attention_mask.bool\(\)\).*from_dense\(x, mask="):
-        unpadded(model)(rows, attention_mask=mask)
-    for kept in (jagged.keep_where(rows, mask.bool()), jagged.from_dense(ids, mask=mask)):
-        assert kept.tolist() == [[4, 5], [6, 7]]
-        assert_as_alone(model, input_ids=kept)

@@ -5,7 +5,7 @@ import torch
 from torch.nn.utils import prune
 
 from jagged.huggingface import unpadded
-from tests.huggingface.models import LENGTHS, WIDTH, assert_as_alone, assert_close, each_row, random_ids, tiny
+from tests.huggingface.models import LENGTHS, WIDTH, assert_as_alone, assert_close, each_row, random_ids, taking, tiny
 from tests.oracle import DEVICE
 
 
@@ -27,7 +27,7 @@ def centred(x):
 def test_a_hook_that_mixes_tokens(path, register):
     model = tiny("LlamaModel")
     register(model.get_submodule(path))
-    assert_as_alone(model, input_ids=random_ids(), output_hidden_states=True)
+    assert_as_alone(model, route="direct", input_ids=random_ids(), output_hidden_states=True)
 
 
 @pytest.mark.parametrize("path", ["bert", "bert.embeddings", "bert.encoder.layer.0.attention.self"])
@@ -52,7 +52,7 @@ def test_a_hook_beside_one_that_rebuilds_the_weight():
     layer = prune.l1_unstructured(model.layers[0].mlp.up_proj, "weight", 0.5)
     layer.register_forward_hook(lambda _, args, output: centred(output))
     layer.weight_orig.data.mul_(2)
-    assert_as_alone(model, input_ids=random_ids())
+    assert_as_alone(model, route="direct", input_ids=random_ids())
 
 
 def test_a_hook_is_recomputed_and_compiled_with_the_rows_of_its_own_call():
@@ -62,47 +62,37 @@ def test_a_hook_is_recomputed_and_compiled_with_the_rows_of_its_own_call():
     for ids in (random_ids(), random_ids(LENGTHS[::-1])):
         assert_close(compiled(ids)[0].unbind(), [row[0][0] for row in each_row(model, input_ids=ids)])
     model.gradient_checkpointing_enable()
-    assert_as_alone(model, input_ids=random_ids())
+    assert_as_alone(model, route="direct", input_ids=random_ids())
 
 
-def test_a_hook_edits_in_place_unless_autograd_records():
+def test_a_hook_edits_in_place():
     model, ids, push = tiny("LlamaModel"), random_ids(), torch.randn(WIDTH, device=DEVICE)
 
     def steer(module, args, output):
         output[:, -1] += push
 
     model.layers[0].register_forward_hook(steer)
-    with torch.no_grad():
-        assert_close(unpadded(model)(ids)[0].unbind(), [row[0][0] for row in each_row(model, input_ids=ids)])
-    with pytest.raises(RuntimeError, match=r"clone\(\) it first"):
-        unpadded(model)(ids)
+    assert_as_alone(model, route="direct", input_ids=ids)
 
 
-def test_a_hook_that_cannot_be_given_the_rows_is_refused():
+def test_a_hook_on_a_tensor_with_heads():
     model = tiny("Qwen3Model")
-    model.layers[0].self_attn.q_norm.register_forward_hook(lambda *_: None)
-    with pytest.raises(NotImplementedError, match="cannot serve Qwen3RMSNorm: its hook would meet a tensor of 4 axes"):
+    model.layers[0].self_attn.q_norm.register_forward_hook(lambda _, args, output: centred(output))
+    assert_as_alone(model, route="direct", input_ids=random_ids())
+
+
+@pytest.mark.parametrize("name", ["LlamaModel", "LlamaForCausalLM"])
+def test_a_hook_on_the_model_itself_runs_once_and_leaves_the_route(name):
+    model, seen = tiny(name), []
+    model.register_forward_hook(lambda _, args, output: seen.append(output[0].lengths().tolist()))
+    with taking("packed"):
         unpadded(model)(random_ids())
+    assert seen == [LENGTHS]
 
 
-def test_a_hook_must_return_the_same_rows():
-    model = tiny("LlamaModel")
-    model.norm.register_forward_hook(lambda _, args, output: output.flip(0))
-    with pytest.raises(ValueError, match="a hook on LlamaRMSNorm: row 0 has length 5 on the left and 7"):
-        unpadded(model)(random_ids())
-
-
-def test_a_global_hook_is_refused_unless_it_is_torchs_own():
-    model, ids, seen = tiny("LlamaModel"), random_ids([3, 2]), []
-
-    def note_lengths(module, args, output):
-        seen.append(output.lengths().tolist())
-
-    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
-        wrapper = unpadded(model)
-        with pytest.raises(NotImplementedError, match=r"global hook <lambda>: .* Register it on each"):
-            wrapper(ids)
-    model.norm.register_forward_hook(note_lengths)
-    with torch.utils.module_tracker.ModuleTracker(), torch.no_grad():
+def test_a_global_hook_changes_the_route_unless_it_is_torchs_own():
+    wrapper, ids = unpadded(tiny("LlamaModel")), random_ids([3, 2])
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None), taking("direct"):
         wrapper(ids)
-    assert seen == [[3, 2]]
+    with torch.utils.module_tracker.ModuleTracker(), torch.no_grad(), taking("packed"):
+        wrapper(ids)

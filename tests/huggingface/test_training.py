@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import pickle
+import types
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from transformers.utils import find_labels
 
 import jagged
 from jagged.huggingface import unpadded
-from tests.huggingface.models import LENGTHS, assert_as_alone, assert_close, gradients, random_ids, tiny
+from tests.huggingface.models import LENGTHS, assert_as_alone, assert_close, gradients, random_ids, taking, tiny
 from tests.oracle import DEVICE, tensor
 
 MODELS = ["RobertaForMaskedLM", "GPT2LMHeadModel", "MistralForCausalLM"]
@@ -52,6 +53,7 @@ def test_the_model_takes_dense_input_during_a_jagged_call():
         hook.remove()
         found.append(model(ids.to_dense())[0])
 
+    interrupt.__module__ = "torch.nn"  # so that the call stays on the packed route
     hook = model.layers[0].register_forward_hook(interrupt)
     assert_as_alone(model, input_ids=ids)
     assert torch.equal(found[0], expected)
@@ -59,16 +61,17 @@ def test_the_model_takes_dense_input_during_a_jagged_call():
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpoints_recompute_their_own_rows_and_dropout(name, reentrant):
+def test_checkpoints_recompute_their_own_rows_and_dropout(name, reentrant, monkeypatch):
     model, ids, results, calls = tiny(name, attention_dropout=0.3).train(), random_ids(), [], []
     wrapper = unpadded(model)
-    last_norm = [
-        part for path, part in model.base_model.named_modules() if ".1." in path and "Norm" in repr(type(part))
-    ]
-    last_norm[0].register_forward_pre_hook(lambda *_: calls.append(None))
+    norm = next(part for part in model.modules() if "Norm" in type(part).__name__)
+    stock = type(norm).forward
+    monkeypatch.setattr(type(norm), "forward", counting := lambda *args: calls.append(None) or stock(*args))
+    counting.__module__ = type(model).__module__  # a hook would change the route
     for _ in range(2):
         torch.manual_seed(1)
-        loss = wrapper(ids, labels=ids).loss
+        with taking("packed"):
+            loss = wrapper(ids, labels=ids).loss
         with torch.no_grad():  # other work comes between the two passes
             wrapper(random_ids(LENGTHS[::-1])), model(ids.to_dense())
         model.zero_grad()
@@ -118,7 +121,7 @@ def test_it_follows_whatever_is_done_to_either():
     model, ids = tiny("GPT2LMHeadModel"), random_ids()
     wrapper = unpadded(model)
     assert unpadded(wrapper) is wrapper
-    assert list(wrapper.state_dict()) == [f"model.{key}" for key in model.state_dict()]
+    assert list(wrapper.state_dict()) == list(model.state_dict())
     wrapper(ids, labels=ids).loss.backward()
     changes = [
         torch.optim.SGD(model.parameters(), 0.1).step,
@@ -141,24 +144,68 @@ def test_a_layer_that_was_compiled_in_place_is_not_passed_the_packed_rows():
     assert_close(unpadded(model)(ids)[0].values(), expected)
 
 
-def test_what_the_trainer_reads_from_a_model():
-    model = tiny("LlamaForCausalLM")
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "GPT2LMHeadModel", "BertModel", "T5ForConditionalGeneration"])
+def test_it_stands_in_for_the_model(name, tmp_path):
+    model = tiny(name)
     wrapper = unpadded(model)
-    assert wrapper.loss_type == "ForCausalLM" and not hasattr(wrapper, "accepts_loss_kwargs")
-    model.accepts_loss_kwargs = False
-    assert wrapper.accepts_loss_kwargs is False
-    assert find_labels(type(wrapper)) == ["labels"]
-    assert {"attention_mask", "position_ids", "token_type_ids"} < {*inspect.signature(wrapper.forward).parameters}
-    # With one, label smoothing would run, and would not shift the labels of a class whose name it does not know.
-    assert not hasattr(wrapper, "config")
+    assert isinstance(wrapper, type(model)) and wrapper.config is model.config and repr(wrapper) == repr(model)
+    assert inspect.signature(wrapper.forward) == inspect.signature(model.forward)
+    assert find_labels(type(wrapper)) == find_labels(type(model))
+    wrapper.note = "shared"
+    assert model.note == "shared"
+    model.save_pretrained(tmp_path / "model")
+    wrapper.save_pretrained(tmp_path / "wrapper")
+    for path in (tmp_path / "model").iterdir():
+        assert (tmp_path / "wrapper" / path.name).read_bytes() == path.read_bytes()
+
+
+def test_it_generates_what_the_model_does():
+    model, ids = tiny("LlamaForCausalLM"), random_ids([4, 4]).to_dense(length=4)
+    assert torch.equal(unpadded(model).generate(ids, max_new_tokens=3), model.generate(ids, max_new_tokens=3))
+
+
+def test_a_forward_that_is_put_on_either_runs_on_the_packed_route():
+    """As accelerate's for mixed precision, which goes around the old one, and Liger's, which replaces it."""
+    model, ids = tiny("LlamaForCausalLM"), random_ids()
+    wrapper, expected = unpadded(model), model(ids).logits.values()
+    model.forward = types.MethodType(lambda self, ids: self.lm_head(self.model(ids)[0]), model)
+    inner = wrapper.forward.__func__
+    wrapper.forward = types.MethodType(lambda self, ids: inner(self, ids) * 2, wrapper)
+    with taking("packed"):
+        assert_close(wrapper(ids).values(), expected * 2)
+    assert_close(model(ids[0][None])[0], expected[:5] * 2)
+    del wrapper.forward
+    assert_close(wrapper(ids).logits.values(), expected)
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "LlamaModel", "GPT2LMHeadModel"])
+def test_what_version_0_1_saved_still_opens(name, monkeypatch):
+    model, ids, old = tiny(name), random_ids(), torch.nn.Module()
+    old.model = model
+    for wrapper, prefix in ((unpadded(tiny(name)), ""), (torch.nn.Sequential(unpadded(tiny(name))), "0.")):
+        wrapper.load_state_dict(old.state_dict(prefix=prefix))
+        assert_close(wrapper(ids)[0].values(), model(ids)[0].values())
+    with monkeypatch.context() as patch:
+        old.__class__ = type("Unpadded", (torch.nn.Module,), {"__module__": "jagged.huggingface._model"})
+        patch.setattr(jagged.huggingface._model, "Unpadded", type(old))
+        saved = pickle.dumps(old)
+    with taking("packed"):
+        assert_close(pickle.loads(saved)(ids)[0].values(), model(ids)[0].values())
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "GPT2LMHeadModel"])
+def test_saving_the_attribute_model_keeps_the_head(name, tmp_path):
+    model = tiny(name)
+    unpadded(model).model.save_pretrained(tmp_path)
+    assert_close(type(model).from_pretrained(tmp_path).to(DEVICE).state_dict(), model.state_dict())
 
 
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "BertForTokenClassification"])
 def test_the_trainer_takes_the_step_that_it_takes_on_padded_batches(name, tmp_path):
     pytest.importorskip("accelerate")
     model = tiny(name, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
-    ids, types = random_ids([3, 9, 2, 7]), random_ids([3, 9, 2, 7], low=0, high=2)
-    samples = [{"input_ids": x, "token_type_ids": y, "labels": y} for x, y in zip(ids.cpu(), types.cpu(), strict=True)]
+    ids, kinds = random_ids([3, 9, 2, 7]), random_ids([3, 9, 2, 7], low=0, high=2)
+    samples = [{"input_ids": x, "token_type_ids": y, "labels": y} for x, y in zip(ids.cpu(), kinds.cpu(), strict=True)]
     join = functools.partial(jagged.collate, ragged=True)
 
     def pad(samples):
@@ -186,7 +233,7 @@ def test_a_classifier_still_notes_its_problem_type():
 def test_a_copy_stands_alone(clone):
     wrapper, ids = unpadded(tiny("LlamaForCausalLM")), random_ids()
     expected, twin = step(wrapper, ids), clone(wrapper)
-    torch.nn.init.zeros_(wrapper.model.lm_head.weight)
+    torch.nn.init.zeros_(wrapper.lm_head.weight)
     assert_close(step(twin, ids), expected)
 
 

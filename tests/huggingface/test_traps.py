@@ -1,6 +1,7 @@
 """The ways in which rows laid end to end give wrong numbers without an error."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -40,14 +41,9 @@ def test_equal_rows_give_equal_results(name):
     assert_close(again, first)
 
 
-@pytest.mark.parametrize(
-    ("name", "expected"), [("BertModel", [[0, 1, 2], [0, 1]]), ("RobertaModel", [[2, 1, 3], [2, 3]])]
-)
-def test_positions_restart_and_roberta_counts_real_tokens_from_two(name, expected):
-    model, seen = tiny(name), []
-    model.embeddings.position_embeddings.register_forward_pre_hook(lambda _, args: seen.append(args[0].tolist()))
-    assert_as_alone(model, input_ids=rows_of([4, PAD, 15], [16, 23]))
-    assert seen[0] == expected
+@pytest.mark.parametrize("name", ["BertModel", "RobertaModel"])
+def test_positions_restart_and_roberta_skips_pad_tokens(name):
+    assert_as_alone(tiny(name), input_ids=rows_of([4, PAD, 15], [16, 23]))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -168,11 +164,10 @@ def test_rope_that_follows_the_length_is_served_until_it_changes(name, settings,
         unpadded(model)(ids, position_ids=ids.positions() + 1)
 
 
-def test_an_unknown_rope_is_refused():
+def test_an_unknown_rope_takes_the_direct_route():
     model = tiny("LlamaModel")
     model.config.rope_parameters["rope_type"] = "mine"
-    with pytest.raises(NotImplementedError, match="RoPE of type 'mine' may depend on the length"):
-        unpadded(model)
+    assert_as_alone(model, route="direct", input_ids=random_ids())
 
 
 def test_experts_are_balanced_over_the_real_tokens_of_the_batch():
@@ -205,24 +200,21 @@ def test_modules_that_were_added_are_given_the_rows(monkeypatch):
     first, second = (layer.attention.self for layer in model.encoder.layer)
     first.query, model.pooler = Smoothed(first.query), MeanPooler()
     second.key.forward = lambda x: nn.Linear.forward(second.key, x).cumsum(1)
-    nn.utils.parametrizations.weight_norm(second.value)
+    assert_as_alone(model, route="direct", input_ids=random_ids())
+
+
+def test_a_parametrized_weight_leaves_the_route():
+    model = tiny("BertModel")
+    nn.utils.parametrizations.weight_norm(model.encoder.layer[0].attention.self.value)
     assert_as_alone(model, input_ids=random_ids())
 
 
-def test_an_added_module_that_cannot_be_given_the_rows_is_refused():
-    model = tiny("Qwen3Model")
-    model.layers[0].self_attn.q_norm = MeanPooler()
-    with pytest.raises(NotImplementedError, match="cannot serve MeanPooler: a module that was added"):
-        unpadded(model)(random_ids())
-
-
-@pytest.mark.parametrize("path", ["", "model", "model.layers.0", "model.layers.0.self_attn"])
-def test_a_forward_that_is_bound_to_the_original_is_refused(path):
+@pytest.mark.parametrize("path", ["", "model", "model.layers.0", "model.layers.0.self_attn", "model.norm"])
+def test_a_forward_that_a_device_map_would_replace(path):
     model = tiny("LlamaForCausalLM")
     module = model.get_submodule(path)
-    module.forward = module.forward
-    with pytest.raises(NotImplementedError, match=f"cannot serve {type(module).__name__}: .*forward was replaced"):
-        unpadded(model)(random_ids())
+    module.forward = functools.partial(module.forward)
+    assert_as_alone(model, route="direct", input_ids=random_ids())
 
 
 @pytest.mark.parametrize(
@@ -233,9 +225,11 @@ def test_a_forward_that_is_bound_to_the_original_is_refused(path):
         ({"is_causal": False}, "disagrees with the model's mask"),
     ],
 )
-def test_attention_refuses_what_it_does_not_understand(change, message):
+def test_attention_refuses_what_it_does_not_understand(change, message, monkeypatch):
+    """As a later release of transformers might ask of it."""
     model = tiny("LlamaModel")
-    attention = model.layers[1].self_attn
-    attention.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | change), with_kwargs=True)
+    cls = type(model.layers[0].self_attn)
+    stock = cls.forward
+    monkeypatch.setattr(cls, "forward", functools.wraps(stock)(lambda self, **kwargs: stock(self, **kwargs | change)))
     with pytest.raises(NotImplementedError, match=message):
         unpadded(model)(random_ids())
