@@ -39,7 +39,7 @@ class TestByTaps:
     @pytest.mark.parametrize("backend", ["triton" if DEVICE == "cuda" else "torch"], indirect=True)
     @pytest.mark.parametrize("layer", modules.WINDOWED[:6], ids=str)
     def test_unchecked_offsets(self, backend, layer):
-        for offsets in ([0, 9, 2, 6], [2, 3, 4, 5], [0, 1, 2, 40], [-3, 1, 2, 6]):
+        for offsets in ([0, 9, 2, 6], [2, 4, 6, 8], [0, 2, 4, 40], [-3, 1, 3, 6]):
             modules.test_unchecked_offsets_stay_inside_the_tensors(backend, layer, offsets)
 
     def test_the_table(self):

@@ -10,7 +10,16 @@ from jagged._base.checks import require_memory_for
 from jagged._ops.convolution import Options, convolve
 from jagged._ops.taps import Taps, tap_product
 from jagged._rules.generic.dtypes import autocast, autocast_off, is_autocast
-from jagged._rules.nn.windows import Line, Window, is_mostly_gaps, one_integer, resized, taps_between, two_integers
+from jagged._rules.nn.windows import (
+    Line,
+    Window,
+    is_mostly_gaps,
+    one_integer,
+    require_long_rows,
+    resized,
+    taps_between,
+    two_integers,
+)
 from jagged._rules.registry import FUNCTION, implements
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of, unsupported
@@ -153,6 +162,7 @@ def conv_transpose1d(
     if step == 1 and growth == 0:
         layout, total = x._layout, x._values.size(0)
     else:
+        require_long_rows(func, x, -((growth - 1) // step), f"a padding of {cut}", unless_empty=True)
         layout, total = resized(func, x, lengths, x.max_len * step + growth)
     gap = (span + extra - 1) // step
     # The last value of a row fills a whole stride of the line, which is a gap too if the kernel is shorter.

@@ -50,12 +50,16 @@ def two_integers(func: Any, name: str, given: Any, least: int) -> tuple[int, int
     return values[0], values[-1]
 
 
-def require_long_rows(func: Any, x: JaggedTensor, least: int, need: str) -> None:
+def require_long_rows(func: Any, x: JaggedTensor, least: int, need: str, unless_empty: bool = False) -> None:
     """Raise for a row of fewer than `least` values, as torch does on it alone. Reads the device the first time."""
-    if not offsets_cache.is_readable(x._offsets):
-        is_long = x._offsets.diff() >= least
-        torch_private.assert_on_device(is_long.all(), f"{name_of(func)}: a row is too short for {need}")
-    elif (short := ((lengths := offsets_cache.host_copy(x._offsets).diff()) < least).nonzero()).numel():
+    if least <= unless_empty:
+        return
+    is_readable = offsets_cache.is_readable(x._offsets)
+    lengths = (offsets_cache.host_copy(x._offsets) if is_readable else x._offsets).diff()
+    is_short = (lengths < least) & (lengths > 0) if unless_empty else lengths < least
+    if not is_readable:
+        torch_private.assert_on_device(~is_short.any(), f"{name_of(func)}: a row is too short for {need}")
+    elif (short := is_short.nonzero()).numel():
         row = int(short[0])
         raise ValueError(
             f"{name_of(func)}: row {row} has length {int(lengths[row])}, but {need} needs at least {least}; pad the "
@@ -194,8 +198,11 @@ class Window(NamedTuple):
     def require_one_in_each_row(self, func: Any, x: JaggedTensor) -> None:
         """Unless the window keeps the lengths, which takes no read, and leaves an empty row as it is."""
         if self.stride != 1 or self.number(0) != 0:
-            overhang = min(self.stride - 1, self.span - self.after - 1) if self.ceil_mode else 0
-            require_long_rows(func, x, max(self.span - self.before - self.after - overhang, 1), "the window")
+            require_long_rows(func, x, self._shortest_row(), "the window")
+
+    def _shortest_row(self) -> int:
+        overhang = min(self.stride - 1, self.span - self.after - 1) if self.ceil_mode else 0
+        return max(self.span - self.before - self.after - overhang, 1)
 
     def lay(self, x: JaggedTensor, values: torch.Tensor, weight: Any, dilation: int = 1) -> tuple[Line, torch.Tensor]:
         """The line of `x` and its `values` on it, for an operator that multiplies each window by `weight`, if any."""
@@ -206,7 +213,7 @@ class Window(NamedTuple):
         return line, line.lay(values, self.before, self.span)
 
     def result(self, func: Any, x: JaggedTensor) -> tuple[Layout, int]:
-        """The layout and total of one value for each window. A row that is too short comes out empty."""
+        """The layout and total of one value for each window. Of rows that are too short, only empty ones pass."""
         if self.stride == 1 and self.number(0) == 0:
             return x._layout, x._values.size(0)
         if self.stride == 1 and self.number(0) > 0 and not self.skips_empty_rows:
@@ -217,4 +224,5 @@ class Window(NamedTuple):
             counts = self.number(old).clamp(min=0)
             return counts * (old > 0) if self.skips_empty_rows else counts
 
+        require_long_rows(func, x, self._shortest_row(), "the window", unless_empty=True)
         return resized(func, x, lengths, self.number(x.max_len))

@@ -29,7 +29,15 @@ def assert_same_with_gradients(found, expected, leaves):
 
 
 def assert_windows(layer, lengths, shortest, values=None, parameters=()):
-    """`layer` on `[B, 4, j]` against each row alone. A row below `shortest`, which torch refuses, must give none."""
+    """`layer` on `[B, 4, j]` against each row alone. Torch refuses a row below `shortest`, and so must we."""
+    if short := [row for row, length in enumerate(lengths) if 0 < length < shortest]:
+        with pytest.raises(ValueError, match=f"row {short[0]} has length {lengths[short[0]]}, .* least {shortest};"):
+            layer(random_rows(lengths, 4).mT)
+        keep = torch.tensor([length >= shortest for length in lengths for _ in range(length)], device=DEVICE)
+        lengths, values = (
+            [length * (length >= shortest) for length in lengths],
+            values if values is None else values[keep],
+        )
     values = (randn(sum(lengths), 4) if values is None else values).requires_grad_()
     results = layer(jagged.from_lengths(values, lengths).mT)
     found, expected = [], []
@@ -150,16 +158,14 @@ def test_a_poisoned_row_leaves_its_neighbours_alone(layer, poison):
 def test_a_nan_that_no_window_covers_stays_out_of_the_weights_gradient(stride, dilation):
     for size, padding in ((1, 0), (2, 0), (2, 1), (3, 0), (3, 2)):
         weight, rows = randn(1, 1, size).requires_grad_(), [randn(length, 1) for length in range(12)]
+        rows = [row for row in rows if len(row) + 2 * padding > dilation * (size - 1)]
         expected = torch.zeros_like(weight)
         for row in rows:
-            if len(row) + 2 * padding > dilation * (size - 1):
-                padded = F.pad(row.requires_grad_().T, (padding, padding))
-                total = F.conv1d(padded, weight, None, stride, 0, dilation).sum()
-                of_weight, of_row = torch.autograd.grad(total, [weight, row])
-                expected += of_weight
-                row.detach()[of_row == 0] = math.nan
-            else:
-                row.fill_(math.nan)
+            padded = F.pad(row.requires_grad_().T, (padding, padding))
+            total = F.conv1d(padded, weight, None, stride, 0, dilation).sum()
+            of_weight, of_row = torch.autograd.grad(total, [weight, row])
+            expected += of_weight
+            row.detach()[of_row == 0] = math.nan
         x = jagged.from_rows([row.detach() for row in rows]).mT
         (found,) = torch.autograd.grad(F.conv1d(x, weight, None, stride, padding, dilation).sum(), weight)
         torch.testing.assert_close(found, expected)
@@ -176,7 +182,7 @@ def test_half_precision_and_no_rows(layer):
 
 
 @pytest.mark.parametrize("layer", WINDOWED, ids=str)
-@pytest.mark.parametrize("offsets", [[0, 9, 2, 6], [2, 3, 4, 5], [0, 1, 2, 40]])
+@pytest.mark.parametrize("offsets", [[0, 9, 2, 6], [2, 4, 6, 8], [0, 2, 4, 40]])
 def test_unchecked_offsets_stay_inside_the_tensors(backend, layer, offsets):
     x = JaggedTensor(randn(6, 4), tensor(offsets), 6, check=False).requires_grad_()
     values_of(exact(copy.deepcopy(layer))(x.mT)).sum().backward()
