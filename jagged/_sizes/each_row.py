@@ -9,9 +9,9 @@ import torch
 
 from jagged._api.map_rows import map_rows
 from jagged._base import torch_private
+from jagged._sizes import dense_parts
 from jagged._sizes.forms import NUMBERS
 from jagged._sizes.lifting import blank, layout_of, lifted, measured_axis
-from jagged._sizes.origins import marked_as_copy
 from jagged._sizes.uses import Use, as_number, batch_of, call_again
 from jagged._structure import offsets_cache
 from jagged._structure.ambiguity import Batch, mark_batch
@@ -171,10 +171,9 @@ def beside_rows(use: Use) -> Any:
     is_view = use.name == "__getitem__" or any(op.is_view for op in torch_private.overloads_of(use.name)[:1])
 
     def finished(x: torch.Tensor) -> torch.Tensor:
-        if isinstance(x, JaggedTensor):
-            return read_only(x, use.tensors[0], "it is a copy that stands for a view") if is_view and use.tensors else x
-        x = marked_as_copy(x) if is_view and not (use.tables or use.per_row) else x
-        return mark_batch(x, rows) if x.shape[:1] == (rows,) and rows not in x.shape[1:] else x
+        if is_view and use.tensors and isinstance(x, JaggedTensor):
+            read_only(x, use.tensors[0], "it is a copy that stands for a view")
+        return dense_parts.linked(use, x) if is_view else x
 
     return torch_private.tree_map_only(torch.Tensor, finished, result)
 

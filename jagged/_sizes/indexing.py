@@ -10,10 +10,10 @@ import torch
 from jagged._ops import levels as level_ops
 from jagged._rules.generic.lengths import ALL, measured_layout
 from jagged._rules.shape.slicing import cut, linked_cut, span_in_rows
+from jagged._sizes import dense_parts
 from jagged._sizes.each_row import require_size
 from jagged._sizes.forms import NUMBERS, spelled_out
 from jagged._sizes.lifting import lifted, measured_axis, number_on_rows
-from jagged._sizes.origins import marked_as_copy
 from jagged._sizes.uses import Use, as_number, batch_of, call_again
 from jagged._structure import levels, offsets_cache
 from jagged._structure.ambiguity import mark_batch, origin_of, set_origin
@@ -129,13 +129,13 @@ def _as_column(use: Use, result: Any) -> Any:
     """A plain copy that stands for a view. Of a JaggedTensor it is watched, as `x[:, 0]` is."""
     base, given = use.args[:2]
     if type(result) is not torch.Tensor or not isinstance(base, JaggedTensor):
-        return marked_as_copy(result)
+        return dense_parts.linked(use, result)
     column = copied_views.watch(base, result)
     if (copy := copied_views.entry_of(base, column)) is not None:
         copy.source = weakref.ref(base)
         copy.index = replaced(given, lambda leaf: leaf.leased(None) if type(leaf) is RaggedSize else leaf)
     set_origin(column, origin_of(result))
-    return marked_as_copy(column)
+    return column
 
 
 def in_kept_table(use: Use) -> Any:
@@ -182,7 +182,8 @@ def _lift_indices(use: Use, x: torch.Tensor, placed: list[tuple[int, Any]], entr
     if not places and picks in tensors and not _is_for_each_row(entries[picks]) and len(entries[picks]) == use.rows():
         raise use.refusal("beside rows that are picked by numbers of unknown origin", "Pick them with torch.arange(B).")
     own = [place for place, entry in enumerate(entries) if _is_for_each_row(entry)]
-    if not places and picks is not None and entries[picks] == ALL and own == [picks + 1] and tensors.keys() <= {*own}:
+    is_alone = tensors.keys() <= {*own} and list not in map(type, entries)
+    if not places and picks is not None and entries[picks] == ALL and own == [picks + 1] and is_alone:
         places, rows = [-1 - rank], use.rows()
         entries[picks] = mark_batch(torch.arange(rows, device=x.device).view(rows, *[1] * rank), rows)
     if not places:

@@ -7,6 +7,7 @@ import torch
 
 from jagged._base import torch_private
 from jagged._base.torch_private import plain_size
+from jagged._sizes import dense_parts
 from jagged._sizes.follow import can_follow, follow
 from jagged._sizes.follow_sizes import ends_with_row
 from jagged._sizes.forms import EXPANSIONS, NUMBERS, RESHAPES, Step
@@ -125,7 +126,10 @@ def _labelled(use: Use, x: torch.Tensor, axes: Axes, has_batch: bool) -> torch.T
     batch = [dim for dim, label in axes.items() if type(label) is Batch]
     if batch and has_batch:
         ragged, rows = {dim: label for dim, label in axes.items() if dim not in batch}, use.rows()
-        return dense_on_rows(use.name, x, batch[0], ragged) if ragged else mark_batch(x, rows, batch[0])  # type: ignore[no-any-return]
+        if not ragged:
+            return mark_batch(x, rows, batch[0])
+        result: torch.Tensor = dense_on_rows(use.name, x, batch[0], ragged)
+        return dense_parts.linked(use, result) if use.name == "__getitem__" else result
     table = as_table(x, {dim: label for dim, label in axes.items() if dim not in batch or x.size(dim) == 1})
     is_sliced = use.name == "__getitem__" and ends_with_row(use.step.forms[0], use.step.args[1])
     return _noting_cut(table, use.tensors[0] if use.tensors else None, is_sliced)

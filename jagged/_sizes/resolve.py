@@ -14,7 +14,17 @@ import torch
 
 from jagged._base import torch_private
 from jagged._rules.registry import ANY, FUNCTION, implements
-from jagged._sizes import arithmetic, broadcasting, each_row, indexing, inner_rows, origins, prefixes, shaping
+from jagged._sizes import (
+    arithmetic,
+    broadcasting,
+    dense_parts,
+    each_row,
+    indexing,
+    inner_rows,
+    origins,
+    prefixes,
+    shaping,
+)
 from jagged._sizes.forms import EXPANSIONS, FACTORIES, NORMS, RESHAPES, is_property, respelled
 from jagged._sizes.uses import ROW_STARTS, Use, as_number, marked_shape
 from jagged._structure.ambiguity import origin_of
@@ -47,6 +57,12 @@ _WHOLE = frozenset(
 @implements(rule_table.WATCHED, route=FUNCTION, takes=ANY)
 def watched(func: Any, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Any call while a size is alive."""
+    if dense_parts.parts:
+        return dense_parts.passing_edits_on(lambda: _watched(func, types, args, kwargs), func, args, kwargs)
+    return _watched(func, types, args, kwargs)
+
+
+def _watched(func: Any, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if len(types) == 2 and JaggedTensor in types and Table in types:
         return JaggedTensor.__torch_function__(func, (), args, kwargs)
     leaves = leaves_of((*args, *kwargs.values()) if kwargs else args)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from jagged._base import torch_private
-from jagged._sizes.forms import Form, Step, is_edit
-from jagged._structure import offsets_cache
-from jagged._structure.ambiguity import Batch, origin_of
+from jagged._sizes.forms import EXPANSIONS, Form, Step, is_edit
+from jagged._structure import offsets_cache, row_order
+from jagged._structure.ambiguity import Batch, batch_label, origin_of
 from jagged._tensor import rule_table, watch
 from jagged._tensor.shapes import has_rows_in_order
 from jagged._tensor.sizes import PLAIN_BOUND, BatchSize, RaggedFloat, RaggedSize, ValueCount, leaves_of, replaced
@@ -22,7 +22,10 @@ def form_of(tensor: Any) -> Form:
     shape = torch_private.plain_size(tensor)
     if isinstance(tensor, JaggedTensor):
         layout = tensor._layout
-        axes = {layout.axes[0]: Batch(shape[layout.axes[0]], layout.rows)} if has_rows_in_order(layout) else {}
+        dim = layout.axes[0]
+        axes = (
+            {dim: batch_label(shape[dim], layout.rows, layout.ragged[0].offsets)} if has_rows_in_order(layout) else {}
+        )
         return Form(tensor, shape, axes, layout.ragged_dims)
     return Form(tensor, shape, tensor._axes if type(tensor) is Table else origin_of(tensor) or {})
 
@@ -125,7 +128,8 @@ class Use:
                         f"{self.name}: a ragged size, or a tensor made from one, was kept from an earlier call of the "
                         f"model and has the lengths of that call's batch; compute it afresh in each call. {PLAIN_BOUND}"
                     )
-        counts |= {batch[1].rows for batch in map(batch_of, self.tensors) if batch is not None}
+        labels = [batch[1] for batch in map(batch_of, self.tensors) if batch is not None]
+        counts |= {label.rows for label in labels}
         if self.mixes_levels(len(counts) > 1):
             raise self.refusal(
                 "beside another level of rows of rows",
@@ -136,7 +140,25 @@ class Use:
                 f"{self.name}: its sizes and operands belong to batches of {' and '.join(map(str, sorted(counts)))} "
                 f"rows, so it has no result for each row. {PLAIN_BOUND}"
             )
+        if self.jagged or self.name not in EXPANSIONS:  # which only repeat a vector along the rows, whose ever it is
+            self._require_rows_in_place(labels)
         return counts.pop()  # type: ignore[no-any-return]
+
+    def _require_rows_in_place(self, labels: Sequence[Batch]) -> None:
+        orders = [label.orders for label in labels]
+        orders += [offsets_cache.orders_of(axis.offsets) for x in self.jagged for axis in x._layout.ragged]
+        if not any(order.sources for each in orders for order in each):
+            return
+        for length in {length for size in self.sizes for length in size.formula.lengths()}:
+            own = offsets_cache.orders_of(length.offsets)
+            places = row_order.places(orders, own, length.rows) if all(map(own.isdisjoint, orders)) else []
+            if places := [each for each in places if len(each) == length.rows]:
+                lengths = offsets_cache.host_copy(length.offsets).diff()
+                if not any(torch.equal(lengths[each], lengths) for each in places):
+                    raise ValueError(
+                        f"{self.name}: the rows were put in another order, but this ragged size is that of the batch "
+                        f"before, and would give them each other's lengths; read it from the new batch. {PLAIN_BOUND}"
+                    )
 
     def mixes_levels(self, counts_differ: bool) -> bool:
         """Whether K of rows of rows meets whole rows, or J inner ones. The counts may agree by chance."""

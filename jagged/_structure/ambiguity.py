@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from jagged._structure import offsets_cache
+from jagged._structure.row_order import Orders
+
 
 class Batch(NamedTuple):
     """Labels an axis that has `size // rows` entries for each row."""
@@ -17,6 +20,7 @@ class Batch(NamedTuple):
     size: int
     rows: int
     holds_row_numbers: bool = False  # the tensor came from `arange(B)`
+    orders: Orders = frozenset()  # how the rows are arranged, if that is known
 
 
 class _Shared(threading.local):
@@ -49,8 +53,13 @@ def forget_shared() -> None:
     _shared.tensors.clear()
 
 
-def mark_batch(result: torch.Tensor, rows: int, dim: int = 0) -> torch.Tensor:
-    set_origin(result, {dim: Batch(rows, rows)})
+def batch_label(size: int, rows: int, offsets: torch.Tensor | None) -> Batch:
+    return Batch(size, rows) if offsets is None else Batch(size, rows, False, offsets_cache.orders_of(offsets))
+
+
+def mark_batch(result: torch.Tensor, rows: int, dim: int = 0, offsets: torch.Tensor | None = None) -> torch.Tensor:
+    """`offsets` are those of the rows that it came from."""
+    set_origin(result, {dim: batch_label(rows, rows, offsets)})
     return result
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from jagged._base import dynamo_private, export_private, torch_private
+from jagged._structure import row_order
 
 OFFSET_DTYPES = (torch.int32, torch.int64)
 
@@ -32,6 +33,7 @@ class Knowledge:
         self.summary: tuple[int, int] | None = None  # total and longest row, once `host` is found valid
         self.built: dict[Hashable, tuple[torch.Tensor, int]] = {}
         self.copies: dict[Hashable, tuple[weakref.ref[torch.Tensor], set[int]]] = {}  # see `shared_copy`
+        self.orders: row_order.Orders | None = None  # see `orders_of`
         self.squared_into = -1  # for a tensor of lengths: the serial of square offsets found to match it
         self.edited = False
         self.trusted = False  # the caller asked for no checks
@@ -41,6 +43,11 @@ class Knowledge:
         if self.host is None and self.pending is not None:
             self.host, self.pending = self.pending(), None
         return self.host
+
+    def row_orders(self) -> row_order.Orders:
+        if self.orders is None:
+            self.orders = frozenset([row_order.RowOrder()])
+        return self.orders
 
     def index_if_built(self, key: Hashable, stream: int) -> torch.Tensor | None:
         entry = self.built.get((key, stream))
@@ -78,6 +85,22 @@ def track(offsets: torch.Tensor) -> Knowledge:
         knowledge.captured = dynamo_private.is_replay_output(offsets)
         _known[key] = weakref.ref(offsets, functools.partial(_known.pop, key)), knowledge
     return known(offsets)
+
+
+def orders_of(offsets: torch.Tensor) -> row_order.Orders:
+    """How these rows are arranged. Offsets that are derived from them inherit that."""
+    return known(offsets, False).row_orders()
+
+
+def lined_up(offsets: torch.Tensor, like: torch.Tensor) -> None:
+    """Note that new `offsets` have the rows of `like`, at other lengths."""
+    if id(offsets) in _known and offsets.size(0) == like.size(0):
+        known(offsets, False).orders = orders_of(like)
+
+
+def rearranged(offsets: torch.Tensor, arrange: row_order.Arrange, *sources: torch.Tensor) -> None:
+    """Note that new `offsets` have rows that were picked from those of `sources`."""
+    known(offsets, False).orders = row_order.picked(arrange, *map(orders_of, sources))
 
 
 def counting_edits(wanted: bool = True) -> AbstractContextManager[Any]:
@@ -218,7 +241,10 @@ def derive(combine: Callable[..., torch.Tensor], parents: Sequence[torch.Tensor]
     with counting_edits():
         offsets = combine(parents, dtype)
     knowledge = track(offsets)
-    hosts = [host for parent in parents if (host := known(parent).host_if_known()) is not None]
+    facts = [*map(known, parents)]
+    hosts = [host for fact in facts if (host := fact.host_if_known()) is not None]
+    if id(offsets) in _known and offsets.size(0) == parents[0].size(0):
+        knowledge.orders = row_order.aligned(*map(Knowledge.row_orders, facts))
     if len(hosts) == len(parents):
         knowledge.pending = functools.partial(combine, hosts, torch.int64)
     return offsets
@@ -231,6 +257,7 @@ def copied(offsets: torch.Tensor, copy: Callable[[torch.Tensor], torch.Tensor]) 
     if result is not offsets:
         source, target = known(offsets), track(result)
         target.host, target.summary, target.serial = source.host_if_known(), source.summary, source.serial
+        target.orders = source.row_orders()
     return result
 
 

@@ -60,6 +60,7 @@ class ReadOnly:
 
     memory: Memory | None = None
     original: Callable[[], "ReadOnly | None"] = staticmethod(_gone)  # weakly, the one that this was detached from
+    on_plain_copy: Callable[[torch.Tensor], None] | None = None  # for a dense base, whose uses pass no rule
 
     def __init__(self, reason: str, base: torch.Tensor | None = None) -> None:
         self.reason = reason
@@ -148,6 +149,8 @@ def _enter(x: Any, copy: torch.Tensor) -> PlainCopy:
     with offsets_cache.counting_edits():
         # The first trace has reported any lost edit. Later ones free what is not used again, as eager code does.
         counter: Any = _Counter() if torch_private.is_functional(copy) else counter_of(copy)
+    if x._origin is not None and x._origin.on_plain_copy is not None:
+        x._origin.on_plain_copy(copy)
     entry = PlainCopy(counter, torch_private.version_of(counter))
     if (storage := memory_of(x)()) is None:
         return entry

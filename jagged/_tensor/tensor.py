@@ -177,7 +177,7 @@ class JaggedTensor(Tracked, Sized):
             layout, axis = self._ragged_axis("lengths", dim)
         if axis.parent is not None:
             return build(axis.offsets.diff(), _in_front(nesting.outer(layout, axis.parent + 1)))
-        lengths = mark_batch(axis.offsets.diff(), layout.rows)
+        lengths = mark_batch(axis.offsets.diff(), layout.rows, 0, axis.offsets)
         return lengths.view(self._batch_shape()) if self._layout.groups else lengths
 
     def _batch_shape(self) -> list[int]:

@@ -117,10 +117,7 @@ REFUSED = {
     "x.as_strided((B, T), (1, 1))": "strides",
     "x + table[:T] + (x[:, :1] + table[:T]).sum(1, keepdim=True)": "never broadcasts",
     "heads(x).flatten(0, 1)[:, T // 2]": "Split the batch",
-    "x.clone()[:, T // 2].zero_()": "would miss",
-    "torch.zeros(B, 9, D)[:, T : T + 1].copy_(c)": "would miss",
     "heads(x).transpose(0, 1).flatten(0, 1) * table[-T:, :2]": "Split the batch",
-    "x.clone()[:, T // 2].__setitem__(0, 1.0)": "would miss",
     "assigned(torch.ones(T, T).expand(B, T, T), 0, 0.0)": "target of an edit",
     "(x.sum() / T).item()": "differs from row to row",
 }

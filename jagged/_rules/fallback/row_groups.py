@@ -10,6 +10,7 @@ import torch
 
 from jagged._base import torch_private
 from jagged._structure import levels, offsets_cache
+from jagged._structure.ambiguity import mark_batch
 from jagged._structure.layout import Layout
 from jagged._structure.offsets_cache import require_readable, upload
 from jagged._structure.validation import layout_from_host
@@ -73,7 +74,8 @@ class RowGroups:
         # Through these views a gradient comes back contiguous. Torch's for `instance_norm` is wrong on some strides.
         parts = [part.flatten().view(part.shape) if part.requires_grad else part for part in parts]
         if not ragged_dims:
-            return torch.cat(parts, batch_dim).index_select(batch_dim, upload(inverse, parts[0].device))
+            dense = torch.cat(parts, batch_dim).index_select(batch_dim, upload(inverse, parts[0].device))
+            return mark_batch(dense, self.rows, batch_dim, self._axes[0].offsets)
         axes = (batch_dim, *ragged_dims)
         values = torch.cat([part.movedim(axes, tuple(range(len(axes)))).flatten(0, len(axes) - 1) for part in parts])
         sizes = torch.tensor([[part.size(dim) for part in parts] for dim in ragged_dims], device="cpu")
@@ -95,9 +97,10 @@ class RowGroups:
                 return axis
         host = offsets_cache.running_sums(lengths)
         total = int(host[-1])
-        return layout_from_host(
-            host, total, device, None, "lengths", offsets_cache.dtype_for(self._axes[0].offsets, total)
-        )
+        like = self._axes[0].offsets
+        layout = layout_from_host(host, total, device, None, "lengths", offsets_cache.dtype_for(like, total))
+        offsets_cache.lined_up(layout.offsets, like)
+        return layout
 
 
 def _ragged_axes(op: str, x: JaggedTensor) -> list[Layout]:

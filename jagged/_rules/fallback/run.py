@@ -11,7 +11,7 @@ from jagged._rules.fallback.row_groups import RowGroups
 from jagged._rules.fallback.signature import Labels, is_loop, parse
 from jagged._rules.lowering import batch
 from jagged._rules.lowering.broadcasting import for_each_value
-from jagged._structure.ambiguity import mark_batch, require_table
+from jagged._structure.ambiguity import require_table
 from jagged._structure.layout import require_same_lengths
 from jagged._tensor import rule_table
 from jagged._tensor.autograd import unwrap
@@ -131,8 +131,7 @@ class _LabelledCall:
 
         def joined(labels: Labels, parts: Sequence[torch.Tensor]) -> torch.Tensor:
             dims = [dim for dim, label in enumerate(labels) if not self.ragged.keys().isdisjoint(label.split("|"))]
-            result = groups.join(parts, labels.index(self.batch), dims)
-            return result if dims else mark_batch(result, groups.rows, labels.index(self.batch))
+            return groups.join(parts, labels.index(self.batch), dims)
 
         if not groups.rows:
             return self._joined([self._without_rows()], joined)

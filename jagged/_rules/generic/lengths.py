@@ -40,7 +40,9 @@ def measured_layout(x: JaggedTensor, lengths: torch.Tensor, max_len: int | None 
     host = offsets_cache.running_sums(lengths.cpu())
     total = int(host[-1])
     dtype = offsets_cache.dtype_for(x._layout.offsets, total)
-    return layout_from_host(host, total, x.device, max_len, "lengths", dtype).moved(*x._layout.axes), total
+    layout = layout_from_host(host, total, x.device, max_len, "lengths", dtype)
+    offsets_cache.lined_up(layout.offsets, x._layout.offsets)
+    return layout.moved(*x._layout.axes), total
 
 
 def _traced_layout(x: JaggedTensor, lengths: torch.Tensor, max_len: int) -> tuple[Layout, int]:

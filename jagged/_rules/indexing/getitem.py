@@ -120,7 +120,8 @@ def getitem(func: Any, x: torch.Tensor, index: Any) -> torch.Tensor:
         if one_row(func, x, entries) is None:
             kept = [axis for axis, entry in entries if not is_integer(entry)]
             dim = sum(axis <= x._layout.axes[0] for axis in kept) - 1
-            result = mark_batch(copied_views.watch(x, result), result.size(dim), dim)
+            offsets = x._offsets if result.size(dim) == x._layout.rows else None
+            result = mark_batch(copied_views.watch(x, result), result.size(dim), dim, offsets)
         return taken_by(x, entries, result)
     return result
 

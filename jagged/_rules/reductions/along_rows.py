@@ -36,7 +36,9 @@ class Reduction(NamedTuple):
             result = result.movedim(0, place).contiguous()
         for dim in sorted(self.dims) if keepdim else ():
             result = result.unsqueeze(dim)
-        return mark_batch(result, self.layout.rows, batch if keepdim else place) if self.source_rows is None else result
+        if self.source_rows is not None:
+            return result
+        return mark_batch(result, self.layout.rows, batch if keepdim else place, self.layout.starts)
 
     def indices(self, places: torch.Tensor, keepdim: bool) -> torch.Tensor:
         """`dense`, for places in the rows. Down the batch axis an index also counts the rows that are too short."""

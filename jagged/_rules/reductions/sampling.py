@@ -33,7 +33,7 @@ def multinomial(
         weights = x.detach().to(widest_float(x.device))
         _require_distributions(weights)
         draw = _with_replacement if replacement and num_samples > 1 else _without_replacement
-        return mark_batch(draw(weights, num_samples, generator), x._layout.rows, 0)
+        return mark_batch(draw(weights, num_samples, generator), x._layout.rows, 0, x._layout.starts)
 
 
 def _require_distributions(weights: torch.Tensor) -> None:

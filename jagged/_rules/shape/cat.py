@@ -96,6 +96,7 @@ def _cat_batch(tensors: list[torch.Tensor], x: JaggedTensor) -> JaggedTensor:
     appended = offsets_cache.derive(
         functools.partial(_append_offsets, [part.shape[0] for part in parts]), offsets, dtype
     )
+    offsets_cache.rearranged(appended, lambda *numbers: torch.cat(numbers), *offsets)
     return wrap_result(
         kernels.cat(parts, 0), sequences(appended, sum(rows), functools.reduce(larger, bounds), x._layout.axes)
     )

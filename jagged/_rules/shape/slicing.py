@@ -92,6 +92,7 @@ def _row_ranges(op: str, x: JaggedTensor, cuts: Sequence[int]) -> list[JaggedTen
     for index, values in enumerate(unwrap(x).split_with_sizes(sizes)[1:-1]):
         start, stop = cuts[index : index + 2]
         offsets = offsets_cache.derive(functools.partial(_rebased, start, stop, tokens[index]), [old], old.dtype)
+        offsets_cache.rearranged(offsets, operator.itemgetter(slice(start, stop)), old)
         ranges += aliases_of(x, [values], sequences(offsets, stop - start, x._layout.max_len, x._layout.axes))
     return ranges
 

@@ -118,6 +118,7 @@ def plan_picks(
     elif dtype is not torch.int64:
         offsets = offsets_cache.copied(offsets, torch.Tensor.int)
     offsets_cache.track(offsets)
+    offsets_cache.rearranged(offsets, lambda numbers: numbers[index.cpu().long()], old)
     picked = sequences(offsets, index.size(0), layout.max_len, layout.axes)
     return picked, Runs(total, offsets, starts), takers if with_repeats == total else None
 
@@ -139,6 +140,7 @@ def reorder_rows(x: JaggedTensor, order: Callable[[torch.Tensor], torch.Tensor],
     """The rows as `order` arranges any vector `[B]`, using each `times` times. Reads nothing."""
     total = x._values.size(0) * times
     layout = derived_layout(x, order, total, x._layout.max_len)
+    offsets_cache.rearranged(layout.offsets, order, x._offsets)
     runs, back = Runs(total, layout.offsets, order(x._offsets[:-1]).contiguous()), None
     if times == 1 and is_recorded(x):
         rows = torch.arange(layout.rows, device=x.device)
