@@ -17,8 +17,10 @@ from jagged._data.packed import from_packed
 from jagged._data.sampler import TokenBudgetSampler
 from jagged._ops.backend import backend
 from jagged._tensor.tensor import JaggedTensor
+from jagged._transformers import patches as _transformers_patches
 
 _patches.apply()
+_transformers_patches.apply()
 
 __version__ = "0.2.0.dev0"
 __all__ = [

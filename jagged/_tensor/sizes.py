@@ -61,6 +61,10 @@ class _ForEachRow:
         """A table keeps its sizes without a lease, as it needs no mode."""
         return self if lease is self._lease else _number(self.value, self.formula, self.made_in, lease)
 
+    def for_keeping(self) -> Any:
+        """For state that outlives a call of the model. It needs a lease again before it is used."""
+        return _number(self.value, self.formula, None, None)
+
     def __copy__(self) -> Any:
         return self
 

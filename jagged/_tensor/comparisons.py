@@ -1,0 +1,41 @@
+"""Comparisons of ragged sizes. They go by the bounds, except in code that is run under `rows_must_agree`."""
+
+import contextlib
+import operator
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from jagged._tensor.shapes import is_model
+from jagged._tensor.sizes import RaggedSize
+
+_refusal: ContextVar[str | None] = ContextVar("refusal", default=None)
+
+
+@contextlib.contextmanager
+def rows_must_agree(refusal: str) -> Iterator[None]:
+    """Within, a comparison gives the answer that all rows give, or raises with this message."""
+    token = _refusal.set(refusal)
+    try:
+        yield
+    finally:
+        _refusal.reset(token)
+
+
+def _define(name: str) -> None:
+    at_bounds, compare = getattr(int, name), getattr(operator, name)
+
+    def method(size: RaggedSize, other: Any) -> Any:
+        if _refusal.get() is None or not isinstance(other, (int, float)) or not is_model(sys._getframe(1).f_code):
+            return at_bounds(size, other)
+        answers = compare(size.formula.on_host(), other.formula.on_host() if type(other) is RaggedSize else other)
+        if answers.any() and not answers.all():
+            raise ValueError(_refusal.get())
+        return bool(answers.any())
+
+    setattr(RaggedSize, name, method)
+
+
+for _name in "eq ne lt le gt ge".split():
+    _define(f"__{_name}__")

@@ -1,0 +1,84 @@
+"""Every change that the package makes to transformers. Each leaves calls on dense tensors as they were.
+
+They are made as transformers loads each module, or at once if it has, so importing the package does not load it.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from jagged._tensor.tensor import JaggedTensor
+from jagged._transformers import caches, generation
+
+
+def _warn_of_padding(original: Callable[..., Any], model: Any, input_ids: Any, attention_mask: Any) -> None:
+    """It reads both ends of every row, and a row may be empty in one chunk of a prefill."""
+    if not isinstance(input_ids, JaggedTensor):
+        original(model, input_ids, attention_mask)
+
+
+# For each method, a function that takes it as its first argument.
+_PATCHES: dict[str, dict[str, Callable[..., Any]]] = {
+    "transformers.generation.utils": {
+        "GenerationMixin.generate": generation.generate,
+        "GenerationMixin.compute_transition_scores": generation.transition_scores,
+    },
+    "transformers.cache_utils": {
+        "DynamicSlidingWindowLayer.update": caches.update_window,
+    },
+    "transformers.modeling_utils": {
+        "PreTrainedModel.warn_if_padding_and_no_attention_mask": _warn_of_padding,
+    },
+}
+
+
+@functools.cache
+def apply() -> None:
+    sys.meta_path.insert(0, _AfterImport())
+    for name in _PATCHES.keys() & sys.modules.keys():
+        _patch(sys.modules[name])
+
+
+def _patch(module: ModuleType) -> None:
+    """A version that lacks a name is left alone there, since dense code must go on working."""
+    for path, patch in _PATCHES.get(getattr(module, "__name__", ""), {}).items():
+        owner, name = path.split(".")
+        if (original := getattr(getattr(module, owner, None), name, None)) is not None:
+            setattr(getattr(module, owner), name, _around(original, patch))
+
+
+def _around(original: Callable[..., Any], patch: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return patch(original, *args, **kwargs)
+
+    return method
+
+
+class _AfterImport:
+    """A finder that leaves the finding to the others, and patches the module once it has run."""
+
+    def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in _PATCHES:
+            return None
+        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _PatchingLoader(spec.loader)
+        return spec  # type: ignore[no-any-return]
+
+
+class _PatchingLoader:
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self.loader
+        self.loader.exec_module(module)
+        _patch(module)
