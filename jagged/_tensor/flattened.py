@@ -286,6 +286,8 @@ def _as_rows(name: str, flat: FlattenedTensor, shape: list[Any]) -> torch.Tensor
     layout, axis = flat._layout, flat._axis
     if not shape or isinstance(shape[0], torch.dtype):
         return None
+    if axis.dim == 0 and axis.outer != 1 and shape[:2] == [axis.outer, -1]:  # a copy for each expert, however many rows
+        return None
     features = [*[axis.inner] * (axis.inner != 1), *flat.shape[1:]]
     leading = layout.arrange(layout.rows, layout.max_len, ())
     # With -1 in front, a shape that is no longer than the tensor's is an ordinary reshape of the values.

@@ -195,6 +195,8 @@ def follow(op: Any, call: Call, operands: Sequence[tuple[str, Sequence[int], Tok
     name, old, first = operands[0]
     if call.name.startswith("new_"):
         return TokenAxis(0, first.total, order=BLANK) if dynamo_private.known_equal(shape[:1], [first.total]) else None
+    if call.name.endswith("_like") and first.order is not IN_ORDER:
+        return first._replace(order=BLANK)
     if call.name in _RESHAPES and "dtype" not in call.arguments:
         return reshaped(first, old, shape)
     rule = _leading(0) if call.name == "view" else _rule_for(op)
@@ -229,6 +231,8 @@ def _reordered(op: Any, call: Call, name: str, old: Sequence[int], axis: TokenAx
     if len(shape) != len(old):
         return TokenAxis(0, total, order=MIXED) if dynamo_private.known_equal(shape[:1], [total]) else None
     size = shape[axis.dim]
+    if call.name == "repeat" and not torch.is_tensor(axis.order) and _divides(old[axis.dim], size):
+        return axis._replace(outer=axis.outer * (size // old[axis.dim]))
     if call.name in ("cat", "repeat") and _divides(total, size):
         return _mixed(axis._replace(outer=size // total, inner=1))
     if not dynamo_private.known_equal([size], [old[axis.dim]]):

@@ -97,6 +97,9 @@ def evaluate(source, x):
         "flat.new_zeros(N, 4).index_add_(0, order, flat[order])",
         "torch.zeros_like(flat).index_put_((order,), flat[order] @ W)",
         "flat[order].sin()[order.argsort()]",
+        "x.reshape(1, -1, 4).matmul(W).sum(0)",
+        "torch.empty_like(moved := flat[(by := flat[:, 0].argsort())].exp()).index_copy_(0, by, moved)",
+        "flat.repeat(2, 1).view(2, -1, 4).bmm(W.expand(2, -1, -1)).view(-1, 4).reshape(2, -1, 4).sum(0)",
         "(flat * flat.new_ones(4)).flip(0).flip(0)",
     ],
 )

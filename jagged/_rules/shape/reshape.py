@@ -183,6 +183,9 @@ def _with_ragged(func: Any, x: JaggedTensor, shape: Sequence[int], marks: Marks,
 def _in_steps(func: Any, x: JaggedTensor, shape: Sequence[int], marks: Marks, copy: bool) -> Any:
     """A reshape that merges a ragged axis with the batch or with another ragged axis; None if there is none."""
     layout, old, first = x._layout, list(x.shape), min(x._layout.ragged_dims)
+    is_one_batch = layout.is_sequences and len(shape) > 2 and list(shape[:2]) == [1, -1] and marks in ((), (1,))
+    if is_one_batch and (flattened := _flattened(x, shape[1:], (), copy)) is not None:
+        return flattened[None]
     is_traced = layout.is_nested and type(x._values) is not torch.Tensor  # then `B * J` may have no mark
     is_inner_rows = shape and is_traced and first == 1 and shape[0] == old[0] * old[1] and old[1] != 1
     if shape and (shape[0] == -1 or 0 in marks or is_inner_rows):  # the batch takes in a ragged axis
