@@ -27,6 +27,7 @@ ONE_BATCH_AXIS = "Take one group at a time, as with x.unbind()."
 SPLIT_BATCH_AXIS = "Split the batch from the features again, as with x.unflatten(0, (B, -1)), or loop over x.unbind()."
 INNER_ROWS = "Take the inner rows as a batch with x.flatten(0, 1), or use x.to_dense() and x.mask()."
 LOOP = "Apply it to each row of x.unbind()."
+LOOP_OVER_TIME = "A loop over range(T) runs to the bound; call code that has one in jagged.map_rows(fn, x)."
 NO_OUT = "Call it without `out`."
 OTHER_REDUCTION = "Use reduction='sum', and divide by the count that you mean."
 

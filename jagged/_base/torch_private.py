@@ -56,6 +56,7 @@ def has_aliases(tensor: torch.Tensor) -> bool:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
 
 
+add_each: Callable[[list[torch.Tensor], list[int]], Sequence[torch.Tensor]] = torch._foreach_add
 id_of_storage: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
 
 

@@ -14,11 +14,12 @@ from jagged._sizes.forms import NUMBERS
 from jagged._sizes.lifting import blank, layout_of, lifted, measured_axis
 from jagged._sizes.uses import Use, as_number, batch_of, call_again
 from jagged._structure import offsets_cache
-from jagged._structure.ambiguity import Batch, mark_batch
+from jagged._structure.ambiguity import Batch, mark_batch, set_origin
 from jagged._structure.formula import Length
 from jagged._structure.layout import Ragged
 from jagged._tensor import watch
 from jagged._tensor.sizes import PLAIN_BOUND, BatchSize, RaggedSize
+from jagged._tensor.some_rows import can_change_kind
 from jagged._tensor.tables import PerRow, Table
 from jagged._tensor.tensor import JaggedTensor
 from jagged._tensor.views import read_only
@@ -207,19 +208,39 @@ def edit_for_each_length(use: Use) -> Any:
     target = use.args[0]
     if use.per_row and not (use.tables or use.numbers or type(target) is PerRow):
         return use.again(lambda x: agreed(use, x) if type(x) is PerRow else x)
+    if _is_count(use):
+        return _become(use, _counted(use))
     memory = target._versions if type(target) is PerRow else [target]
     if type(target) not in (Table, PerRow) or any(map(torch_private.has_aliases, memory)) or "out" in use.kwargs:
         raise use.refusal(
             "to edit a tensor that all rows share, or that has views",
             "Use the out-of-place operator, or edit a JaggedTensor.",
         )
+    return _become(use, for_each_length(_on_copies(use)))
 
-    result = for_each_length(_on_copies(use))
+
+def _is_count(use: Use) -> bool:
+    """Whether it is `seen += T`, as a cache counts its positions."""
+    if use.name not in ("add_", "__iadd__") or use.kwargs or type(use.args[1]) is not RaggedSize:
+        return False
+    return use.args[0].dim() == 0 and use.args[0].dtype is torch.int64 and can_change_kind(use.args[0])
+
+
+def _counted(use: Use) -> PerRow:
+    (counter, size), _ = use.args, use.rows()
+    steps = size.formula.on_host().tolist()
+    places = {step: place for place, step in enumerate(dict.fromkeys(steps or [size.value]))}
+    versions = torch_private.add_each([counter] * len(places), list(places))
+    set_origin(counter, None)  # whose weak reference would forbid the swap
+    return PerRow(versions, [places[step] for step in steps], None, [size])
+
+
+def _become(use: Use, result: torch.Tensor) -> Any:
     try:
-        torch.utils.swap_tensors(target, result)
+        torch.utils.swap_tensors(use.args[0], result)
     except RuntimeError:
         raise use.refusal("to edit a tensor that is still in use elsewhere", "Use the out-of-place operator.") from None
-    return None if use.name == "__setitem__" else target
+    return None if use.name == "__setitem__" else use.args[0]
 
 
 def require_size(use: Use, size: Any) -> RaggedSize:

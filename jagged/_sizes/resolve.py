@@ -24,6 +24,7 @@ from jagged._sizes import (
     origins,
     prefixes,
     shaping,
+    some_rows,
 )
 from jagged._sizes.forms import EXPANSIONS, FACTORIES, NORMS, RESHAPES, is_property, respelled
 from jagged._sizes.uses import ROW_STARTS, Use, as_number, marked_shape
@@ -32,6 +33,7 @@ from jagged._tensor import rule_table, sizes
 from jagged._tensor.flattened import FlattenedTensor
 from jagged._tensor.shapes import Sized
 from jagged._tensor.sizes import BatchSize, leaves_of
+from jagged._tensor.some_rows import SomeRows
 from jagged._tensor.tables import PerRow, Table
 from jagged._tensor.tensor import JaggedTensor
 
@@ -46,7 +48,7 @@ _RULES: dict[str, Callable[[Use], Any]] = {
     **dict.fromkeys(("cross_entropy", "nll_loss"), broadcasting.class_loss),
 }
 _SETITEM = torch.Tensor.__setitem__
-_KINDS = sizes.KINDS | {Table, PerRow}
+_KINDS = sizes.KINDS | {Table, PerRow, SomeRows}
 # To these a table is dense, and a `PerRow` must be the same in all rows.
 _WHOLE = frozenset(
     """tolist numpy __array__ __dlpack__ __format__ data_ptr untyped_storage storage equal allclose backward grad
@@ -95,6 +97,8 @@ def resolve(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (result := prefixes.planned(func, args, kwargs)) is not NotImplemented:
         return result
     use = Use(*respelled(func, name, args, kwargs, _stand_in, _shape_of))
+    if (result := some_rows.resolve(use)) is not NotImplemented:
+        return result
     if use.name in _WHOLE or (name == "__len__" and use.tables) or use.name.startswith("jagged::"):
         return _on_whole(use)
     if (result := inner_rows.resolve(use)) is not NotImplemented:

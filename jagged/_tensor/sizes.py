@@ -91,6 +91,15 @@ class RaggedSize(_ForEachRow, int):  # type: ignore[misc]
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
 
+    def __bool__(self) -> bool:
+        """A remainder is not largest at the bound. So that `if pad > 0` holds for all rows, it is 0 only if it is in
+        each. Asking that reads the lengths the first time.
+        """
+        if self.value or self.formula.is_linear or self.formula.grows():
+            return bool(self.value)
+        is_readable = all(offsets_cache.is_readable(length.axis.offsets) for length in self.formula.lengths())
+        return is_readable and bool((self.formula.on_host() > 0).any())
+
     def __invert__(self) -> Any:
         return -self - 1
 
@@ -371,7 +380,13 @@ def _define_comparison(name: str) -> None:
         other = other.value if isinstance(other, _ForEachRow) else other
         return getattr(operator, name)(self.value, other) if isinstance(other, (int, float)) else NotImplemented
 
+    def compare_integer(self: RaggedSize, other: Any) -> Any:
+        is_with_0 = self.value == 0 and type(other) is int and other == 0
+        return plain(int(bool(self)) if is_with_0 else self, other)
+
+    plain = getattr(int, f"__{name}__")
     setattr(RaggedFloat, f"__{name}__", compare)
+    setattr(RaggedSize, f"__{name}__", compare_integer)
 
 
 for _name in _OPERATORS:

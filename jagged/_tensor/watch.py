@@ -133,11 +133,12 @@ def restored() -> Iterator[None]:
 class Pass:
     """One call of the outermost module, in which a size was read."""
 
-    __slots__ = ("frame", "is_over", "module", "offsets")
+    __slots__ = ("buffers", "frame", "is_over", "module", "offsets")
 
     def __init__(self, frame: int, module: torch.nn.Module) -> None:
         self.frame, self.is_over = frame, False
         self.module: weakref.ref[torch.nn.Module] | None = weakref.ref(module)  # until its buffers are noted
+        self.buffers: set[int] = set()  # their ids
         self.offsets: set[int] = set()  # the ids of those whose sizes it has read
 
 
@@ -178,9 +179,18 @@ def share_buffers() -> bool:
     module, call.module = call.module(), None
     for own in () if module is None else module.modules():
         for held in (*own.buffers(recurse=False), *vars(own).values()):
-            if type(held) is Tensor and ambiguity.origin_of(held) is None:
-                ambiguity.set_origin(held, {})
+            if type(held) is Tensor:
+                call.buffers.add(id(held))
+                if ambiguity.origin_of(held) is None:
+                    ambiguity.set_origin(held, {})
     return True
+
+
+def is_buffer(tensor: Tensor) -> bool:
+    """Whether the running model holds it."""
+    call = current_pass()
+    share_buffers()
+    return call is not None and id(tensor) in call.buffers
 
 
 def later_pass(call: Pass | None) -> Pass | None:

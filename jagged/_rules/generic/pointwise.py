@@ -13,6 +13,7 @@ from jagged._ops.combine import combine, fused_dtype
 from jagged._ops.library import ARITHMETIC_DTYPES
 from jagged._rules.generic.dtypes import autocast
 from jagged._rules.generic.features import trailing_features
+from jagged._rules.generic.short_rows import copy_into_dense
 from jagged._rules.lowering import Declaration, lowered_call
 from jagged._rules.lowering.broadcasting import (
     align,
@@ -143,6 +144,8 @@ def pointwise_in_place(func: Any, target: Any, *args: Any, **kwargs: Any) -> Any
     if not isinstance(target, JaggedTensor):
         if not any(isinstance(operand, JaggedTensor) for operand in (*args, *kwargs.values())):
             return func(target, *args, **kwargs)
+        if func is torch.Tensor.copy_ and args and (copied := copy_into_dense(target, args[0])) is not None:
+            return copied
         raise ValueError(
             f"{name_of(func)}: a jagged result cannot be written into a dense tensor; use the out-of-place operator"
         )

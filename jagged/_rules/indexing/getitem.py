@@ -8,6 +8,7 @@ import torch
 
 from jagged._base import torch_private
 from jagged._ops import padding
+from jagged._rules.generic import short_rows
 from jagged._rules.generic.lengths import ALL
 from jagged._rules.indexing import by_axis
 from jagged._rules.indexing.index_tensors import AxisIndex, Selection, assign, of_tokens, select
@@ -23,6 +24,7 @@ from jagged._tensor import copied_views
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.inplace import mutate
 from jagged._tensor.rule_table import name_of, unsupported
+from jagged._tensor.some_rows import SomeRows
 from jagged._tensor.tensor import JaggedTensor
 
 
@@ -114,7 +116,12 @@ def getitem(func: Any, x: torch.Tensor, index: Any) -> torch.Tensor:
     entries = entries_of(name_of(func), x, index)
     if not _are_sequences(x, entries):
         return taken_by(x, entries, by_axis.getitem(func, x, entries, _pick))
-    result = _read(func, x, entries)
+    try:
+        result = _read(func, x, entries)
+    except IndexError as error:
+        if (chunk := short_rows.read_chunk(*_resolve(func, x, entries, to_assign=False), str(error))) is None:
+            raise
+        return chunk
     is_basic = not any(isinstance(entry, torch.Tensor) for _, entry in entries)
     if is_basic and isinstance(x, JaggedTensor) and not isinstance(result, JaggedTensor):
         if one_row(func, x, entries) is None:
@@ -174,7 +181,9 @@ def setitem(func: Any, x: torch.Tensor, index: Any, value: Any, accumulate: bool
     if not any(isinstance(operand, JaggedTensor) for operand in (x, *(entry for _, entry in entries))):
         raise unsupported(func, "as the source of an assignment to a dense tensor")
     value = _settled(x, entries, value)
-    if not _are_sequences(x, entries):
+    if type(value) is SomeRows:
+        short_rows.write_chunk(*_resolve(func, x, entries, to_assign=True), value)
+    elif not _are_sequences(x, entries):
         if not isinstance(x, JaggedTensor) or x._layout.is_sequences:
             raise unsupported(func, "as an index whose structure the target lacks")
         by_axis.setitem(func, x, entries, value, accumulate)

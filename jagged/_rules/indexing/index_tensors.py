@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from jagged._base import advice
 from jagged._base.checks import require_memory_for
 from jagged._rules.generic.lengths import ALL, for_each_token, locate, require_lengths
 from jagged._rules.lowering.broadcasting import align
@@ -136,7 +137,10 @@ def _tokens_at(op: str, x: JaggedTensor, rows: Any, positions: Any, rank: int, w
     if isinstance(positions, torch.Tensor):
         numbers = torch.arange(x._layout.rows, device=positions.device)[rows]
         return locate(op, offsets, numbers[(ALL, *[None] * rank)], positions, wrap_negatives)
-    require_lengths(op, x, -positions if positions < 0 else positions + 1, f"index {positions}", rows)
+    try:
+        require_lengths(op, x, -positions if positions < 0 else positions + 1, f"index {positions}", rows)
+    except IndexError as error:
+        raise IndexError(f"{error}. {advice.LOOP_OVER_TIME}") from None
     return ((offsets[1:] if positions < 0 else offsets[:-1])[rows] + positions)[(ALL, *[None] * rank)]
 
 

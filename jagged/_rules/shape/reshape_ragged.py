@@ -140,7 +140,9 @@ def _scaled(op: str, axis: Ragged, times: int, parts: int, bound: int) -> Ragged
             _require_multiples(op, axis.offsets, times, parts)
         scale = functools.partial(_scale, times, parts)
         is_narrow = parts >= times and axis.offsets.dtype is torch.int32
-        return offsets_cache.derive(scale, [axis.offsets], torch.int32 if is_narrow else torch.int64)
+        scaled = offsets_cache.derive(scale, [axis.offsets], torch.int32 if is_narrow else torch.int64)
+        offsets_cache.known(scaled).counts_chunks = bool(times % parts)
+        return scaled
 
     dynamo_private.fix_if_tiny(bound)
     return Ragged(
