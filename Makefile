@@ -11,7 +11,7 @@ PINS := $(foreach pin,$(TORCH) $(TRITON),'$(pin)')
 # The stamps are named after the pins, so that other pins install again.
 STAMP := $(VENV)/.installed-$(firstword $(shell echo $(PINS) | cksum))
 
-.PHONY: demo dev test test-export survey memcheck cross-compile lint bench
+.PHONY: demo dev test test-export survey sweep memcheck cross-compile lint bench
 # Two installs into one environment must not overlap.
 .NOTPARALLEL:
 
@@ -26,6 +26,10 @@ test: $(STAMP)-dev
 # Every sample of PyTorch's for operators and modules, or with ARGS=conv those of some. Writes docs/operators.md.
 survey: $(STAMP)-dev
 	$(BIN)/python -m tests.rules.survey $(ARGS)
+
+# Every text architecture of transformers against each row alone, or with ARGS="llama t5" some.
+sweep: $(STAMP)-dev
+	$(BIN)/python -m tests.huggingface.sweep $(ARGS)
 
 test-export: $(STAMP)-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses $(MAX_WORKERS) --hypothesis-profile=thorough tests/export $(ARGS)
