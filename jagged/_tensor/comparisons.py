@@ -28,7 +28,8 @@ def _define(name: str) -> None:
 
     def method(size: RaggedSize, other: Any) -> Any:
         if _refusal.get() is None or not isinstance(other, (int, float)) or not is_model(sys._getframe(1).f_code):
-            return at_bounds(size, other)
+            is_with_0 = size.value == 0 and type(other) is int and other == 0  # as in `if padding > 0`
+            return at_bounds(int(bool(size)) if is_with_0 else size, other)
         answers = compare(size.formula.on_host(), other.formula.on_host() if type(other) is RaggedSize else other)
         if answers.any() and not answers.all():
             raise ValueError(_refusal.get())

@@ -380,13 +380,7 @@ def _define_comparison(name: str) -> None:
         other = other.value if isinstance(other, _ForEachRow) else other
         return getattr(operator, name)(self.value, other) if isinstance(other, (int, float)) else NotImplemented
 
-    def compare_integer(self: RaggedSize, other: Any) -> Any:
-        is_with_0 = self.value == 0 and type(other) is int and other == 0
-        return plain(int(bool(self)) if is_with_0 else self, other)
-
-    plain = getattr(int, f"__{name}__")
     setattr(RaggedFloat, f"__{name}__", compare)
-    setattr(RaggedSize, f"__{name}__", compare_integer)
 
 
 for _name in _OPERATORS:
