@@ -14,15 +14,15 @@ from jagged._sizes import dense_parts
 from jagged._sizes.each_row import require_size
 from jagged._sizes.forms import NUMBERS, spelled_out
 from jagged._sizes.lifting import lifted, measured_axis, number_on_rows
-from jagged._sizes.uses import Use, as_number, batch_of, call_again
+from jagged._sizes.uses import Use, as_number, batch_of, call_again, marked_shape
 from jagged._structure import levels, offsets_cache
-from jagged._structure.ambiguity import mark_batch, origin_of, set_origin
+from jagged._structure.ambiguity import Batch, mark_batch, origin_of, set_origin
 from jagged._structure.formula import Formula, Length, formula_of
 from jagged._structure.layout import Ragged
 from jagged._tensor import copied_views, watch
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.sizes import RaggedSize, leaves_of, replaced
-from jagged._tensor.tables import PerRow, Table
+from jagged._tensor.tables import PerRow, Table, as_table
 from jagged._tensor.tensor import JaggedTensor, wrap
 from jagged._tensor.views import read_only
 
@@ -115,7 +115,22 @@ def index(use: Use) -> Any:
         value = [value[0].clone()]
     result = call_again(use.func, x, tuple(entries), *map(as_number, value))
     is_view = not any(isinstance(entry, (torch.Tensor, list)) for _, entry in placed)
+    if use.tables and not value and not is_view:
+        return _as_table_if_all_true(result)
     return _as_column(use, result) if is_view and any(map(torch.is_tensor, entries)) else result
+
+
+def _as_table_if_all_true(mask: Any) -> Any:
+    """A tokenizer's mask, read at a table of key positions. As a table too, it keeps the mask of pairs that it goes
+    into from being written out for each row, and attention fused. Reads the device, as checking the index did.
+    """
+    if type(mask) is not JaggedTensor or mask.dtype is not torch.bool or not mask._layout.is_sequences:
+        return mask
+    if not (offsets_cache.is_readable(mask._offsets) and mask._values.numel() and mask._values.all()):
+        return mask
+    (batch, ragged), shape = mask._layout.axes, marked_shape(mask)
+    ones = mask._values.new_ones([1 if dim == batch else int(size) for dim, size in enumerate(shape)])
+    return as_table(ones, {batch: Batch(mask._layout.rows, mask._layout.rows), ragged: shape[ragged]})
 
 
 def _spelling(index: Any) -> list[Any]:

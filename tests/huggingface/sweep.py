@@ -18,12 +18,15 @@ import torch
 import transformers
 
 import jagged
-from tests.huggingface.sweep_configs import ARCHITECTURES, VOCABULARY, tiny
+from tests.huggingface.sweep_configs import ARCHITECTURES, VOCABULARY, WITHOUT_LOSS, tiny
 from tests.oracle import DEVICE
 
-# The lengths of the inputs, and of an encoder-decoder's labels. The second batch has as many rows as its bound,
-# and the rows of the third have different numbers of chunks where a model fixes those at 64 positions.
-BATCHES = [([3, 9, 1, 6], [5, 2, 7, 1]), ([4, 2, 1, 3], [1, 4, 3, 2]), ([70, 12, 129], [8, 21, 13])]
+# The lengths of the inputs, and of an encoder-decoder's labels. The long rows have different numbers of chunks where
+# a model fixes those at 64 positions. They come first, as BigBird gives up sparse attention for good after a short row.
+LONG = [70, 50, 129], [8, 21, 13]
+SHORT = [3, 9, 1, 6], [5, 2, 7, 1]
+SQUARE = [4, 2, 1, 3], [1, 4, 3, 2]  # as many rows as positions
+BATCHES = LONG, SHORT, SQUARE
 TOLERANCE = 1e-3  # in float32, relative to the largest entry
 
 
@@ -46,7 +49,7 @@ def samples_for(model, lengths, label_lengths):
     for sample, length, other in zip(samples, lengths, label_lengths, strict=True):
         if name.endswith("Classification"):
             sample["labels"] = length % 2
-        elif "labels" in parameters:
+        elif "labels" in parameters and model.config.model_type not in WITHOUT_LOSS:
             sample["labels"] = ids(other if model.config.is_encoder_decoder else length)
     return samples
 
@@ -152,6 +155,20 @@ def verdict_on(name, route, is_verbose=False):
     return "exact", ""
 
 
+def report(names, route, is_verbose=False):
+    """Print each verdict and the counts, and return the exit status."""
+    counts = collections.Counter()
+    for name in names:
+        verdict, detail = verdict_on(name, route, is_verbose)
+        counts[verdict] += 1
+        print(f"{name:28} {verdict:8} {detail}".rstrip(), flush=True)
+    print(
+        f"transformers {transformers.__version__}: {counts['exact']} of {counts.total() - counts['skipped']} exact, "
+        f"{counts['refused']} refused, {counts['wrong']} wrong; {counts['skipped']} more skipped"
+    )
+    return int(counts["wrong"] > 0)
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="model types, such as llama; all by default")
@@ -163,16 +180,8 @@ def main(arguments=None):
     warnings.simplefilter("ignore")
     torch.backends.mkldnn.enabled = False  # whose gradient of Nystromformer's filter can be wrong on dense rows
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    route, counts = jagged.huggingface.unpadded if options.unpadded else directly, collections.Counter()
-    for name in options.names or ARCHITECTURES:
-        verdict, detail = verdict_on(name, route, options.verbose)
-        counts[verdict] += 1
-        print(f"{name:28} {verdict:8} {detail}".rstrip(), flush=True)
-    print(
-        f"transformers {transformers.__version__}: {counts['exact']} of {counts.total() - counts['skipped']} exact, "
-        f"{counts['refused']} refused, {counts['wrong']} wrong; {counts['skipped']} more skipped"
-    )
-    return int(counts["wrong"] > 0)
+    route = jagged.huggingface.unpadded if options.unpadded else directly
+    return report(options.names or ARCHITECTURES, route, options.verbose)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ _CLASSES = {
     **modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
 }
 ARCHITECTURES = sorted(_CLASSES)
+# Their loss needs more than text, or labels of a fixed length.
+WITHOUT_LOSS = {"fsmt", "git", "granite_speech", "granite_speech_plus", "perceiver"}
 
 # By the names of settings; the last match counts. Windows and chunks are shorter than the longest row.
 _SMALL = {
@@ -33,6 +35,7 @@ _SMALL = {
     r"(moe_)?(num|n)_(local_|routed_|zero_)?experts|zero_expert_num|mamba_(n|num)_heads": 4,
     r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts|num_selected_experts|(attn|expert)_layer_period": 2,
     r"n_groups?|(topk|num_expert)_group|\w+_n_groups|first_k_dense_replace|num_dense_layers|\w+_layer_offset": 1,
+    r"index(er)?_(n|num)_heads": 32,  # with few, their rectified scores tie at 0, and topk may break a tie either way
     r"(\w+_)?(state_size|d_state)": 4,
     r"(sliding_|attention_)?window(_size)?|local_attention|\w*chunk_size|index_topk|block_size": 4,
     r"max_(\w+_)?position_embeddings|n_positions|max_seq_len": 160,
@@ -45,11 +48,11 @@ _HYBRID = ["linear_attention", "full_attention"]
 _BY_ARCHITECTURE = {
     "bailing_hybrid": {"layer_group_size": 2},
     "bamba": {"attn_layer_indices": [1]},
+    "blt": {"use_cache": False},
     "canine": {"downsampling_rate": 1, "local_transformer_stride": 4},
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 32}},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "num_hidden_layers": 4}
-    | {"layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"]},
+    "dory": {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "mlp"] * 3},
     "dots1": {"n_shared_experts": 1},
     "funnel": {"block_sizes": [1]},
     "gemma3n_text": {"num_kv_shared_layers": 0},
@@ -67,10 +70,9 @@ _BY_ARCHITECTURE = {
     "xlstm": {"use_cache": False, "qk_dim_factor": 1.0, "hidden_size": 64, "embedding_dim": 64},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": ["hybrid", "linear_attention", "hybrid"]},
-    "vibevoice_asr": {"acoustic_tokenizer_chunk_size": 3200},
     "zaya": {"num_experts_per_tok": 1},
     **{
-        name: {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 4}
+        name: {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 4}
         | {"indexer_compress_ratio": 2}
         for name in ["qwen4_exp", "qwen4_exp_text"]
     },
