@@ -1,6 +1,7 @@
 """Factories, expansions and reshapes whose shape holds both the batch and a ragged size, and so give a JaggedTensor."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from jagged._sizes.lifting import axis_of, blank, dense_on_rows, layout_of, lift
 from jagged._sizes.origins import may_have_batch
 from jagged._sizes.uses import Use, as_number, batch_of, call_again, marked_shape
 from jagged._structure.ambiguity import origin_of
+from jagged._structure.formula import Formula, Operation, formula_of
 from jagged._structure.layout import sequences
 from jagged._structure.size import resolve_sizes
 from jagged._tensor.flattened import FlattenedTensor, blank_for
@@ -136,6 +138,9 @@ def reshape(use: Use) -> Any:
     is_flat = isinstance(source, JaggedTensor) and not source._layout.is_nested and source._layout.outer is None
     if is_flat and len(ragged) == 1 and len(source._layout.ragged) == 2 and use.name != "unflatten":
         ragged = _ragged_in(use, shape := _completed(source, shape))
+    if is_flat and len(ragged) == 2 and len(source._layout.ragged) == 1:
+        shape[max(ragged)] = _as_window(shape[max(ragged)])
+        ragged = _ragged_in(use, shape)
     if is_flat and len(ragged) == 2 and not keeps_axes(source, [*ragged.values()]):
         if len(source._layout.ragged) == 1 and not all(size.formula.is_linear for size in ragged.values()):
             raise use.refusal("to split each row into parts of another size")
@@ -157,6 +162,17 @@ def reshape(use: Use) -> Any:
             return _if_sized_so(use, shape, lambda: call_again(use.func, *args, **kwargs))
         return call_again(use.func, *args, **kwargs)
     return _as_rows(use, source, _whole_shape(use, shape)) if ragged else NotImplemented
+
+
+def _as_window(size: Any) -> Any:
+    """Einops finds the size of a window as `T // windows`, which may be one number. Reads the lengths."""
+    term = size.formula.terms[0][0] if type(size) is RaggedSize and len(size.formula.terms) == 1 else None
+    if not (isinstance(term, Operation) and term.function is operator.floordiv and size.formula == formula_of(term)):
+        return size
+    if not all(isinstance(part, Formula) for part in term.operands):
+        return size
+    whole, parts = (part.on_host() for part in term.operands)
+    return size.value if torch.equal(whole, parts * size.value) else size
 
 
 def may_differ_by_row(x: JaggedTensor, bounds: list[int], shape: list[Any]) -> bool:

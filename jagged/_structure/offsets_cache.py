@@ -304,7 +304,9 @@ def require_equal(left: torch.Tensor, right: torch.Tensor, op: str) -> None:
     if not torch.equal(ours, theirs):
         row = max(int((ours != theirs).nonzero()[0]) - 1, 0)
         is_column = any(bool((host.diff() == 1).all()) for host in (ours, theirs))
-        hint = ". A ragged axis never broadcasts: for x[:, :1], write the dense x[:, 0, None]" if is_column else ""
+        hint = (
+            ". A ragged axis does not broadcast here: for x[:, :1], write the dense x[:, 0, None]" if is_column else ""
+        )
         raise ValueError(
             f"{op}: row {row} has length {int(ours.diff()[row])} on the left and {int(theirs.diff()[row])} "
             f"on the right; both need the same lengths{hint}"

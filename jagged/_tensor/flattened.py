@@ -288,6 +288,9 @@ def _as_rows(name: str, flat: FlattenedTensor, shape: list[Any]) -> torch.Tensor
         return None
     if axis.dim == 0 and axis.outer != 1 and shape[:2] == [axis.outer, -1]:  # a copy for each expert, however many rows
         return None
+    if axis.dim == 1 and flat.size(0) == shape[0] == 1 and len(shape) > flat.dim():  # and back from a batch of one
+        rows = _as_rows(name, flat[0], shape[1:])  # type: ignore[arg-type]
+        return None if rows is None else rows.unsqueeze(0)
     features = [*[axis.inner] * (axis.inner != 1), *flat.shape[1:]]
     leading = layout.arrange(layout.rows, layout.max_len, ())
     # With -1 in front, a shape that is no longer than the tensor's is an ordinary reshape of the values.

@@ -248,6 +248,11 @@ x[:, -1:].repeat(1, T, 2)
 x[:, T - 1 :].expand(B, z.size(1), D)
 (x[:, -1:] @ y.mT).expand(B, T, T)
 (x @ z.mT).flatten(1).view(B, T, -1)
+(x @ z.mT).flatten(1).sin().reshape_as(x @ z.mT)
+x + (x[:, :1] + table[:T]).sum(1, keepdim=True)
+x[:, :1, :, None].repeat(1, 1, 1, 2).view(B, -1, 2)[:, :T]
+F.pad(x, (0, 0, 0, -T % 2)).reshape(B, n := (T + -T % 2) // 2, (T + -T % 2) // n, D).sum(2)
+x[None].reshape(1, -1, D).sin().view(1, B, T, D)[0]
 """
 
 _MODULES = {

@@ -115,7 +115,6 @@ REFUSED = {
     "[t := torch.zeros(T), t.data.add_(T)]": "has views",
     "[t := torch.arange(T).flip(0), t[:1], t.add_(1)]": "has views",
     "x.as_strided((B, T), (1, 1))": "strides",
-    "x + table[:T] + (x[:, :1] + table[:T]).sum(1, keepdim=True)": "never broadcasts",
     "heads(x).flatten(0, 1)[:, T // 2]": "Split the batch",
     "heads(x).transpose(0, 1).flatten(0, 1) * table[-T:, :2]": "Split the batch",
     "assigned(torch.ones(T, T).expand(B, T, T), 0, 0.0)": "target of an edit",
@@ -205,3 +204,11 @@ def test_a_column_at_a_size_follows_its_base_and_loses_no_edit():
     middle.add_(1)
     with pytest.raises(RuntimeError, match="did not reach this JaggedTensor"):
         x.sum()
+
+
+@pytest.mark.parametrize("line", ["x - x[:, :1]", "torch.where(x[:, -1:] > 0, x, y[:, :1])", "(x * 2).mul_(y[:, :1])"])
+def test_one_position_of_each_row_broadcasts(line):
+    for lengths in cases.LENGTHS:
+        assert_rowwise(function_of(line), *(given := operands(lengths)), per_row=[given[4]])
+    with pytest.raises(ValueError, match="same lengths"):
+        function_of(line)(*operands([3, 0, 2]))

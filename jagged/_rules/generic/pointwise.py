@@ -20,6 +20,7 @@ from jagged._rules.lowering.broadcasting import (
     align_call,
     aligned,
     beside_segments,
+    columns_as_dense,
     common_layout,
     layout_at_rank,
     place_dense,
@@ -116,14 +117,13 @@ def _has_same_rows(x: JaggedTensor, other: JaggedTensor) -> bool:
 
 @implements(POINTWISE, *_UNTAGGED, *_DUNDERS, derivative=SOUND, specialize=_specialized, **_ELEMENTWISE)
 def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
-    if not kwargs:
-        layout, operands = align(func, args)
-        result = func(*operands)
-    elif kwargs.get("inplace"):
+    if kwargs.get("inplace"):
         return pointwise_in_place(func, *args, **kwargs)
-    else:
+    try:
         layout, operands, options = align_call(func, args, kwargs)
-        result = func(*operands, **options)
+    except ValueError:
+        layout, operands, options = align_call(func, columns_as_dense(args), kwargs)
+    result = func(*operands, **options)
     if type(result) is not torch.Tensor:
         return wrap_all(result, layout)
     # Dropout in evaluation, for one, returns its operand; a second wrapper would hide that they alias.
@@ -154,7 +154,7 @@ def pointwise_in_place(func: Any, target: Any, *args: Any, **kwargs: Any) -> Any
     for operand in (*args, *kwargs.values()):
         if isinstance(operand, torch.Tensor) and operand.dim() > target.dim():
             raise ValueError(f"{name_of(func)}: {list(operand.shape)} does not broadcast to {list(target.shape)}")
-    layout, (_, *operands), options = align_call(func, (frame, *args), kwargs)
+    layout, (_, *operands), options = align_call(func, (frame, *columns_as_dense((frame, *args))[1:]), kwargs)
     if len(layout.ragged) > len(target._layout.ragged):
         raise ValueError(
             f"{name_of(func)}: a result with two ragged axes cannot be written into a tensor with fewer; "

@@ -31,6 +31,19 @@ def values_at_rank(x: JaggedTensor, rank: int) -> torch.Tensor:
     return values[(slice(None), *[None] * missing)] if missing else values
 
 
+def columns_as_dense(operands: Sequence[Any]) -> Sequence[Any]:
+    """`x[:, :1]` has one position in every row, so beside other rows it broadcasts, as it does on each row alone."""
+
+    def is_column(x: JaggedTensor) -> bool:
+        layout, values = x._layout, x._values
+        is_eager = layout.is_sequences and type(values) is torch.Tensor
+        return is_eager and layout.max_len == 1 and values.size(0) == layout.rows
+
+    jagged = [x for x in operands if isinstance(x, JaggedTensor)]
+    columns = {id(x): x._layout.restore(unwrap(x)[:, None]) for x in jagged if len(jagged) > 1 and is_column(x)}
+    return operands if len(columns) == len({*map(id, jagged)}) else [columns.get(id(x), x) for x in operands]
+
+
 def common_layout(func: Any, operands: Sequence[Any]) -> tuple[int, Layout, int]:
     """The number of values, the layout and the rank that all operands broadcast to."""
     jagged = [operand for operand in operands if isinstance(operand, JaggedTensor)]

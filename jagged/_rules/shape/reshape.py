@@ -18,6 +18,7 @@ from jagged._structure.factors import BATCH, Factor, factors_of, regrouped, with
 from jagged._structure.layout import STANDARD_AXES, Layout
 from jagged._structure.offsets_cache import host_copy, is_readable
 from jagged._structure.size import Bound, contiguous_strides, ragged_places, resolve_sizes
+from jagged._tensor import dispatch
 from jagged._tensor.autograd import is_recorded, unwrap
 from jagged._tensor.flattened import flatten_rows
 from jagged._tensor.rule_table import Rule, name_of, unsupported
@@ -183,9 +184,11 @@ def _with_ragged(func: Any, x: JaggedTensor, shape: Sequence[int], marks: Marks,
 def _in_steps(func: Any, x: JaggedTensor, shape: Sequence[int], marks: Marks, copy: bool) -> Any:
     """A reshape that merges a ragged axis with the batch or with another ragged axis; None if there is none."""
     layout, old, first = x._layout, list(x.shape), min(x._layout.ragged_dims)
-    is_one_batch = layout.is_sequences and len(shape) > 2 and list(shape[:2]) == [1, -1] and marks in ((), (1,))
-    if is_one_batch and (flattened := _flattened(x, shape[1:], (), copy)) is not None:
-        return flattened[None]
+    if len(shape) > 2 and list(shape[:2]) == [1, -1] and marks in ((), (1,)):  # all values as a batch of one
+        rows: Any = dispatch.call(torch.Tensor.__getitem__, x, 0) if first > 1 and old[0] == 1 else x
+        is_sequences = isinstance(rows, JaggedTensor) and rows._layout.is_sequences
+        if is_sequences and (flattened := _flattened(rows, shape[1:], (), copy)) is not None:
+            return flattened[None]
     is_traced = layout.is_nested and type(x._values) is not torch.Tensor  # then `B * J` may have no mark
     is_inner_rows = shape and is_traced and first == 1 and shape[0] == old[0] * old[1] and old[1] != 1
     if shape and (shape[0] == -1 or 0 in marks or is_inner_rows):  # the batch takes in a ragged axis
@@ -299,10 +302,14 @@ def reshape(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> torch.Ten
     # Beside a size that is not the axis's own, -1 may differ from row to row.
     if len(ragged) > 1 or (ragged and -1 in shape and ragged[0] != x._layout.max_len):
         return resolve(func, (x, shape), None)  # type: ignore[no-any-return]
+    # At a bound of 1 the number of rows is also `B * T`, but `B` says that it is not.
+    keeps_rows = len(shape) > 2 and type(shape[0]) is BatchSize and not ragged and shape[1] == -1
+    keeps_rows = keeps_rows and x._layout.form == STANDARD_AXES and x._layout.max_len == shape[0].factor == 1
     shape = plain_size(shape)
     if shape.count(-1) > 1:
         raise ValueError(f"{name_of(func)}: only one size can be -1, but the shape is {shape}")
-    return _reshape(func, x, shape, ragged_places(shape, x._layout.bounds), name_of(func) == "reshape")
+    marks = (1,) if keeps_rows else ragged_places(shape, x._layout.bounds)
+    return _reshape(func, x, shape, marks, name_of(func) == "reshape")
 
 
 @implements("flatten ravel", route=FUNCTION, takes=ANY)
@@ -357,16 +364,17 @@ def unflatten(func: Any, x: JaggedTensor, dim: int, sizes: Sequence[int]) -> tor
     return _with_batch(x, with_factors(layout, [*axes[:dim], *parts, *axes[dim + 1 :]]), copy=False)
 
 
-def _swaps_sizes(x: JaggedTensor, other: Any) -> bool:
-    """Whether both have the same axes, with two ragged neighbours whose lengths differ."""
+def _is_recut(x: JaggedTensor, other: Any) -> bool:
+    """Whether `other` has two ragged neighbours, and `x` in their place their product, or two of other lengths."""
     if not isinstance(other, JaggedTensor) or x._layout.is_nested or other._layout.is_nested:
         return False
-    dims, shapes = sorted(x._layout.ragged_dims), (x.shape, other.shape)
-    if dims != sorted(other._layout.ragged_dims) or dims[1:] != [dims[0] + 1] or not is_readable(x._layout.starts):
+    own, dims = sorted(x._layout.ragged_dims), sorted(other._layout.ragged_dims)
+    if own not in (dims, dims[:1]) or dims[1:] != [dims[0] + 1] or not is_readable(x._layout.starts):
         return False
-    own, theirs = ([*shape[: dims[0]], *shape[dims[1] + 1 :]] for shape in shapes)
-    pairs = [[host_copy(each._layout.axis_at(dim).offsets) for each in (x, other)] for dim in dims]
-    return own == theirs and not all(torch.equal(*pair) for pair in pairs)
+    if (x.shape[: own[0]], x.shape[own[-1] + 1 :]) != (other.shape[: dims[0]], other.shape[dims[1] + 1 :]):
+        return False
+    pairs = ([host_copy(each._layout.axis_at(dim).offsets) for each in (x, other)] for dim in dims)
+    return own != dims or not all(torch.equal(*pair) for pair in pairs)
 
 
 @implements("view_as reshape_as", route=FUNCTION, takes=ANY)
@@ -375,9 +383,11 @@ def reshape_as(func: Any, source: torch.Tensor, other: Any) -> torch.Tensor:
     reshaper = torch.Tensor.view if name_of(func) == "view_as" else torch.Tensor.reshape
     if isinstance(source, JaggedTensor):
         marks = tuple(sorted(other._layout.ragged_dims)) if isinstance(other, JaggedTensor) else ()
-        if _swaps_sizes(source, other):
+        if _is_recut(source, other):
             first, ordered = marks[0], levels.in_order(other._layout, marks)
-            swapped = recut(name_of(func), flatten(func, source, first, first + 1), ordered.ragged)
+            swapped = recut(
+                name_of(func), flatten(func, source, first, max(source._layout.ragged_dims)), ordered.ragged
+            )
             return read_only(swapped, source, "it is a copy that stands for a reshape")
         if source.shape == other.shape and marks in ((), tuple(sorted(source._layout.ragged_dims))):
             return torch.ops.aten.alias.default(source)

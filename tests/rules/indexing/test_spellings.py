@@ -46,7 +46,7 @@ def test_anomaly_detection_finds_only_real_nans():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda x: x - x[:, :1], ValueError, r"never broadcasts.*x\[:, 0, None\]"),
+        (lambda x: x[:, :1].clone().sub_(x), ValueError, r"does not broadcast.*x\[:, 0, None\]"),
         (lambda x: x[:, 2:3].squeeze(1), IndexError, "squeeze.*row 1"),
         (lambda x: x[:, 2:].mode(1), IndexError, "mode.*row 1"),
         (lambda x: x.view(2, 6, 3), NotImplementedError, "mixes"),
