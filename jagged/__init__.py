@@ -9,6 +9,7 @@ from jagged._api.linear_scan import linear_scan
 from jagged._api.map_rows import map_rows
 from jagged._api.per_row import keep_where, slice_rows, split_rows
 from jagged._api.segment_matmul import segment_matmul
+from jagged._api.tokenwise import tokenwise
 from jagged._compile import patches as _patches
 from jagged._data.arrow import from_arrow
 from jagged._data.collate import collate
@@ -44,6 +45,7 @@ __all__ = [
     "serving",
     "slice_rows",
     "split_rows",
+    "tokenwise",
 ]
 
 

@@ -320,6 +320,11 @@ def is_causal_bias(kind: type) -> bool:
     return module is not None and issubclass(kind, module.CausalBias)
 
 
+def operator_of(target: Any) -> Any:
+    """The operator that `torch.library.custom_op` made, if `target` is its result; or else `target`."""
+    return target._opoverload if isinstance(target, torch.library.CustomOpDef) else target
+
+
 def op_name(op: OpOverload | OpOverloadPacket) -> tuple[str, str]:
     """An operator's namespace and its name without the overload."""
     packet = op.overloadpacket if isinstance(op, OpOverload) else op

@@ -22,6 +22,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from jagged._api.tokenwise import apply_function, is_declared_function
 from jagged._base import compiler_names, dynamo_private, torch_private
 from jagged._base.dynamo_private import example_of
 from jagged._compile import aliases, exported_sizes  # noqa: F401  (it registers a rule)
@@ -57,12 +58,15 @@ def _patch_function_apply() -> None:
     is_python = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 
     def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_declared_function(function, (*args, *kwargs.values()) if kwargs else args):
+            return apply_function(function, args, kwargs)
         result = super(base, function).apply(*args, **kwargs)
         custom_functions.after_apply(function, (*args, *kwargs.values()) if kwargs else args, result)
         return result
 
     dynamo_private.run_eagerly(apply, recursive=False)
-    dynamo_private.run_eagerly(custom_functions.after_apply)
+    for helper in (custom_functions.after_apply, is_declared_function, apply_function):
+        dynamo_private.run_eagerly(helper)
     (base if is_python else torch.autograd.Function).apply = classmethod(apply)  # type: ignore[method-assign]
 
 

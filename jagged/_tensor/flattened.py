@@ -373,6 +373,14 @@ def blank_for(layout: Layout, values: torch.Tensor, total: int) -> torch.Tensor:
     return _around(values, layout, TokenAxis(0, total, 1, values.size(0) // total, BLANK))
 
 
+def flattened_like(flat: Any, result: torch.Tensor) -> torch.Tensor:
+    """The `result` of token-wise code on the values of `flat`, with its token axis if it has that size there."""
+    dim = flat._axis.dim
+    if result.dim() <= dim or result.shape[: dim + 1] != flat._values.shape[: dim + 1]:
+        return result
+    return _Flatten.apply(result, flat._layout, flat._axis)
+
+
 def as_plain(x: Any) -> Any:
     return _Plain.apply(x) if isinstance(x, FlattenedTensor) else x
 

@@ -54,6 +54,14 @@ def torch_function(
         return plan(func, *args, **kwargs) if kwargs else plan(func, *args)
 
 
+def forget(name: str) -> None:
+    """The operator of this name has a new rule."""
+    for rules in (rule_table.function_rules, rule_table.dispatch_rules):
+        for func in [func for func in rules if rule_table.name_of(func) == name]:
+            del rules[func]
+            _plans.clear()
+
+
 def _with_outer_level(cls: Any, plan: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> Rule:
     tensors: list[Any] = dispatch.tensors_in((*args, *kwargs.values()))
     has_one = any(type(x) is cls and x._layout.outer for x in tensors)

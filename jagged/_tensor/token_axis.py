@@ -176,6 +176,12 @@ def _rule_for(op: Any) -> Rule | None:
     return _along if any(map(_DIM.fullmatch, torch_private.parameter_defaults(op))) else None
 
 
+def declare_tokenwise(name: str) -> None:
+    """The custom operator of this name keeps the tokens of its first flattened operand in their axis."""
+    _RULES[re.escape(name.removesuffix("_"))] = _leading(0)
+    _rule_for.cache_clear()
+
+
 def meeting_dim(op: Any, arguments: dict[str, Any], rank: int, dim: int, name: str, other: torch.Tensor) -> int | None:
     """The axis of the operand `other`, which has `name`, whose entries meet those of axis `dim` of one of `rank`."""
     rule = _rule_for(op)
