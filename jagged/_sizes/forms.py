@@ -163,6 +163,10 @@ def _ending(rank: int, *last: str) -> list[Any]:
     return [*range(-rank, -len(last)), *last[max(len(last) - rank, 0) :]]
 
 
+# These take numbers, for which a tensor without axes may stand.
+_DRAWS = frozenset("cauchy exponential geometric log_normal random uniform".split())
+
+
 @functools.cache
 def _is_broadcast(name: str) -> bool:
     return name in LOSSES or name in ("where", "expand_as", "broadcast_tensors", "max", "min") or is_elementwise(name)
@@ -176,6 +180,7 @@ def subscripts_of(step: Step) -> Subscripts | None:
         _is_broadcast(name)
         and (len(forms) > 1 or name not in ("max", "min"))
         and (name != "where" or len(step.leaves) > 2)
+        and not (len(forms) > 1 and name.removesuffix("_") in _DRAWS)
     ):
         result = None if name in LOSSES else range(-max([form.ndim for form in forms], default=0), 0)
         return Subscripts([(form, range(-form.ndim, 0)) for form in forms], result)
