@@ -11,7 +11,7 @@ PINS := $(foreach pin,$(TORCH) $(TRITON),'$(pin)')
 # The stamps are named after the pins, so that other pins install again.
 STAMP := $(VENV)/.installed-$(firstword $(shell echo $(PINS) | cksum))
 
-.PHONY: demo dev test test-export survey sweep memcheck cross-compile lint bench
+.PHONY: demo dev test test-export test-huggingface survey sweep memcheck cross-compile lint bench
 # Two installs into one environment must not overlap.
 .NOTPARALLEL:
 
@@ -33,6 +33,11 @@ sweep: $(STAMP)-dev
 
 test-export: $(STAMP)-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses $(MAX_WORKERS) --hypothesis-profile=thorough tests/export $(ARGS)
+
+# With TRL, sentence-transformers, bitsandbytes and Liger-Kernel, whose tests are otherwise skipped.
+test-huggingface: $(STAMP)-dev
+	$(BIN)/python -m pip install $(PINS) -e ".[dev,huggingface-tests]"
+	$(BIN)/python -m pytest -n auto --maxprocesses $(MAX_WORKERS) tests/huggingface $(ARGS)
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit.
 memcheck: $(STAMP)-dev

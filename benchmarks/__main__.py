@@ -13,6 +13,7 @@ from benchmarks import (
     attention,
     contest,
     everyday,
+    finetuning,
     host,
     huggingface,
     operators,
@@ -31,6 +32,7 @@ CONTESTS = {
     "products": products.contests,
     "transformer": transformer.contests,
     "huggingface": huggingface.contests,
+    "finetuning": finetuning.contests,
 }
 TABLES = {"serving": serving.contests, "sampling": sampling.contests}
 PARTS = [*WORKLOADS, *CONTESTS, *TABLES, *everyday.TABLES, "host", "startup"]

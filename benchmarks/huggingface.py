@@ -26,7 +26,7 @@ def _documents(rows: int) -> Workload:
     return Workload(rows, lambda r, _: int(r.lognormvariate(5.2, 0.8)), 1024, 1, torch.bfloat16, 2)
 
 
-def _check(found: torch.Tensor, expected: torch.Tensor) -> None:
+def assert_near(found: torch.Tensor, expected: torch.Tensor) -> None:
     """Rounding adds up over the layers, so only the whole is judged."""
     assert (found - expected).float().norm() < 0.05 * expected.float().norm()
 
@@ -48,13 +48,13 @@ def _contest(name: str, model: Any, b: Batch, run: Callable[..., torch.Tensor]) 
             "ours": lambda: on_rows(jagged.huggingface.unpadded(model)),
             "padded": lambda: Peer(lambda: run(model, padded)),
             "sorted": lambda: Peer(lambda: run(model, by_length)),
-            "unwrapped": lambda: on_rows(model),
+            "direct": lambda: on_rows(model),
         },
         run(model, padded),
         "padded",
         None,
         timer=step_time,
-        check=_check,
+        check=assert_near,
     )
 
 

@@ -10,6 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from jagged._base import torch_private
 from jagged._tensor.tensor import JaggedTensor
 from jagged._transformers import caches, generation
 
@@ -20,8 +21,19 @@ def _warn_of_padding(original: Callable[..., Any], model: Any, input_ids: Any, a
         original(model, input_ids, attention_mask)
 
 
+def _pad_across_processes(
+    original: Callable[..., Any], owner: Any, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False
+) -> Any:
+    """By this call of accelerate's the Trainer pads its predictions, before it gathers them into arrays."""
+    if any(isinstance(x, JaggedTensor) for x in torch_private.tree_leaves(tensor)):
+        side = "left" if pad_first else "right"
+        tensor = torch_private.tree_map_only(JaggedTensor, lambda x: x.to_dense(pad_index, padding_side=side), tensor)
+    return original(owner, tensor, dim, pad_index, pad_first)
+
+
 # For each method, a function that takes it as its first argument.
 _PATCHES: dict[str, dict[str, Callable[..., Any]]] = {
+    "accelerate.accelerator": {"Accelerator.pad_across_processes": _pad_across_processes},
     "transformers.generation.utils": {
         "GenerationMixin.generate": generation.generate,
         "GenerationMixin.compute_transition_scores": generation.transition_scores,

@@ -6,13 +6,21 @@ from typing import Any
 
 from torch import nn
 
+from jagged._api import tokenwise
 from jagged._base import torch_private
 
 _TORCH = frozenset(
     getattr(nn, name).forward
     for name in "Dropout Embedding GELU Identity LayerNorm Linear ModuleList ReLU RMSNorm SiLU Tanh".split()
 )
-_SHARED = ("transformers.activations", "transformers.pytorch_utils")
+# Python modules all of whose layers act on each token alone.
+_SHARED = frozenset(
+    """
+    transformers.activations transformers.pytorch_utils bitsandbytes.nn.modules liger_kernel.transformers.geglu
+    liger_kernel.transformers.layer_norm liger_kernel.transformers.relu_squared liger_kernel.transformers.rms_norm
+    liger_kernel.transformers.swiglu
+    """.split()
+)
 # By the module and the class that define `forward`, as these libraries need not be installed.
 _ADAPTERS = frozenset(
     f"peft.{path}.forward"
@@ -39,6 +47,11 @@ def is_known(module: nn.Module, family: str) -> bool:
     if f"{forward.__module__}.{forward.__qualname__}" in _ADAPTERS:
         return all(type(kind).__name__.startswith("Dora") for kind in getattr(module, "lora_variant", {}).values())
     return False
+
+
+def is_declared(module: nn.Module) -> bool:
+    """By `jagged.tokenwise`, which vouches for all that is inside it."""
+    return tokenwise.is_declared(module.__dict__.get("forward") or type(module).forward)
 
 
 def has_hooks(module: nn.Module) -> bool:

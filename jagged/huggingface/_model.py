@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -12,12 +12,15 @@ from transformers import PreTrainedModel
 
 from jagged._tensor.tensor import JaggedTensor
 from jagged.huggingface._architectures import is_listed
+from jagged.huggingface._collator import without_padding
 from jagged.huggingface._examples import split_examples, tokens_of
 from jagged.huggingface._layers import has_hooks
 from jagged.huggingface._packed import packed_call
 
 M = TypeVar("M", bound=nn.Module)
 Forward = Callable[..., Any]
+
+_ENCODERS = ("SentenceTransformer", "CrossEncoder")  # its other kinds may use what a mask hides
 
 
 def unpadded(model: M) -> M:
@@ -49,7 +52,7 @@ def _holds_model(module: nn.Module) -> bool:
 def _wrap(model: Any, whole: nn.Module | None = None) -> Any:
     if isinstance(model, Unpadded):
         return model
-    wrapper = _sharing(_subclass_of(type(model)), model)
+    wrapper = _sharing(_subclass_of(model.__class__), model)
     Unpadded._original.__set__(wrapper, model)  # type: ignore[attr-defined]
     Unpadded._whole.__set__(wrapper, whole)  # type: ignore[attr-defined]
     return wrapper
@@ -65,7 +68,10 @@ def _sharing(cls: type, module: Any) -> Any:
 def _subclass_of(cls: type) -> type:
     """It takes the names of `cls`, which transformers saves in checkpoints and looks up in its tables."""
     names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(cls)(cls.__name__, (Unpadded, cls), {**names, "_model_class": cls})  # type: ignore[misc, no-any-return]
+    bases = (Unpadded, cls)
+    if any(base.__module__.startswith("sentence_transformers.") and base.__name__ in _ENCODERS for base in cls.__mro__):
+        bases = (_Encoder, cls)
+    return type(cls)(cls.__name__, bases, {**names, "_model_class": cls})  # type: ignore[misc, no-any-return]
 
 
 class _RoutedForward:
@@ -129,7 +135,7 @@ class Unpadded(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Only a pickle of version 0.1 comes here, whose wrapper had the model as a child."""
         model = state["_modules"]["model"]
-        object.__setattr__(self, "__class__", _subclass_of(type(model)))
+        object.__setattr__(self, "__class__", _subclass_of(model.__class__))
         object.__setattr__(self, "__dict__", model.__dict__)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -140,6 +146,18 @@ class Unpadded(nn.Module):
             if own.isdisjoint(keys):
                 state.update({prefix + key.removeprefix(old): state.pop(key) for key in keys})
         super()._load_from_state_dict(state, prefix, *args)
+
+
+class _Encoder(Unpadded):
+    """A model of sentence-transformers tokenizes and pads for itself, both in `encode` and for its trainer."""
+
+    def preprocess(self, *args: Any, **kwargs: Any) -> Any:
+        features = super().preprocess(*args, **kwargs)  # type: ignore[misc]
+        return without_padding(features) if features.get("modality", "text") == "text" else features
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        """By which its `forward` finds the stages."""
+        return ((name, getattr(self, name)) for name, _ in super().named_children())
 
 
 def _routed(inner: Forward) -> Forward:
@@ -166,16 +184,23 @@ def _route(wrapper: Any, inner: Forward, args: tuple[Any, ...], kwargs: dict[str
     """The call to make in the place of this one, and what turns its output into that of this one."""
     if not isinstance(wrapper, Unpadded):  # a patch around our `forward` was handed the model, or its stand-in
         return functools.partial(inner, wrapper, *args, **kwargs), _unchanged
-    model, names = wrapper._original, _positional_names(wrapper._model_class.forward)[: len(args)]  # type: ignore[attr-defined]
-    if len(names) < len(args) or not kwargs.keys().isdisjoint(names):
+    model, names = wrapper._original, _positional_names(type(wrapper).forward)[: len(args)]
+    is_around = not isinstance(model, PreTrainedModel)
+    # The model inside tells packed examples apart, but PEFT's virtual tokens must go before each of them.
+    is_prompted = is_around and getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
+    if (is_around and not is_prompted) or len(names) < len(args) or not kwargs.keys().isdisjoint(names):
         return functools.partial(inner, wrapper, *args, **kwargs), _unchanged
-    arguments, join = split_examples(model, dict(zip(names, args, strict=True)) | kwargs)
+
+    arguments = dict(zip(names, args, strict=True)) | kwargs
+    has_packed_part = is_around or any(is_listed(part) and not has_hooks(part) for part in model.children())
+    is_patched = inner is not type(wrapper).forward and inspect.ismethod(vars(model).get("forward"))
+    if is_patched and has_packed_part and not isinstance(tokens_of(arguments), JaggedTensor):
+        return functools.partial(inner, wrapper, *args, **kwargs), _unchanged  # its outputs need not go by tokens
+
+    arguments, join = split_examples(model, arguments)
     is_jagged = isinstance(tokens_of(arguments), JaggedTensor)
-    call = packed_call(model, inner, arguments) if is_jagged else None
+    call, finish = (is_jagged and packed_call(model, inner, arguments)) or (None, None)
     if call is None:
-        has_faster_part = not isinstance(model, PreTrainedModel) or (
-            is_jagged and any(is_listed(part) and not has_hooks(part) for part in model.children())
-        )
         args = tuple(arguments.pop(name) for name in names)
-        call = functools.partial(inner, wrapper if has_faster_part else model, *args, **arguments)
-    return call, join or _unchanged
+        call = functools.partial(inner, wrapper if is_jagged and has_packed_part else model, *args, **arguments)
+    return call, join or finish or _unchanged

@@ -17,7 +17,7 @@ from jagged._tensor.tensor import JaggedTensor
 from jagged.huggingface._architectures import Task, architecture_of
 from jagged.huggingface._arguments import prepare
 from jagged.huggingface._attention import configured_for
-from jagged.huggingface._layers import has_global_hooks, has_hooks, is_known
+from jagged.huggingface._layers import has_global_hooks, has_hooks, is_declared, is_known
 from jagged.huggingface._stand_ins import module_stand_in, stand_in
 
 _TOKEN_INPUTS = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
@@ -28,8 +28,8 @@ class _Unknown(Exception):
     """A module or a hook inside the base model would take all rows for one sequence."""
 
 
-def packed_call(model: Any, forward: Callable[..., Any], given: dict[str, Any]) -> Callable[[], Any] | None:
-    """What gives `forward(model, **given)` by the packed route, or None where that is not known to be safe."""
+def packed_call(model: Any, forward: Callable[..., Any], given: dict[str, Any]) -> tuple[Any, Any] | None:
+    """What gives `forward(model, **given)` by the packed route, and any last step; or None, if it may be unsafe."""
     architecture = architecture_of(model, forward)
     if architecture is None or has_global_hooks():
         return None
@@ -42,14 +42,31 @@ def packed_call(model: Any, forward: Callable[..., Any], given: dict[str, Any]) 
         base = PackedBase(model.base_model, arguments, is_called=task is Task.NOTHING)
     except _Unknown:
         return None
+    expects_cache = given.get("use_cache") is None and getattr(config, "use_cache", False)
+    finish = _without_cache if expects_cache and not model.training and "labels" not in arguments else None
     if task is Task.NOTHING:
-        return functools.partial(base.forward, **{"return_dict": config.return_dict, **arguments})
+        return functools.partial(base.forward, **{"return_dict": config.return_dict, **arguments}), finish
     if task is Task.EACH_ROW and config.pad_token_id is None:
         config = stand_in(config, pad_token_id=-1)  # a decoder refuses to look for last tokens without one
     head = module_stand_in(model, {model.base_model_prefix: base}, config)
     if task is Task.NEXT_TOKEN and "labels" in arguments:
         head.loss_function = model.loss_function  # looking it up may log a warning, which would break a graph
-    return functools.partial(_run_head, forward, head, model.config, arguments)
+    return functools.partial(_run_head, forward, head, model.config, arguments), finish
+
+
+class _NoCache:
+    """To the model None would mean an empty cache, so a caller that decodes would lose the prompt without an error."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError("unpadded makes no cache unless asked; pass use_cache=True in the call that gave this one")
+
+
+@torch.compiler.disable(reason="it sets an attribute that is no key of the output")
+def _without_cache(output: Any) -> Any:
+    for name in ("cache", "past_key_values"):
+        if name in getattr(output, "__dataclass_fields__", ()):
+            object.__setattr__(output, name, _NoCache())
+    return output
 
 
 def _run_head(forward: Callable[..., Any], head: Any, config: Any, arguments: dict[str, Any]) -> Any:
@@ -112,7 +129,11 @@ def _adapted_children(parent: nn.Module, rows: JaggedTensor, family: str) -> dic
     for name, module in parent._modules.items():
         if module is None or name == "parametrizations":  # those see only weights
             continue
-        if has_hooks(module) or not is_known(module, family):
+        if has_hooks(module):
+            raise _Unknown
+        if not is_known(module, family):
+            if is_declared(module):
+                continue
             raise _Unknown
         children = _adapted_children(module, rows, family) if module._modules else {}
         is_attention = "is_causal" in module.__dict__

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import inspect
 import pickle
 import types
@@ -11,7 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
-from transformers import Trainer, TrainingArguments
 from transformers.utils import find_labels
 
 import jagged
@@ -198,28 +196,6 @@ def test_saving_the_attribute_model_keeps_the_head(name, tmp_path):
     model = tiny(name)
     unpadded(model).model.save_pretrained(tmp_path)
     assert_close(type(model).from_pretrained(tmp_path).to(DEVICE).state_dict(), model.state_dict())
-
-
-@pytest.mark.parametrize("name", ["LlamaForCausalLM", "BertForTokenClassification"])
-def test_the_trainer_takes_the_step_that_it_takes_on_padded_batches(name, tmp_path):
-    pytest.importorskip("accelerate")
-    model = tiny(name, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
-    ids, kinds = random_ids([3, 9, 2, 7]), random_ids([3, 9, 2, 7], low=0, high=2)
-    samples = [{"input_ids": x, "token_type_ids": y, "labels": y} for x, y in zip(ids.cpu(), kinds.cpu(), strict=True)]
-    join = functools.partial(jagged.collate, ragged=True)
-
-    def pad(samples):
-        batch = join(samples)
-        padded = {key: x.to_dense(-100 if key == "labels" else 0) for key, x in batch.items()}
-        return {**padded, "attention_mask": batch["labels"].mask()}
-
-    results = []
-    for module, collator in ((copy.deepcopy(model), pad), (unpadded(model), join)):
-        settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 1}
-        arguments = TrainingArguments(tmp_path, optim="sgd", learning_rate=0.1, save_strategy="no", **settings)
-        trainer = Trainer(module, arguments, collator, samples)
-        results.append([trainer.train().training_loss, trainer.evaluate(samples)["eval_loss"], *module.parameters()])
-    assert_close(*results)
 
 
 def test_a_classifier_still_notes_its_problem_type():

@@ -27,6 +27,16 @@ def test_the_cache_that_is_on_by_default_is_not_made(name):
     assert assert_as_alone(model, input_ids=random_ids()).keys() == {"logits"}
 
 
+@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "LlamaForCausalLM", "LlamaModel"])
+@pytest.mark.filterwarnings("ignore:.*past_key_values")
+def test_decoding_needs_the_cache_to_be_asked_for(name):
+    model, ids, last = unpadded(tiny(name)), random_ids([3, 5]), random_ids([1, 1])
+    with pytest.raises(AttributeError, match="pass use_cache=True"):
+        model(last, past_key_values=model(ids).past_key_values)
+    found = model(last, past_key_values=model(ids, use_cache=True).past_key_values)[0]
+    assert_close(found[:, 0], model(torch.cat([ids, last], 1))[0][:, -1])
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_mask_of_ones_does_not_join_the_rows(name):
     model, ids = tiny(name), random_ids()
@@ -201,6 +211,13 @@ def test_modules_that_were_added_are_given_the_rows(monkeypatch):
     first.query, model.pooler = Smoothed(first.query), MeanPooler()
     second.key.forward = lambda x: nn.Linear.forward(second.key, x).cumsum(1)
     assert_as_alone(model, route="direct", input_ids=random_ids())
+
+
+@pytest.mark.parametrize("declare", [lambda module: module, jagged.tokenwise], ids=["unknown", "token-wise"])
+def test_a_module_that_is_declared_tokenwise_keeps_the_packed_route(declare):
+    model = tiny("LlamaModel")
+    model.layers[0].mlp = declare(nn.Sequential(model.layers[0].mlp, nn.Softplus()))
+    assert_as_alone(model, route="packed" if declare is jagged.tokenwise else "direct", input_ids=random_ids())
 
 
 def test_a_parametrized_weight_leaves_the_route():

@@ -52,6 +52,8 @@ def test_it_runs_and_prints_what_is_stored(path, tmp_path, monkeypatch):
     for cell in notebook.cells:
         for name in re.findall(r'^MODEL = "(.+)"$', cell.source, re.MULTILINE):
             require_model(name)
+        if re.search(r"^import peft$", cell.source, re.MULTILINE):
+            pytest.importorskip("peft")
     stored = printed(notebook)
     nbclient.execute(notebook, cwd=str(tmp_path), kernel_name="this-python", timeout=300)
     assert printed(notebook) == stored
