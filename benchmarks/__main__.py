@@ -14,6 +14,7 @@ from benchmarks import (
     contest,
     everyday,
     finetuning,
+    generate,
     host,
     huggingface,
     operators,
@@ -33,6 +34,7 @@ CONTESTS = {
     "transformer": transformer.contests,
     "huggingface": huggingface.contests,
     "finetuning": finetuning.contests,
+    "generate": generate.contests,
 }
 TABLES = {"serving": serving.contests, "sampling": sampling.contests}
 PARTS = [*WORKLOADS, *CONTESTS, *TABLES, *everyday.TABLES, "host", "startup"]

@@ -20,10 +20,15 @@ _SCALINGS = _spellings("mul multiply div divide truediv true_divide")
 _ALL = _SCALINGS | _spellings("add sub subtract rsub pow floordiv floor_divide mod remainder fmod eq ne lt le gt ge")
 
 
-def is_with_a_number(use: Use) -> bool:
-    if not (use.name in _ALL and len(use.args) == 2 and len(use.tensors) == len(use.sizes) == len(use.numbers) == 1):
+def is_binary(use: Use) -> bool:
+    """Whether it is arithmetic between one tensor and one number for each row."""
+    if not (use.name in _ALL and len(use.args) == 2 and len(use.tensors) == len(use.numbers) == 1):
         return False
     return {*map(id, use.args)} == {id(use.tensors[0]), id(use.numbers[0])}
+
+
+def is_with_a_number(use: Use) -> bool:
+    return is_binary(use) and len(use.sizes) == 1
 
 
 def dtypes_of(use: Use) -> tuple[torch.dtype, torch.dtype]:

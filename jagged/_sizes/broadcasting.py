@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from jagged._sizes.forms import Form, Subscripts, is_own_shape, meets_as_dense, subscripts_of
-from jagged._sizes.lifting import lifted, lifted_to_heads, number_on_rows
+from jagged._sizes.forms import Form, Step, Subscripts, is_own_shape, meets_as_dense, subscripts_of
+from jagged._sizes.lifting import lifted, lifted_to_heads, number_on_rows, stack_on_rows
+from jagged._sizes.stacked import is_stacked, stacked_form
 from jagged._sizes.uses import Use, batch_of, call_again
 from jagged._structure.ambiguity import Batch
 from jagged._tensor.rule_table import Rule
@@ -29,8 +30,27 @@ def broadcast(use: Use) -> Any:
         elif isinstance(x, (Table, PerRow)):
             if subscripts is None or (found := _batch_place(subscripts, form)) is None:
                 return NotImplemented
-            changed[id(x)] = lifted_to_heads(use.name, x, use.rows(), *found)
+            if found == (1, -form.ndim) and _is_dense_operand(use, x):
+                changed[id(x)] = stack_on_rows(x, 0, 0)
+            else:
+                changed[id(x)] = lifted_to_heads(use.name, _as_scalar_promotes(use, x), use.rows(), *found)
     return use.again(lambda item: changed.get(id(item), item))
+
+
+def _as_scalar_promotes(use: Use, x: Any) -> Any:
+    """Without axes, a float64 does not widen a float32 operand. With the batch axis it would."""
+    others = [other for other in use.tensors if other is not x]
+    if x.dim() or len(others) != 1 or not (x.is_floating_point() and others[0].is_floating_point()):
+        return x
+    return call_again(torch.Tensor.to, x, others[0].dtype)
+
+
+def _is_dense_operand(use: Use, x: Any) -> bool:
+    """Whether it is a stack that lies along the ragged axis, as the mask of a decoding step does."""
+    if not (is_stacked(x) and x._axes) or 0 in x._axes or x.size(0) not in (1, use.rows()):
+        return False
+    step = Step(use.func, use.name, use.args, use.kwargs, stacked_form)
+    return meets_as_dense(step, next(form for form in step.forms if form.tensor is x))
 
 
 def _edit_by_rows(use: Use) -> NotImplementedError:

@@ -210,7 +210,7 @@ def edit_for_each_length(use: Use) -> Any:
         return use.again(lambda x: agreed(use, x) if type(x) is PerRow else x)
     if _is_count(use):
         return _become(use, _counted(use))
-    memory = target._versions if type(target) is PerRow else [target]
+    memory = target._memory() if type(target) is PerRow else [target]
     if type(target) not in (Table, PerRow) or any(map(torch_private.has_aliases, memory)) or "out" in use.kwargs:
         raise use.refusal(
             "to edit a tensor that all rows share, or that has views",

@@ -184,7 +184,7 @@ def subscripts_of(step: Step) -> Subscripts | None:
     ):
         result = None if name in LOSSES else range(-max([form.ndim for form in forms], default=0), 0)
         return Subscripts([(form, range(-form.ndim, 0)) for form in forms], result)
-    if name in _PRODUCTS and len(step.args) == len(forms):
+    if name in _PRODUCTS and len(step.args) + _names_both_factors(step.kwargs) * 2 == len(forms):
         *added, left, right = forms
         inner = _ending(right.ndim, "k", "j") if right.ndim > 1 else ["k"]
         result = [*range(-max(left.ndim, right.ndim), -2), *"i" * (left.ndim > 1), *"j" * (right.ndim > 1)]
@@ -203,6 +203,10 @@ def subscripts_of(step: Step) -> Subscripts | None:
     if name in ("cat", "concat", "concatenate", "stack"):
         return _joined(step)
     return _of_equation(step) if name == "einsum" and isinstance(step.args[0], str) else None
+
+
+def _names_both_factors(kwargs: dict[str, Any]) -> bool:
+    return [key for key, item in kwargs.items() if type(item) is Form] in (["batch1", "batch2"], ["mat1", "mat2"])
 
 
 def _joined(step: Step) -> Subscripts:

@@ -109,11 +109,22 @@ def _no_batch_axis(op: str, item: Table | PerRow, dim: int, rows: int) -> ValueE
     )
 
 
+def stack_on_rows(x: PerRow, missing: int, batch_dim: int) -> torch.Tensor:
+    """A view of its stack, with the rows along an axis that had size 1, or an entry for each."""
+    stack: torch.Tensor = x._stack[(slice(None), *[None] * missing)]
+    if stack.size(1 + batch_dim) == 1:
+        return stack.transpose(0, 1 + batch_dim)[0]
+    return stack.diagonal(0, 0, 1 + batch_dim).movedim(-1, batch_dim)
+
+
 def _joined(op: str, x: PerRow, missing: int, batch_dim: int) -> torch.Tensor:
     """Where `x` has an entry for each row along that axis, each takes its own from its own version."""
-    rows, varying = len(x._choices), x._varying_dims()
+    rows, varying = x._sources[0].formula.rows, x._varying_dims()
     if batch_dim - missing in varying or (size := 1 if missing else x.size(batch_dim)) not in (1, rows):
         raise _no_batch_axis(op, x, batch_dim - missing, rows)
+    if x._stack is not None:
+        dense, sizes = stack_on_rows(x, missing, batch_dim), {dim + missing: own for dim, own in x._axes.items()}
+        return dense_on_rows(op, dense, batch_dim, sizes) if sizes else mark_batch(dense, rows, batch_dim)  # type: ignore[no-any-return]
     axes = (batch_dim, *(dim + missing for dim in varying))
     versions = [version[(None,) * missing].movedim(axes, tuple(range(len(axes)))) for version in x._versions]
     versions = [version.flatten(1, len(axes) - 1) if varying else version[:, None] for version in versions]

@@ -3,7 +3,8 @@
 1. A rule for a shape or an index, as in `zeros(B, T)` or `x[:, : T // 2]`.
 2. Beside the batch axis, an operand that broadcasts gains that axis, unless it is a table along the ragged axes.
 3. A call that keeps its tables prefixes of themselves runs once, at the bounds.
-4. Anything else runs once for each distinct length.
+4. A call that differs from row to row runs on a stack of all rows, if that is small.
+5. Anything else runs once for each distinct length.
 """
 
 import math
@@ -25,6 +26,7 @@ from jagged._sizes import (
     prefixes,
     shaping,
     some_rows,
+    stacked,
 )
 from jagged._sizes.forms import EXPANSIONS, FACTORIES, NORMS, RESHAPES, is_property, respelled
 from jagged._sizes.uses import ROW_STARTS, Use, as_number, marked_shape
@@ -120,6 +122,8 @@ def resolve(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return result
     if use.has_batch or (rule in (shaping.make, shaping.expand) and BatchSize in map(type, use.leaves)):
         return each_row.beside_rows(use)
+    if (result := stacked.at_once(use)) is not NotImplemented:
+        return result
     return each_row.edit_for_each_length(use) if use.is_edit or "out" in use.kwargs else each_row.for_each_length(use)
 
 
@@ -148,7 +152,7 @@ def _property(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
     if name == "data.__set__" or (name.endswith("__set__") and type(args[0]) is PerRow):
         raise Use(func, args, kwargs).refusal("in an assignment to an attribute", "Assign the tensor itself.")
     return func(
-        *[x._versions[0] if type(x) is PerRow else x.value if type(x) is sizes.RaggedFloat else x for x in args],
+        *[x._example if type(x) is PerRow else x.value if type(x) is sizes.RaggedFloat else x for x in args],
         **kwargs,
     )
 

@@ -24,7 +24,7 @@ def rows_must_agree(refusal: str) -> Iterator[None]:
 
 
 def _define(name: str) -> None:
-    at_bounds, compare = getattr(int, name), getattr(operator, name)
+    at_bounds, compare = getattr(RaggedSize, name), getattr(operator, name)
 
     def method(size: RaggedSize, other: Any) -> Any:
         if _refusal.get() is None or not isinstance(other, (int, float)) or not is_model(sys._getframe(1).f_code):

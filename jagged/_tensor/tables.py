@@ -1,5 +1,6 @@
 """Tensors that were made from a ragged size and have no batch axis, such as `arange(T)`."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -94,12 +95,14 @@ class PerRow(_FromSizes):
 
     Row i has `_versions[_choices[i]]`, and rows of equal lengths share a version. If all do, `_probe` is a meta tensor
     for some other length, which shows the axes that are ragged all the same.
+
+    One that was computed for all rows at once has a `_stack` of them, and makes those three on demand. Along `_axes`
+    a row's entry of the stack is a table.
     """
 
-    _versions: Sequence[torch.Tensor]
-    _choices: Sequence[int]
-    _probe: torch.Tensor | None
     _sources: Sequence[Any]  # the sizes that it came from, which keep the mode on
+    _stack: Any = None
+    _axes: Axes
 
     @staticmethod
     def __new__(cls: Any, versions: Sequence[torch.Tensor], *others: Any) -> "PerRow":
@@ -109,7 +112,46 @@ class PerRow(_FromSizes):
     def __init__(self, versions: Sequence[torch.Tensor], choices: Sequence[int], probe: Any, sources: Any) -> None:
         self._versions, self._choices, self._probe, self._sources = versions, choices, probe, sources
 
+    @functools.cached_property
+    def _choices(self) -> Sequence[int]:
+        lengths = dict.fromkeys(length for size in self._sources for length in size.formula.lengths())
+        keys = zip(*(offsets_cache.host_copy(length.offsets).diff().tolist() for length in lengths), strict=True)
+        places: dict[Any, int] = {}
+        return [places.setdefault(key, len(places)) for key in keys]
+
+    @functools.cached_property
+    def _versions(self) -> Sequence[torch.Tensor]:
+        rows = {choice: row for row, choice in enumerate(self._choices)}.values()
+        ends = {dim: size.formula.on_host().clamp(min=0).tolist() for dim, size in self._axes.items()}
+        with torch.enable_grad():
+            return [self._part(row, {dim: own[row] for dim, own in ends.items()}) for row in rows]
+
+    @functools.cached_property
+    def _probe(self) -> torch.Tensor | None:
+        if len(self._versions) > 1:
+            return None
+        own = self._versions[0].shape
+        shape = [(size // 2 if size else 1) if dim in self._axes else size for dim, size in enumerate(own)]
+        return torch.empty(shape, dtype=self._stack.dtype, device="meta")
+
+    def _part(self, row: int, ends: dict[int, int]) -> torch.Tensor:
+        return self._stack[(row, *(slice(ends.get(dim)) for dim in range(self._stack.dim() - 1)))]  # type: ignore[no-any-return]
+
+    @property
+    def _example(self) -> torch.Tensor:
+        """For what concerns neither values nor sizes."""
+        return self._versions[0] if self._stack is None else self._part(0, {})
+
+    def _memory(self) -> Sequence[torch.Tensor]:
+        """The tensors that hold its values, once it has let go of its own views of them."""
+        if self._stack is None:
+            return self._versions
+        vars(self).pop("_versions", None)
+        return [self._stack]
+
     def _varying_dims(self) -> list[int]:
+        if self._stack is not None:
+            return sorted(self._axes)
         shapes = [version.shape for version in (*self._versions, self._probe) if version is not None]
         return [dim for dim, own in enumerate(zip(*shapes, strict=True)) if len(set(own)) > 1]
 
@@ -122,7 +164,9 @@ class PerRow(_FromSizes):
 
     def _mark(self, found: list[int], dim: int | None) -> None:
         for place in self._varying_dims():
-            if dim is None or dim == place:
+            if self._stack is not None:
+                found[place] = self._axes[place].leased(watch.lease())
+            elif dim is None or dim == place:
                 axis = self._axis(place)
                 found[place] = sizes.size_of(Length(axis, axis.total), watch.lease())
 
@@ -145,3 +189,9 @@ class PerRow(_FromSizes):
     def __deepcopy__(self, memo: Any) -> "PerRow":
         versions = [version.detach().clone() for version in self._versions]
         return PerRow(versions, self._choices, self._probe, self._sources)
+
+
+def stacked_rows(stack: torch.Tensor, axes: Axes, sources: Sequence[Any]) -> PerRow:
+    x: PerRow = torch_private.make_wrapper(PerRow, stack.shape[1:], dtype=stack.dtype, device=stack.device)
+    x._stack, x._axes, x._sources = stack, axes, sources
+    return x

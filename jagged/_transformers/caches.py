@@ -55,8 +55,7 @@ def _with_rows(kind: Any) -> type:
 
         def _pick(self, rows_of: Callable[[torch.Tensor], torch.Tensor]) -> None:
             if type(seen := self.cumulative_length) is RaggedSize:
-                axis = measured_axis("cache", rows_of(seen.formula.on_host()), int(seen), self.keys.device)
-                self.cumulative_length = size_of(Length(axis, axis.total), None)
+                self.cumulative_length = size_of_rows(rows_of(seen.formula.on_host()), int(seen), self.keys.device)
 
     return Window
 
@@ -64,27 +63,41 @@ def _with_rows(kind: Any) -> type:
 def update_window(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = original(layer, *args, **kwargs)
     if isinstance(result[0], JaggedTensor) and not hasattr(layer, "has_rows"):
-        seen, layer.__class__ = layer.cumulative_length, _with_rows(type(layer))
-        layer.cumulative_length = seen
+        count_rows(layer, layer.cumulative_length)
     return result
+
+
+def count_rows(layer: Any, seen: Any) -> None:
+    """Make a sliding layer one that has seen this many tokens in each row."""
+    layer.__class__ = _with_rows(type(layer))
+    layer.cumulative_length = seen
+
+
+def size_of_rows(lengths: torch.Tensor, bound: int, device: torch.device) -> RaggedSize:
+    axis = measured_axis("cache", lengths, bound, device)
+    return size_of(Length(axis, axis.total), None)
 
 
 def cached_lengths(cache: Any, rows: int) -> torch.Tensor:
     """How many tokens it has seen in each row, on the host."""
     seen = 0 if cache is None else cache.get_seq_length()
     if type(seen) is not RaggedSize:
-        return torch.full((rows,), int(seen), device="cpu")
+        return torch.as_tensor(seen, device="cpu").expand(rows)
     if seen.formula.rows != rows:
         raise ValueError(f"generate: the cache has {seen.formula.rows} rows, but {rows} sequences are to be generated")
     return seen.formula.on_host()
 
 
+def has_layer(cache: Any, *kinds: str) -> bool:
+    """Whether one of these words is in the name of a layer's class, or of a base of it."""
+    classes = {own for layer in getattr(cache, "layers", ()) for own in type(layer).__mro__}
+    return any(kind in own.__name__ for own in classes for kind in kinds)
+
+
 def has_fixed_form(cache: Any) -> bool:
     """Whether it stores anything but the tensors that it is given, on their device."""
     parts = [getattr(cache, name, cache) for name in ("self_attention_cache", "cross_attention_cache")]
-    kinds = {kind.__name__ for part in parts for layer in getattr(part, "layers", ()) for kind in type(layer).__mro__}
-    is_offloaded = any(getattr(part, "offloading", False) for part in parts)
-    return is_offloaded or any("Static" in kind or "Quantized" in kind for kind in kinds)
+    return any(getattr(part, "offloading", False) or has_layer(part, "Static", "Quantized") for part in parts)
 
 
 def forget_last(cache: Any, counts: torch.Tensor) -> None:

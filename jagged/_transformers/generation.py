@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from jagged._api.constructors import from_dense
+from jagged._base import torch_private
 from jagged._structure import offsets_cache
 from jagged._tensor.tensor import JaggedTensor
-from jagged._transformers import caches, processors
+from jagged._transformers import caches, processors, recurrent
 from jagged._transformers.prompts import ROW_BY_ROW, Prompts, repeated
 
 _SEARCHES = ("greedy_search", "sample", "beam_search", "beam_sample")
@@ -139,9 +140,29 @@ class _Call:
         first, size = int(is_real.any(0).nonzero()[0]), config.prefill_chunk_size or is_real.size(1)
         if config.prefill_chunk_size and _cache_in(inputs) is None:
             raise ValueError("generate: prefill_chunk_size needs a cache; leave out use_cache=False")
+        if caches.has_layer(_cache_in(inputs), "LinearAttention"):
+            return self._prefill_by_length(inputs, is_real, size, cached)
         for start in range(first, is_real.size(1), size):
             outputs = self.model(**self.prompts.unpadded(inputs, is_real, slice(start, start + size)), return_dict=True)
         return outputs
+
+    def _prefill_by_length(self, inputs: dict[str, Any], is_real: torch.Tensor, size: int, cached: torch.Tensor) -> Any:
+        cache, others = _cache_in(inputs), [x for name, x in inputs.items() if name not in self.prompts.names]
+        wants_more = self.config.output_hidden_states or self.config.output_attentions
+        if cached.any() or wants_more or any(map(torch.is_tensor, torch_private.tree_leaves(others))):
+            raise NotImplementedError(
+                "generate: a model with a recurrent state takes ragged prompts only with an empty cache, no other "
+                f"tensors, and no hidden states or attentions to return. Pad the prompts on the left. {ROW_BY_ROW}"
+            )
+
+        def run(rows: torch.Tensor, own: Any) -> Any:
+            given = {name: own if x is cache else x for name, x in inputs.items()}
+            for columns in is_real[rows[0]].nonzero()[:, 0].split(size):
+                chunk = self.prompts.for_each_token(given, lambda x: x[rows[:, None], columns])  # noqa: B023
+                outputs = self.model(**chunk, return_dict=True)
+            return outputs
+
+        return recurrent.prefill(run, is_real.sum(1), cache)
 
     def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **kwargs: Any) -> dict[str, Any]:
         """After the prefill. With a cache each row has one new token, and that is a dense batch."""

@@ -1,5 +1,6 @@
 """Ragged prompts in the form that `generate` keeps its books in, which is padded on the left, and the way back."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ class Prompts:
         self.pads = (self.width - self.lengths) * (self.ids is not None)
         self.ids_width = self.width * (self.ids is not None)
         self._like = from_lengths(given[0].values().new_ones(len(given[0].values()), dtype=torch.int64), self.lengths)
-        self._names = {*_FOR_EACH_TOKEN}
+        self.names = {*_FOR_EACH_TOKEN}
 
     def padded(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments of `generate` that have an entry for each token."""
@@ -51,7 +52,7 @@ class Prompts:
                 )
             # A row's first id adds no token to those that the row has, so a repetition penalty sees no padding.
             found[name] = x.to_dense(x[:, 0, None] if name == "input_ids" else 0, self.width, padding_side="left")
-        self._names |= found.keys() - {"attention_mask"}
+        self.names |= found.keys() - {"attention_mask"}
         return found | {"attention_mask": self._like.to_dense(0, self.width, padding_side="left")}
 
     def lengths_in(self, ids: torch.Tensor) -> torch.Tensor:
@@ -76,11 +77,15 @@ class Prompts:
                 rows[x.device] = from_lengths(tokens.to(x.device), is_real[:, columns].sum(1))
             return rows[x.device].with_values(x.flatten(0, 1)[rows[x.device].values()])
 
+        return self.for_each_token(inputs, unpad)
+
+    def for_each_token(self, inputs: dict[str, Any], change: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, Any]:
+        """The model's inputs, with those changed that have an entry for each token. They come as `[B, S, ...]`."""
         changed = {}
-        for name in self._names:
+        for name in self.names:
             if (x := inputs.get(name)) is not None:
                 has_several = name == "position_ids" and x.dim() == 3  # as for time, height and width
-                changed[name] = unpad(x.movedim(0, -1)).movedim(-1, 0) if has_several else unpad(x)
+                changed[name] = change(x.movedim(0, -1)).movedim(-1, 0) if has_several else change(x)
         return inputs | changed
 
 

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import jagged
+from jagged._rules.nn import attention
+from jagged._sizes import each_row
 from tests.oracle import DEVICE
 
 transformers = pytest.importorskip("transformers")
@@ -18,6 +20,7 @@ from tests.huggingface.models import PAD, TOLERANCE, VOCABULARY, random_ids, tin
 LENGTHS = [5, 1, 9, 2]  # on both sides of the window, and of an n-gram
 EOS = [3, 7, 11, 17, 23, 29]  # enough that rows stop at different steps
 SCORES = {"return_dict_in_generate": True, "output_scores": True}
+CACHE = "cache" if "cache" in transformers.generation.GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"
 _SETTINGS = {
     "T5ForConditionalGeneration": {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 2, "decoder_start_token_id": PAD},
     "BartForConditionalGeneration": {
@@ -25,6 +28,15 @@ _SETTINGS = {
         **{"decoder_layers": 1, "decoder_attention_heads": 4, "init_std": 0.3, "forced_eos_token_id": None},
     },
     "Gemma2ForCausalLM": {"attn_implementation": "eager"},
+    "BloomForCausalLM": {"attn_implementation": "eager"},
+    "Lfm2ForCausalLM": {"layer_types": ["conv", "full_attention"]},
+    "Mamba2ForCausalLM": {
+        "attn_implementation": "eager",
+        "num_heads": 8,
+        "n_groups": 1,
+        "state_size": 4,
+        "chunk_size": 4,
+    },
 }
 
 
@@ -77,6 +89,66 @@ BEAMS = {"num_beams": 3, "num_return_sequences": 2, "eos_token_id": EOS}
 @pytest.mark.parametrize("options", [{}, {"prefill_chunk_size": 3}, BEAMS], ids=["greedy", "chunks", "beams"])
 def test_decoders(name, options):
     assert_as_alone(model_of(name), prompts(), max_new_tokens=4, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Lfm2ForCausalLM", BEAMS),
+        ("Lfm2ForCausalLM", {"prefill_chunk_size": 4}),
+        ("Mamba2ForCausalLM", {}),
+        ("BloomForCausalLM", {}),
+    ],
+)
+def test_recurrent_states_and_alibi(name, options):
+    assert_as_alone(model_of(name), prompts([5, 1, 9, 5]), max_new_tokens=3, **options)
+
+
+@pytest.mark.parametrize("name", ["MistralForCausalLM", "LlamaForCausalLM", "GPT2LMHeadModel", "Gemma2ForCausalLM"])
+@torch.no_grad()
+def test_a_step_makes_no_call_for_each_length(monkeypatch, name):
+    model = model_of(name)
+    cache = model(prompts(), use_cache=True)[CACHE]
+    for slow in "for_each_length", "beside_rows":
+        monkeypatch.setattr(each_row, slow, None)
+    monkeypatch.setattr(attention, "attend_unfused", None)
+    for _ in range(2):
+        model(torch.full((len(LENGTHS), 1), 5, device=DEVICE), **{CACHE: cache})
+
+
+def test_chunks_keep_attention_fused(monkeypatch):
+    monkeypatch.setattr(attention, "attend_unfused", None)
+    model_of("MistralForCausalLM").generate(prompts(), max_new_tokens=1, prefill_chunk_size=3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "MistralForCausalLM"])
+def test_the_launches_of_a_step_do_not_grow_with_the_batch(name):
+    def launches(ids, tokens):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            model_of(name).generate(ids, max_new_tokens=tokens)
+        return len([event for event in profile.events() if event.device_type.name == "CUDA"])
+
+    few, many = (launches(ids, 4) - launches(ids, 2) for ids in map(prompts, ([12, 2], [*range(1, 13)] * 2)))
+    assert 0 < many <= 1.1 * few
+
+
+@pytest.mark.parametrize("options", [{}, BEAMS], ids=["greedy", "beams"])
+def test_through_unpadded(options):
+    assert_as_alone(jagged.huggingface.unpadded(model_of("MistralForCausalLM")), prompts(), max_new_tokens=3, **options)
+
+
+@pytest.mark.parametrize("kind", ["Lora", "PromptTuning", "PrefixTuning"])
+@pytest.mark.parametrize(
+    "route", [lambda model: model, lambda model: jagged.huggingface.unpadded(model)], ids=["direct", "unpadded"]
+)
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+def test_peft(kind, route):
+    peft = pytest.importorskip("peft")
+    settings = {"init_lora_weights": False} if kind == "Lora" else {"num_virtual_tokens": 2}
+    config = getattr(peft, f"{kind}Config")(task_type="CAUSAL_LM", **settings)
+    model = peft.get_peft_model(tiny("LlamaForCausalLM", attn_implementation="sdpa"), config).eval()
+    assert_as_alone(route(model), prompts(), max_new_tokens=3)
 
 
 @pytest.mark.parametrize("name", ["T5ForConditionalGeneration", "BartForConditionalGeneration"])
@@ -197,9 +269,6 @@ def test_a_branch_on_the_length_is_exact_or_raises():
     assert_as_alone(model_of(), prompts([4, 6]), max_new_tokens=2, logits_processor=[Branching()])
     with pytest.raises(ValueError, match=r"Branching compares the length.*lengths\(\)"):
         model_of().generate(prompts(), max_new_tokens=2, logits_processor=[Branching()])
-
-
-CACHE = "cache" if "cache" in transformers.generation.GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"
 
 
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "MistralForCausalLM"])

@@ -105,6 +105,9 @@ def _in_general(
 
     size, value_size = operands[0].size(-1), operands[2].size(-1)
     weighting = Weighting(max(size, 1) ** -0.5 if scale is None else float(scale), causal, dropout_p)
+    if _is_better_padded(mask, shapes, operands):
+        with torch_private.torch_function_on():
+            mask = mask.to_dense()
     if not (fused.takes_heads(size, value_size) and _fits_kernel(mask)):
         return attend_unfused(func, shapes, operands, masks, weighting)[0]
     if dropout_p < 1:
@@ -162,6 +165,18 @@ def _for_each_value(func: Any, operands: Sequence[Any], mask: Any, *args: Any, *
     total = common_layout(func, [*operands, mask])[0]
     query = aligned[0][(None,) * (max(part.dim() for part in aligned[:3]) - aligned[0].dim())]
     return wrap(func(query.expand(total, *query.shape[1:]), *aligned[1:], *args, **kwargs), layout)
+
+
+def _is_better_padded(mask: Any, shapes: Shapes, operands: Sequence[torch.Tensor]) -> bool:
+    """In inference, as for a chunk of a prefill: whether a mask of pairs takes less memory so than the scores would."""
+    if (
+        not has_two_ragged_axes(mask)
+        or torch_private.is_traced(mask._values)
+        or any(map(needs_history, (*operands, mask)))
+    ):
+        return False
+    score_bytes = mask._values.size(0) * math.prod(shapes.heads) * operands[0].dtype.itemsize
+    return math.prod(mask.shape) * mask.dtype.itemsize <= score_bytes  # type: ignore[no-any-return]
 
 
 def _fits_kernel(mask: Any) -> bool:
