@@ -80,9 +80,11 @@ def size_of_rows(lengths: torch.Tensor, bound: int, device: torch.device) -> Rag
 
 def cached_lengths(cache: Any, rows: int) -> torch.Tensor:
     """How many tokens it has seen in each row, on the host."""
+    if has_layer(cache, "LinearAttention"):  # which has no length in some versions; it only matters if there is any
+        return torch.full((rows,), int(cache.has_previous_state()), device="cpu")
     seen = 0 if cache is None else cache.get_seq_length()
     if type(seen) is not RaggedSize:
-        return torch.as_tensor(seen, device="cpu").expand(rows)
+        return torch.full((rows,), int(seen), device="cpu")
     if seen.formula.rows != rows:
         raise ValueError(f"generate: the cache has {seen.formula.rows} rows, but {rows} sequences are to be generated")
     return seen.formula.on_host()
