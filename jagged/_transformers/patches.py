@@ -31,9 +31,15 @@ def _pad_across_processes(
     return original(owner, tensor, dim, pad_index, pad_first)
 
 
+def _pad_to_max_len(original: Callable[..., Any], trainer: Any, tensor: Any, max_length: int) -> Any:
+    """Labels and generated tokens get -100, as the collator would have given them and the Trainer does."""
+    return original(trainer, tensor.to_dense(-100) if isinstance(tensor, JaggedTensor) else tensor, max_length)
+
+
 # For each method, a function that takes it as its first argument.
 _PATCHES: dict[str, dict[str, Callable[..., Any]]] = {
     "accelerate.accelerator": {"Accelerator.pad_across_processes": _pad_across_processes},
+    "transformers.trainer_seq2seq": {"Seq2SeqTrainer._pad_tensors_to_max_len": _pad_to_max_len},
     "transformers.generation.utils": {
         "GenerationMixin.generate": generation.generate,
         "GenerationMixin.compute_transition_scores": generation.transition_scores,

@@ -108,6 +108,18 @@ def test_predictions_and_metrics(name, wrap, tmp_path):
     assert found.metrics["test_accuracy"] == expected.metrics["test_accuracy"]
 
 
+@ROUTES
+def test_predicting_by_generation(wrap, tmp_path):
+    name, results = "T5ForConditionalGeneration", []
+    data = samples(lambda ids: {"labels": ids[: len(ids) // 2]})
+    arguments = transformers.Seq2SeqTrainingArguments(tmp_path, predict_with_generate=True, generation_max_length=7)
+    for around, collator in ((wrap, DataCollator()), (lambda model: model, pad)):
+        model = around(steady(name, **SETTINGS[name], tie_word_embeddings=False))
+        found = transformers.Seq2SeqTrainer(model, arguments, collator).predict(data)
+        results.append((found.predictions, found.label_ids, found.metrics["test_loss"]))
+    assert_close(*results)
+
+
 def test_the_collator_keeps_labels_for_rows_dense_whatever_their_size():
     batch = DataCollator()([{"input_ids": [1, 2], "label": [0, 1], "text": "a"}] * 2)
     assert type(batch["labels"]) is torch.Tensor and batch["input_ids"].lengths().tolist() == [2, 2]

@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from jagged.huggingface import unpadded
+from jagged.huggingface import DataCollator, unpadded
 from tests.huggingface.models import assert_close, gradients, random_ids, taking, tiny
+from tests.huggingface.trainers import ROUTES, pad, run, samples, steady, trainer
 from tests.oracle import DEVICE
 
 liger = pytest.importorskip("liger_kernel.transformers.monkey_patch")
@@ -47,3 +48,15 @@ def test_a_model_that_is_built_from_patched_classes(route, monkeypatch):
         model.load_state_dict(stock.state_dict())
         with taking(route):
             assert_close(step(unpadded(model) if route == "packed" else model, ids)[1], expected)
+        tokens = model.eval().generate(ids, max_new_tokens=3).tolist()
+        assert tokens == [model.generate(row[None], max_new_tokens=3)[0].tolist() for row in ids]
+
+
+@ROUTES
+def test_the_trainer_patches_the_model(wrap, tmp_path):
+    name, data = "LlamaForCausalLM", samples(lambda ids: {"labels": ids})
+    expected = run(trainer(steady(name), pad, data, tmp_path))
+    model = wrap(steady(name))
+    with mock.patch.dict(vars(sys.modules[type(model).__module__])), taking("packed" if wrap is unpadded else "direct"):
+        assert_close(run(trainer(model, DataCollator(), data, tmp_path, use_liger_kernel=True)), expected)
+    assert "Liger" in repr(model)

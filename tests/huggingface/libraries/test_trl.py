@@ -3,7 +3,7 @@
 import pytest
 
 from jagged.huggingface import DataCollator, unpadded
-from tests.huggingface.models import assert_close, taking
+from tests.huggingface.models import assert_close, random_ids, taking
 from tests.huggingface.trainers import ROUTES, SETTINGS, run, steady, texts, tokenizer
 
 trl, datasets, peft = map(pytest.importorskip, ("trl", "datasets", "peft"))
@@ -42,6 +42,14 @@ def test_sft(settings, adapter, wrap, tmp_path):
         return trl.SFTTrainer(model, config, None, data, data, tokenizer(), peft_config=adapter())
 
     assert_as_padded(build, wrap)
+
+
+@pytest.mark.gpu
+def test_its_kernel_for_log_probabilities():
+    ids = random_ids([3, 7, 2])
+    logits = steady("LlamaForCausalLM")(ids).logits
+    expected = logits.log_softmax(-1).gather(-1, ids[..., None])[..., 0]
+    assert_close(trl.trainer.utils.selective_log_softmax(logits, ids).unbind(), expected.unbind())
 
 
 def test_sft_without_padding_keeps_examples_apart_with_any_attention(tmp_path):
