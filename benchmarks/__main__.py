@@ -17,6 +17,7 @@ from benchmarks import (
     generate,
     host,
     huggingface,
+    long_attention,
     operators,
     products,
     sampling,
@@ -30,6 +31,7 @@ from benchmarks.workloads import WORKLOADS
 
 CONTESTS = {
     "attention": attention.contests,
+    "long-attention": long_attention.contests,
     "products": products.contests,
     "transformer": transformer.contests,
     "huggingface": huggingface.contests,

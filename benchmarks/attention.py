@@ -41,14 +41,14 @@ def packed_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cu_seqle
 
 def _on_each_row(qkv: Sequence[torch.Tensor], lengths: Sequence[int]) -> torch.Tensor:
     rows = zip(*(x.transpose(0, 1)[None].split(list(lengths), 2) for x in qkv), strict=True)
-    return torch.cat([_causal(*row) for row in rows], 2)[0].transpose(0, 1)
+    return torch.cat([causal(*row) for row in rows], 2)[0].transpose(0, 1)
 
 
-def _causal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+def causal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
-def _contender(
+def contender(
     attend: Callable[..., torch.Tensor],
     convert: Callable[[torch.Tensor], torch.Tensor],
     read: Callable[[torch.Tensor], torch.Tensor],
@@ -76,12 +76,12 @@ def _contests(name: str, b: Batch, heads: int, size: int, bars: tuple[float, flo
     cu_seqlens = b.offsets.int()
 
     forms: dict[str, tuple[Any, Any, Any]] = {
-        "ours": (_causal, lambda x: b.x.with_values(x).transpose(1, 2), lambda x: x.values()),
+        "ours": (causal, lambda x: b.x.with_values(x).transpose(1, 2), lambda x: x.values()),
         "varlen_attn": (lambda q, k, v: packed_attention(q, k, v, cu_seqlens, b.x.max_len), lambda x: x, lambda x: x),
-        "nested": (_causal, lambda x: b.nested(x).transpose(1, 2), lambda x: x.transpose(1, 2).values()),
+        "nested": (causal, lambda x: b.nested(x).transpose(1, 2), lambda x: x.transpose(1, 2).values()),
         # Padding comes last, so the causal mask hides it.
         "padded": (
-            _causal,
+            causal,
             lambda x: b.pad(x.flatten(1)).unflatten(2, (heads, size)).transpose(1, 2),
             lambda x: x.transpose(1, 2)[b.row, b.column],
         ),
@@ -93,7 +93,7 @@ def _contests(name: str, b: Batch, heads: int, size: int, bars: tuple[float, flo
     for with_backward in (False, True):
         contest = Contest(
             f"{name}, {heads} x {size}" + ", with backward" * with_backward,
-            {label: functools.partial(_contender, *form, values, with_backward) for label, form in forms.items()},
+            {label: functools.partial(contender, *form, values, with_backward) for label, form in forms.items()},
             expected[with_backward],
             "varlen_attn",
             bars and 1 / bars[with_backward],

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from jagged._api.attention import attention
 from jagged._api.hstu import hstu_mha
 from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import require_memory_for, require_same_device, require_side, require_size, require_tensor
@@ -23,6 +24,7 @@ from jagged._structure import offsets_cache
 from jagged._tensor.tensor import JaggedTensor
 
 __all__ = [
+    "attention",
     "cat",
     "dense_to_jagged",
     "hstu_mha",

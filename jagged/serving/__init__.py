@@ -4,7 +4,7 @@ from jagged.serving._gated import gelu_tanh_and_mul, silu_and_mul
 from jagged.serving._merge import merge_state, merge_state_in_place, merge_states
 from jagged.serving._norms import fused_add_rmsnorm, rmsnorm
 from jagged.serving._packbits import packbits, segment_packbits
-from jagged.serving._paged import append_paged_kv_cache
+from jagged.serving._paged import append_paged_kv_cache, paged_attention
 from jagged.serving._rope import apply_llama31_rope, apply_llama31_rope_inplace, apply_rope, apply_rope_inplace
 from jagged.serving._sampling import (
     min_p_sampling_from_probs,
@@ -34,6 +34,7 @@ __all__ = [
     "merge_states",
     "min_p_sampling_from_probs",
     "packbits",
+    "paged_attention",
     "rmsnorm",
     "sample",
     "sampling_from_probs",

@@ -4,11 +4,12 @@ import math
 
 import torch
 
-from jagged._base.checks import require_same_device
+from jagged._base.checks import require_same_device, require_size
 from jagged._ops.library import FLOAT_DTYPES
 from jagged._ops.serving import rope
 from jagged._ops.serving.segments import require_segments
 from jagged._structure import offsets_cache
+from jagged._tensor.tensor import JaggedTensor
 from jagged.serving._checks import require_real
 from jagged.serving._operands import dense, edit_in_place, entry, like, require_same_rows, values_of
 from jagged_kernels.common.serving import Frequencies
@@ -18,18 +19,23 @@ from jagged_kernels.common.serving import Frequencies
 def apply_rope(
     q: torch.Tensor,
     k: torch.Tensor,
-    indptr: torch.Tensor,
+    indptr: torch.Tensor | None,
     offsets: torch.Tensor,
     interleave: bool = False,
     rope_scale: float = 1,
     rope_theta: float = 1e4,
+    *,
+    rotary_dim: int | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """New `(q, k)`, with pair j of each head turned by `position * rope_theta^(-2j / D) / rope_scale`.
 
     `q` is `[nnz, Hq, D]` and `k` is `[nnz, Hk, D]`, for an even D. Token `indptr[b] + i` has position
     `offsets[b] + i`, for `indptr [B + 1]` and `offsets [B]`; tokens outside every row are copied. For jagged
-    `[B, j, H, D]`, leave `indptr` out. Pair j is elements `(j, j + D / 2)`, or `(2j, 2j + 1)` with `interleave`.
-    `q` and `k` get gradients.
+    `[B, j, H, D]`, leave `indptr` out. For a position for each token, `offsets` are jagged `[B, j]`, or `[nnz]` with
+    an `indptr` of None.
+
+    Pair j is elements `(j, j + D / 2)`, or `(2j, 2j + 1)` with `interleave`. An even `rotary_dim` turns only so many
+    first elements, and takes the place of D. `q` and `k` get gradients.
 
     >>> from jagged import serving
     >>> q = torch.tensor([[[1.0, 2.0, 3.0, 4.0]]])
@@ -37,18 +43,20 @@ def apply_rope(
     tensor([[[-3.1440,  1.9196, -0.3391,  4.0392]]])
     """
     op = "apply_rope"
-    return _rotated(op, q, k, indptr, offsets, interleave, _plain_spectrum(op, rope_scale, rope_theta))
+    return _rotated(op, q, k, indptr, offsets, interleave, _plain_spectrum(op, rope_scale, rope_theta), rotary_dim)
 
 
 @entry(q="indptr")
 def apply_rope_inplace(
     q: torch.Tensor,
     k: torch.Tensor,
-    indptr: torch.Tensor,
+    indptr: torch.Tensor | None,
     offsets: torch.Tensor,
     interleave: bool = False,
     rope_scale: float = 1,
     rope_theta: float = 1e4,
+    *,
+    rotary_dim: int | None = None,
 ) -> None:
     """`apply_rope`, written over `q [nnz, Hq, D]` and `k [nnz, Hk, D]`, which must not overlap. It has no gradient.
 
@@ -61,14 +69,14 @@ def apply_rope_inplace(
              [ 1.0000,  2.0000,  3.0000,  4.0000]]])
     """
     op = "apply_rope_inplace"
-    _rotate(op, q, k, indptr, offsets, interleave, _plain_spectrum(op, rope_scale, rope_theta))
+    _rotate(op, q, k, indptr, offsets, interleave, _plain_spectrum(op, rope_scale, rope_theta), rotary_dim)
 
 
 @entry(q="indptr")
 def apply_llama31_rope(
     q: torch.Tensor,
     k: torch.Tensor,
-    indptr: torch.Tensor,
+    indptr: torch.Tensor | None,
     offsets: torch.Tensor,
     interleave: bool = True,
     rope_scale: float = 8,
@@ -76,6 +84,8 @@ def apply_llama31_rope(
     low_freq_factor: float = 1,
     high_freq_factor: float = 4,
     old_context_len: int = 8192,
+    *,
+    rotary_dim: int | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`apply_rope` on `q [nnz, Hq, D]` and `k [nnz, Hk, D]`, with Llama 3.1's frequencies, interleaved by default.
 
@@ -89,14 +99,14 @@ def apply_llama31_rope(
     """
     op = "apply_llama31_rope"
     frequencies = _llama31_spectrum(op, rope_scale, rope_theta, low_freq_factor, high_freq_factor, old_context_len)
-    return _rotated(op, q, k, indptr, offsets, interleave, frequencies)
+    return _rotated(op, q, k, indptr, offsets, interleave, frequencies, rotary_dim)
 
 
 @entry(q="indptr")
 def apply_llama31_rope_inplace(
     q: torch.Tensor,
     k: torch.Tensor,
-    indptr: torch.Tensor,
+    indptr: torch.Tensor | None,
     offsets: torch.Tensor,
     interleave: bool = True,
     rope_scale: float = 8,
@@ -104,6 +114,8 @@ def apply_llama31_rope_inplace(
     low_freq_factor: float = 1,
     high_freq_factor: float = 4,
     old_context_len: int = 8192,
+    *,
+    rotary_dim: int | None = None,
 ) -> None:
     """`apply_llama31_rope`, written over `q [nnz, Hq, D]` and `k [nnz, Hk, D]`, which must not overlap. No gradient.
 
@@ -115,7 +127,7 @@ def apply_llama31_rope_inplace(
     """
     op = "apply_llama31_rope_inplace"
     frequencies = _llama31_spectrum(op, rope_scale, rope_theta, low_freq_factor, high_freq_factor, old_context_len)
-    _rotate(op, q, k, indptr, offsets, interleave, frequencies)
+    _rotate(op, q, k, indptr, offsets, interleave, frequencies, rotary_dim)
 
 
 def _plain_spectrum(op: str, scale: float, theta: float) -> Frequencies:
@@ -137,13 +149,14 @@ def _rotated(
     op: str,
     q: torch.Tensor,
     k: torch.Tensor,
-    indptr: torch.Tensor,
+    indptr: torch.Tensor | None,
     offsets: torch.Tensor,
     interleave: bool,
     frequencies: Frequencies,
+    rotary_dim: int | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    values = _checked(op, q, k, indptr, offsets, interleave)
-    q_out, k_out = rope.rope(*values, indptr, offsets, bool(interleave), frequencies)
+    values, rows, size = _checked(op, q, k, indptr, offsets, interleave, rotary_dim)
+    q_out, k_out = rope.rope(*values, *rows, bool(interleave), frequencies, size)
     return like(q, q_out), like(k, k_out)
 
 
@@ -151,22 +164,37 @@ def _rotate(
     op: str,
     q: torch.Tensor,
     k: torch.Tensor,
-    indptr: torch.Tensor,
+    indptr: torch.Tensor | None,
     offsets: torch.Tensor,
     interleave: bool,
     frequencies: Frequencies,
+    rotary_dim: int | None,
 ) -> None:
-    values, settings = _checked(op, q, k, indptr, offsets, interleave), (indptr, offsets, bool(interleave), frequencies)
-    edit_in_place(op, (q, k), (), lambda *own: rope.rope_(*own, *settings, op), lambda: rope.rope(*values, *settings))
+    values, rows, size = _checked(op, q, k, indptr, offsets, interleave, rotary_dim)
+    settings = *rows, bool(interleave), frequencies
+    edit_in_place(
+        op, (q, k), (), lambda *own: rope.rope_(*own, *settings, op, size), lambda: rope.rope(*values, *settings, size)
+    )
 
 
 def _checked(
-    op: str, q: torch.Tensor, k: torch.Tensor, indptr: torch.Tensor, offsets: torch.Tensor, interleave: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The values of `q` and `k`, if the operands suit one another."""
+    op: str,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    indptr: torch.Tensor | None,
+    offsets: torch.Tensor,
+    interleave: bool,
+    rotary_dim: int | None,
+) -> tuple[tuple[torch.Tensor, torch.Tensor], tuple[torch.Tensor | None, torch.Tensor], int]:
+    """The values of `q` and `k`, then `indptr` with `starts`, and `rotary_dim`, as the op takes them."""
     queries, keys = values_of(q, op, "q", FLOAT_DTYPES), values_of(k, op, "k")
     require_same_rows(op, q=q, k=k)
-    if queries.dim() != 3 or keys.dim() != 3 or queries.shape[::2] != keys.shape[::2] or queries.size(2) % 2:
+    if (
+        queries.dim() != 3
+        or keys.dim() != 3
+        or queries.shape[::2] != keys.shape[::2]
+        or (rotary_dim is None and queries.size(2) % 2)
+    ):
         tokens = "nnz" if queries is q else "B, j"
         raise ValueError(
             f"{op}: q and k must be [{tokens}, Hq, D] and [{tokens}, Hk, D] for an even D, "
@@ -174,14 +202,27 @@ def _checked(
         )
     if keys.dtype != queries.dtype:
         raise ValueError(f"{op}: q and k must have one dtype, but they are {queries.dtype} and {keys.dtype}")
-    dense(indptr, op, "indptr", offsets_cache.OFFSET_DTYPES)
-    if dense(offsets, op, "offsets", offsets_cache.OFFSET_DTYPES).dim() != 1 or indptr.shape != (offsets.size(0) + 1,):
+    size = 0 if rotary_dim is None else int(require_size(rotary_dim, f"{op}: rotary_dim"))
+    if rotary_dim is not None and (size % 2 or not 0 < size <= queries.size(2)):
+        raise ValueError(f"{op}: rotary_dim must be even, and from 2 to the head size {queries.size(2)}, not {size}")
+    if not isinstance(interleave, int) or interleave not in (0, 1):
+        raise TypeError(f"{op}: interleave must be True or False, not {interleave!r}")
+    if isinstance(offsets, JaggedTensor):
+        require_same_rows(op, q=q, offsets=offsets)
+        indptr = None
+    starts = values_of(offsets, op, "offsets", offsets_cache.OFFSET_DTYPES)
+    if indptr is None:
+        if starts.shape != queries.shape[:1]:
+            raise ValueError(
+                f"{op}: jagged offsets, or those without an indptr, need a position for each of the "
+                f"{queries.size(0)} tokens, but they are {list(offsets.shape)}"
+            )
+    elif dense(indptr, op, "indptr", offsets_cache.OFFSET_DTYPES).shape != (starts.numel() + 1,) or starts.dim() != 1:
         raise ValueError(
             f"{op}: indptr must be [B + 1], and offsets [B] with the position of each row's first token, "
             f"but they are {list(indptr.shape)} and {list(offsets.shape)}"
         )
-    require_same_device(op, (queries, keys, indptr, offsets))
-    if not isinstance(interleave, int) or interleave not in (0, 1):
-        raise TypeError(f"{op}: interleave must be True or False, not {interleave!r}")
-    require_segments(op, "indptr", indptr, queries.size(0))
-    return queries, keys
+    require_same_device(op, (queries, keys, starts, starts if indptr is None else indptr))
+    if indptr is not None:
+        require_segments(op, "indptr", indptr, queries.size(0))
+    return (queries, keys), (indptr, starts), size

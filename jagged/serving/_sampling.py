@@ -1,5 +1,6 @@
 """Draw a token from each row: with the caller's uniforms from probabilities, or in one call from logits."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -46,13 +47,16 @@ def sample(
     top_k: Setting | None = None,
     top_p: Setting | None = None,
     min_p: Setting | None = None,
-    generator: torch.Generator | None = None,
+    generator: torch.Generator | Sequence[torch.Generator | None] | None = None,
 ) -> torch.Tensor:
     """Draw a token from each row of `logits`, dense `[B, V]` or jagged `[B, j]`. The result is int64 `[B]`.
 
     Each setting is a number or a tensor `[B]`. They apply in the order of the signature, each to what the one before
     left. A `temperature` of 0 is greedy. In a tensor, a `top_k` below 1 switches that filter off. NaN counts as -inf;
     a row with nothing above that gives token 0, and an empty jagged row -1.
+
+    With a list of generators, one for each row, a request draws the same whatever shares its batch. A None in the list
+    stands for the device's default generator.
 
     >>> logits = torch.tensor([[1.0, 3.0, 2.0], [5.0, 0.0, 4.0]])
     >>> sample(logits, temperature=torch.tensor([0.0, 0.8]), top_k=torch.tensor([0, 1])).tolist()
@@ -65,7 +69,9 @@ def sample(
     chosen = {name: given for name, given in chosen.items() if given is not None}
     settings = _settings("sample", rows, {"temperature": temperature, **chosen})
     options: dict[str, Any] = {"dtype": torch.float32, "device": rows.scores.device}
-    if not isinstance(temperature, torch.Tensor) and temperature == 0:
+    if isinstance(generator, (list, tuple)):
+        uniforms = _for_each_row(generator, rows)
+    elif not isinstance(temperature, torch.Tensor) and temperature == 0:
         uniforms, settings = (
             torch.empty((1, rows.rows), **options),
             _settings("sample", rows, {"temperature": 0}),
@@ -75,6 +81,16 @@ def sample(
             options["generator"] = generator
         uniforms = torch.rand((_ROUNDS if chosen else 1, rows.rows), **options)
     return draw(*rows, uniforms, *settings, True, "sample")[0]
+
+
+def _for_each_row(generators: Sequence[torch.Generator | None], rows: Distributions) -> torch.Tensor:
+    """Each generator gives all the rounds, even for a greedy row, so how far it moves never depends on the settings."""
+    if len(generators) != rows.rows:
+        raise ValueError(f"sample: there are {rows.rows} rows, but {len(generators)} generators; pass one for each row")
+    uniforms = rows.scores.new_empty((rows.rows, _ROUNDS), dtype=torch.float32)
+    for own, generator in zip(uniforms.unbind(), generators, strict=True):
+        own.uniform_(generator=generator)
+    return uniforms.T.contiguous()
 
 
 @entry()

@@ -60,4 +60,6 @@ def _after_attention(name: str) -> Callable[..., Any]:
 
 globals().update({name: _or_else(getattr(launchers, name), getattr(reference, name)) for name in reference.__all__})
 attention_fwd = _or_else(launchers.attention_fwd, _reference_attention_fwd)
-attention_bwd, attention_joined_bwd = map(_after_attention, ("attention_bwd", "attention_joined_bwd"))
+globals().update(
+    {name: _after_attention(name) for name in ("attention_bwd", "attention_joined_bwd", "attention_state_bwd")}
+)

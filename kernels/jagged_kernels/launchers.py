@@ -1,6 +1,7 @@
 """Every Triton launcher, under the same names as in `jagged_kernels.reference`."""
 
-from jagged_kernels.attention.backward import attention_bwd, attention_joined_bwd
+from jagged_kernels.attention.backward import attention_bwd, attention_joined_bwd, attention_state_bwd
+from jagged_kernels.attention.decode import paged_attention_fwd
 from jagged_kernels.attention.forward import attention_fwd
 from jagged_kernels.copy.cat import cat_fwd
 from jagged_kernels.copy.cat_rows import cat_rows_bwd, cat_rows_fwd
@@ -35,6 +36,7 @@ __all__ = [
     "attention_bwd",
     "attention_fwd",
     "attention_joined_bwd",
+    "attention_state_bwd",
     "cat_fwd",
     "cat_rows_bwd",
     "cat_rows_fwd",
@@ -52,6 +54,7 @@ __all__ = [
     "merge_bwd",
     "merge_fwd",
     "packbits_fwd",
+    "paged_attention_fwd",
     "pick_rows_fwd",
     "product_fwd",
     "reduce_bwd",

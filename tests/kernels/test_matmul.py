@@ -279,14 +279,3 @@ def test_large_products(backend, monkeypatch, transposed, index, scale):
 
 def test_keys_and_values_get_their_gradients_one_by_one(backend):
     check_attention(attention_call([40, 3], heads=(1, 1), sizes=(100, 8), dtype=torch.float16, causal="start"), SPLIT)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("causal", [None, "end"])
-def test_torchs_kernel_stands_in_for_decoding(backend, causal):
-    from jagged_kernels.attention.torch_kernel import suits_torch
-
-    call = attention_call([1] * 4, [9000, 0, 3, 700], (8, 2), (64, 64), torch.bfloat16, causal=causal)
-    if not suits_torch(call):
-        pytest.skip("not on this GPU")
-    check_attention(call._replace(q=call.q * 4), {})

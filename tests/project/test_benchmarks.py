@@ -9,7 +9,19 @@ import torch
 
 import jagged
 from benchmarks import __main__ as runner
-from benchmarks import attention, contest, once, operators, padding, products, sampling, serving, startup, table
+from benchmarks import (
+    attention,
+    contest,
+    long_attention,
+    once,
+    operators,
+    padding,
+    products,
+    sampling,
+    serving,
+    startup,
+    table,
+)
 from benchmarks.case import Case, Peer, assert_rounded
 from benchmarks.timing import Time
 from benchmarks.workloads import WORKLOADS, Batch
@@ -49,6 +61,12 @@ def test_a_shrunken_contest(family, monkeypatch):
         assert "wrong" not in record["times"].values() and "ours" in contest.line(record)
         with pytest.raises(AssertionError):
             contest.measure(dataclasses.replace(case, expected=case.expected * 1.1), "cpu")
+
+
+def test_the_answers_on_long_rows_are_right():
+    for case in long_attention.contests("cpu", 512):
+        ours = case.contenders["ours"]()
+        case.check(ours.read(ours.run()), case.expected)
 
 
 def test_a_wrong_answer_is_not_timed():

@@ -47,12 +47,18 @@ def index_put_first_axis(values, indices, size):
     return values.new_zeros(size, *values.shape[1:]).index_copy(0, indices, values)
 
 
-def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, *longest, softmax_scale=None, causal=False):
+def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, *longest, softmax_scale=None, causal=False, **options):
     """The rows of the result, each with its heads first."""
     k, v = (operand.repeat_interleave(q.size(1) // k.size(1), 1) for operand in (k, v))
     rows = []
     for query, key, value in zip(*map(rows_of, (q, k, v), (cu_seqlens_q, cu_seqlens_k, cu_seqlens_k)), strict=True):
         scores = torch.einsum("ihd,jhd->hij", query, key) * (softmax_scale or q.size(2) ** -0.5)
+        behind = (tensor(range(len(key) - len(query), len(key)))[:, None] - tensor(range(len(key)))).abs()
+        if "softcap" in options:
+            scores = (scores / options["softcap"]).tanh() * options["softcap"]
+            scores = scores - options["alibi_slopes"][:, None, None] * behind
+        if "window_size" in options:
+            scores = scores.masked_fill(behind > options["window_size"][0], -torch.inf)
         if causal:
             scores = scores + torch.full_like(scores, -torch.inf).triu(len(key) - len(query) + 1)
         rows.append(scores.softmax(2) @ value.transpose(0, 1))
@@ -86,7 +92,7 @@ def attention_operands():
     heads = {"q": q, "k": kv[:, :, 0], "v": kv[:, :, 1]}
     names = {name: x.values() for name, x in {**heads, "kv": kv, "qkv": qkv}.items()}
     names |= {name.upper(): x.transpose(1, 2) for name, x in heads.items()}
-    return names | {"KV": kv, "QKV": qkv, "sizes": (q.offsets(), kv.offsets(), 3, 5)}
+    return names | {"slopes": randn(4), "KV": kv, "QKV": qkv, "sizes": (q.offsets(), kv.offsets(), 3, 5)}
 
 
 def test_every_line_is_found():

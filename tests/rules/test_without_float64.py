@@ -100,7 +100,7 @@ def test_rope_keeps_float64_on_the_host():
     dtypes, q = set(), torch.empty(3, 2, 8, device="meta")
     indptr, starts = torch.tensor([0, 3], device="meta"), torch.tensor([5], device="meta")
     with OnTheDevice():
-        rope_fwd(q, q, indptr, starts, q, q, False, Frequencies(1e4, 0.5, 0.1, 0.125, 1.0))
+        rope_fwd(q, q, indptr, starts, q, q, False, Frequencies(1e4, 0.5, 0.1, 0.125, 1.0), 0)
     assert torch.float32 in dtypes and torch.float64 not in dtypes
 
 

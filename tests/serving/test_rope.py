@@ -246,3 +246,49 @@ def test_past_two_billion_elements():
     assert_near(serving.apply_rope(*operands)[0][-4:], expected[:, :32])
     serving.apply_rope_inplace(*operands)
     assert_near(qk[-4:], expected)
+
+
+@pytest.mark.parametrize(("function", "interleave"), [(serving.apply_rope, False), (serving.apply_llama31_rope, True)])
+@pytest.mark.parametrize(("rotary_dim", "size", "settings"), [(4, 7, {}), (8, 32, {"tile_packets": 2})])
+def test_a_position_for_each_token_on_part_of_the_head(backend, function, interleave, rotary_dim, size, settings):
+    positions = jagged.from_rows([[5, 0], [], [9, 9, 2**20]]).to(DEVICE)
+    q, k = (randn(5, heads, size, requires_grad=True) for heads in (3, 1))
+    omega, weights = frequencies(function, rotary_dim), [torch.randn_like(x) for x in (q, k)]
+    expected = [
+        torch.cat(
+            [
+                oracle(x[..., :rotary_dim], range(6), positions.values().tolist(), interleave, omega),
+                x[..., rotary_dim:],
+            ],
+            2,
+        )
+        for x in (q, k)
+    ]
+    with kernels_under(settings):
+        found = [x.values() for x in function(*map(positions.with_values, (q, k)), positions, rotary_dim=rotary_dim)]
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(x, (q, k), weights) for x in (found, expected)))
+        edited = [x.detach().clone() for x in (q, k)]
+        IN_PLACE[function](*edited, None, positions.values().int(), rotary_dim=rotary_dim)
+    torch.testing.assert_close(edited, expected)
+
+
+def test_positions_and_part_of_the_head_compile():
+    q, positions = jagged.from_lengths(randn(3, 2, 6), [2, 1]), jagged.from_rows([[4, 1], [7]]).to(DEVICE)
+    found = torch.compile(serving.apply_rope, fullgraph=True, backend="aot_eager")(q, q, positions, rotary_dim=4)
+    torch.testing.assert_close(found[0].values(), serving.apply_rope(q, q, positions, rotary_dim=4)[0].values())
+
+
+@pytest.mark.parametrize(
+    ("positions", "rotary_dim", "message"),
+    [
+        ([[1, 2], [3]], 3, "rotary_dim must be even"),
+        ([[1, 2], [3]], 8, "from 2 to the head size 6, not 8"),
+        ([[1], [2, 3]], None, "row 0 has length 2 on the left and 1"),
+        ([[[1], [2]], [[3]]], None, "a position for each of the 3 tokens"),
+    ],
+)
+def test_bad_positions_and_parts_are_named(positions, rotary_dim, message):
+    q = jagged.from_lengths(randn(3, 2, 6), [2, 1])
+    with pytest.raises(ValueError, match=message):
+        serving.apply_rope(q, q, jagged.from_rows(positions).to(DEVICE), rotary_dim=rotary_dim)

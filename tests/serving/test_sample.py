@@ -158,3 +158,22 @@ def test_a_generator_decides_the_tokens_and_spares_the_global_state(backend):
     )
     assert first.tolist() == again.tolist() != other.tolist()
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_request_with_its_own_generator_draws_the_same_in_any_batch(backend):
+    logits = torch.randn(3, 40, device=DEVICE)
+
+    def tokens(rows, steps):
+        """Of the request with the logits of row 0."""
+        generators = [torch.Generator(DEVICE).manual_seed(7) if row == 0 else None for row in rows]
+        return [
+            serving.sample(logits[rows], generator=generators, **settings)[rows.index(0)].item() for settings in steps
+        ]
+
+    plain, nucleus = {}, {"top_p": 0.6}
+    alone = tokens([0], [plain, {"temperature": 0}, nucleus, plain])
+    others = {"top_k": tensor([2, 0, 5]), "min_p": tensor([0.1, 0.0, 0.0])}
+    steps = [others, {"temperature": tensor([1.0, 0.0, 1.0])}, others | {"top_p": tensor([1.0, 0.6, 0.2])}, plain]
+    assert tokens([2, 0, 1], steps) == alone and len(set(alone)) > 2
+    with pytest.raises(ValueError, match="3 rows, but 1 generators"):
+        serving.sample(logits, generator=[None])

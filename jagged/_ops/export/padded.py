@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from jagged._base import dynamo_private
 from jagged._ops.export.copies import from_dense, locate, of_row, quotient, to_dense
 from jagged_kernels import reference
-from jagged_kernels.common.operands import Pairs, Product, Weighting
+from jagged_kernels.common.operands import Pairs, Product, Scoring, Weighting
 
 
 class _Padded:
@@ -77,28 +77,40 @@ def _bias(bias: torch.Tensor, tokens: str | None, queries: _Padded, keys: _Padde
     return keys.pad(bias[0].permute(2, 0, 1)).mT if tokens == "keys" else bias
 
 
-def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *setup: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """The statistics serve only the backward pass, and are left at 0."""
+def attention_state(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return attention(q, k, v, *rest[5:], scoring=Scoring(*rest[:5]))
+
+
+def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *setup: Any, scoring: Scoring | None = None) -> Any:
+    """The statistics that serve only the backward pass are left at 0."""
     offsets, key_offsets, bias, _, targets, max_queries, max_keys = setup[:7]
     weighting, wide, (total, heads, _) = Weighting(*setup[7:]), torch.promote_types(q.dtype, torch.float32), q.shape
     queries, keys = _Padded(offsets, total, max_queries), _Padded(key_offsets, k.size(0), max_keys)
     k, v = (x if x.size(1) == heads else x.repeat_interleave(heads // x.size(1), 1) for x in (k, v))
     scores = queries.pad(q.to(wide) * weighting.scale) @ keys.pad(k.to(wide)).mT
     query, key, lengths = queries.positions[:, None], keys.positions, keys.lengths[:, None, None, None]
+    statistics = scores.new_zeros(2, heads, total)
     if weighting.silu_scale is not None:
         seen = reference.formulas.hstu_mask(weighting, query, key, lengths, targets)
         weights = F.silu(scores.masked_fill(~seen, 0)) * weighting.silu_scale
     else:
         seen = key < lengths
+        surplus = 0 if weighting.causal == "start" else lengths - queries.lengths[:, None, None, None]
         if weighting.causal:
-            surplus = lengths - queries.lengths[:, None, None, None] if weighting.causal == "end" else 0
             seen = seen & (key <= query + surplus)
+        if scoring is not None:
+            scores = (scores / scoring.softcap).tanh() * scoring.softcap if scoring.softcap else scores
+            scores = reference.formulas.by_distance(scores, key - query - surplus, scoring)
         if bias is not None:
             bias = _bias(bias, weighting.bias_tokens, queries, keys)
             seen, scores = (seen & bias, scores) if bias.dtype is torch.bool else (seen, scores + bias.to(wide))
         scores = scores.masked_fill(~seen, -math.inf)
-        sees_nothing = (scores == -math.inf).all(-1, keepdim=True)
-        weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
+        if scoring is None:
+            sees_nothing = (scores == -math.inf).all(-1, keepdim=True)
+            weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
+        else:
+            weights, lse = reference.formulas.softmax_with_sinks(scores, scoring.sinks)
+            statistics = torch.cat([statistics, queries.unpad(lse[..., None]).reshape(1, heads, total)])
     if weighting.dropout:
         weights = F.dropout(weights, weighting.dropout)
-    return queries.unpad(weights @ keys.pad(v.to(wide))).to(q.dtype), scores.new_zeros(2, heads, total)
+    return queries.unpad(weights @ keys.pad(v.to(wide))).to(q.dtype), statistics

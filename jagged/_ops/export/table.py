@@ -12,7 +12,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
         *(copies.inverse_offsets, copies.to_dense, copies.from_dense, copies.combine, copies.square_mul),
         *(copies.copy_runs, copies.cat_rows),
         *(segmented.reduce, segmented.row_map, segmented.scan, segmented.linear_scan, segmented.select),
-        *(padded.attention, padded.product),
+        *(padded.attention, padded.attention_state, padded.product),
     )
 }
 
@@ -22,12 +22,12 @@ TRACEABLE = frozenset("cat convolve tap_product tap_argmax gated rmsnorm add_rms
 _REASONS = {
     "it belongs to a backward pass": """
         attention_bwd attention_joined_bwd combine_bwd convolve_bwd reduce_bwd split_rows square_sum gated_backward
-        linear_scan_bwd merge_states_backward rmsnorm_backward
+        attention_state_bwd linear_scan_bwd merge_states_backward rmsnorm_backward
     """,
     "it edits its operands": """
         add_rmsnorm_ append_paged_kv_cache clear_unclaimed gated_into merge_state_in_place rope_
     """,
     "its reference plans on the host": "draw truncate verify_chain segment_packbits",
-    "it is a step of a serving engine, outside the model": "merge_states packbits",
+    "it is a step of a serving engine, outside the model": "merge_states packbits paged_attention",
 }
 REASONS = {name: reason for reason, names in _REASONS.items() for name in names.split()}

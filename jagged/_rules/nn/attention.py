@@ -221,7 +221,8 @@ def _bias(mask: torch.Tensor, shapes: Shapes) -> tuple[torch.Tensor, str | None]
         bias = values_at_rank(mask, shapes.rank).movedim(0, -1 if tokens == "keys" else -2)[None]
     else:
         bias = mask[(None,) * (shapes.rank - mask.dim())].movedim(shapes.batch_dim, 0)
-    (rows, *own, height, width), bias = bias.shape, bias.detach()
+    rows, *own, height, width = bias.shape
+    bias = bias.detach() if bias.requires_grad else bias  # a view shares what is known about the mask
     if all(size == 1 for size in own):
         return bias.view(rows, 1, height, width), tokens
     return bias.expand(rows, *heads, height, width).reshape(rows, math.prod(heads), height, width), tokens

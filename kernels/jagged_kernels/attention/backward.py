@@ -7,24 +7,22 @@ import torch
 import triton
 import triton.language as tl
 
+from jagged_kernels.attention.masks import mask_of, walk
 from jagged_kernels.attention.plan import plan_attention
+from jagged_kernels.attention.scores import kept, score, scoring_of, seen_in, sigmoid
 from jagged_kernels.attention.tiles import (
     INFINITY,
     LOG2_E,
     Head,
-    bias_of,
     claim_tile,
     head_of,
-    kept,
     key_range,
     load_tokens,
+    needs_mask,
     query_range,
-    score,
-    sigmoid,
     store_tokens,
-    visible,
 )
-from jagged_kernels.common.operands import Attention
+from jagged_kernels.common.operands import Attention, deltas
 from jagged_kernels.matmul.dot import dot
 from jagged_kernels.runtime.launch import kernel
 
@@ -78,30 +76,28 @@ def _weigh(scores: tl.tensor, query_stats: QueryStats, scale: tl.tensor, CONFIG:
 @triton.jit
 def _sum_over_keys(
     dq: tl.tensor,
-    held: tl.tuple,
-    streamed: tl.tuple,
+    operands: tl.tuple,
     bounds: tl.tuple,
     scoring: tl.tuple,
     EDGE: tl.constexpr,
     CONFIG: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    query, q, grad, query_stats = held
-    keys, values = streamed
-    low, unmasked, high = bounds
-    row, bias, threshold, scale = scoring
-    for first in tl.range(low, high, TILE.step, num_stages=TILE.stages):
+    query, q, grad, query_stats, keys, values = operands
+    for first in tl.range(bounds[0], bounds[3], TILE.step, num_stages=TILE.stages):
         key = first + tl.arange(0, TILE.step)
         k = load_tokens(keys, first, TILE.step, CONFIG.key_size, CONFIG.key_width, EDGE)
         v = load_tokens(values, first, TILE.step, CONFIG.value_size, CONFIG.value_width, EDGE)
-        scores = score(dot(q, k.T, None, CONFIG), query, key, row, bias, scale, 1, CONFIG)
+        scores, cap_slopes = score(dot(q, k.T, None, CONFIG), query, key, scoring, 1, CONFIG)
         weight_grads = dot(grad, v.T, None, CONFIG)
-        _, slopes = _weigh(scores, query_stats, scale, CONFIG)
+        _, slopes = _weigh(scores, query_stats, scoring[3][0], CONFIG)
         if EDGE:
-            if TILE.split or first >= unmasked:
-                slopes = tl.where(visible(query[:, None], key[None, :], row, CONFIG), slopes, 0)
+            if TILE.split or needs_mask(first, bounds, 1, CONFIG):
+                slopes = tl.where(seen_in(query, key, first, scoring, 1, CONFIG), slopes, 0)
+        if CONFIG.capped:
+            slopes *= cap_slopes
         if CONFIG.dropout:
-            weight_grads = tl.where(kept(query_stats.seeds, key[None, :], threshold), weight_grads, 0)
+            weight_grads = tl.where(kept(query_stats.seeds, key[None, :], scoring), weight_grads, 0)
         dq = dot(
             (slopes * (weight_grads if CONFIG.silu else weight_grads - query_stats.delta)).to(k.dtype), k, dq, CONFIG
         )
@@ -113,12 +109,15 @@ def _sum_over_keys(
 def _attention_bwd_queries_kernel(
     inputs: tl.tuple,
     bias_ptr: tl.tensor,
+    slopes_ptr: tl.tensor,
     targets_ptr: tl.tensor,
     key_offsets_ptr: tl.tensor,
+    summary_ptrs: tl.tuple,
     tiles_ptr: tl.tensor,
     seeds_ptr: tl.tensor,
     statistics_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    lse_grad_ptr: tl.tensor,
     query_stats_ptr: tl.tensor,
     dq_ptr: tl.tensor,
     shape: tl.tuple,
@@ -160,17 +159,21 @@ def _attention_bwd_queries_kernel(
         )
         out = load_tokens(outs, first, TILE.lines, CONFIG.value_size, CONFIG.value_width, True)
         delta = tl.sum(out.to(CONFIG.wide) * grad.to(CONFIG.wide), 1) / gain
+        if lse_grad_ptr is not None:
+            delta -= tl.load(lse_grad_ptr + (row.query_start + query) * heads + head, real, 0.0) * LOG2_E / gain
     seeds = tl.load(seeds_ptr + entry, real) if CONFIG.dropout else tl.full((TILE.lines,), 0, tl.int32)
     _store_stats(query_stats_ptr + 4 * entry, real, QueryStats(max_score, log_sum, delta, seeds))
-    scoring = row, bias_of(bias_ptr, strides[3], row, head, CONFIG), options[3], scale
+    scoring = scoring_of(bias_ptr, slopes_ptr, row, head, (options, factors, strides), CONFIG)
+    mask = mask_of(summary_ptrs, row, head, first, shape, strides, False, TILE.lines)
 
     dq = tl.full((TILE.lines, CONFIG.key_width), 0, CONFIG.wide)
-    held = query, q, grad, QueryStats(max_score[:, None], log_sum[:, None], delta[:, None], seeds[:, None])
-    low, unmasked, high = key_range(first, row, CONFIG, TILE)
+    query_stats = QueryStats(max_score[:, None], log_sum[:, None], delta[:, None], seeds[:, None])
+    operands = query, q, grad, query_stats, keys, values
+    low, clear_start, clear_stop, high = key_range(first, first + TILE.lines, row, CONFIG, TILE)
     if TILE.split:
-        dq = _sum_over_keys(dq, held, (keys, values), (low, unmasked, unmasked), scoring, False, CONFIG, TILE)
-        low = unmasked
-    dq = _sum_over_keys(dq, held, (keys, values), (low, unmasked, high), scoring, True, CONFIG, TILE)
+        dq = _sum_over_keys(dq, operands, (low, low, clear_stop, clear_stop), scoring, False, CONFIG, TILE)
+        low = clear_stop
+    dq = walk(_sum_over_keys, dq, operands, (low, clear_start, clear_stop, high), scoring, mask, CONFIG, TILE)
     if CONFIG.joined:
         heads += 2 * (heads // CONFIG.group)
     store_tokens(dq_ptr, heads, head, row.query_start, row.queries, first, dq * (scale * gain), CONFIG.key_size)
@@ -179,8 +182,7 @@ def _attention_bwd_queries_kernel(
 @triton.jit
 def _sum_over_queries(
     state: tl.tuple,
-    held: tl.tuple,
-    streamed: tl.tuple,
+    operands: tl.tuple,
     bounds: tl.tuple,
     scoring: tl.tuple,
     MASKED: tl.constexpr,
@@ -189,28 +191,27 @@ def _sum_over_queries(
 ) -> tl.tuple:
     """The scores are transposed here, so that they enter both products from registers."""
     dk, dv = state
-    key, k, v = held
-    queries, grads, query_stats_ptr = streamed
-    low, unmasked, high = bounds
-    row, bias, threshold, scale = scoring
-    for first in tl.range(low, high, TILE.step, num_stages=TILE.stages):
+    key, k, v, queries, grads, query_stats_ptr = operands
+    for first in tl.range(bounds[0], bounds[3], TILE.step, num_stages=TILE.stages):
         query = first + tl.arange(0, TILE.step)
         q = load_tokens(queries, first, TILE.step, CONFIG.key_size, CONFIG.key_width, True)
         grad = load_tokens(grads, first, TILE.step, CONFIG.value_size, CONFIG.value_width, True)
-        query_stats = _load_stats(query_stats_ptr + 4 * query, query < row.queries)
-        scores = score(dot(k, q.T, None, CONFIG), query, key, row, bias, scale, 0, CONFIG)
+        query_stats = _load_stats(query_stats_ptr + 4 * query, query < queries.length)
+        scores, cap_slopes = score(dot(k, q.T, None, CONFIG), query, key, scoring, 0, CONFIG)
         weight_grads = dot(v, grad.T, None, CONFIG)
-        weights, slopes = _weigh(scores, query_stats, scale, CONFIG)
+        weights, slopes = _weigh(scores, query_stats, scoring[3][0], CONFIG)
         if MASKED:
-            if TILE.split or first < unmasked:
-                seen = visible(query[None, :], key[:, None], row, CONFIG)
+            if TILE.split or needs_mask(first, bounds, 0, CONFIG):
+                seen = seen_in(query, key, first, scoring, 0, CONFIG)
                 weights = tl.where(seen, weights, 0)
                 if CONFIG.silu:
                     slopes = tl.where(seen, slopes, 0)
             if not CONFIG.silu:
                 slopes = weights
+        if CONFIG.capped:
+            slopes *= cap_slopes
         if CONFIG.dropout:
-            stays = kept(query_stats.seeds, key[:, None], threshold)
+            stays = kept(query_stats.seeds, key[:, None], scoring)
             weights, weight_grads = tl.where(stays, weights, 0), tl.where(stays, weight_grads, 0)
         dv = dot(weights.to(grad.dtype), grad, dv, CONFIG)
         dk = dot(
@@ -224,11 +225,13 @@ def _sum_over_queries(
 def _attention_bwd_keys_kernel(
     inputs: tl.tuple,
     bias_ptr: tl.tensor,
+    slopes_ptr: tl.tensor,
     targets_ptr: tl.tensor,
     query_offsets_ptr: tl.tensor,
     query_stats_ptr: tl.tensor,
     dk_ptr: tl.tensor,
     dv_ptr: tl.tensor,
+    summary_ptrs: tl.tuple,
     tiles_ptr: tl.tensor,
     shape: tl.tuple,
     options: tl.tuple,
@@ -253,23 +256,25 @@ def _attention_bwd_keys_kernel(
     values = head_of(inputs[2], strides[2], row.key_start, row.keys, key_head, CONFIG)
     k = load_tokens(keys, first, TILE.lines, CONFIG.key_size, CONFIG.key_width, True)
     v = load_tokens(values, first, TILE.lines, CONFIG.value_size, CONFIG.value_width, True)
-    held = first + tl.arange(0, TILE.lines), k, v
+    key = first + tl.arange(0, TILE.lines)
 
     state = tl.full(k.shape, 0, CONFIG.wide), tl.full(v.shape, 0, CONFIG.wide)
-    low, unmasked, high = query_range(first, row, CONFIG, TILE)
+    low, clear_start, clear_stop, high = query_range(first, row, CONFIG, TILE)
     for member in range(CONFIG.group):
         head = key_head * CONFIG.group + member
         queries = head_of(inputs[0], strides[0], row.query_start, row.queries, head, CONFIG)
         grads = head_of(inputs[3], strides[4], row.query_start, row.queries, head, CONFIG)
-        streamed = queries, grads, query_stats_ptr + 4 * (head * tokens + row.query_start)
-        scoring = row, bias_of(bias_ptr, strides[3], row, head, CONFIG), options[3], scale
-        if CONFIG.causal is None:  # keys past the row's end need no mask, as their sums are never stored
-            state = _sum_over_queries(state, held, streamed, (low, unmasked, high), scoring, False, CONFIG, TILE)
+        operands = key, k, v, queries, grads, query_stats_ptr + 4 * (head * tokens + row.query_start)
+        scoring = scoring_of(bias_ptr, slopes_ptr, row, head, (options, factors, strides), CONFIG)
+        mask = mask_of(summary_ptrs, row, head, first, shape, strides, True, TILE.lines)
+        bounds = low, clear_start, clear_stop, high
+        if CONFIG.causal is None and not CONFIG.sparse:
+            state = _sum_over_queries(state, operands, bounds, scoring, False, CONFIG, TILE)
         elif TILE.split:
-            state = _sum_over_queries(state, held, streamed, (low, unmasked, unmasked), scoring, True, CONFIG, TILE)
-            state = _sum_over_queries(state, held, streamed, (unmasked, unmasked, high), scoring, False, CONFIG, TILE)
+            state = _sum_over_queries(state, operands, (low, low, low, clear_start), scoring, True, CONFIG, TILE)
+            state = _sum_over_queries(state, operands, (clear_start, low, high, high), scoring, False, CONFIG, TILE)
         else:
-            state = _sum_over_queries(state, held, streamed, (low, unmasked, high), scoring, True, CONFIG, TILE)
+            state = walk(_sum_over_queries, state, operands, bounds, scoring, mask, CONFIG, TILE)
     heads = heads + 2 * (heads // CONFIG.group) if CONFIG.joined else heads // CONFIG.group
     if dk_ptr is not None:
         store_tokens(
@@ -298,6 +303,17 @@ def attention_joined_bwd(
     return result
 
 
+def attention_state_bwd(
+    call: Attention, out: torch.Tensor, statistics: torch.Tensor, grad: torch.Tensor, lse_grad: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Those gradients where the log-sum-exp has one too; and FlashAttention's D, `[H, Tq]`, for that of the sinks."""
+    results = out.new_empty(*call.q.shape), out.new_empty(*call.k.shape), out.new_empty(*call.v.shape)
+    query_stats = _fill(results, call, out, statistics, grad, joined=False, lse_grad=lse_grad)
+    if query_stats is None:
+        return *results, deltas(out, grad, lse_grad)
+    return *results, query_stats[..., 1] / (1 - call.weighting.dropout)
+
+
 def _fill(
     gradients: Sequence[torch.Tensor],
     call: Attention,
@@ -305,21 +321,25 @@ def _fill(
     statistics: torch.Tensor,
     grad: torch.Tensor,
     joined: bool,
-) -> None:
+    lse_grad: torch.Tensor | None = None,
+) -> torch.Tensor | None:
     dq, dk, dv = gradients
     if not (out.numel() and dk.size(0)):
         for gradient in gradients:
             gradient.zero_()
-        return
+        return None
     (shared, plan), query_stats = (
         plan_attention(call, grad, joined=joined),
         statistics.new_empty((*statistics.shape[1:], 4)),
     )
     _, query_tile, key_tile = plan.tiles
-    before, after = (*shared, call.keys.offsets), (call.seeds, statistics, out.contiguous(), query_stats, dq)
-    plan.launch(_attention_bwd_queries_kernel, query_tile, call.queries, dq.size(1), before, after)
+    after = call.seeds, statistics, out.contiguous(), lse_grad if lse_grad is None else lse_grad.contiguous()
+    plan.launch(
+        _attention_bwd_queries_kernel, query_tile, call, False, (*shared, call.keys.offsets), (*after, query_stats, dq)
+    )
     # Two sums this large would not fit a thread's registers, and computing the scores twice costs less.
     one_by_one = key_tile.lines * (plan.config.key_width + plan.config.value_width) > _SUMS_PER_WARP * key_tile.warps
     for results in ((dk, None), (None, dv)) if one_by_one else ((dk, dv),):
         before = *shared, call.queries.offsets, query_stats, *results
-        plan.launch(_attention_bwd_keys_kernel, key_tile, call.keys, dk.size(1), before, ())
+        plan.launch(_attention_bwd_keys_kernel, key_tile, call, True, before, ())
+    return query_stats

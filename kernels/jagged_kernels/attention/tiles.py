@@ -1,14 +1,14 @@
-"""What attention's forward and backward kernels share: which tile a program owns, and what is computed on one.
-
-A tile of scores has queries along one axis and keys along the other. The functions here take their positions as
-a column and a line, in either order, so the kernel that holds scores transposed uses them as they are.
+"""What attention's kernels share: which tile a program owns, how it is moved, and which keys its queries see.
 
 Each kernel holds one side's tile, and streams the other side past it. Its numbers, from `plan.py`, are
 
     shape      query heads, then the total and the bound of the queries and of the keys
-    options    HSTU's window, context and full, and dropout's threshold
-    factors    of the scores, and of the result
-    strides    of q, k and v (token, head), of the bias, and of the result's gradient
+    options    HSTU's window, context and full; dropout's threshold; how far a window reaches to the right, and in all;
+               and the stride between rows of ALiBi's slopes
+    factors    of the scores, and of the result; and the soft cap
+    strides    of q, k and v (token, head, and in a cache page), of the bias, and of the result's gradient
+
+The *bounds* of a loop are its start, the start and the end of the steps that need no mask, and its end.
 """
 
 import dataclasses
@@ -17,14 +17,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jagged_kernels.common import operands
 from jagged_kernels.matmul.dot import multiple
 from jagged_kernels.matmul.schedule import scheduled, start_and_length
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 INFINITY = tl.constexpr(float("inf"))
-_DROPOUT_STEP = tl.constexpr(operands.DROPOUT_STEP)
-_MIX_FIRST, _MIX_SECOND = map(tl.constexpr, operands.MIX)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,18 +34,26 @@ class Config:
     value_width: int
     group: int  # query heads for each key head
     align: int  # divides every stride
+    itemsize: int
     wide: tl.dtype
     precision: str
     same_rows: bool  # queries and keys have the same offsets
     causal: str | None
+    windowed: bool  # then it is causal too, as far as the window reaches to the right
     ranked: bool  # HSTU's mask, with one of its options
     silu: bool
     dropout: bool
+    capped: bool
+    alibi: bool
+    keeps_lse: bool
     # The scores are scaled, and biased, as soon as they are made. Otherwise the scale joins the exponent's factor,
     # which saves a multiplication but needs a positive scale and scores that the factor cannot overflow.
     prescaled: bool
     bias_tokens: str | None
     bias_axes: tuple[bool, bool]  # whether it varies along the queries, and along the keys
+    sparse: bool  # the bias has a summary, from `masks.py`
+    page_size: int  # 0 if the keys lie in rows
+    one_query: bool  # in each row, and so no offsets for them
     joined: bool  # the gradients of q, k and v go side by side into one tensor
 
 
@@ -60,7 +65,9 @@ class Row(NamedTuple):
     queries: tl.tensor
     key_start: tl.tensor
     keys: tl.tensor
-    shift: tl.tensor  # under a causal mask, query a sees the keys up to a + shift
+    diagonal: tl.tensor  # query a's own key is a + diagonal
+    shift: tl.tensor  # under a causal mask, it sees the keys up to a + shift
+    span: tl.tensor  # and under a window, none before a + shift - span
     history: tl.tensor  # HSTU's highest rank
     window: tl.tensor
     context: tl.tensor
@@ -73,6 +80,20 @@ class Head(NamedTuple):
     ptr: tl.tensor
     stride: tl.tensor
     length: tl.tensor
+
+
+@triton.jit
+def row_of(index: tl.tensor, extents: tl.tuple, targets_ptr: tl.tensor, options: tl.tuple, CONFIG: tl.constexpr) -> Row:
+    query_start, queries, key_start, keys = extents
+    window, context, full = options[0], options[1], options[2]
+    history = keys - tl.maximum(context - 1, 0)
+    if targets_ptr is not None:
+        history -= tl.minimum(tl.maximum(tl.load(targets_ptr + index).to(tl.int64), 0), keys + 1).to(keys.dtype)
+    diagonal = keys * 0 if CONFIG.causal == "start" else keys - queries
+    shift = diagonal + options[4] if CONFIG.windowed else diagonal
+    return Row(
+        index, query_start, queries, key_start, keys, diagonal, shift, options[5], history, window, context, full
+    )
 
 
 @triton.jit
@@ -107,12 +128,7 @@ def claim_tile(
             key_start, keys = start_and_length(offsets_ptr, index, key_total, key_bound)
     if not OF_KEYS:
         tile = tiles - 1 - tile
-    window, context, full = options[0], options[1], options[2]
-    history = keys - tl.maximum(context - 1, 0)
-    if targets_ptr is not None:
-        history -= tl.minimum(tl.maximum(tl.load(targets_ptr + index).to(tl.int64), 0), keys + 1).to(keys.dtype)
-    shift = keys - queries if CONFIG.causal == "end" else keys * 0
-    row = Row(index, query_start, queries, key_start, keys, shift, history, window, context, full)
+    row = row_of(index, (query_start, queries, key_start, keys), targets_ptr, options, CONFIG)
     return row, head, tile * TOKENS, length > 0
 
 
@@ -178,29 +194,34 @@ def visible(query: tl.tensor, key: tl.tensor, row: Row, CONFIG: tl.constexpr) ->
         return ((query == key) | earlier | in_context) & (key < row.keys)
     elif CONFIG.causal is None:
         return key < row.keys
+    elif CONFIG.windowed:
+        return (key <= tl.minimum(query + row.shift, row.keys - 1)) & (key >= query + (row.shift - row.span))
     else:
         return key <= tl.minimum(query + row.shift, row.keys - 1)
 
 
 @triton.jit
-def key_range(first: tl.tensor, row: Row, CONFIG: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
-    """The keys that a tile of queries sees: their start, the end of those that need no mask, and their end."""
-    low, unmasked, high = first * 0, row.keys, row.keys
+def key_range(first: tl.tensor, stop: tl.tensor, row: Row, CONFIG: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """The bounds of the keys that the queries from `first` to before `stop` see."""
+    low, clear_start, unmasked, high = first * 0, first * 0, row.keys, row.keys
     if CONFIG.causal is not None:
         unmasked = tl.maximum(tl.minimum(first + row.shift + 1, unmasked), 0)
-        high = tl.minimum(tl.minimum(first + TILE.lines, row.queries) + row.shift, high)
+        high = tl.minimum(tl.minimum(stop, row.queries) + row.shift, high)
+    if CONFIG.windowed:
+        low = tl.maximum(first + row.shift - row.span, 0) // TILE.step * TILE.step
+        clear_start = stop - 1 + row.shift - row.span
     if CONFIG.ranked:
         skipped = _rank(first, row) - row.window
         unlimited = (row.window == 0) | ((row.full > 0) & (_rank(high - 1, row) >= row.history - row.full))
         low = tl.where(unlimited | (skipped <= 0), 0, skipped + tl.maximum(row.context - 1, 0))
         low = low // TILE.step * TILE.step
         unmasked, high = low, tl.where(first < row.context, row.keys, high)
-    return low, unmasked // TILE.step * TILE.step, high
+    return low, clear_start, unmasked // TILE.step * TILE.step, high
 
 
 @triton.jit
 def query_range(first: tl.tensor, row: Row, CONFIG: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
-    """The queries that see a tile of keys: their start, the start of those that need no mask, and their end."""
+    """The bounds of the queries that see a tile of keys. Keys past the row's end need no mask: none is stored."""
     low, unmasked, high = first * 0, first * 0, row.queries
     if CONFIG.causal is not None:
         low = tl.maximum(first - row.shift, 0) // TILE.step * TILE.step
@@ -210,72 +231,19 @@ def query_range(first: tl.tensor, row: Row, CONFIG: tl.constexpr, TILE: tl.const
         limited = (row.window > 0) & (row.full == 0) & (reached < row.history) & (row.history > 0)
         high = tl.where(limited, reached + tl.maximum(row.context, 1), high)
         low, unmasked = tl.where(row.context > 0, 0, low), high
-    return low, tl.minimum(unmasked, high), high
+    clear_stop = high
+    if CONFIG.windowed:
+        high = tl.minimum(first + TILE.lines - row.shift + row.span, high)
+        clear_stop = tl.maximum(first + 1 - row.shift + row.span, 0) // TILE.step * TILE.step
+    return low, tl.minimum(unmasked, high), clear_stop, high
 
 
 @triton.jit
-def bias_of(bias_ptr: tl.tensor, strides: tl.tuple, row: Row, head: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
-    """The corner of one row's and one head's bias, and its strides along queries and keys; or no items."""
-    if bias_ptr is None:
-        return ()
+def needs_mask(first: tl.tensor, bounds: tl.tuple, KEY_AXIS: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
+    """Whether the step at `first` does. A causal mask alone has one edge: the last keys, or the first queries."""
+    if CONFIG.windowed or CONFIG.sparse:
+        return (first < bounds[1]) | (first >= bounds[2])
+    elif KEY_AXIS:
+        return first >= bounds[2]
     else:
-        corner = row.index * strides[0] + head * strides[1]
-        if CONFIG.bias_tokens == "queries":
-            corner += row.query_start * strides[2]
-        elif CONFIG.bias_tokens == "keys":
-            corner += row.key_start * strides[3]
-        return bias_ptr + corner, strides[2], strides[3]
-
-
-@triton.jit
-def score(
-    products: tl.tensor,
-    query: tl.tensor,
-    key: tl.tensor,
-    row: Row,
-    bias: tl.tuple,
-    scale: tl.tensor,
-    KEY_AXIS: tl.constexpr,
-    CONFIG: tl.constexpr,
-) -> tl.tensor:
-    """`query` and `key` are vectors here, since loading a vector is far cheaper than loading a line of a tile."""
-    if CONFIG.prescaled:
-        products *= scale
-    if len(bias) > 0:
-        ptr, query_stride, key_stride = bias
-        if CONFIG.bias_axes[0] and CONFIG.bias_axes[1]:
-            query, key = tl.expand_dims(query, KEY_AXIS), tl.expand_dims(key, 1 - KEY_AXIS)
-            entries = tl.load(
-                ptr + (query * query_stride + key * key_stride), (query < row.queries) & (key < row.keys), 0
-            )
-        elif CONFIG.bias_axes[0]:
-            entries = tl.expand_dims(tl.load(ptr + query * query_stride, query < row.queries, 0), KEY_AXIS)
-        else:
-            entries = tl.expand_dims(tl.load(ptr + key * key_stride, key < row.keys, 0), 1 - KEY_AXIS)
-        if entries.dtype.is_int():
-            products = tl.where(entries != 0, products, -INFINITY)
-        else:
-            products += entries.to(products.dtype)
-    return products
-
-
-@triton.jit
-def exponential(scores: tl.tensor, max_score: tl.tensor, scale: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
-    """`exp(scores - max_score)`, for both as `score` gives them."""
-    if CONFIG.prescaled:
-        return tl.exp2((scores - max_score) * LOG2_E)
-    else:
-        return tl.exp2(scores * (scale * LOG2_E) - max_score * (scale * LOG2_E))
-
-
-@triton.jit
-def sigmoid(scores: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp2(scores * -LOG2_E))
-
-
-@triton.jit
-def kept(seeds: tl.tensor, key: tl.tensor, threshold: tl.tensor) -> tl.tensor:
-    """Dropout's choice, as `Attention` defines it. A hash costs a tenth of Philox, and is the same transposed."""
-    bits = seeds.to(tl.uint32) + key.to(tl.uint32) * _DROPOUT_STEP
-    bits = (bits ^ (bits >> 16)) * _MIX_FIRST
-    return (bits ^ (bits >> 15)) * _MIX_SECOND >= threshold.to(tl.uint32)
+        return first < bounds[1]

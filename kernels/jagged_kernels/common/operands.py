@@ -3,6 +3,7 @@
 A row is one item of the batch, so the two axes of a matrix are called its lines and its columns.
 """
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -85,6 +86,16 @@ class Weighting(NamedTuple):
     full: int = 0  # and min_full_attn_seq_len
 
 
+class Scoring(NamedTuple):
+    """More ways to shape a softmax. Distances count from a query's own key, and the last query's is the last key."""
+
+    sinks: torch.Tensor | None = None  # [H]: the score of one more key, whose value is 0
+    slopes: torch.Tensor | None = None  # ALiBi's [B or 1, H]. Both are contiguous, and in float32 or wider
+    left: int = -1  # unless it is negative, how many keys before its own a query sees
+    right: int = -1  # and after it
+    softcap: float = 0.0  # unless it is 0, a score becomes `softcap * tanh(score / softcap)` before any bias
+
+
 class Attention(NamedTuple):
     """The operands of attention. Tensors may have any strides.
 
@@ -102,6 +113,35 @@ class Attention(NamedTuple):
     bias: torch.Tensor | None = None  # [B, H, queries, keys], any of them 1; added to the scores, or bool to keep
     seeds: torch.Tensor | None = None  # with dropout: random int32 [H, queries.total], contiguous
     targets: torch.Tensor | None = None  # HSTU's num_targets [B], contiguous
+    scoring: Scoring | None = None
+    bias_memo: Memo | None = None  # for as long as the bias stays as it is
+
+
+def empty_attention(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
+    """Room for the results of `attention_fwd`."""
+    (tokens, heads, _), wide = call.q.shape, torch.promote_types(call.q.dtype, torch.float32)
+    planes = 2 if call.scoring is None else 3
+    return call.q.new_empty((tokens, heads, call.v.size(-1))), call.q.new_empty((planes, heads, tokens), dtype=wide)
+
+
+def without_keys(call: Attention, out: torch.Tensor, statistics: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Fill those results as for queries that see no key."""
+    if call.scoring is not None:
+        sinks = call.scoring.sinks
+        log_sum_exp(statistics)[:] = -math.inf if sinks is None else sinks * math.log2(math.e)
+    return out.zero_(), statistics
+
+
+def log_sum_exp(statistics: torch.Tensor) -> torch.Tensor:
+    """`[Tq, H]`, in base 2, from the statistics of a call with a `Scoring`."""
+    return statistics[2].view(statistics.size(2), statistics.size(1))
+
+
+def deltas(out: torch.Tensor, grad: torch.Tensor, lse_grad: torch.Tensor | None) -> torch.Tensor:
+    """`[H, Tq]`: a score's gradient is its weight times the difference of that weight's gradient and this."""
+    wide = torch.promote_types(out.dtype, torch.float32)
+    delta = (out.to(wide) * grad).sum(2)
+    return (delta if lse_grad is None else delta - lse_grad * math.log2(math.e)).T.contiguous()
 
 
 class Settings(NamedTuple):

@@ -70,6 +70,9 @@ class Tuning:
     square_sum_scratch: int = 1 << 22  # elements; more if the input is over 16 times as large
     min_chunk_tokens: int = 512  # a product that sums over a row cuts it no finer
     narrow_product_tokens: int = 256
+    long_keys: int = 512  # rows with so many keys and few queries are divided among programs
+    summed_mask: int = 256  # a mask is summed up if the bounds of both sides reach this
+    mask_chunk: int = 128  # blocks that one step of the scan for a mask's runs takes
     large_tile: Tile = Tile(128, 256, 64, 8, 4)  # noqa: RUF009  (it is immutable)
     sampler_group: int = 32  # the fewest entries in a group: one cache line, in float32
     sampler_chunk: int = 2048  # entries for one program of a kernel that shares rows among programs
@@ -82,6 +85,7 @@ class Tuning:
     # In the place of the rules in `matmul/tiles.py`.
     product_tile: Tile | None = None
     attention_tiles: tuple[Tile, Tile, Tile] | None = None  # forward, queries' gradient, keys' gradient
+    decode_tile: tuple[Tile, int] | None = None  # and its programs for each multiprocessor
 
     def packets(self, packet_bytes: int) -> int:
         """How many packets one program of a token-driven kernel moves."""

@@ -73,6 +73,20 @@ def attention_tiles(
     return forward, of_queries, of_keys
 
 
+def banded_tiles(device: int, itemsize: int, width: int, usual: tuple[Tile, ...]) -> tuple[Tile, ...]:
+    """In the place of the `usual` tiles, under a window or a summed-up mask, whose edges waste more of a tall tile."""
+    if _tile_itemsize(device, itemsize) == 2 and width == 128 and usual[0].lines > 64:
+        return _ATTENTION[2, 128][0]
+    return usual
+
+
+def decode_tile(device: int, itemsize: int, width: int, lines: int, is_paged: bool) -> tuple[Tile, int]:
+    """For rows with about so many queries for each key head; and how many programs a multiprocessor gets."""
+    itemsize = _tile_itemsize(device, itemsize)
+    step = min(max((16 << 10) // (width * itemsize), 16), 64)
+    return _tile(64 if lines > 16 and itemsize == 2 else 16, step, 4, 3), 2
+
+
 def is_large(lines: int, depth: int, columns: int) -> bool:
     """Whether a row's product is bound by arithmetic, and fills the largest tile."""
     tile = tuning.active.large_tile

@@ -8,7 +8,7 @@ the cache.
 
 from jagged_kernels.common.tokens import inverse_offsets_fwd
 from jagged_kernels.reference import formulas as formulas
-from jagged_kernels.reference.attention import attention_bwd, attention_fwd, attention_joined_bwd
+from jagged_kernels.reference.attention import attention_bwd, attention_fwd, attention_joined_bwd, attention_state_bwd
 from jagged_kernels.reference.copy import cat_fwd, cat_rows_bwd, cat_rows_fwd, copy_rows_fwd, pick_rows_fwd
 from jagged_kernels.reference.matmul import product_fwd
 from jagged_kernels.reference.padding import (
@@ -26,7 +26,7 @@ from jagged_kernels.reference.serving.gated import gated_bwd, gated_fwd
 from jagged_kernels.reference.serving.merge import merge_bwd, merge_fwd
 from jagged_kernels.reference.serving.norms import rmsnorm_bwd, rmsnorm_fwd
 from jagged_kernels.reference.serving.packbits import packbits_fwd
-from jagged_kernels.reference.serving.paged import append_fwd
+from jagged_kernels.reference.serving.paged import append_fwd, paged_attention_fwd
 from jagged_kernels.reference.serving.rope import rope_fwd
 from jagged_kernels.reference.serving.segments import clear_unclaimed_fwd
 from jagged_kernels.reference.serving.speculative import verify_fwd
@@ -37,6 +37,7 @@ __all__ = [
     "attention_bwd",
     "attention_fwd",
     "attention_joined_bwd",
+    "attention_state_bwd",
     "cat_fwd",
     "cat_rows_bwd",
     "cat_rows_fwd",
@@ -54,6 +55,7 @@ __all__ = [
     "merge_bwd",
     "merge_fwd",
     "packbits_fwd",
+    "paged_attention_fwd",
     "pick_rows_fwd",
     "product_fwd",
     "reduce_bwd",

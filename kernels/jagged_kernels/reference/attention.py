@@ -11,7 +11,17 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from jagged_kernels.common.operands import DROPOUT_STEP, MIX, Attention, Weighting, dropout_threshold
+from jagged_kernels.common.operands import (
+    DROPOUT_STEP,
+    MIX,
+    Attention,
+    Scoring,
+    Weighting,
+    deltas,
+    dropout_threshold,
+    log_sum_exp,
+    without_keys,
+)
 from jagged_kernels.common.tokens import without_autocast
 from jagged_kernels.reference.buckets import Bucket, Plan, plan_buckets
 
@@ -23,7 +33,7 @@ _LARGEST_STATISTIC = 1000
 
 
 class _Block(NamedTuple):
-    """Some queries of a bucket, and as many of its first keys as they can see."""
+    """Some queries of a bucket, and the range of its keys that they can see."""
 
     queries: slice
     keys: slice
@@ -35,7 +45,9 @@ def attention_fwd(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
     """The statistics hold, token after token, the flash kernel's log of the sum of each query's exponentials."""
     (total, heads, _), flash, plan = call.q.shape, _takes_flash(call), _plan(call)
     out = _with_spare(call.q, call.v.size(2), plan.has_all_queries)
-    statistics = call.q.new_zeros(2, heads, total, dtype=_wide(call.q.dtype))
+    statistics = call.q.new_zeros(2 if call.scoring is None else 3, heads, total, dtype=_wide(call.q.dtype))
+    if call.scoring is not None:
+        lse = F.pad(log_sum_exp(without_keys(call, out, statistics)[1]), (0, 0, 0, 1))
     with without_autocast(call.q.device):
         for bucket in plan.buckets:
             q, k, v = _operands(call, bucket, flash)
@@ -46,15 +58,31 @@ def attention_fwd(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
                     options = {"attn_mask": block.mask, "scale": call.weighting.scale}
                     results.append(_flash_fwd(*parts, 0.0, block.is_causal, **options))
                 else:
-                    results.append((_plain_fwd(call, bucket, block, *parts),))
+                    results.append(_plain_fwd(call, bucket, block, *parts))
             out = bucket.queries.written(out, _joined([result[0] for result in results]))
             if flash:
                 bucket.queries.write(statistics.view(-1, heads), _joined([result[1] for result in results]))
+            elif call.scoring is not None:
+                bucket.queries.write(lse, _joined([result[1] for result in results]))
+    if call.scoring is not None:
+        log_sum_exp(statistics).copy_(lse[:total])
     return _without_spare(out, call.q), statistics
 
 
 def attention_bwd(
     call: Attention, out: torch.Tensor, statistics: torch.Tensor, grad: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return _gradients(call, out, statistics, grad, None)
+
+
+def attention_state_bwd(
+    call: Attention, out: torch.Tensor, statistics: torch.Tensor, grad: torch.Tensor, lse_grad: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    return *_gradients(call, out, statistics, grad, lse_grad), deltas(out, grad, lse_grad)
+
+
+def _gradients(
+    call: Attention, out: torch.Tensor, statistics: torch.Tensor, grad: torch.Tensor, lse_grad: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     plan, flash = _plan(call), _takes_flash(call)
     if flash and call.bias is not None and statistics.numel():
@@ -67,6 +95,7 @@ def attention_bwd(
             q, k, v = _operands(call, bucket, flash)
             upstream = bucket.queries.read(grad).to(q.dtype)
             saved = [bucket.queries.read(x) for x in (out, statistics.view(-1, q.size(1)))] if flash else []
+            lse_upstream = None if lse_grad is None else bucket.queries.read(lse_grad[..., None])
             dq_blocks, sums = [], None
             for block in _blocks(call, bucket, flash):
                 parts = upstream[:, :, block.queries], q[:, :, block.queries], k[:, :, block.keys], v[:, :, block.keys]
@@ -75,7 +104,7 @@ def attention_bwd(
                     own = (x[:, :, block.queries] for x in saved)
                     dq_block, *terms = _flash_bwd(*parts, *own, 0.0, block.is_causal, **options)
                 else:
-                    dq_block, *terms = _plain_bwd(call, bucket, block, *parts)
+                    dq_block, *terms = _plain_bwd(call, bucket, block, lse_upstream, *parts)
                 dq_blocks.append(dq_block)
                 if dq_block.size(2) == q.size(2) and terms[0].size(2) == k.size(2):
                     sums = terms
@@ -99,7 +128,7 @@ def _takes_flash(call: Attention) -> bool:
     """That kernel scales the scores after it has hidden some as -inf, so it needs a positive scale."""
     weighting = call.weighting
     is_plain = weighting.silu_scale is None and not weighting.dropout and weighting.scale > 1e-30
-    return is_plain and call.q.is_cpu and call.q.size(2) == call.v.size(2) != 0
+    return is_plain and call.scoring is None and call.q.is_cpu and call.q.size(2) == call.v.size(2) != 0
 
 
 def _plan(call: Attention) -> Plan:
@@ -155,22 +184,33 @@ def _blocks(call: Attention, bucket: Bucket, flash: bool) -> Iterator[_Block]:
         queries, reach = slice(start, min(start + step, height)), width
         if causal and start >= weighting.context:
             reach = queries.stop + (bucket.most_surplus if causal == "end" else 0)
-        keys = slice(0, min(max(reach, 1), width))
+        keys = _within_window(call, bucket, queries, min(max(reach, 1), width))
         if weighting.silu_scale is None:
             yield _Block(queries, keys, _score_mask(call, bucket, queries, keys, causal, not bucket.keys.is_full))
         else:
             yield _Block(queries, keys, _hstu_mask(call, bucket, queries, keys))
 
 
+def _within_window(call: Attention, bucket: Bucket, queries: slice, stop: int) -> slice:
+    """Those of the keys before `stop` that these queries may see; at least one."""
+    if call.scoring is None:
+        return slice(0, stop)
+    least, most = (0, 0) if call.weighting.causal == "start" else (bucket.least_surplus, bucket.most_surplus)
+    if call.scoring.right >= 0:
+        stop = min(max(queries.stop + most + call.scoring.right, 1), stop)
+    return slice(0 if call.scoring.left < 0 else min(max(queries.start + least - call.scoring.left, 0), stop - 1), stop)
+
+
 def _positions(queries: slice, keys: slice, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    return torch.arange(queries.start, queries.stop, device=device)[:, None], torch.arange(keys.stop, device=device)
+    query, key = (torch.arange(part.start, part.stop, device=device) for part in (queries, keys))
+    return query[:, None], key
 
 
 def _score_mask(
     call: Attention, bucket: Bucket, queries: slice, keys: slice, causal: str | None, has_gaps: bool
 ) -> torch.Tensor | None:
     """The bias, and -inf for a key that is padding or in the future; with four axes that broadcast."""
-    if call.bias is None and not (causal or has_gaps):
+    if call.bias is None and call.scoring is None and not (causal or has_gaps):
         return None
     query, key = _positions(queries, keys, call.q.device)
     limit = bucket.keys.lengths if has_gaps else None
@@ -186,8 +226,32 @@ def _score_mask(
         bias = bias.masked_fill(query >= bucket.queries.lengths, 0)
     wide = _wide(call.q.dtype)
     mask = call.q.new_zeros((), dtype=wide) if bias is None else bias.to(wide)
+    if call.scoring is not None:
+        slopes, diagonal = call.scoring.slopes, (bucket.keys.lengths - bucket.queries.lengths) * (causal != "start")
+        own = slopes if slopes is None or slopes.size(0) == 1 else slopes[bucket.rows.to(slopes.device)]
+        mask = by_distance(mask, key - query - diagonal, call.scoring._replace(slopes=own))
     mask = mask if seen is None else torch.where(seen, mask, -math.inf)
     return mask[(None,) * (4 - mask.dim())].contiguous()
+
+
+def by_distance(scores: torch.Tensor, ahead: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    """Apply ALiBi and the window, to keys that lie `ahead [B, 1, L, S]` of each query's own."""
+    if scoring.slopes is not None:
+        scores = scores - scoring.slopes[:, :, None, None] * ahead.abs()
+    if scoring.left >= 0:
+        scores = torch.where(ahead < -scoring.left, -math.inf, scores)
+    return torch.where(ahead > scoring.right, -math.inf, scores) if scoring.right >= 0 else scores
+
+
+def softmax_with_sinks(scores: torch.Tensor, sinks: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The weights of `scores [B, H, L, S]`, which are 0 where all are hidden, and the log-sum-exp in base 2."""
+    top = scores.amax(-1, keepdim=True)
+    top = top if sinks is None else torch.maximum(top, sinks[:, None, None])
+    top = top.masked_fill(top == -math.inf, 0)
+    weights = (scores - top).exp()
+    total = weights.sum(-1, keepdim=True)
+    total = total if sinks is None else total + (sinks[:, None, None] - top).exp()
+    return weights / total.masked_fill(total == 0, 1), ((top + total.log()) * math.log2(math.e)).squeeze(-1)
 
 
 def _bias_of(call: Attention, bias: torch.Tensor, bucket: Bucket, queries: slice, keys: slice) -> torch.Tensor:
@@ -240,7 +304,7 @@ def _dropped(call: Attention, bucket: Bucket, block: _Block) -> torch.Tensor | N
     """The hash that `Attention` describes. int32 wraps as unsigned does, but shifts and compares with its sign."""
     if call.seeds is None or not call.weighting.dropout:
         return None
-    key = torch.arange(block.keys.stop, dtype=torch.int32, device=call.q.device)
+    key = torch.arange(block.keys.start, block.keys.stop, dtype=torch.int32, device=call.q.device)
     x = bucket.queries.read(call.seeds.T)[:, :, block.queries, None].contiguous() + key * _signed(DROPOUT_STEP)
     for shift, factor in zip((16, 15), MIX, strict=True):
         x.bitwise_xor_((x >> shift).bitwise_and_(2 ** (32 - shift) - 1)).mul_(_signed(factor))
@@ -252,9 +316,13 @@ def _gain(call: Attention) -> float:
     return (1.0 if weighting.silu_scale is None else weighting.silu_scale) / (1 - weighting.dropout)
 
 
-def _weights(call: Attention, block: _Block, q: torch.Tensor, k: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The scores, and the weights before dropout and `_gain`."""
+def _weights(call: Attention, block: _Block, q: torch.Tensor, k: torch.Tensor) -> tuple[Any, ...]:
+    """The scores, and the weights before dropout and `_gain`. With a `Scoring`, then the log-sum-exp."""
     scores = (q * call.weighting.scale) @ k.mT
+    if call.scoring is not None:
+        if cap := call.scoring.softcap:
+            scores.div_(cap).tanh_().mul_(cap)
+        return scores, *softmax_with_sinks(scores + block.mask, call.scoring.sinks)
     if block.mask is None:
         return scores, scores.softmax(-1)
     if call.weighting.silu_scale is not None:
@@ -266,15 +334,16 @@ def _weights(call: Attention, block: _Block, q: torch.Tensor, k: torch.Tensor) -
 
 def _plain_fwd(
     call: Attention, bucket: Bucket, block: _Block, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
-) -> torch.Tensor:
-    weights, dropped = _weights(call, block, q, k)[1], _dropped(call, bucket, block)
-    return ((weights if dropped is None else weights.masked_fill_(dropped, 0)) @ v).mul_(_gain(call))
+) -> tuple[torch.Tensor, ...]:
+    (_, weights, *lse), dropped = _weights(call, block, q, k), _dropped(call, bucket, block)
+    return ((weights if dropped is None else weights.masked_fill_(dropped, 0)) @ v).mul_(_gain(call)), *lse
 
 
 def _plain_bwd(
-    call: Attention, bucket: Bucket, block: _Block, grad: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: Any
+    call: Attention, bucket: Bucket, block: _Block, lse_grad: torch.Tensor | None, *operands: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    (scores, weights), dropped = _weights(call, block, q, k), _dropped(call, bucket, block)
+    grad, q, k, v = operands
+    (scores, weights, *_), dropped = _weights(call, block, q, k), _dropped(call, bucket, block)
     grad = grad * _gain(call)
     slopes = grad @ v.mT
     if dropped is not None:
@@ -283,6 +352,10 @@ def _plain_bwd(
         slopes = torch.ops.aten.silu_backward(slopes.masked_fill_(~block.mask, 0), scores)
     else:
         slopes = torch.ops.aten._softmax_backward_data(slopes, weights, -1, weights.dtype)
+    if lse_grad is not None:
+        slopes.addcmul_(weights, lse_grad[:, :, block.queries], value=math.log2(math.e))
+    if call.scoring is not None and call.scoring.softcap:
+        slopes *= 1 - (scores / call.scoring.softcap).square()
     if dropped is not None:
         weights.masked_fill_(dropped, 0)
     return (slopes @ k).mul_(call.weighting.scale), slopes.mT @ (q * call.weighting.scale), weights.mT @ grad

@@ -104,6 +104,21 @@ def _store_pairs(
 
 
 @triton.jit
+def _copy(
+    ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    strides: tl.tuple,
+    out_strides: tl.tuple,
+    index: tl.tuple,
+    mask: tl.tensor,
+    LAYOUT: tl.constexpr,
+) -> None:
+    tl.store(
+        _pointers(out_ptr, out_strides, index, LAYOUT), tl.load(_pointers(ptr, strides, index, LAYOUT), mask), mask
+    )
+
+
+@triton.jit
 def _rotate(data: tl.tuple, cos: tl.tensor, sin: tl.tensor) -> tl.tuple:
     x, y = data[0].to(cos.dtype), data[1].to(cos.dtype)
     return x * cos - y * sin, y * cos + x * sin
@@ -133,16 +148,18 @@ def _rope_fwd_kernel(
     k_out_strides: tl.tuple,
     frequencies: tl.tuple,
     INTERLEAVE: tl.constexpr,
+    COPIES: tl.constexpr,
     WIDE: tl.constexpr,
     LAYOUT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """`q [total, q_heads, size]` and `k [total, k_heads, size]` to outputs that may be the inputs.
+    """`q [total, q_heads, whole]` and `k [total, k_heads, whole]` to outputs that may be the inputs.
 
     A program owns a run of tokens, some heads of each tensor and a block of pairs: usually all heads and all pairs.
-    It rotates in WIDE. Tokens outside every row are copied. Deterministic.
+    It rotates in WIDE. Tokens outside every row are copied. Only `size` features turn; if it COPIES, the blocks share
+    out the others, up to `whole`. Deterministic.
     """
-    total, rows, q_heads, k_heads, size = sizes
+    total, rows, q_heads, k_heads, size, whole = sizes
     groups, blocks = grid
     program = tl.program_id(0).to(total.dtype)
     first, group, block = program // (groups * blocks) * TILE.tokens, program // blocks % groups, program % blocks
@@ -161,7 +178,10 @@ def _rope_fwd_kernel(
     # The data is on its way while the positions are searched for.
     q = _load_pairs(q_ptr, q_strides, q_index, q_mask, half, LAYOUT)
     k = _load_pairs(k_ptr, k_strides, k_index, k_mask, half, LAYOUT)
-    position = _positions(indptr_ptr, starts_ptr, first, rows, TILE.tokens)
+    if indptr_ptr is None:
+        position = tl.load(starts_ptr + tl.minimum(first + tl.arange(0, TILE.tokens), total - 1))
+    else:
+        position = _positions(indptr_ptr, starts_ptr, first, rows, TILE.tokens)
     angle = _angles(position, block * TILE.pairs + tl.arange(0, TILE.pairs), frequencies).to(WIDE)
     cos, sin, moves = _shared(tl.cos(angle)), _shared(tl.sin(angle)), (position != 0)[:, None, None]
 
@@ -171,20 +191,35 @@ def _rope_fwd_kernel(
     _store_pairs(k_out_ptr, k_out_strides, k_index, k_mask & ~moves, half, k, LAYOUT)
     _store_pairs(q_out_ptr, q_out_strides, q_index, q_mask & moves, half, _rotate(q, cos, sin), LAYOUT)
     _store_pairs(k_out_ptr, k_out_strides, k_index, k_mask & moves, half, _rotate(k, cos, sin), LAYOUT)
+    if COPIES:
+        for start in range(multiple(size, LAYOUT.vector), whole, blocks * COLUMNS):
+            rest = multiple(start, LAYOUT.vector) + column
+            is_rest = (token < total) & (rest < multiple(whole, LAYOUT.vector))
+            _copy(
+                q_ptr, q_out_ptr, q_strides, q_out_strides, (token, q_head, rest), is_rest & (q_head < q_heads), LAYOUT
+            )
+            _copy(
+                k_ptr, k_out_ptr, k_strides, k_out_strides, (token, k_head, rest), is_rest & (k_head < k_heads), LAYOUT
+            )
 
 
 def rope_fwd(
     q: torch.Tensor,
     k: torch.Tensor,
-    indptr: torch.Tensor,
+    indptr: torch.Tensor | None,
     starts: torch.Tensor,
     q_out: torch.Tensor,
     k_out: torch.Tensor,
     interleave: bool,
     frequencies: Frequencies,
+    rotary_dim: int,
 ) -> None:
-    """Rotate into outputs that may be the inputs. Row b begins at position `starts[b]`; there is at least one."""
-    (total, q_heads, size), k_heads = q.shape, k.size(1)
+    """Rotate into outputs that may be the inputs. Row b begins at position `starts[b]`; there is at least one.
+
+    Without `indptr`, each token is a row. A `rotary_dim` above 0 turns only so many first features of each head.
+    """
+    (total, q_heads, whole), k_heads = q.shape, k.size(1)
+    size = rotary_dim or whole
     if not (total and size and q_heads + k_heads):
         return
     strides = q.stride(), k.stride(), q_out.stride(), k_out.stride()
@@ -192,16 +227,17 @@ def rope_fwd(
     groups = max(ceil_div(q_heads, tile.q_heads), ceil_div(k_heads, tile.k_heads))
     blocks = ceil_div(size // 2, tile.pairs)
     theta, slope, shift, slow, fast = frequencies
+    layout = layout_of((size if interleave else size // 2) | whole, q.itemsize, *strides)
     _rope_fwd_kernel.launch(
         ceil_div(total, tile.tokens) * groups * blocks,
-        (q, k, indptr.contiguous(), starts.contiguous(), q_out, k_out),
+        (q, k, indptr if indptr is None else indptr.contiguous(), starts.contiguous(), q_out, k_out),
         (
-            (total, starts.size(0), q_heads, k_heads, size),
+            (total, starts.size(0), q_heads, k_heads, size, whole),
             (groups, blocks),
             *strides,
             (-2 * math.log2(theta) / size, slope, shift, slow / math.tau, fast / math.tau),
         ),
-        (interleave, compute_type(q.dtype), layout_of(size if interleave else size // 2, q.itemsize, *strides), tile),
+        (interleave, size < whole and q_out is not q, compute_type(q.dtype), layout, tile),
         tile.warps,
         extent_of(q, k, q_out, k_out) | starts.size(0),
     )

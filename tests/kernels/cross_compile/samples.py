@@ -74,6 +74,18 @@ def masked_attention(dtype, size, length):
     _backward(F.scaled_dot_product_attention(x, x, x, mask, dropout_p=0.1))
 
 
+def windows(dtype, size, length):
+    x = _batch(dtype, size, length)
+    _backward(F.scaled_dot_product_attention(x, x, x, torch.ones(length, length, dtype=dtype)))
+    x, each_head = x.detach()[:, :, None], torch.ones(1)
+    functional.attention(x, x, x, window=9, softcap=1.0, sinks=each_head, alibi_slopes=each_head)
+
+
+def decoding(dtype, size):
+    cache, one = torch.ones(2, 2, 16, 1, size, dtype=dtype), torch.tensor([1])
+    serving.paged_attention(torch.ones(1, 4, size, dtype=dtype), cache, one, torch.tensor([0, 1]), one)
+
+
 def hstu(dtype, size, length):
     _backward(functional.hstu_mha(length, 1.0, *[_batch(dtype, size, length)[:, :, None]] * 3, max_attn_len=2))
 
@@ -146,6 +158,8 @@ def wide():
         sample(torch.bfloat16, 256)
     products(torch.bfloat16, 512, 300)
     attention(torch.bfloat16, 128, 300)
+    windows(torch.bfloat16, 64, 256)
+    decoding(torch.bfloat16, 128)
     sampling(torch.float32, is_jagged=False)
 
 
@@ -179,6 +193,7 @@ DEMANDING = {
     "attention-float16-256": functools.partial(attention, torch.float16, 256, 2000),
     "attention-float32-256": functools.partial(attention, torch.float32, 256, 300),
     "attention-float64-256": functools.partial(attention, torch.float64, 256, 300),
+    "decoding-float32-256": functools.partial(decoding, torch.float32, 256),
     "products-float64": functools.partial(products, torch.float64, 512, 300),
 }
 SAMPLES = EVERY_KERNEL | DEMANDING

@@ -15,6 +15,7 @@ from tests.kernels.memcheck.workloads import Batch
 from tests.oracle import DEVICE, kernels_under
 
 _CYCLES_PER_SECOND = 2_000_000_000
+_OF_A_MASK = "_mask_bits_kernel", "_mask_runs_kernel"  # their integers are made from a mask, and from no index
 
 
 def all_kernels():
@@ -59,6 +60,7 @@ def survey(workload, form, seeds):
 
     def note(launched, pointers):
         tensors = [x for name, part in pointers.items() if name not in launched.bits for x in part]
+        tensors = [] if launched.function.__name__ in _OF_A_MASK else tensors
         integers = [x.flatten().tolist() for x in tensors if x.dtype in (torch.int32, torch.int64)]
         runs[-1].setdefault(names[launched], set()).add(repr(integers) if integers else None)
 

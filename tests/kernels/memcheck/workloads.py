@@ -9,9 +9,11 @@ import torch.nn.functional as F
 
 from jagged import JaggedTensor, functional, linear_scan, serving
 from jagged._ops.backend import launchers_for
+from jagged._ops.library import ragged
 from jagged._ops.serving.rope import rope
 from jagged._ops.serving.segments import segment_product
 from jagged_kernels.common import tuning
+from jagged_kernels.common.operands import Attention, Scoring, Weighting
 from jagged_kernels.common.serving import Frequencies, PageTable
 from tests.oracle import DEVICE, TINY_TILES
 from tests.serving.sampling_oracle import TINY_GROUPS
@@ -163,12 +165,28 @@ def hstu(batch):
     yield from with_gradients(result, q)
 
 
+def masks(batch):
+    """A summed-up mask, and a window."""
+    x, values = batch.rows(1, max(batch.width, 2))
+    q, mask = x.transpose(1, 2), batch.dense(batch.longest, batch.longest).detach().tril().log()
+    with tuning.forced(summed_mask=1):
+        yield from with_gradients(F.scaled_dot_product_attention(q, q, q, mask), values)
+    yield from with_gradients(functional.attention(x, x, x, window=9, sinks=batch.dense(1).detach()), values)
+
+
 def decoding(batch):
-    """With long rows, a GPU hands this call to torch's kernel."""
-    q, _ = batch.rows(4, 64, lengths=[1, 1], dtype=torch.float16)
+    """The paged call goes below the public function, which on a CPU refuses bad indices."""
+    q, _ = batch.rows(4, 64, lengths=[1, 2], dtype=torch.float16)
     k, _ = batch.rows(2, 64, lengths=[2 * batch.longest, 7], dtype=torch.float16)
-    q, k = q.detach().transpose(1, 2), k.detach().transpose(1, 2)
-    yield F.scaled_dot_product_attention(q, k, k, enable_gqa=True).values()
+    with tuning.forced(long_keys=1):
+        yield functional.attention(q.detach(), k.detach(), k.detach(), causal=True).values()
+
+    counts = [batch.longest // 3, 1, 2]
+    q, cache = batch.dense(6, 4, batch.width).detach(), batch.dense(9, 2, 3, 2, batch.width).detach()
+    table = PageTable(batch.index(n % 9 for n in range(sum(counts))), batch.offsets(counts), batch.index([1, 3, 2]))
+    sides = ragged(batch.offsets([3, 1, 2]), 6, 6), ragged(table.indptr, sum(counts), 3 * sum(counts))
+    call = Attention(q, *cache.unbind(1), *sides, Weighting(1.0, "end"), scoring=Scoring())
+    yield launchers_for(q).paged_attention_fwd(call, table)[0]
 
 
 def products(batch):
@@ -202,7 +220,9 @@ def layers(batch):
 def caches(batch):
     """These go below the public functions, which on a CPU refuse bad indices."""
     q, k = (batch.dense(batch.total, heads, 2 * batch.width).detach() for heads in (2, 1))
-    yield from rope(q, k, batch.offsets(), batch.index([5, 0, 0, 9, 2]), False, Frequencies(1e4, 0.0, 0.0, 1.0, 1.0))
+    frequencies = Frequencies(1e4, 0.0, 0.0, 1.0, 1.0)
+    yield from rope(q, k, batch.offsets(), batch.index([5, 0, 0, 9, 2]), False, frequencies, 0)
+    yield from rope(q, k, None, batch.index(range(batch.total)), False, frequencies, 2)
 
     key, cache = batch.dense(7, 2, batch.width).detach(), batch.dense(8, 2, 2, 2, batch.width).detach()
     table = PageTable(batch.index([4, 0, 2, 5, 7]), batch.offsets([2, 1, 2]), batch.index([1, 2, 2]))
@@ -233,6 +253,6 @@ WORKLOADS = {
     workload.__name__: workload
     for workload in (
         *(attention, hstu, reductions, scans, softmaxes_and_medians, samplers, dense_operands, padding, copies),
-        *(products, large_products, layers, caches, speculation, decoding, squares, uneven),
+        *(products, large_products, layers, caches, speculation, masks, decoding, squares, uneven),
     )
 }

@@ -33,20 +33,23 @@ def _angles(position: torch.Tensor, size: int, frequencies: Frequencies) -> torc
 def rope_fwd(
     q: torch.Tensor,
     k: torch.Tensor,
-    indptr: torch.Tensor,
+    indptr: torch.Tensor | None,
     starts: torch.Tensor,
     q_out: torch.Tensor,
     k_out: torch.Tensor,
     interleave: bool,
     frequencies: Frequencies,
+    rotary_dim: int,
 ) -> None:
-    total, _, size = q.shape
-    position = _positions(indptr, starts, total)[:, None, None]
+    size = rotary_dim or q.size(2)
+    position = (starts.long() if indptr is None else _positions(indptr, starts, q.size(0)))[:, None, None]
     angle, moves = _angles(position, size, frequencies), position != 0
     cos, sin = (part.to(torch.promote_types(q.dtype, torch.float32)) for part in (angle.cos(), angle.sin()))
 
-    first, second = (slice(0, None, 2), slice(1, None, 2)) if interleave else (slice(size // 2), slice(size // 2, None))
+    first, second = (slice(0, size, 2), slice(1, size, 2)) if interleave else (slice(size // 2), slice(size // 2, size))
     for data, out in ((q, q_out), (k, k_out)):
+        if rotary_dim and out is not data:
+            out[..., size:] = data[..., size:]
         x, y = data[..., first], data[..., second]
         out[..., first], out[..., second] = (
             torch.where(moves, (x * cos - y * sin).to(x.dtype), x),
