@@ -68,6 +68,17 @@ def arithmetic(use: Use) -> Any:
     return result
 
 
+def where(use: Use) -> Any:
+    """`where(is_valid, index, T)`."""
+    if not (len(use.args) == 3 and len(use.numbers) == 1 and len(use.jagged) == len(use.tensors) == 2):
+        return NotImplemented
+    (number,), x, rows = use.numbers, use.jagged[1], use.rows()
+    if (batch := batch_of(x)) is None or batch[1].size != rows:
+        return NotImplemented
+    operand = number_on_rows(number, x.device, torch.result_type(x._values, number.value), batch[0] - x.dim())
+    return use.again(lambda item: operand if item is number else item)
+
+
 def _batch_by_size(use: Use, x: torch.Tensor, rows: int) -> tuple[int, Batch] | None:
     if not may_have_batch(x, rows):
         return None

@@ -105,6 +105,13 @@ def _on_batch(step: Step, rank: int) -> Labels:
     return _same_axes(step, rank)
 
 
+def _gathered(step: Step, rank: int) -> Labels:
+    """From a plain tensor, at a table of positions; or within the rows of a batch."""
+    source, index = step.argument(0, "input"), step.argument(2, "index")
+    is_lookup = not source.axes and len(index.table_dims) == len(index.axes) > 0
+    return iter(index.axes.items()) if is_lookup else _on_batch(step, rank)
+
+
 def _embedding(step: Step, rank: int) -> Labels:
     """It takes no negative index, so a table may hold the weights."""
     indices, weight = step.forms[:: 1 if step.func is not torch.embedding else -1]
@@ -190,7 +197,8 @@ _RULES: dict[str, tuple[Rule, bool]] = {  # and whether each reads ragged sizes 
     "view_as_real|bucketize": (_before(0), False),
     "view_as_complex": (_before(1), False),
     "(layer|rms)_norm": (_before(lambda step: len(one_list(step.argument(1, "normalized_shape")))), False),
-    "conv(_transpose)?[123]d|.*pool[123]d|(batch|group|instance)_norm|interpolate|gather": (_on_batch, False),
+    "conv(_transpose)?[123]d|.*pool[123]d|(batch|group|instance)_norm|interpolate": (_on_batch, False),
+    "gather": (_gathered, False),
     "|".join(FACTORIES): (follow_sizes.made, True),
     "|".join(EXPANSIONS): (follow_sizes.expanded, True),
     "|".join(RESHAPES): (follow_sizes.reshaped, True),

@@ -232,6 +232,14 @@ def split(use: Use) -> Any:
     return tuple(_sliced(use, x, dim, slice(*pair)) for pair in cuts)
 
 
+def tensor_split(use: Use) -> Any:
+    x, places = use.args[0], use.step.argument(1, "indices")
+    if not (isinstance(places, (list, tuple)) and _can_cut(x, dim := use.step.argument(2, "dim", default=0) % x.dim())):
+        return NotImplemented
+    cuts = itertools.pairwise([None, *places, None])
+    return tuple(call_again(_getitem, x, (*[ALL] * dim, slice(*pair))) for pair in cuts)
+
+
 def pad(use: Use) -> Any:
     x, sizes = use.args[0], [*use.step.argument(1, "pad")]
     mode, value = use.step.argument(2, "mode", default="constant"), use.step.argument(3, "value")

@@ -45,7 +45,9 @@ _RULES: dict[str, Callable[[Use], Any]] = {
     **dict.fromkeys(RESHAPES, shaping.reshape),
     **dict.fromkeys(("__getitem__", "__setitem__"), indexing.index),
     **dict.fromkeys(("split", "split_with_sizes"), indexing.split),
+    "tensor_split": indexing.tensor_split,
     "pad": indexing.pad,
+    "where": arithmetic.where,
     **dict.fromkeys(NORMS, broadcasting.norm),
     **dict.fromkeys(("cross_entropy", "nll_loss"), broadcasting.class_loss),
 }

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import jagged
+from jagged._rules.fallback.row_groups import RowGroups
+from jagged._sizes import each_row
 from jagged._structure.layout import Layout
 from tests.huggingface import sweep
 from tests.huggingface.sweep import LONG, SHORT, check, run, samples_for
@@ -53,6 +55,14 @@ def test_the_tokenizer_s_mask_writes_nothing_for_each_pair(name, monkeypatch):
     monkeypatch.setattr(Layout, "__init__", counting)
     run(model, samples_for(model, *SHORT), True)
     assert counts == {1}
+
+
+@pytest.mark.parametrize("name", ["bert", "mixtral", "mamba2", "qwen3_5_text"])
+def test_nothing_runs_once_for_each_length(name, monkeypatch):
+    model = model_of(name)
+    monkeypatch.setattr(each_row, "for_each_length", None)
+    monkeypatch.setattr(RowGroups, "__init__", None)
+    assert run(model, samples_for(model, *SHORT), True)[1].isfinite()
 
 
 @pytest.mark.parametrize("name", ["mistral", "llama", "bert"])

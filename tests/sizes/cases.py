@@ -26,6 +26,7 @@ x * torch.arange(1, T + 1).view(1, T, 1)
 x * torch.arange(0, 2 * T, 2).type_as(x).unsqueeze(-1)
 x + F.embedding(torch.arange(T), table)
 x + table[torch.arange(T)]
+x + table.gather(0, torch.arange(T)[:, None].expand(T, D))
 x + table.index_select(0, torch.arange(T))
 x + table[2 : T + 2].cumsum(0)
 x + table.narrow(0, 1, T)
@@ -55,6 +56,8 @@ x * F.normalize(table[:T], dim=-1)
 """
 
 ARITHMETIC = """
+torch.where(ids > 2, ids, T)
+torch.where(x > 0, 1 / (T + 1), y)
 x.sum(1) / T
 x.sum(1, keepdim=True) / (T + 1)
 x.transpose(0, 1).sum(0, keepdim=True) / (T + 1)
@@ -91,6 +94,8 @@ x * (1 << (2 * T).bit_length())
 """
 
 SLICES = """
+torch.tensor_split(x, [T], dim=1)
+x.tensor_split([1, T // 2 + 1], -2)
 x[:, : T // 2]
 x[:, T // 2 :]
 x[:, T // 3 : T - 1 : 2]
