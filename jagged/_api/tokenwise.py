@@ -146,7 +146,8 @@ def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
     for x in rows:
         if not x._layout.is_sequences:
             raise x._layout.refusal(name)
-        rows[0]._layout.require_same_rows(x._layout, name)
+    for x in holders[1:]:
+        holders[0]._layout.require_same_rows(x._layout, name)
 
     args, kwargs = torch_private.tree_map_only(torch.Tensor, lambda x: _joined(name, x, rows), (args, kwargs))
     result = function(*args, **kwargs)

@@ -11,9 +11,7 @@ from jagged._structure import offsets_cache
 from jagged._structure.layout import STANDARD_AXES
 from jagged._tensor.tensor import JaggedTensor
 from jagged.huggingface._architectures import Architecture, Positions, Task, longest_with_fixed_rope
-from jagged.huggingface._examples import for_each_token, tokens_of
-
-_IGNORE_INDEX = -100
+from jagged.huggingface._examples import IGNORE_INDEX, for_each_token, tokens_of
 
 # These are served if the model's signature names them,
 _NAMED = frozenset(
@@ -65,7 +63,7 @@ def prepare(given: dict[str, Any], architecture: Architecture, model: Any) -> di
         arguments["attention_mask"] = torch.ones_like(rows)
     if task is Task.NEXT_TOKEN and "labels" in arguments and "shift_labels" not in arguments:
         # No token predicts the first of a row. The model's own shift slices, which would read the offsets.
-        labels = arguments["labels"].values().masked_fill(rows.values() == 0, _IGNORE_INDEX)
+        labels = arguments["labels"].values().masked_fill(rows.values() == 0, IGNORE_INDEX)
         arguments["shift_labels"] = rows.with_values(labels.roll(-1))
     return arguments
 

@@ -9,8 +9,8 @@ import torch
 from jagged._api.constructors import from_dense
 from jagged._data.collate import collate
 from jagged._tensor.tensor import JaggedTensor
+from jagged.huggingface._examples import IGNORE_INDEX
 
-_IGNORE_INDEX = -100
 _MASK = "attention_mask"
 
 
@@ -18,8 +18,8 @@ _MASK = "attention_mask"
 class DataCollator:
     """Joins tokenized samples into a jagged batch, as a Trainer's `data_collator`.
 
-    Every sequence becomes jagged, apart from labels for a whole row: a column `label` or `label_ids`, which is renamed
-    to `labels` as by transformers' collators, and `labels` that are floats.
+    Every sequence becomes jagged, apart from labels that are floats and equally many in each row, which may be for a
+    whole row. A column `label` or `label_ids` is renamed to `labels`, as by transformers' collators.
 
     Given another `collator`, such as one that masks tokens, it drops the padding from that one's batch.
 
@@ -45,8 +45,8 @@ class DataCollator:
         if name is None:
             return batch
         labels = batch.pop(name)
-        if isinstance(labels, JaggedTensor) and (name == "label" or labels.is_floating_point()):
-            labels = collate([{name: sample[name]} for sample in samples], ragged=False)[name]
+        if isinstance(labels, JaggedTensor) and labels.is_floating_point():
+            labels = collate([{name: sample[name]} for sample in samples])[name]
         return {**batch, "labels": labels}
 
 
@@ -72,4 +72,4 @@ def _goes_with(name: str, x: torch.Tensor, mask: torch.Tensor, batch: Mapping[st
     if name != "labels":
         return True
     has_decoder = any(other.startswith("decoder_") for other in batch)
-    return not (has_decoder or x.is_floating_point()) and bool((x[~mask] == _IGNORE_INDEX).all())
+    return not (has_decoder or x.is_floating_point()) and bool((x[~mask] == IGNORE_INDEX).all())

@@ -19,8 +19,11 @@ from jagged._structure.layout import STANDARD_AXES
 from jagged._tensor.tensor import JaggedTensor
 from jagged.huggingface._architectures import Task, task_of
 
+IGNORE_INDEX = -100
+
 # The longest length follows from the boundaries, so the last three are not read.
 _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_MAY_BE_DENSE = ("attention_mask", "labels", "position_ids", "shift_labels", "token_type_ids")
 _CACHES = ("cache", "past_key_values", "cache_params", "use_cache")
 _OWN_ROWS = "give each its own row, as jagged.from_position_ids(input_ids, position_ids) does"
 
@@ -70,18 +73,36 @@ def split_examples(model: Any, given: dict[str, Any]) -> tuple[dict[str, Any], C
     if starts is None:
         return arguments, None
 
-    if caches or task_of(model) in (Task.EACH_ROW, Task.SPAN) or not _is_zero(given.get("logits_to_keep")):
-        what = caches[0] if caches else "logits_to_keep" if "logits_to_keep" in given else type(model).__name__
-        raise ValueError(f"unpadded: {what} goes by rows, but a row holds several packed examples; {_OWN_ROWS}")
+    tensors = {
+        name: x for name, x in arguments.items() if torch.is_tensor(x) and x.dim() and name != "num_items_in_batch"
+    }
+    by_rows = caches + [name for name, x in tensors.items() if not _goes_by_tokens(name, x, rows, is_dense)]
+    by_rows += [] if _is_zero(given.get("logits_to_keep")) else ["logits_to_keep"]
+    by_rows += [type(model).__name__] if task_of(model) in (Task.EACH_ROW, Task.SPAN) else []
+    if by_rows:
+        raise ValueError(f"unpadded: {by_rows[0]} goes by rows, but a row holds several packed examples; {_OWN_ROWS}")
     examples = from_starts(rows.values(), starts | (rows.values() == 0))
-    for name, x in arguments.items():
-        if torch.is_tensor(x) and x.dim() and name != "num_items_in_batch":
-            arguments[name] = examples.with_values(for_each_token(name, x, rows).values())
+    arguments |= {name: examples.with_values(for_each_token(name, x, rows).values()) for name, x in tensors.items()}
     if has_boundaries and not has_mask and positions is not None:
         arguments["attention_mask"] = torch.ones_like(examples)
     if "use_cache" in inspect.signature(type(model).forward).parameters:
         arguments["use_cache"] = False
     return arguments, functools.partial(_joined, rows, examples, is_dense)
+
+
+def without_first_labels(model: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """For dense rows that stay packed: no token is asked to predict the first label of the next example."""
+    arguments, join = split_examples(model, given)
+    if join is None or given.get("labels") is None or task_of(model) is not Task.NEXT_TOKEN:
+        return given
+    labels = arguments["labels"]
+    return {**given, "labels": join(labels.masked_fill(labels.positions() == 0, IGNORE_INDEX))}
+
+
+def _goes_by_tokens(name: str, x: torch.Tensor, rows: JaggedTensor, is_dense: bool) -> bool:
+    if name.startswith(("decoder_", "encoder_")) or x.dim() < 2:
+        return False
+    return isinstance(x, JaggedTensor) or name in _MAY_BE_DENSE or (is_dense and x.size(1) == rows.max_len)
 
 
 def _is_zero(count: Any) -> bool:

@@ -13,14 +13,14 @@ from transformers import PreTrainedModel
 from jagged._tensor.tensor import JaggedTensor
 from jagged.huggingface._architectures import is_listed
 from jagged.huggingface._collator import without_padding
-from jagged.huggingface._examples import split_examples, tokens_of
+from jagged.huggingface._examples import split_examples, tokens_of, without_first_labels
 from jagged.huggingface._layers import has_hooks
 from jagged.huggingface._packed import packed_call
 
 M = TypeVar("M", bound=nn.Module)
 Forward = Callable[..., Any]
 
-_ENCODERS = ("SentenceTransformer", "CrossEncoder")  # its other kinds may use what a mask hides
+_ENCODERS = {"SentenceTransformer", "CrossEncoder"}  # sentence-transformers' other kinds may use what a mask hides
 
 
 def unpadded(model: M) -> M:
@@ -52,10 +52,15 @@ def _holds_model(module: nn.Module) -> bool:
 def _wrap(model: Any, whole: nn.Module | None = None) -> Any:
     if isinstance(model, Unpadded):
         return model
-    wrapper = _sharing(_subclass_of(model.__class__), model)
+    wrapper = _sharing(_subclass_of(model.__class__, _mixin_for(model, whole)), model)
     Unpadded._original.__set__(wrapper, model)  # type: ignore[attr-defined]
     Unpadded._whole.__set__(wrapper, whole)  # type: ignore[attr-defined]
     return wrapper
+
+
+def _mixin_for(model: nn.Module, whole: nn.Module | None) -> type:
+    names = (cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("sentence_transformers."))
+    return _Base if whole is not None else Unpadded if _ENCODERS.isdisjoint(names) else _Encoder
 
 
 def _sharing(cls: type, module: Any) -> Any:
@@ -65,13 +70,10 @@ def _sharing(cls: type, module: Any) -> Any:
 
 
 @functools.cache
-def _subclass_of(cls: type) -> type:
+def _subclass_of(cls: type, mixin: type) -> type:
     """It takes the names of `cls`, which transformers saves in checkpoints and looks up in its tables."""
     names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
-    bases = (Unpadded, cls)
-    if any(base.__module__.startswith("sentence_transformers.") and base.__name__ in _ENCODERS for base in cls.__mro__):
-        bases = (_Encoder, cls)
-    return type(cls)(cls.__name__, bases, {**names, "_model_class": cls})  # type: ignore[misc, no-any-return]
+    return type(cls)(cls.__name__, (mixin, cls), {**names, "_model_class": cls})  # type: ignore[misc, no-any-return]
 
 
 class _RoutedForward:
@@ -124,18 +126,13 @@ class Unpadded(nn.Module):
             return self._original
         return super().__getattr__(name)
 
-    @property
-    def save_pretrained(self) -> Any:
-        """`wrapper.model` is the whole model in some architectures and the base in others. No head is lost over it."""
-        return (self._original if self._whole is None else self._whole).save_pretrained
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _wrap, (self._original,)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Only a pickle of version 0.1 comes here, whose wrapper had the model as a child."""
         model = state["_modules"]["model"]
-        object.__setattr__(self, "__class__", _subclass_of(model.__class__))
+        object.__setattr__(self, "__class__", _subclass_of(model.__class__, Unpadded))
         object.__setattr__(self, "__dict__", model.__dict__)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -146,6 +143,13 @@ class Unpadded(nn.Module):
             if own.isdisjoint(keys):
                 state.update({prefix + key.removeprefix(old): state.pop(key) for key in keys})
         super()._load_from_state_dict(state, prefix, *args)
+
+
+class _Base(Unpadded):
+    """`wrapper.model`, where that is a base model. As elsewhere it is the whole one, saving it must keep the head."""
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
+        return self._whole.save_pretrained(*args, **kwargs)
 
 
 class _Encoder(Unpadded):
@@ -195,7 +199,10 @@ def _route(wrapper: Any, inner: Forward, args: tuple[Any, ...], kwargs: dict[str
     has_packed_part = is_around or any(is_listed(part) and not has_hooks(part) for part in model.children())
     is_patched = inner is not type(wrapper).forward and inspect.ismethod(vars(model).get("forward"))
     if is_patched and has_packed_part and not isinstance(tokens_of(arguments), JaggedTensor):
-        return functools.partial(inner, wrapper, *args, **kwargs), _unchanged  # its outputs need not go by tokens
+        # The outputs of a library's own head need not go by tokens, so the base model tells the examples apart.
+        arguments = without_first_labels(model, arguments)
+        args = tuple(arguments.pop(name) for name in names)
+        return functools.partial(inner, wrapper, *args, **arguments), _unchanged
 
     arguments, join = split_examples(model, arguments)
     is_jagged = isinstance(tokens_of(arguments), JaggedTensor)

@@ -88,6 +88,8 @@ class PackedBase(nn.Module):
         packed_rows = rows if rows._values.size(0) else from_lengths(rows._values.new_zeros(1), [1])
         children = _adapted_children(base, packed_rows, type(base).forward.__module__)
         if (pooler := getattr(base, "pooler", None)) is not None:
+            if type(pooler).forward.__module__ != type(base).forward.__module__:  # it may look at every token
+                raise _Unknown
             children["pooler"] = _Pooler(pooler, rows)
         self.config, self.is_called = base.config, is_called
         self.base = module_stand_in(base, children, configured_for(base.config, packed_rows))

@@ -114,6 +114,8 @@ def test_what_cannot_be_joined_is_refused():
     add, x, c = jagged.tokenwise(torch.add), rows(4), torch.ones(4, 1, 4, device=DEVICE)
     with pytest.raises(ValueError, match=r"token-wise .*add.* row 0 has length 3"):
         add(x, x.flip(0))
+    with pytest.raises(ValueError, match="row 0 has length 3"):
+        add(x.flatten(0, 1), x.flip(0).flatten(0, 1))
     with pytest.raises(ValueError, match=r"all tokens as \[1, 8, 4\] and returned \[4, 8, 4\].* c.expand_as\(x\)"):
         add(x, c)
     torch.testing.assert_close(add(x, c.expand_as(x)).values(), x.values() + 1)

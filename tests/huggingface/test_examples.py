@@ -1,5 +1,7 @@
 """Several examples packed into one row. Each must get what it gets in a row of its own."""
 
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -68,10 +70,23 @@ def test_the_direct_route_keeps_them_apart_too(name):
     assert_same_step(model, found, model(ids, labels=ids))
 
 
-@pytest.mark.parametrize("option", [{"use_cache": True}, {"logits_to_keep": 1}], ids=str)
+@pytest.mark.parametrize("option", [{"use_cache": True}, {"logits_to_keep": 1}, {"style": torch.ones(1, 9)}])
 def test_what_goes_by_rows_is_refused(option):
     with pytest.raises(ValueError, match=f"{next(iter(option))} goes by rows, but a row holds several"):
         unpadded(tiny("LlamaForCausalLM"))(random_ids([4]), position_ids=tensor([[0, 1, 0, 1, 2]]), **option)
+
+
+def test_a_librarys_own_forward_on_a_dense_row():
+    model, ids = tiny("LlamaForCausalLM"), random_ids(EXAMPLES)
+    expected = model(ids, labels=ids).loss
+
+    def forward(self, input_ids, labels, **arguments):
+        logits = self.lm_head(self.model(input_ids, **arguments)[0])[:, :-1]
+        return logits, F.cross_entropy(logits[0], labels[0, 1:])
+
+    model.forward, row = types.MethodType(forward, model), ids.values()[None]
+    with taking("packed"):
+        assert_close(unpadded(model)(row, labels=row, position_ids=ids.positions().values()[None])[1], expected)
 
 
 def test_hooks_and_a_loss_of_the_users_own_keep_to_the_examples():

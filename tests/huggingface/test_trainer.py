@@ -121,7 +121,7 @@ def test_predicting_by_generation(wrap, tmp_path):
 
 
 def test_the_collator_keeps_labels_for_rows_dense_whatever_their_size():
-    batch = DataCollator()([{"input_ids": [1, 2], "label": [0, 1], "text": "a"}] * 2)
+    batch = DataCollator()([{"input_ids": [1, 2], "label": [0.0, 1.0], "text": "a"}] * 2)
     assert type(batch["labels"]) is torch.Tensor and batch["input_ids"].lengths().tolist() == [2, 2]
     assert list(batch) == ["input_ids", "text", "labels"]
 

@@ -220,6 +220,12 @@ def test_a_module_that_is_declared_tokenwise_keeps_the_packed_route(declare):
     assert_as_alone(model, route="packed" if declare is jagged.tokenwise else "direct", input_ids=random_ids())
 
 
+def test_a_pooler_that_was_taken_out():
+    model = tiny("BertModel")
+    model.pooler = nn.Identity()
+    assert_as_alone(model, route="direct", input_ids=random_ids())
+
+
 def test_a_parametrized_weight_leaves_the_route():
     model = tiny("BertModel")
     nn.utils.parametrizations.weight_norm(model.encoder.layer[0].attention.self.value)
