@@ -32,8 +32,8 @@ BASE_MODELS = {
     for positions, families in {
         Positions.TABLE: "Bert DistilBert Electra Ernie GPT2 GPTBigCode",
         Positions.TABLE_AFTER_PAD: "Camembert Roberta XLMRoberta",
-        Positions.ROTARY: "Cohere Gemma Gemma2 Gemma3Text GPTNeoX Granite Llama Mistral Mixtral ModernBert Olmo2 Phi "
-        "Phi3 Qwen2 Qwen3 Qwen3Moe SmolLM3 StableLm Starcoder2",
+        Positions.ROTARY: "Cohere Gemma Gemma2 Gemma3Text GPTNeoX GptOss Granite Llama Mistral Mixtral ModernBert "
+        "Olmo2 Phi Phi3 Qwen2 Qwen3 Qwen3Moe SmolLM3 StableLm Starcoder2",
     }.items()
     for family in families.split()
 }

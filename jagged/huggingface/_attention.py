@@ -1,15 +1,14 @@
 """The "jagged" entry of transformers' attention and mask interfaces, for rows that lie end to end in a batch of one."""
 
 import dataclasses
-import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
+from jagged._api.attention import scoring_of
 from jagged._ops import attention as fused
 from jagged._rules.generic.dtypes import autocast
 from jagged._tensor.tensor import JaggedTensor
@@ -33,6 +32,7 @@ class RowMask:
     rows: JaggedTensor
     is_causal: bool
     allowed: torch.Tensor | None  # bool [1, 1, max_len, max_len], by position in the row
+    window: int | None = None  # in the place of `allowed`, for a causal sliding window
 
 
 def configured_for(config: Any, rows: JaggedTensor) -> Any:
@@ -43,6 +43,10 @@ def configured_for(config: Any, rows: JaggedTensor) -> Any:
 def _make_mask(*, config: Any, allow_is_causal_skip: bool = True, **options: Any) -> RowMask:
     """Ask for the mask of one row of the greatest length. That of a shorter row is its top-left corner."""
     rows = config.jagged_rows
+    # A mask that may be skipped has no overlays, so its local size is either a sliding window or a chunk.
+    is_sliding = allow_is_causal_skip and getattr(config, "attention_chunk_size", None) is None
+    if is_sliding and (window := options.get("local_size")) and window == getattr(config, "sliding_window", None):
+        return RowMask(rows, True, None, window)
     options.update(batch_size=1, q_length=rows.size(1), kv_length=rows.size(1), attention_mask=None)
     return RowMask(rows, allow_is_causal_skip, sdpa_mask(allow_is_causal_skip=allow_is_causal_skip, **options))
 
@@ -61,9 +65,10 @@ def _attend(
     scaling: float | None = None,
     is_causal: bool | None = None,
     softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    """From `[1, H, total, D]` to `[1, total, H, E]`. Keys and values may have fewer heads."""
+    """From `[1, H, total, D]` to `[1, total, H, E]`. Keys and values may have fewer heads. `s_aux` are sinks."""
     name, mask = type(module).__name__, attention_mask
     if unknown := [option for option, given in options.items() if given is not None and option not in _IGNORED]:
         raise _refusal(name, f"its attention takes {', '.join(unknown)}")
@@ -75,11 +80,20 @@ def _attend(
 
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     scale = q.size(2) ** -0.5 if scaling is None else scaling
-    if softcap is None and dropout < 1:
-        out = _fused(q, k, v, mask.rows.offsets(), mask.rows.size(1), mask.allowed, mask.is_causal, scale, dropout)
-    else:
-        out = _written_out(q, k, v, mask, scale, dropout, softcap)
-    return out.unsqueeze(0), None
+    rows, scoring = mask.rows, (mask.window, softcap, s_aux)
+    out = _fused(
+        q,
+        k,
+        v,
+        rows.offsets(),
+        rows.size(1),
+        mask.allowed,
+        mask.is_causal,
+        scale,
+        0.0 if dropout == 1 else dropout,
+        scoring,
+    )
+    return (out * 0 if dropout == 1 else out).unsqueeze(0), None
 
 
 @torch.compiler.allow_in_graph
@@ -93,36 +107,16 @@ def _fused(
     is_causal: bool,
     scale: float,
     dropout: float,
+    options: tuple[int | None, float | None, torch.Tensor | None],
 ) -> torch.Tensor:
+    """`options` are the window, the soft cap and the sinks."""
     q, k, v = autocast(q, k, v)
     weighting = Weighting(float(scale), "start" if is_causal else None, float(dropout))
-    return fused.attention(q, k, v, fused.set_up(q, offsets, offsets, max_len, max_len, weighting, allowed))
-
-
-@torch.compiler.disable(reason="the number of scores depends on the lengths")
-def _written_out(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: RowMask,
-    scale: float,
-    dropout: float,
-    softcap: float | None,
-) -> torch.Tensor:
-    """For what the kernel lacks. Holds a score for each pair of tokens that share a row."""
-    rows, allowed, group = mask.rows, mask.allowed, q.size(1) // k.size(1)
-    k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-    query, key, value = (rows.with_values(x).transpose(1, 2) for x in (q, k, v))
-    scores = query @ key.mT * scale
-    if softcap is not None:
-        scores = (scores / softcap).tanh() * softcap
-    if allowed is None and mask.is_causal:
-        positions = rows.positions()[:, None, :, None]
-        allowed = positions.mT <= positions
-    if allowed is not None:
-        scores = torch.where(allowed, scores, -math.inf)
-    weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(v.dtype)
-    return (F.dropout(weights, dropout) @ value).values()
+    setup = fused.set_up(q, offsets, offsets, max_len, max_len, weighting, allowed)
+    if all(option is None for option in options):
+        return fused.attention(q, k, v, setup)
+    scoring = scoring_of("attention", q, offsets.size(0) - 1, is_causal, *options, None)
+    return fused.attention_state(q, k, v, scoring, setup)  # type: ignore[no-any-return]
 
 
 AttentionInterface.register(_NAME, _attend)

@@ -81,7 +81,7 @@ def test_checkpoints_recompute_their_own_rows_and_dropout(name, reentrant, monke
     assert_close(*results)
 
 
-@pytest.mark.parametrize("name", ["LlamaModel", "Gemma2Model"], ids=["fused", "written out"])
+@pytest.mark.parametrize("name", ["LlamaModel", "Gemma2Model"], ids=["plain", "soft-capped"])
 def test_attention_drops_weights_in_training_only(name):
     model, ids = tiny(name, attention_dropout=0.5), random_ids()
     wrapper = unpadded(model)
@@ -268,9 +268,11 @@ def test_one_compiled_graph_serves_every_batch():
     assert sum(bool(graph.graph.nodes) for graph in graphs.graphs) == 1
 
 
-def test_soft_capping_trains_between_compiled_graphs():
+def test_soft_capping_and_a_window_train_in_one_graph():
     model, ids = unpadded(tiny("Gemma2ForCausalLM", num_hidden_layers=1)), random_ids()
-    assert_close(step(torch.compile(model, backend="aot_eager"), ids), step(model, ids))
+    graphs = torch._dynamo.testing.AotEagerAndRecordGraphs()
+    assert_close(step(torch.compile(model, backend=graphs), ids), step(model, ids))
+    assert sum(bool(graph.graph.nodes) for graph in graphs.graphs) == 1
 
 
 @pytest.mark.gpu

@@ -243,7 +243,7 @@ def test_a_forward_that_a_device_map_would_replace(path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"s_aux": 1.0}, "its attention takes s_aux"),
+        ({"head_mask": 1.0}, "its attention takes head_mask"),
         ({"attention_mask": None}, "does not pass on the model's attention mask"),
         ({"is_causal": False}, "disagrees with the model's mask"),
     ],

@@ -32,11 +32,13 @@ def test_every_kernel_compiles_for_sm90_and_wide_copies_are_vectorised():
     kernels = cross_compile(f"sm_90:{','.join(EVERY_KERNEL)}")
     source = "".join(path.read_text() for path in (ROOT / "kernels").rglob("*.py"))
     assert {facts["kernel"] for facts in kernels} == set(re.findall(r"def (_\w+_kernel)\(", source))
-    copies = "dense|cat|padded|row_map|scan|attention|_product_|rmsnorm_.wd|gated|rope|append|merge|truncate"
+    copies = (
+        "dense|cat|padded|row_map|scan|attention|_product_|rmsnorm_.wd|gated|rope|append|merge_.wd|decode_fwd|truncate"
+    )
     for facts in kernels:
         if facts["sample"] == "wide" and re.search(copies, facts["kernel"]):
             assert "v4.b32" in facts["stores"] or "large" in facts["kernel"], facts
-        if facts["sample"] == "wide" and re.search("attention|product", facts["kernel"]):
+        if facts["sample"] == "wide" and re.search("attention|decode_fwd|product", facts["kernel"]):
             assert facts["asynchronous"], facts
 
 
