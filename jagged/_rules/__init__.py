@@ -21,5 +21,5 @@ from jagged._rules.nn import (  # noqa: F401
     stft,
     transformer,
 )
-from jagged._rules.reductions import decompositions, reduce, sampling, scans, sorting  # noqa: F401
+from jagged._rules.reductions import decompositions, reduce, sampling, scans, sorting, top_k  # noqa: F401
 from jagged._rules.shape import aliases, cat, copies, flip_roll_pad, inner_rows, reshape, slicing, views, whole_rows  # noqa: F401

@@ -35,6 +35,7 @@ class Knowledge:
         self.copies: dict[Hashable, tuple[weakref.ref[torch.Tensor], set[int]]] = {}  # see `shared_copy`
         self.orders: row_order.Orders | None = None  # see `orders_of`
         self.squared_into = -1  # for a tensor of lengths: the serial of square offsets found to match it
+        self.minima: tuple[int, ...] = ()  # each k that `min(k, T)` has given in the place of these lengths
         self.counts_chunks = False  # they came from splitting a ragged axis into parts of one size
         self.edited = False
         self.trusted = False  # the caller asked for no checks

@@ -1,12 +1,15 @@
 """Comparisons of ragged sizes. They go by the bounds, except in code that is run under `rows_must_agree`."""
 
 import contextlib
+import dis
 import operator
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any
 
+from jagged._structure import offsets_cache
 from jagged._tensor.shapes import is_model
 from jagged._tensor.sizes import RaggedSize
 
@@ -23,10 +26,20 @@ def rows_must_agree(refusal: str) -> Iterator[None]:
         _refusal.reset(token)
 
 
+def _note_minimum(size: RaggedSize, limit: int, caller: FrameType) -> None:
+    """`min` compares from within a call, where a branch has an instruction of its own."""
+    code, length = caller.f_code, size.formula.length
+    if length is not None and "min" in code.co_names and "CALL" in dis.opname[code.co_code[caller.f_lasti]]:
+        knowledge = offsets_cache.known(length.axis.offsets)
+        knowledge.minima = (*{*knowledge.minima, limit},)
+
+
 def _define(name: str) -> None:
     at_bounds, compare = getattr(RaggedSize, name), getattr(operator, name)
 
     def method(size: RaggedSize, other: Any) -> Any:
+        if name in ("__lt__", "__gt__") and type(other) is int and 1 < other <= size.value:
+            _note_minimum(size, other, sys._getframe(1))
         if _refusal.get() is None or not isinstance(other, (int, float)) or not is_model(sys._getframe(1).f_code):
             is_with_0 = size.value == 0 and type(other) is int and other == 0  # as in `if padding > 0`
             return at_bounds(int(bool(size)) if is_with_0 else size, other)

@@ -12,12 +12,14 @@ from tests.huggingface.sweep import LONG, SHORT, check, run, samples_for
 from tests.huggingface.sweep_configs import tiny
 from tests.oracle import DEVICE
 
+KINDS = "bert modernbert llama t5 bart longt5 deepseek_v3 deepseek_v32 gpt_oss llama4_text lfm2".split()
+
 
 def model_of(name, **settings):
     return tiny(name, **settings).to(DEVICE)
 
 
-@pytest.mark.parametrize("name", "bert modernbert llama t5 bart longt5 deepseek_v3 gpt_oss llama4_text lfm2".split())
+@pytest.mark.parametrize("name", KINDS)
 def test_a_model_gives_each_row_its_own(name):
     check(model_of(name), batches=[SHORT])
 

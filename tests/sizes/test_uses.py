@@ -212,3 +212,16 @@ def test_one_position_of_each_row_broadcasts(line):
         assert_rowwise(function_of(line), *(given := operands(lengths)), per_row=[given[4]])
     with pytest.raises(ValueError, match="same lengths"):
         function_of(line)(*operands([3, 0, 2]))
+
+
+@pytest.mark.parametrize(
+    "line", ["x.topk(min(3, T), 1)", "(x @ x.mT).topk(k=min(T, 3), largest=False)", "torch.topk(x, min(9, T), 1)"]
+)
+def test_the_top_of_a_minimum_is_each_row_s_own(line):
+    for lengths in cases.LENGTHS:
+        assert_rowwise(function_of(line), *(given := operands(lengths)), per_row=[given[4]])
+
+
+def test_a_branch_is_not_taken_for_a_minimum():
+    with pytest.raises(IndexError, match="k = 3 is out of range"):
+        function_of("x.topk(min(3, 4), 1) if T > 3 else x")(*operands([3, 5, 2]))

@@ -52,7 +52,6 @@ def msort(func: Any, x: JaggedTensor) -> torch.Tensor:
     return one_operand(torch.sort, x, 0).values
 
 
-@implements("topk", derivative=SOUND, on_features=one_operand)
 def topk(func: Any, x: JaggedTensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     """Every row gives `k` values, so the results are dense."""
     _require_ragged(func, x, dim)
