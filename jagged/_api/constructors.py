@@ -102,13 +102,15 @@ def _wrong_sum(total: int, found: int) -> ValueError:
 def _host_layout(lengths: torch.Tensor, total: int | None, device: torch.device, max_len: int | None) -> Layout:
     """Reads `lengths` if they are on a device. A total of None is whatever they add up to."""
     lengths = lengths.cpu()
-    if (negative := (lengths < 0).nonzero()).numel():
-        row = int(negative[0])
+    shortest, longest = map(int, lengths.aminmax()) if lengths.numel() else (0, 0)
+    if shortest < 0:
+        row = int((lengths < 0).nonzero()[0])
         raise ValueError(f"lengths must not be negative, but row {row} has length {int(lengths[row])}")
     host = offsets_cache.running_sums(lengths)
-    if total is not None and host[-1] != total:
-        raise _wrong_sum(total, int(host[-1]))
-    return layout_from_host(host, int(host[-1]), device, max_len, "lengths")
+    if (found := int(host[-1])) != total and total is not None:
+        raise _wrong_sum(total, found)
+    extremes = (shortest, longest) if longest * host.size(0) < 2**63 else None  # or the sums may have overflowed
+    return layout_from_host(host, found, device, max_len, "lengths", extremes=extremes)
 
 
 @dynamo_private.allow_in_graph

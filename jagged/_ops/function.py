@@ -16,10 +16,13 @@ class Function(torch.autograd.Function):
     place, of the padded size for a JaggedTensor, and an optimiser would then decay parameters that it should skip.
     """
 
+    declines_zeros = False  # its `forward` does so itself, which spares a frame, and has one output
+
     def __init_subclass__(cls) -> None:
-        for name, adapt in (("forward", _declining_zeros), ("backward", _unless_absent)):
-            if name in vars(cls):
-                setattr(cls, name, staticmethod(adapt(getattr(cls, name))))
+        if "forward" in vars(cls) and not cls.declines_zeros:
+            cls.forward = staticmethod(_declining_zeros(cls.forward))  # type: ignore[method-assign]
+        if "backward" in vars(cls):
+            cls.backward = staticmethod(_unless_absent(cls.backward))  # type: ignore[method-assign]
 
     @classmethod
     def apply(cls, *arguments: Any) -> Any:

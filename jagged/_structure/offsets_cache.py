@@ -31,6 +31,7 @@ class Knowledge:
         self.host: torch.Tensor | None = None
         self.pending: Callable[[], torch.Tensor] | None = None  # makes `host` without a device read
         self.summary: tuple[int, int] | None = None  # total and longest row, once `host` is found valid
+        self.shortest: int | None = None  # see `shortest_row`
         self.built: dict[Hashable, tuple[torch.Tensor, int]] = {}
         self.copies: dict[Hashable, tuple[weakref.ref[torch.Tensor], set[int]]] = {}  # see `shared_copy`
         self.orders: row_order.Orders | None = None  # see `orders_of`
@@ -159,6 +160,7 @@ def reread(offsets: torch.Tensor) -> Knowledge:
     host, before = offsets.to("cpu", torch.int64, copy=True), knowledge.host_if_known()
     if before is None or not torch.equal(host, before):
         knowledge.serial, knowledge.host, knowledge.summary = next(_serials), host, None
+        knowledge.shortest = None
         knowledge.built.clear()
     return knowledge
 
@@ -178,8 +180,16 @@ def summarize(offsets: torch.Tensor, name: str, knowledge: Knowledge | None = No
                 f"{name} must never decrease, but row {row} runs from {int(host[row])} to {int(host[row + 1])}; "
                 "offsets are the running sums of the lengths"
             )
-        knowledge.summary = int(host[-1]), longest
+        knowledge.summary, knowledge.shortest = (int(host[-1]), longest), shortest
     return knowledge.summary
+
+
+def shortest_row(offsets: torch.Tensor) -> int:
+    """Its length, or 0 if there is no row. Reads the device the first time."""
+    knowledge = known(offsets)
+    if knowledge.shortest is None:
+        knowledge.shortest = int(host_copy(offsets, knowledge).diff().min()) if offsets.size(0) > 1 else 0
+    return knowledge.shortest
 
 
 def check_rows(offsets: torch.Tensor, total: int, max_len: int | None, name: str, knowledge: Knowledge) -> int:
@@ -241,7 +251,13 @@ def from_host(host: torch.Tensor, device: torch.device, dtype: torch.dtype = tor
 def derive(combine: Callable[..., torch.Tensor], parents: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
     """`combine(parents, dtype)` as new offsets, whose host copy comes from the parents' if it is ever wanted."""
     with counting_edits():
-        offsets = combine(parents, dtype)
+        return as_derived(combine(parents, dtype), combine, parents)
+
+
+def as_derived(
+    offsets: torch.Tensor, combine: Callable[..., torch.Tensor], parents: Sequence[torch.Tensor]
+) -> torch.Tensor:
+    """`derive`, for offsets that a kernel has computed."""
     knowledge = track(offsets)
     facts = [*map(known, parents)]
     hosts = [host for fact in facts if (host := fact.host_if_known()) is not None]

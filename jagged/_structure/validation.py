@@ -47,8 +47,15 @@ def layout_from_host(
     max_len: int | None,
     name: str,
     dtype: torch.dtype = torch.int64,
+    extremes: tuple[int, int] | None = None,
 ) -> Layout:
-    """The checked layout of offsets that the host already has, as int64. Reads nothing from the device."""
+    """The checked layout of offsets that the host already has, as int64. Reads nothing from the device.
+
+    A caller that made them from lengths, and knows the shortest and the longest, spares the checks with `extremes`.
+    """
     offsets = offsets_cache.from_host(host, device, dtype)
-    longest = offsets_cache.check_rows(offsets, total, max_len, name, offsets_cache.known(offsets))
+    knowledge = offsets_cache.known(offsets)
+    if extremes is not None:
+        knowledge.shortest, knowledge.summary = extremes[0], (total, extremes[1])
+    longest = offsets_cache.check_rows(offsets, total, max_len, name, knowledge)
     return sequences(offsets, host.size(0) - 1, longest if max_len is None else max_len)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from jagged._base import dynamo_private, torch_private
@@ -28,17 +29,15 @@ class Tracked(Wrapper):
     @classmethod
     def _build(cls: type[T], values: torch.Tensor, layout: Layout, strides: Sequence[int] | None = None) -> T:
         """A wrapper with no history around values with none. Its strides mirror theirs, as if it were padded."""
-        if not layout.is_sequences:
-            return cls._around(values, layout, layout.shape(values.shape[1:]), strides or _strides(values, layout))
-        if layout.axes == STANDARD_AXES:
+        if strides is None and layout.form == STANDARD_AXES and type(values) is Tensor and values.is_contiguous():
             shape = [layout.rows, *values.shape]
             shape[1] = layout.max_len
-            if strides is None and (
-                values.is_contiguous() if type(values) is torch.Tensor else dynamo_private.is_packed(values)
-            ):
-                return cls._around(values, layout, shape, None)
-        else:
-            shape = layout.arrange(layout.rows, layout.max_len, values.shape[1:])
+            return cls._around(values, layout, shape, None)
+        if not layout.is_sequences:
+            return cls._around(values, layout, layout.shape(values.shape[1:]), strides or _strides(values, layout))
+        shape = layout.arrange(layout.rows, layout.max_len, values.shape[1:])
+        if strides is None and layout.axes == STANDARD_AXES and _is_packed(values):
+            return cls._around(values, layout, shape, None)
         if strides is None:
             token_stride, *feature_strides = values.stride()
             strides = layout.arrange(token_stride * layout.max_len, token_stride, feature_strides)
@@ -96,6 +95,10 @@ class Tracked(Wrapper):
             return cls._wrap_gradient(gradient_values(grad, layout, shape), layout)
 
 
+def _is_packed(values: torch.Tensor) -> bool:
+    return values.is_contiguous() if type(values) is Tensor else dynamo_private.is_packed(values)
+
+
 def _strides(values: torch.Tensor, layout: Layout) -> list[int]:
     """A merged axis has no true stride, and takes that of its last factor."""
     step, *features = values.stride()
@@ -115,11 +118,11 @@ def unwrap(x: Tracked) -> torch.Tensor:
     """The values with `x`'s history, for a rule to read. Neither edit them nor hand out a view of them."""
     if is_dynamo_compiling():
         return unwrap_with_node(x) if is_recorded(x) else x._values
-    if x._origin is not None or copied_views.watched or type(x._values) is not torch.Tensor:
+    if x._origin is not None or copied_views.watched or type(x._values) is not Tensor:
         make_current(x)
     elif x._source is not None:
         x._source.require_current()
-    if not (x.requires_grad and torch.is_grad_enabled()):
+    if not (x.requires_grad and is_grad_enabled()):
         return x._values
     values = shortcut.take(x)
     return unwrap_with_node(x) if values is None else values
@@ -158,21 +161,28 @@ def gradient_values(grad: torch.Tensor, layout: Layout, shape: torch.Size) -> to
     return values if values.shape == shape else values.reshape(shape)
 
 
-class _Wrap(Function):
-    @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, layout: Layout, kind: type[T]) -> T:
-        ctx.form = layout, values.shape
-        return kind._build(values.detach(), layout)
+class Wrapping(Function):
+    """A node from values to their wrapper. Its `forward` keeps their layout and shape as `ctx.form`."""
+
+    declines_zeros = True
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         return gradient_values(grad, *ctx.form), None, None
 
 
-class _WrapAlias(Function):
+class _Wrap(Wrapping):
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, layout: Layout, kind: type[T]) -> T:
+        ctx.materialize_grads, ctx.form = False, (layout, values.shape)
+        return kind._build(values.detach(), layout)
+
+
+class _WrapAlias(Wrapping):
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, layout: Layout, kind: type[Tracked]) -> torch.Tensor:
-        ctx.form, plain = (layout, values.shape), Wrapper._plain(values).detach()
+        ctx.materialize_grads, ctx.form = False, (layout, values.shape)
+        plain = Wrapper._plain(values).detach()
         whole, base = kind._build(plain, layout), torch_private.view_base(values)
         # torch refuses to edit a view that was made inside a Function, or to use one whose base has had an edit.
         # A leaf is only ever edited without history, by an optimiser, and that does no harm.
@@ -183,10 +193,6 @@ class _WrapAlias(Function):
         view = torch_private.view_without_dispatch(whole)
         view._values, view._layout = whole._values, layout
         return view
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return gradient_values(grad, *ctx.form), None, None
 
 
 class _Unwrap(Function):

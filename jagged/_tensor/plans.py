@@ -20,6 +20,7 @@ from jagged._tensor.rule_table import Rule
 from jagged._tensor.tables import PerRow, Table
 
 _FOR_EACH_ROW = frozenset({sizes.RaggedSize, PerRow})
+_SCALARS = frozenset({int, float, bool, str, type(None), *sizes.KINDS})  # quicker to find than to rule out the rest
 _plans: dict[tuple[Any, ...], Rule] = {}
 
 
@@ -38,6 +39,8 @@ def torch_function(
                 form += operand._layout.form, operand._values.dim()
             elif kind is Tensor or kind is Parameter:
                 form.append(operand.dim())
+            elif kind in _SCALARS:
+                form.append(kind)
             elif isinstance(operand, (tuple, list)):  # a graph passes a subclass of list
                 form.append(kinds := frozenset(map(type, operand)))
                 for item in operand if cls in kinds else ():

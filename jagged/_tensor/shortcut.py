@@ -11,9 +11,11 @@ a wrapper's gradient, through a hook or as an input, must therefore look there: 
 from typing import Any
 
 import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
-from jagged._base import torch_private
+from jagged._base.torch_private import version_of
 
 
 class Shortcut:
@@ -26,17 +28,17 @@ class Shortcut:
 
 def offer(x: Any, values: torch.Tensor) -> None:
     """`x` has just got its history from `values`, which stand for no other wrapper."""
-    if type(values) is torch.Tensor:  # a compiler drops the crossings itself
+    if type(values) is Tensor:  # a compiler drops the crossings itself
         x._shortcut = shortcut = Shortcut()
-        shortcut.node, shortcut.values, shortcut.version = x.grad_fn, values, torch_private.version_of(values)
+        shortcut.node, shortcut.values, shortcut.version = x.grad_fn, values, version_of(values)
 
 
 def take(x: Any) -> torch.Tensor | None:
     """The values with the history of `x`, unless an edit or a custom Function has given it another since."""
-    if torch.compiler.is_dynamo_compiling() or (shortcut := x._shortcut) is None or not torch.is_grad_enabled():
+    if is_dynamo_compiling() or (shortcut := x._shortcut) is None or not is_grad_enabled():
         return None
     values = shortcut.values
-    if x.grad_fn is not shortcut.node or torch_private.version_of(values) != shortcut.version:
+    if x.grad_fn is not shortcut.node or version_of(values) != shortcut.version:
         return None
     shortcut.is_taken = True
     return values

@@ -6,27 +6,22 @@ from typing import Any
 import torch
 
 from jagged._base import torch_private
-from jagged._ops.function import Function
 from jagged._structure import offsets_cache
 from jagged._structure.layout import Layout
 from jagged._tensor import copied_views, shortcut
-from jagged._tensor.autograd import gradient_values, is_recorded
+from jagged._tensor.autograd import Wrapping, is_recorded
 from jagged._tensor.tensor import JaggedTensor, build, wrap_view
 
 
-class _View(Function):
+class _View(Wrapping):
     """To torch a view like any other, which edits pass through; but its gradient goes to the values' view."""
 
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, layout: Layout, call: tuple[Any, ...]) -> JaggedTensor:
-        ctx.form = layout, values.shape
+        ctx.materialize_grads, ctx.form = False, (layout, values.shape)
         view = torch_private.view_without_dispatch(*call)
         view._values, view._layout = values.detach(), layout
         return view
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return gradient_values(grad, *ctx.form), None, None
 
 
 _apply_view = torch_private.direct_apply(_View)

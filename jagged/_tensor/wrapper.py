@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor, strided
 
 import jagged_kernels
 from jagged._base import advice, compiler_names, dynamo_private, export_private, torch_private
+from jagged._base.torch_private import in_func_transform, make_wrapper
 from jagged._ops.export import recorded
 from jagged._structure import levels
 from jagged._structure.layout import Layout
@@ -35,18 +37,12 @@ class Wrapper(torch.Tensor):
     def _around(
         cls: type[W], values: torch.Tensor, layout: Layout, shape: Sequence[int], strides: Sequence[int] | None
     ) -> W:
-        if torch_private.in_func_transform():
+        if in_func_transform():
             raise advice.func_transform_refusal()
-        if compiler_names.missing:
-            dynamo_private.refuse_tracing(values)
-        if type(values) is not torch.Tensor and export_private.is_tracing(layout.starts):
-            export_private.trace_through(Wrapper, lambda output: output._as_exported_output())
-            export_private.end_of(layout.starts, values.size(0))
-            recorded.watch()
+        if type(values) is not Tensor:
+            _note_tracing(values, layout)
         try:
-            wrapper = torch_private.make_wrapper(
-                cls, shape, strides, None, None, values.dtype, torch.strided, values.device
-            )
+            wrapper = make_wrapper(cls, shape, strides, None, None, values.dtype, strided, values.device)
         except (RuntimeError, TypeError) as error:
             if "overflow" not in str(error).lower():
                 raise
@@ -133,6 +129,15 @@ class Wrapper(torch.Tensor):
         if torch_private.is_traced(self._values):  # before torch 2.13, that key is the pickle of the fake tensor
             return str, (self._stable_hash_for_caching(),)
         return super().__reduce_ex__(protocol)
+
+
+def _note_tracing(values: torch.Tensor, layout: Layout) -> None:
+    if compiler_names.missing:
+        dynamo_private.refuse_tracing(values)
+    if export_private.is_tracing(layout.starts):
+        export_private.trace_through(Wrapper, lambda output: output._as_exported_output())
+        export_private.end_of(layout.starts, values.size(0))
+        recorded.watch()
 
 
 dynamo_private.expect_varying(Wrapper, lambda wrapper: wrapper._varying_sizes())

@@ -18,7 +18,7 @@ from jagged._tensor import copied_views
 from jagged._tensor.autograd import gradient_values, is_recorded, make_current, unwrap, unwrap_with_node
 from jagged._tensor.copied_views import STALE, ReadOnly
 from jagged._tensor.inplace import apply_edit, rebase, require_editable
-from jagged._tensor.tensor import JaggedTensor, wrap, wrap_gradient
+from jagged._tensor.tensor import JaggedTensor, wrap_gradient, wrap_result
 from jagged._tensor.views import counted
 
 # Each link keeps a whole copy alive, so a loop of `x = x[:, 1:]` must let go at some point.
@@ -101,7 +101,7 @@ def linked_copy(
     values = unwrap(x)
     with offsets_cache.counting_edits():
         values = copy(values)
-    return linked(x, wrap(values, layout), tokens)
+    return linked(x, wrap_result(values, layout), tokens)
 
 
 def linked(x: JaggedTensor, copy: JaggedTensor, tokens: Callable[[], torch.Tensor]) -> JaggedTensor:

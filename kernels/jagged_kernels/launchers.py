@@ -5,7 +5,7 @@ from jagged_kernels.attention.decode import paged_attention_fwd
 from jagged_kernels.attention.forward import attention_fwd
 from jagged_kernels.copy.cat import cat_fwd
 from jagged_kernels.copy.cat_rows import cat_rows_bwd, cat_rows_fwd
-from jagged_kernels.copy.copy_rows import copy_rows_fwd, pick_rows_fwd
+from jagged_kernels.copy.copy_rows import copy_rows_fwd, pick_rows_fwd, slice_rows_fwd
 from jagged_kernels.matmul.product import product_fwd
 from jagged_kernels.padding.dense_grad import combine_bwd
 from jagged_kernels.padding.from_dense import combine_fwd, from_dense_fwd
@@ -65,6 +65,7 @@ __all__ = [
     "row_map_fwd",
     "scan_fwd",
     "select_fwd",
+    "slice_rows_fwd",
     "square_mul_bwd",
     "square_mul_fwd",
     "to_dense_fwd",

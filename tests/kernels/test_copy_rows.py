@@ -1,5 +1,7 @@
 """The kernels that pick, slice and pad rows."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 
 import jagged
 from jagged import JaggedTensor, testing
+from jagged._structure import offsets_cache
 from tests.oracle import ALL_DTYPES, DEVICE, TINY_TILES, assert_same_bits, kernels_under, randn, split, tensor, tunings
 
 batches = testing.jagged_tensors(
@@ -83,3 +86,22 @@ def test_the_registered_op_matches_its_schema_and_fake(backend):
             torch.ops.jagged.copy_runs, arguments, test_utils=("test_schema", "test_faketensor")
         )
         assert set(report.values()) == {"SUCCESS"}
+
+
+ENDS = st.none() | st.integers(-12, 12) | st.sampled_from([2**70, -(2**70)])
+
+
+@given(st.lists(st.integers(0, 9), max_size=6), ENDS, ENDS, st.sampled_from([torch.int32, torch.int64]))
+@example([3, 1] * 700, -2, None, torch.int32)
+@example([2, 5] * 2100, 1, -1, torch.int64)
+def test_a_slice_is_planned_as_python_would(backend, lengths, start, stop, dtype):
+    offsets = tensor([0, *lengths], dtype=torch.int64).cumsum(0).to(dtype)
+    values = randn(sum(lengths), requires_grad=True)
+    sliced = JaggedTensor(values, offsets)[:, start:stop]
+    rows = [range(*ends)[start:stop] for ends in itertools.pairwise(offsets.tolist())]
+    tokens = tensor([token for row in rows for token in row], dtype=torch.int64)
+    assert sliced.offsets().dtype is dtype and sliced.lengths().tolist() == [*map(len, rows)]
+    assert torch.equal(offsets_cache.host_copy(sliced.offsets()), sliced.offsets().long().cpu())
+    assert torch.equal(sliced.values(), values[tokens])
+    (grad,) = torch.autograd.grad(sliced.values(), values, sliced.values().detach())
+    assert torch.equal(grad, torch.zeros_like(values).index_put_((tokens,), values[tokens]))

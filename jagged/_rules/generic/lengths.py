@@ -1,12 +1,14 @@
 """What the operators that index or rearrange rows share: new layouts, checks of lengths, and finding tokens."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from jagged._base import dynamo_private, torch_private
 from jagged._ops import padding
+from jagged._ops.backend import launchers_for
 from jagged._ops.copy_rows import Runs
 from jagged._ops.indices import inverse_offsets
 from jagged._structure import levels, offsets_cache
@@ -15,6 +17,7 @@ from jagged._structure.offsets_cache import require_readable, upload
 from jagged._structure.validation import layout_from_host
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.tensor import JaggedTensor, build
+from jagged_kernels.common.operands import RowSlice
 
 ALL = slice(None)
 
@@ -79,6 +82,8 @@ def require_lengths(op: str, x: JaggedTensor, least: int, need: str, rows: slice
             (offsets.diff()[rows] >= least).all(), f"{op}: an index is out of range for a row"
         )
         return
+    if offsets_cache.shortest_row(offsets) >= least:
+        return
     lengths = offsets_cache.host_copy(offsets).diff()
     if (short := (lengths[rows] < least).nonzero()).numel():
         row = range(x._layout.rows)[rows][int(short[0])]
@@ -131,6 +136,30 @@ def window(x: JaggedTensor, layout: Layout, total: int, first: torch.Tensor | in
     old, new = x._offsets, layout.offsets
     first = upload(first, old.device) if isinstance(first, torch.Tensor) else first
     return Runs(total, new, old[:-1].long() + first, old), Runs(x._values.size(0), old, new[:-1].long() - first, new)
+
+
+def sliced_rows(op: str, x: JaggedTensor, where: RowSlice, max_len: int) -> tuple[Layout, Runs, Runs]:
+    """The layout of the same positions of each row, with the runs as `window` gives them. For real offsets.
+
+    One launch, and no upload. The total takes a read the first time, unless `where` overhangs.
+    """
+    old, layout, old_total = x._offsets, x._layout, x._values.size(0)
+    growth, slope = where.stop - where.start, where.stop_from_end - where.start_from_end
+    if not where.clamps:
+        total = slope * old_total + growth * layout.rows
+    elif slope >= 0 and offsets_cache.shortest_row(require_readable(op, old)) >= abs(where.start) + abs(where.stop):
+        total = max(slope * old_total + growth * layout.rows, 0)
+    else:
+        total = int(_sliced_on_host(where, [host_offsets(op, x)])[-1])
+    with offsets_cache.counting_edits():
+        new, starts = launchers_for(old).slice_rows_fwd(old, where, offsets_cache.dtype_for(old, total))
+    offsets_cache.as_derived(new, functools.partial(_sliced_on_host, where), [old])
+    (there, back), sliced = starts.unbind(), sequences(new, layout.rows, max_len, layout.axes)
+    return sliced, Runs(total, new, there, old), Runs(old_total, old, back, new)
+
+
+def _sliced_on_host(where: RowSlice, parents: Sequence[torch.Tensor], dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    return launchers_for(parents[0], has_kernel=False).slice_rows_fwd(parents[0], where, dtype)[0]  # type: ignore[no-any-return]
 
 
 def one_for_each_value(op: str, x: JaggedTensor, operand: torch.Tensor, name: str) -> torch.Tensor:

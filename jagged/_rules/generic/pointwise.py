@@ -67,17 +67,12 @@ _FUSED = {
     ("div", "rdiv"): ("div", "divide", "true_divide", "__div__", "__truediv__"),
     ("rdiv", "div"): ("__rdiv__", "__rtruediv__"),
 }
+_FUSED_NAMES = frozenset(name for names in _FUSED.values() for name in names)
 
 
 def is_elementwise(name: str) -> bool:
     """Whether the rules here take the operator of this name, in place or not."""
-    listed = {
-        *_UNTAGGED,
-        *_FILLS,
-        *_DUNDERS,
-        *_IN_PLACE_DUNDERS,
-        *(name for names in _FUSED.values() for name in names),
-    }
+    listed = {*_UNTAGGED, *_FILLS, *_DUNDERS, *_IN_PLACE_DUNDERS, *_FUSED_NAMES}
     return name in listed or name.removesuffix("_") in listed or is_pointwise(name)
 
 
@@ -106,7 +101,13 @@ def _specialized(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, A
             return wrap_all(result, layout)
         return x if result is values else wrap_result(result, layout)
 
-    return on_values
+    def on_two(func: Any, x: JaggedTensor, other: JaggedTensor, /) -> Any:
+        if (layout := x._layout) is not other._layout:
+            return on_values(func, x, other)
+        return wrap_result(func(unwrap(x), unwrap(other)), layout)
+
+    is_arithmetic = places == [0, 1] and len(args) == 2 and not kwargs and name_of(func) in _FUSED_NAMES
+    return on_two if is_arithmetic else on_values
 
 
 def _has_same_rows(x: JaggedTensor, other: JaggedTensor) -> bool:

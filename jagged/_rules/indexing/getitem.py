@@ -11,7 +11,7 @@ from jagged._ops import padding
 from jagged._rules.generic import short_rows
 from jagged._rules.generic.lengths import ALL
 from jagged._rules.indexing import by_axis
-from jagged._rules.indexing.index_tensors import AxisIndex, Selection, assign, of_tokens, select
+from jagged._rules.indexing.index_tensors import AxisIndex, Selection, assign, column, of_tokens, select
 from jagged._rules.indexing.masks import coordinates, fitted_mask, marked_tokens
 from jagged._rules.indexing.parse import INDEX_DTYPES, Entries, as_entry, entries_of, is_integer, is_mask, one_row
 from jagged._rules.registry import ANY, FUNCTION, implements
@@ -21,7 +21,7 @@ from jagged._rules.shape.whole_rows import in_logical_order, pick_rows, row_of, 
 from jagged._structure.ambiguity import mark_batch
 from jagged._structure.layout import STANDARD_AXES
 from jagged._tensor import copied_views
-from jagged._tensor.autograd import unwrap
+from jagged._tensor.autograd import is_recorded, unwrap
 from jagged._tensor.inplace import mutate
 from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.some_rows import SomeRows
@@ -111,6 +111,8 @@ def getitem(func: Any, x: torch.Tensor, index: Any) -> torch.Tensor:
                 return row_of(x, index)
             if type(index) is torch.Tensor and index.dim() == 1 and index.dtype in INDEX_DTYPES:
                 return pick_rows("__getitem__", x, as_entry("__getitem__", x, index), wrap_negatives=True)
+            if type(index) is tuple and (where := _slice_of_each_row(x, index)) is not None:
+                return slice_axis("__getitem__", x, 1, where)
         if _masks_values(x, index):
             return unwrap(x)[_marks(func, x, index)]
     entries = entries_of(name_of(func), x, index)
@@ -131,6 +133,15 @@ def getitem(func: Any, x: torch.Tensor, index: Any) -> torch.Tensor:
             result = mark_batch(copied_views.watch(x, result), result.size(dim), dim, offsets)
         return taken_by(x, entries, result)
     return result
+
+
+def _slice_of_each_row(x: JaggedTensor, index: tuple[Any, ...]) -> slice | None:
+    """As in `x[:, 1:]`, which is common enough to spare it the parsing."""
+    if len(index) != 2 or not type(index[0]) is type(index[1]) is slice or x._layout.axes != STANDARD_AXES:
+        return None
+    rows, positions = index
+    positions = checked_slice("__getitem__", positions)
+    return positions if rows.start is rows.stop is rows.step is None and not is_whole(positions, x.max_len) else None
 
 
 def _are_sequences(x: torch.Tensor, entries: Entries) -> bool:
@@ -154,6 +165,9 @@ def _read(func: Any, x: torch.Tensor, entries: Entries) -> torch.Tensor:
         rows = indices[part._layout.axes[0]]
         if isinstance(rows, torch.Tensor) and rows.dim() == 1:
             return pick_rows(name_of(func), part, rows, wrap_negatives=True)
+        position = indices[part._layout.axes[1]]
+        if type(position) is int and is_recorded(part) and not torch_private.is_traced(part._values):
+            return column(name_of(func), part, position)
     return _selection(func, part, indices).read(part)
 
 

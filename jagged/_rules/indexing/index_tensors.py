@@ -11,7 +11,8 @@ import torch
 
 from jagged._base import advice
 from jagged._base.checks import require_memory_for
-from jagged._rules.generic.lengths import ALL, for_each_token, locate, require_lengths
+from jagged._ops.copy_rows import copy_runs
+from jagged._rules.generic.lengths import ALL, for_each_token, locate, require_lengths, sliced_rows
 from jagged._rules.lowering.broadcasting import align
 from jagged._rules.shape.whole_rows import plan_picks
 from jagged._structure.layout import Layout
@@ -20,6 +21,7 @@ from jagged._tensor.autograd import unwrap
 from jagged._tensor.inplace import mutate
 from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor, wrap
+from jagged_kernels.common.operands import RowSlice
 
 # For one axis: None for all of it, or integers. The batch axis may have a slice, and the ragged axis one number.
 AxisIndex = torch.Tensor | slice | int | None
@@ -137,11 +139,24 @@ def _tokens_at(op: str, x: JaggedTensor, rows: Any, positions: Any, rank: int, w
     if isinstance(positions, torch.Tensor):
         numbers = torch.arange(x._layout.rows, device=positions.device)[rows]
         return locate(op, offsets, numbers[(ALL, *[None] * rank)], positions, wrap_negatives)
+    _require_position(op, x, positions, rows)
+    return ((offsets[1:] if positions < 0 else offsets[:-1])[rows] + positions)[(ALL, *[None] * rank)]
+
+
+def _require_position(op: str, x: JaggedTensor, position: int, rows: slice = ALL) -> None:
     try:
-        require_lengths(op, x, -positions if positions < 0 else positions + 1, f"index {positions}", rows)
+        require_lengths(op, x, -position if position < 0 else position + 1, f"index {position}", rows)
     except IndexError as error:
         raise IndexError(f"{error}. {advice.LOOP_OVER_TIME}") from None
-    return ((offsets[1:] if positions < 0 else offsets[:-1])[rows] + positions)[(ALL, *[None] * rank)]
+
+
+def column(op: str, x: JaggedTensor, position: int) -> torch.Tensor:
+    """One position of each row, on real offsets. Its gradient is one copy, where an index's is a sort and a sum."""
+    _require_position(op, x, position)
+    from_end, (batch, ragged) = int(position < 0), x._layout.axes
+    _, runs, back = sliced_rows(op, x, RowSlice(position, from_end, position + 1, from_end, 0), 1)
+    values, place = copy_runs(unwrap(x), runs, back), batch - (ragged < batch)
+    return values.movedim(0, place).contiguous() if place else values
 
 
 def _whole_rows(

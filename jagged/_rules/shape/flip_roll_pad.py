@@ -9,6 +9,7 @@ import torch
 
 from jagged._base import torch_private
 from jagged._base.checks import one_list, positive_dim, require_memory, require_memory_for, require_size
+from jagged._ops.copy_rows import copy_runs
 from jagged._rules.generic.dims import axis_name, one_operand
 from jagged._rules.generic.dtypes import widened
 from jagged._rules.generic.lengths import (
@@ -19,6 +20,7 @@ from jagged._rules.generic.lengths import (
     one_for_each_value,
     positions_in,
     require_lengths,
+    sliced_rows,
 )
 from jagged._rules.generic.pointwise import pointwise
 from jagged._rules.lowering import Declaration, lower
@@ -33,7 +35,8 @@ from jagged._structure.offsets_cache import require_readable
 from jagged._structure.size import larger
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor, wrap
+from jagged._tensor.tensor import JaggedTensor, wrap, wrap_result
+from jagged_kernels.common.operands import RowSlice
 from jagged_kernels.common.precision import widest_float
 from jagged_kernels.common.tokens import per_token
 
@@ -260,10 +263,15 @@ def _pad_rows(x: JaggedTensor, left: int, right: int, mode: str, value: Any) -> 
     layout, total = x._layout, x._values.size(0) + x._layout.rows * growth
     if growth:
         require_memory_for(total, x._values)
-        layout = derived_layout(x, lambda lengths: lengths + growth, total, max(layout.max_len + growth, 0))
-    if mode in _MODES:
-        return _reindexed(x, lambda position, length: _MODES[mode][0](position - left, length), layout, total)
-    padded = cut(x, -left, layout, total)
+    bound = max(layout.max_len + growth, 0)
+    if growth and mode not in _MODES and not torch_private.is_traced(x._values):
+        layout, *runs = sliced_rows("pad", x, RowSlice(-left, 0, right, 1, 0), bound)
+        padded = wrap_result(copy_runs(unwrap(x), *runs), layout)
+    else:
+        layout = derived_layout(x, lambda lengths: lengths + growth, total, bound) if growth else layout
+        if mode in _MODES:
+            return _reindexed(x, lambda position, length: _MODES[mode][0](position - left, length), layout, total)
+        padded = cut(x, -left, layout, total)
     if value is None or repr(value) in ("0", "0.0"):  # the kernel writes +0
         return padded
     position = positions_in(layout.offsets, total) - left

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from jagged._base import torch_private
 from jagged._base.checks import positive_dim
 from jagged._ops.copy_rows import copy_runs
 from jagged._rules.generic.lengths import (
@@ -21,6 +22,7 @@ from jagged._rules.generic.lengths import (
     measured_layout,
     only_axis,
     require_lengths,
+    sliced_rows,
     window,
 )
 from jagged._rules.lowering import Declaration, lowered_call
@@ -34,9 +36,10 @@ from jagged._tensor import dispatch
 from jagged._tensor.autograd import is_recorded, unwrap
 from jagged._tensor.inplace import is_editable
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor, wrap
+from jagged._tensor.tensor import JaggedTensor, wrap, wrap_result
 from jagged._tensor.views import aliases_of, read_only
 from jagged._tensor.write_back import linked_copy
+from jagged_kernels.common.operands import RowSlice
 
 Bound = torch.Tensor | int | None
 
@@ -65,12 +68,20 @@ def slice_axis(op: str, x: JaggedTensor, dim: int, where: slice) -> JaggedTensor
     if not x._layout.is_sequences:
         return dispatch.call(torch.Tensor.__getitem__, x, (*[ALL] * dim, where))  # type: ignore[no-any-return]
     if dim == x._layout.axes[1]:
+        if where.step in (None, 1) and not torch_private.is_traced(x._values):
+            layout, runs, back = sliced_rows(op, x, _in_each_row(where, x.max_len), _longest_slice(where, x.max_len))
+            return linked_copy(x, layout, lambda values: copy_runs(values, runs, back), runs.tokens)
         first, count = span_in_rows(lengths_to_measure(op, x), where.start, where.stop)
         return linked_cut(x, first, count, _longest_slice(where, x._layout.max_len), where.step or 1)
     rows = range(x._layout.rows)[where]
     if rows.step == 1 and not (is_recorded(x) and is_editable(x)):
         return _row_ranges(op, x, [rows.start, rows.start + len(rows)])[0]
     return linked_rows(op, x, where)
+
+
+def _in_each_row(where: slice, bound: int) -> RowSlice:
+    start, stop = (max(min(int(end or 0), bound), -bound) for end in (where.start, where.stop))
+    return RowSlice(start, int(start < 0), stop, int(where.stop is None or stop < 0), 1)
 
 
 def linked_rows(op: str, x: JaggedTensor, where: slice) -> JaggedTensor:
@@ -131,7 +142,7 @@ def _longest_slice(where: slice, max_len: int) -> int:
 
 def cut(x: JaggedTensor, first: torch.Tensor | int, layout: Layout, total: int) -> JaggedTensor:
     """An independent copy of each row from position `first` on, as far as `layout` goes; zeros outside the row."""
-    return wrap(copy_runs(unwrap(x), *window(x, layout, total, first)), layout)
+    return wrap_result(copy_runs(unwrap(x), *window(x, layout, total, first)), layout)
 
 
 def linked_cut(x: JaggedTensor, first: torch.Tensor, count: torch.Tensor, max_len: int, step: int = 1) -> JaggedTensor:

@@ -20,7 +20,7 @@ from jagged._structure.offsets_cache import require_readable, upload
 from jagged._tensor.autograd import is_recorded, unwrap
 from jagged._tensor.rows import dense_rows, jagged_rows, without_batch
 from jagged._tensor.rule_table import Builtin
-from jagged._tensor.tensor import JaggedTensor, wrap, wrap_result
+from jagged._tensor.tensor import JaggedTensor, wrap_result
 from jagged._tensor.views import aliases_of
 
 
@@ -114,7 +114,11 @@ def plan_picks(
 
     dtype = offsets_cache.dtype_for(old, total)
     if host is not None:
-        offsets, starts = offsets_cache.from_host(offsets, old.device, dtype), upload(starts, old.device)
+        parts = [offsets, starts] if takers is None else [offsets, starts, takers]
+        with offsets_cache.counting_edits():  # in one upload
+            sent, starts, *rest = upload(torch.cat(parts), old.device).unsafe_split_with_sizes([*map(len, parts)])
+            offsets, host, takers = sent.to(dtype), offsets, rest[0] if rest else None
+        offsets_cache.track(offsets).host = host
     elif dtype is not torch.int64:
         offsets = offsets_cache.copied(offsets, torch.Tensor.int)
     offsets_cache.track(offsets)
@@ -145,4 +149,4 @@ def reorder_rows(x: JaggedTensor, order: Callable[[torch.Tensor], torch.Tensor],
     if times == 1 and is_recorded(x):
         rows = torch.arange(layout.rows, device=x.device)
         back = runs_back(x, runs, rows.scatter(0, order(rows), rows))
-    return wrap(copy_runs(unwrap(x), runs, back), layout)
+    return wrap_result(copy_runs(unwrap(x), runs, back), layout)

@@ -178,3 +178,14 @@ def empty_result(a: torch.Tensor, b: torch.Tensor, product: Product) -> torch.Te
         return a.new_empty(n.total, groups, a.size(2))
     assert k is not None
     return a.new_empty(k.offsets.size(0) - 1, groups, a.size(2), b.size(2))
+
+
+class RowSlice(NamedTuple):
+    """The same positions of every row. Each end is a number, to which a flag of 1 adds the row's length."""
+
+    start: int
+    start_from_end: int
+    stop: int
+    stop_from_end: int
+    clamps: int  # 1 keeps both ends within the row, as a slice does; 0 lets them overhang, as padding does
+    step: int = 1  # only the new offsets go by it

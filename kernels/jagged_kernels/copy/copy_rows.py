@@ -1,4 +1,4 @@
-"""Copy one run of consecutive tokens into each row, and plan the runs that pick whole rows."""
+"""Copy one run of consecutive tokens into each row, and plan the runs that pick whole rows or slice them."""
 
 import functools
 from typing import Any
@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from jagged_kernels.common import tuning
+from jagged_kernels.common.operands import RowSlice
 from jagged_kernels.runtime.launch import extent_of, kernel
 from jagged_kernels.runtime.packets import (
     as_words,
@@ -21,6 +22,7 @@ from jagged_kernels.runtime.packets import (
 from jagged_kernels.runtime.row_search import token_rows
 
 _PICKS_PER_PROGRAM = 256
+_SLICE_TILES = (1024, 8), (4096, 32)  # rows at a step, and warps
 
 
 @kernel("source_ptr", "out_ptr")
@@ -156,3 +158,44 @@ def pick_rows_fwd(
             rows | count,
         )
     return tally, starts, takers
+
+
+@kernel("where", unaligned="offsets_ptr")
+@triton.jit
+def _slice_rows_fwd_kernel(
+    offsets_ptr: tl.tensor,
+    sliced_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    rows: tl.tensor,
+    where: tl.tuple,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program walks all rows, since at usual batch sizes a second launch would take longer. Deterministic."""
+    start, start_from_end, stop, stop_from_end, clamps, step = where
+    before = tl.zeros((), tl.int64)
+    tl.store(sliced_ptr, 0)
+    for done in range(0, rows, BLOCK):
+        row = done + tl.arange(0, BLOCK)
+        inside = row < rows
+        old = tl.load(offsets_ptr + row, mask=inside, other=0).to(tl.int64)
+        length = tl.load(offsets_ptr + 1 + row, mask=inside, other=0).to(tl.int64) - old
+        first, last = start + start_from_end * length, stop + stop_from_end * length
+        if clamps:
+            first, last = tl.minimum(tl.maximum(first, 0), length), tl.minimum(tl.maximum(last, 0), length)
+        count = tl.where(inside, tl.maximum(last - first, 0), 0)
+        if step > 1:
+            count = (count + step - 1) // step
+        end = before + tl.cumsum(count, 0)
+        tl.store(sliced_ptr + 1 + row, end, mask=inside)
+        tl.store(starts_ptr + row, old + first, mask=inside)
+        tl.store(starts_ptr + rows + row, end - count - first, mask=inside)
+        before += tl.sum(count)
+
+
+def slice_rows_fwd(offsets: torch.Tensor, where: RowSlice, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """The offsets of the sliced rows, of `dtype`; and int64 `[2, B]`, the starts of the runs there and back."""
+    rows = offsets.numel() - 1
+    sliced, starts = offsets.new_empty(rows + 1, dtype=dtype), offsets.new_empty(2, rows, dtype=torch.int64)
+    block, warps = _SLICE_TILES[rows > _SLICE_TILES[0][0]]
+    _slice_rows_fwd_kernel.launch(1, (offsets, sliced, starts), (rows, tuple(where)), (block,), warps, 2 * rows)
+    return sliced, starts

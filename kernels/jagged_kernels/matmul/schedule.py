@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 
 from jagged_kernels.common import tuning
-from jagged_kernels.common.operands import Ragged
+from jagged_kernels.common.operands import Ragged, RowSlice
+from jagged_kernels.copy.copy_rows import slice_rows_fwd
 from jagged_kernels.runtime.launch import kernel
 from jagged_kernels.runtime.row_search import bracket_rows, find_rows, row_bounds
 
@@ -61,12 +62,8 @@ def slot_count(axis: Ragged, tokens: int) -> int:
 
 def first_slots(axis: Ragged, tokens: int) -> torch.Tensor:
     """The number of tiles before each row, then in all: int64 `[B + 1]`."""
-
-    def build() -> torch.Tensor:
-        counts = axis.offsets.diff(prepend=axis.offsets[:1])
-        return counts.add_(tokens - 1).floor_divide_(tokens).cumsum(0)
-
-    return axis.memo(("first slots", tokens), build)
+    tile_starts = RowSlice(0, 0, 0, 1, 1, tokens)
+    return axis.memo(("first slots", tokens), lambda: slice_rows_fwd(axis.offsets, tile_starts, torch.int64)[0])
 
 
 def schedule(axis: Ragged, tokens: int) -> torch.Tensor:

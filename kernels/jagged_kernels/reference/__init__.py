@@ -9,7 +9,14 @@ the cache.
 from jagged_kernels.common.tokens import inverse_offsets_fwd
 from jagged_kernels.reference import formulas as formulas
 from jagged_kernels.reference.attention import attention_bwd, attention_fwd, attention_joined_bwd, attention_state_bwd
-from jagged_kernels.reference.copy import cat_fwd, cat_rows_bwd, cat_rows_fwd, copy_rows_fwd, pick_rows_fwd
+from jagged_kernels.reference.copy import (
+    cat_fwd,
+    cat_rows_bwd,
+    cat_rows_fwd,
+    copy_rows_fwd,
+    pick_rows_fwd,
+    slice_rows_fwd,
+)
 from jagged_kernels.reference.matmul import product_fwd
 from jagged_kernels.reference.padding import (
     combine_bwd,
@@ -66,6 +73,7 @@ __all__ = [
     "row_map_fwd",
     "scan_fwd",
     "select_fwd",
+    "slice_rows_fwd",
     "square_mul_bwd",
     "square_mul_fwd",
     "to_dense_fwd",

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from jagged_kernels.common.operands import RowSlice
 from jagged_kernels.common.tokens import (
     as_bits,
     can_use_run_tokens,
@@ -97,3 +98,15 @@ def pick_rows_fwd(
     takers = starts.new_full((rows + 1,), count).scatter_(0, row, picks)
     tally[-1] = ((takers.index_select(0, row) != picks) & ~missing).any()
     return tally, starts, takers[:rows]
+
+
+def slice_rows_fwd(offsets: torch.Tensor, where: RowSlice, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    old = offsets.long()
+    lengths = old.diff()
+    first, last = (lengths * from_end + end for end, from_end in (where[:2], where[2:4]))
+    if where.clamps:
+        first, last = first.clamp(min=0).minimum(lengths), last.clamp(min=0).minimum(lengths)
+    counts = (last - first).clamp(min=0)
+    counts = counts if where.step == 1 else (counts + (where.step - 1)) // where.step
+    sliced = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+    return sliced.to(dtype), torch.stack([old[:-1] + first, sliced[:-1] - first])
