@@ -1,5 +1,6 @@
 """Hugging Face models with random weights in bfloat16 and eager mode: `unpadded` against the model itself."""
 
+import functools
 import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 import jagged
 from benchmarks.case import Peer
 from benchmarks.contest import Contest
-from benchmarks.timing import step_time
+from benchmarks.timing import stream_time
 from benchmarks.workloads import Batch, Workload
 
 _SORTED_BATCHES = 4
@@ -53,7 +54,7 @@ def _contest(name: str, model: Any, b: Batch, run: Callable[..., torch.Tensor]) 
         run(model, padded),
         "padded",
         None,
-        timer=step_time,
+        timer=functools.partial(stream_time, steps=3 if model.training else 8),
         check=assert_near,
     )
 
