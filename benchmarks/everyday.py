@@ -73,12 +73,9 @@ LINES = {
     "x.logsumexp(1)": Line(lambda x, _: x.logsumexp(1)),
     "x.max(1)": Line(lambda x, _: x.max(1).values),
     "x - x.mean(1, keepdim=True)": Line(lambda x, _: x - x.mean(1, keepdim=True)),
-    "x[..., 0].sort(1)": Line(lambda x, _: x[..., 0].sort(1).values),
-    "x[..., 0].topk(2, 1)": Line(
-        lambda x, _: x[..., 0].topk(2, 1).values,
-        exact=lambda x, _: x[..., 0].sort(dim=1, descending=True, stable=True).values[:, :2],
-    ),
-    "x.sort(1)": Line(lambda x, _: x.sort(1).values),
+    "x[..., 0].sort(1)": Line(lambda x, _: x[..., 0].sort(1).values, exact=lambda x, _: _sorted(x[..., 0])),
+    "x[..., 0].topk(2, 1)": Line(lambda x, _: x[..., 0].topk(2, 1).values, exact=lambda x, _: _largest(x[..., 0], 2)),
+    "x.sort(1)": Line(lambda x, _: x.sort(1).values, exact=lambda x, _: _sorted(x)),
     "x.cummax(1)": Line(lambda x, _: x.cummax(1).values),
     "F.pad(x, (0, 0, 3, 0))": Line(lambda x, _: F.pad(x, (0, 0, 3, 0))),
     "target pooling": Line(_target_pooling, lambda width: nn.Linear(width, 1, bias=False)),
@@ -99,10 +96,7 @@ MORE_LINES = {
     "x.cummin(1)": Line(lambda x, _: x.cummin(1).values),
     "x.roll(1, 1)": Line(lambda x, _: x.roll(1, 1)),
     "x.std(1)": Line(lambda x, _: x.std(1)),
-    "x.topk(4, 1)": Line(
-        lambda x, _: x.topk(4, 1).values,
-        exact=lambda x, _: x.sort(dim=1, descending=True, stable=True).values[:, :4],
-    ),
+    "x.topk(4, 1)": Line(lambda x, _: x.topk(4, 1).values, exact=lambda x, _: _largest(x, 4)),
     "x.gather(1, x.argsort(1))": Line(lambda x, _: x.gather(1, x.argsort(dim=1, stable=True))),
     "x.median(1)": Line(lambda x, _: x.median(1).values, exact=lambda x, _: _first_equal(x, x.median(1).values)),
     "x.kthvalue(3, 1)": Line(
@@ -116,6 +110,14 @@ MORE_LINES = {
     "LSTM": Line(lambda x, layer: layer(x)[0], lambda width: nn.LSTM(width, width, batch_first=True)),
 }
 TABLES = {"everyday": LINES, "everyday-more": MORE_LINES}
+
+
+def _sorted(x: torch.Tensor) -> torch.Tensor:
+    return x.sort(dim=1, stable=True).values
+
+
+def _largest(x: torch.Tensor, count: int) -> torch.Tensor:
+    return x.sort(dim=1, descending=True, stable=True).values[:, :count]
 
 
 def _first_equal(x: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

@@ -98,7 +98,18 @@ def is_packed(tensor: torch.Tensor) -> bool:
 
 def read_size(size: torch.Tensor) -> Any:
     """The value of a fake tensor, as a size. The operator that reads it need not show it in its result."""
-    symbol: Any = size.item()
+    return hidden_size(size.item())
+
+
+def new_size(fake: Any) -> Any:
+    """For a fake implementation: a size that depends on data. Torch's own way to one needs `fullgraph`."""
+    symbol = fake.fake_mode.shape_env.create_unbacked_symint()
+    compiler_names.check(symbol >= 0)
+    return symbol
+
+
+def hidden_size(symbol: Any) -> Any:
+    """A size that depends on data, and that the operator which found it need not show in its result."""
     assume(symbol >= 0)
     if isinstance(symbol, torch.SymInt):
         symbol.node.shape_env.ignorable_fresh_unbacked_symbols.append(symbol.node._expr)

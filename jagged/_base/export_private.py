@@ -39,8 +39,9 @@ def is_tracing(tensor: torch.Tensor) -> bool:
 
 
 def once(name: Hashable, tensors: Sequence[torch.Tensor], make: Callable[[], T]) -> T:
-    """While a module is being exported: what `make` gave at the first call with this name and these tensors."""
+    """While tracing: what `make` gave at the first call with this name and these tensors."""
     trace = _recording_mode() or dynamo_private.compilation_of(tensors[0])  # with `strict`, Dynamo traces it first
+    trace = trace or tensors[0]  # a functional tensor lasts for one trace
     found, key = vars(trace).setdefault("_jagged_found", {}), (name, *map(id, tensors))
     if key not in found:
         found[key] = make(), tensors  # which keeps their ids in use
@@ -48,7 +49,7 @@ def once(name: Hashable, tensors: Sequence[torch.Tensor], make: Callable[[], T])
 
 
 def end_of(offsets: torch.Tensor, known: int | None = None) -> int:
-    """The last of these offsets, as one size for the whole export. The program reads it unless it was `known`."""
+    """The last of these offsets, as one size for the whole trace. The program reads it unless it was `known`."""
     return once("end", [offsets], lambda: dynamo_private.read_size(offsets[-1]) if known is None else known)
 
 

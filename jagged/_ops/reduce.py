@@ -9,6 +9,7 @@ from jagged._ops.function import Function
 from jagged._ops.library import needs_history, on_saved_backend, save, wide_dtype
 from jagged._ops.scan import previous, scan
 from jagged._ops.segmented import Rows, run_reduce, run_reduce_bwd, run_row_map, run_select
+from jagged._ops.sort import with_history
 from jagged_kernels.common.formulas import ROW_MAPS
 from jagged_kernels.common.reduction_dtypes import extreme_value
 from jagged_kernels.common.tokens import as_bits, per_token
@@ -61,7 +62,7 @@ class _Reduce(Function):
         rows = Rows(offsets, max_len)
         if op == "prod":
             wide = wide_dtype(grad.dtype)
-            before, after = (previous(scan(values, rows, op, wide, way)[0], rows, way, 1) for way in (False, True))
+            before, after = (previous(scan(values, rows, op, wide, way), rows, way, 1) for way in (False, True))
             found = (rows.repeat(grad, values.size(0)) * (before * after).conj()).to(values.dtype)
         elif op == "logsumexp":
             found = _row_map(values, [results[0], grad], rows, "logsumexp_bwd")
@@ -122,10 +123,7 @@ def _take(values: torch.Tensor, rows: Rows, position: torch.Tensor, missing: flo
 
 def locate_extreme(values: torch.Tensor, rows: Rows, op: str) -> tuple[torch.Tensor, torch.Tensor]:
     """For "argmax" or "argmin", the extreme and its first position, which alone gets the gradient."""
-    extreme, position = run_reduce(values.detach(), None, *rows, op, None, values.dtype)
-    if needs_history(values):
-        extreme = _take(values, rows, position, extreme_value(values.dtype, op == "argmin"))
-    return extreme, position
+    return with_history(values, run_reduce(values.detach(), None, *rows, op, None, values.dtype), rows.offsets, True)
 
 
 def _sort_keys(values: torch.Tensor) -> torch.Tensor:
@@ -146,4 +144,4 @@ def locate_rank(values: torch.Tensor, rows: Rows, ranks: torch.Tensor) -> tuple[
     found = run_select(keys, ranks.expand(ranks.size(0), *values.shape[1:]), *rows)
     position = locate_extreme(keys == rows.repeat(found, keys.size(0)), rows, "argmax")[1]
     missing = torch.nan if values.is_floating_point() else extreme_value(values.dtype, False)
-    return _take(values, rows, position, missing), position
+    return with_history(values, [_take(values.detach(), rows, position, missing), position], rows.offsets, True)

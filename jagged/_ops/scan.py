@@ -17,10 +17,14 @@ from jagged_kernels.common.tokens import per_token
 
 def previous(values: torch.Tensor, rows: Rows, reverse: bool, fill: float) -> torch.Tensor:
     """For each value, the one that a scan meets before it, or `fill` where the scan of a row begins."""
-    row, step = inverse_offsets(rows.offsets, values.size(0)), -1 if reverse else 1
-    beyond = row.new_full((1,), -1)
-    neighbour = torch.cat([row, beyond])[1:] if reverse else torch.cat([beyond, row])[:-1]
-    return values.roll(step, 0).masked_fill(per_token(neighbour != row, values), fill)
+
+    def shifted(tokens: torch.Tensor, beyond: int) -> torch.Tensor:
+        """Not `roll`, which cannot be traced if the total depends on data."""
+        end = tokens.new_full((1, *tokens.shape[1:]), beyond)
+        return torch.cat([tokens, end] if reverse else [end, tokens]).narrow(0, int(reverse), tokens.size(0))
+
+    row = inverse_offsets(rows.offsets, values.size(0))
+    return shifted(values, 0).masked_fill(per_token(shifted(row, -1) != row, values), fill)
 
 
 class _Recur(Function):
@@ -54,30 +58,53 @@ class _Scan(Function):
     def forward(
         ctx: Any, values: torch.Tensor, offsets: torch.Tensor, max_len: int, op: str, reverse: bool, dtype: torch.dtype
     ) -> Any:
-        results = run_scan(values, None, offsets, max_len, op, reverse, dtype)
+        (result,) = run_scan(values, None, offsets, max_len, op, reverse, dtype)
         ctx.arguments = max_len, op, reverse, values.dtype
-        ctx.mark_non_differentiable(*results[1:])
-        save(ctx, offsets, *([] if op == "sum" else results[1:] or [values, *results]))
-        return tuple(results)
+        save(ctx, offsets, *([] if op == "sum" else [values, result]))
+        return result
 
     @staticmethod
     @on_saved_backend
-    def backward(ctx: Any, grad: torch.Tensor, *_: torch.Tensor) -> Any:
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
         (offsets, *saved), (max_len, op, reverse, dtype) = ctx.saved_tensors, ctx.arguments
         rows, wide = Rows(offsets, max_len), wide_dtype(grad.dtype)
         if op == "sum":
-            found = scan(grad, rows, "sum", dtype, not reverse)[0]
+            found = scan(grad, rows, "sum", dtype, not reverse)
         elif op == "prod":
             values, result = (part.to(wide) for part in saved)
             found = carry_back(grad, values, rows, reverse) * previous(result, rows, reverse, 1).conj()
-        elif op == "logsumexp":
+        else:
             values, result = (part.to(wide) for part in saved)
             kept = _fraction(previous(result, rows, reverse, -torch.inf), result)
             found = carry_back(grad, kept, rows, reverse) * _fraction(values, result).conj()
-        else:
-            is_new = saved[0] != previous(saved[0], rows, reverse, -1)
-            found = carry_back(grad, (~is_new).to(wide), rows, reverse).masked_fill(~is_new, 0)
         return found.to(dtype), *[None] * 5
+
+
+class _RunningExtreme(Function):
+    """Gives history to the first of `results`. As a second output, the positions would get a gradient of zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, results: list[torch.Tensor], rows: Rows) -> torch.Tensor:
+        save(ctx, results[1], rows.offsets)
+        ctx.max_len = rows.max_len
+        return results[0]
+
+    @staticmethod
+    @on_saved_backend
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        positions, offsets = ctx.saved_tensors
+        if not needs_history(grad):
+            return run_scan(grad, positions, offsets, ctx.max_len, "credit", True, grad.dtype)[0], None, None
+        rows = Rows(offsets, ctx.max_len)
+        is_kept = positions == previous(positions, rows, False, -1)
+        found = carry_back(grad, is_kept.to(wide_dtype(grad.dtype)), rows, False)
+        return found.masked_fill(is_kept, 0).to(grad.dtype), None, None
+
+
+def running_extreme(values: torch.Tensor, rows: Rows, op: str) -> list[torch.Tensor]:
+    """For "argmax" or "argmin", the running extreme and its last position, which alone gets the gradient."""
+    results = run_scan(values.detach(), None, *rows, op, False, values.dtype)
+    return [_RunningExtreme.apply(values, results, rows), results[1]] if needs_history(values) else results
 
 
 def _fraction(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
@@ -85,13 +112,14 @@ def _fraction(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
     return (part - whole).masked_fill(whole == -torch.inf, -torch.inf).exp()
 
 
-def scan(values: torch.Tensor, rows: Rows, op: str, dtype: torch.dtype, reverse: bool = False) -> Any:
-    """The running "sum", "prod" or "logsumexp"; or the running "argmax" or "argmin" and its position. A sequence."""
+def scan(values: torch.Tensor, rows: Rows, op: str, dtype: torch.dtype, reverse: bool = False) -> torch.Tensor:
+    """The running "sum", "prod" or "logsumexp"."""
     if values.is_complex() and op == "sum":
-        pairs = scan(torch.view_as_real(values.resolve_conj()), rows, op, dtype.to_real(), reverse)[0]
-        return [torch.view_as_complex(pairs)]
+        return torch.view_as_complex(
+            scan(torch.view_as_real(values.resolve_conj()), rows, op, dtype.to_real(), reverse)
+        )
     if not needs_history(values):
-        return run_scan(values, None, *rows, op, reverse, dtype)
-    if op in ("prod", "logsumexp"):  # their gradients read the result
-        return [_Scan.apply(values, *rows, op, reverse, wide_dtype(dtype))[0].to(dtype)]
+        return run_scan(values, None, *rows, op, reverse, dtype)[0]
+    if op != "sum":  # their gradients read the result
+        return _Scan.apply(values, *rows, op, reverse, wide_dtype(dtype)).to(dtype)
     return _Scan.apply(values, *rows, op, reverse, dtype)

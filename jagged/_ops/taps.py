@@ -1,57 +1,23 @@
-"""Sliding windows one tap of the kernel at a time, for calls whose padding, dilation or stride dwarfs the rows.
+"""Convolve one tap of the kernel at a time, for calls whose padding, dilation or stride dwarfs the rows.
 
 Each step gathers one value for every window. No padding is ever stored, so memory follows the values and the windows,
 and time the windows times the taps. Nothing reads the device, and every sum has a fixed order.
 """
 
-import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from jagged._ops.function import Function
-from jagged._ops.indices import inverse_offsets
 from jagged._ops.library import on_saved_backend, registered, save, wide_dtype
+from jagged_kernels.common.taps import Taps
 from jagged_kernels.common.tokens import without_autocast
 
-_TAPS = (
+TAPS_SCHEMA = (
     "Tensor offsets, Tensor window_offsets, SymInt total, SymInt window_total, SymInt max_len, SymInt max_windows, "
     "SymInt size, int stride, int dilation, int before"
 )
-
-
-class Taps(NamedTuple):
-    """Tap t of a row's window w is at position `w * stride + t * dilation - before` of that row, for t below `size`."""
-
-    offsets: torch.Tensor
-    window_offsets: torch.Tensor
-    total: int
-    window_total: int
-    max_len: int
-    max_windows: int
-    size: int
-    stride: int
-    dilation: int
-    before: int
-
-    def windows(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """For each window: the position of its tap 0, and its row's first token and length."""
-        row = inverse_offsets(self.window_offsets, self.window_total)
-        # One more row, of no positive length, takes the windows that unchecked offsets leave over.
-        bounds = F.pad(self.offsets.long().clamp(0, self.total), (0, 1))
-        number = torch.arange(self.window_total, device=row.device) - self.window_offsets.index_select(0, row)
-        return number * self.stride - self.before, bounds.index_select(0, row), bounds.diff().index_select(0, row)
-
-    def tokens(self) -> Iterator[tuple[int, torch.Tensor]]:
-        """Each tap that can reach a value, with its token for every window, which is `total` in the padding."""
-        first, start, length = self.windows()
-        low = -(((self.max_windows - 1) * self.stride - self.before) // self.dilation)
-        high = (self.max_len - 1 + self.before) // self.dilation + 1
-        for tap in range(max(low, 0), min(high, self.size)):
-            position = first + tap * self.dilation
-            yield tap, (start + position).masked_fill_((position < 0) | (position >= length), self.total)
 
 
 def _accumulator(dtype: torch.dtype) -> torch.dtype:
@@ -93,7 +59,7 @@ def _fake_product(windows: Any, values: Any, weight: Any, groups: int, *geometry
 
 
 @registered(
-    f"tap_product(Tensor? windows, Tensor? values, Tensor? weight, int groups, {_TAPS}) -> Tensor", _fake_product
+    f"tap_product(Tensor? windows, Tensor? values, Tensor? weight, int groups, {TAPS_SCHEMA}) -> Tensor", _fake_product
 )
 def _tap_product(windows: Any, values: Any, weight: Any, groups: int, *geometry: Any) -> torch.Tensor:
     taps = Taps(*geometry)
@@ -132,25 +98,3 @@ def tap_product(
     That is a convolution, its transpose, or its weight's gradient. Each one's gradients are the other two.
     """
     return _TapProduct.apply(windows, values, weight, groups, taps)
-
-
-def lowest_value(dtype: torch.dtype) -> float:
-    return -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
-
-
-@registered(
-    f"tap_argmax(Tensor values, {_TAPS}) -> Tensor",
-    lambda values, *geometry: values.new_empty((Taps(*geometry).window_total, values.size(1)), dtype=torch.int64),
-)
-def tap_argmax(values: torch.Tensor, *geometry: Any) -> torch.Tensor:
-    """The token of each window's maximum, or `total` if it has none. As in torch, the first wins, or the last NaN."""
-    taps, lowest = Taps(*geometry), lowest_value(values.dtype)
-    values = torch.cat([values, values.new_full((1, values.size(1)), lowest)])
-    maxima = values.new_full((taps.window_total, values.size(1)), lowest)
-    winners = torch.full_like(maxima, taps.total, dtype=torch.int64)
-    for _, tokens in taps.tokens():
-        found = values.index_select(0, tokens)
-        wins = (found > maxima) | found.isnan() | (winners == taps.total)
-        torch.where(wins, found, maxima, out=maxima)
-        torch.where(wins, tokens[:, None], winners, out=winners)
-    return winners

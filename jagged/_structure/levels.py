@@ -22,8 +22,8 @@ from jagged_kernels.common.tokens import rows_of
 def with_ragged(op: str, layout: Layout, ragged: Sequence[Ragged], dims: Sequence[int]) -> Layout:
     """The batch of `layout` around these ragged axes, which stand at `dims`.
 
-    The number of values of several depends on the lengths. So this reads their offsets the first time, and cannot run
-    inside a graph, unless that is exported.
+    The number of values of several depends on the lengths. So this reads their offsets the first time, and cannot be
+    captured. A compiled graph has that number as a size that depends on data.
     """
     axes = (*layout.batch_dims, *dims)
     if len(ragged) == 1:
@@ -32,11 +32,10 @@ def with_ragged(op: str, layout: Layout, ragged: Sequence[Ragged], dims: Sequenc
     for axis in ragged:
         if axis.parent is None and (rows := axis.offsets.size(0) - 1) != layout.rows:
             raise ValueError(f"{op}: the left has {layout.rows} rows and the right {rows}; both need the same")
-    if not all(offsets_cache.is_readable(axis.offsets) or export_private.is_tracing(axis.offsets) for axis in ragged):
-        # To torch.compile this error is a graph break.
+    if any(not torch_private.is_traced(axis.offsets) and torch_private.is_capturing(axis.offsets) for axis in ragged):
         raise NotImplementedError(
-            f"{op} cannot give a JaggedTensor two ragged axes inside a compiled or captured graph, as the number of "
-            "its values depends on data; call it outside, or compile without fullgraph"
+            f"{op} cannot give a JaggedTensor two ragged axes inside a captured graph, as the number of its values "
+            "depends on data; call it outside"
         )
     ragged = tuple(map(_checked, ragged))
     starts, count = _counted(ragged)
@@ -51,7 +50,7 @@ def crossing(op: str, layouts: Sequence[Layout], axes: Sequence[int] | None = No
 
 def _checked(axis: Ragged) -> Ragged:
     if torch_private.is_traced(axis.offsets):
-        return counted_axis(axis, export_private.end_of(axis.offsets, axis.total))
+        return counted_axis(axis, _traced_total(axis.offsets, axis.total))
     knowledge = offsets_cache.track(axis.offsets)
     total = offsets_cache.summarize(axis.offsets, "offsets", knowledge)[0]
     offsets_cache.check_rows(axis.offsets, total, axis.bound, "offsets", knowledge)
@@ -107,12 +106,31 @@ class _Counted(NamedTuple):
 _counts: dict[tuple[Any, ...], _Counted] = {}
 
 
+@torch.library.custom_op("jagged_structure::count_values", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _count_values(offsets: Sequence[torch.Tensor]) -> torch.Tensor:
+    """An empty `[count, 0]`, for ragged axes that lie side by side. Unlike `item()`, it can use the host's copies."""
+    lengths = [offsets_cache.host_copy(own).diff() for own in offsets]
+    return offsets[0].new_empty(int(functools.reduce(torch.mul, lengths).sum()), 0)
+
+
+_count_values.register_fake(lambda offsets: offsets[0].new_empty(dynamo_private.new_size(offsets[0]), 0))
+
+
+def _traced_total(offsets: torch.Tensor, known: int | None = None, sides: Sequence[torch.Tensor] = ()) -> int:
+    """The last of these offsets, as one size for the whole trace. They may be the starts of these `sides`."""
+    if known is not None or torch.compiler.is_exporting():
+        return export_private.end_of(offsets, known)
+    return export_private.once(
+        "end", [offsets], lambda: dynamo_private.hidden_size(_count_values(sides or [offsets]).size(0))
+    )
+
+
 def _counted(ragged: Sequence[Ragged]) -> tuple[torch.Tensor, int]:
     first, forget = ragged[0].offsets, _counts.pop
-    if export_private.is_tracing(first):
+    if torch_private.is_traced(first):
         offsets, parents = [axis.offsets for axis in ragged], tuple(axis.parent for axis in ragged)
         starts = export_private.once(parents, offsets, lambda: _starts(ragged, [own.long() for own in offsets]))
-        return starts, export_private.end_of(starts)
+        return starts, _traced_total(starts, None, offsets if all(parent is None for parent in parents) else ())
     key = torch_private.stream_of(first), *((id(axis.offsets), axis.parent) for axis in ragged)
     serials = tuple(offsets_cache.known(axis.offsets).serial for axis in ragged)
     entry = _counts.get(key)

@@ -134,9 +134,10 @@ class Wrapper(torch.Tensor):
 def _note_tracing(values: torch.Tensor, layout: Layout) -> None:
     if compiler_names.missing:
         dynamo_private.refuse_tracing(values)
+    if torch_private.is_traced(layout.starts):
+        export_private.end_of(layout.starts, values.size(0))
     if export_private.is_tracing(layout.starts):
         export_private.trace_through(Wrapper, lambda output: output._as_exported_output())
-        export_private.end_of(layout.starts, values.size(0))
         recorded.watch()
 
 

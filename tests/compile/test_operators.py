@@ -91,7 +91,8 @@ def test_one_graph_serves_every_batch(case):
 @pytest.mark.parametrize("case", sample(SIZE_DEPENDS_ON_DATA), ids=str)
 def test_a_size_that_depends_on_data_breaks_the_graph(case):
     assert case.reads
-    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"depends on data|compiler\.disable"):
+    refusals = torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError
+    with pytest.raises(refusals, match=r"depends on data|data-dependent|compiler\.disable"):
         check(case, BATCHES[0], evaluate=Compiled(case, fullgraph=True, backend="aot_eager"))
     torch.compiler.reset()
     check(case, BATCHES[0], evaluate=Compiled(case, backend="aot_eager"))

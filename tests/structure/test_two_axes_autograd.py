@@ -1,5 +1,7 @@
 """Two ragged axes under autograd and the compiler."""
 
+import operator
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -7,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import jagged
 from jagged import testing
-from tests.oracle import randn, random_rows
+from tests.oracle import COMPILER, randn, random_rows
 from tests.rules.cases.pairs import scores
 from tests.structure.test_two_axes import attend, operands, row_by_row
 
@@ -104,17 +106,22 @@ def test_anomaly_detection():
         (leaf().mT * torch.nan).sum().backward()
 
 
-@pytest.mark.parametrize(
-    "model",
-    [lambda x, z: torch.mul(x[:, :, None], z[:, None]).sum(2), lambda x, z: (x[:, :, None] * z[:, None]).sum(2)],
-    ids=["call", "operator"],
-)
-def test_making_pairs_breaks_a_compiled_graph(model):
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_attention_written_out_is_one_graph_for_every_batch(fullgraph):
+    def attend(x):
+        q, length = x.unflatten(2, (2, 3)).transpose(1, 2), x.size(1)
+        future = torch.ones(length, length, dtype=torch.bool, device=x.device).triu(1)
+        return (q @ q.mT / 2).masked_fill(future, -torch.inf).softmax(-1) @ q
+
     torch.compiler.reset()
-    x, z = operands(requires_grad=True)
-    found, expected = torch.compile(model, backend="aot_eager")(x, z), model(x, z)
-    testing.assert_close(found, expected)
-    testing.assert_close(*(torch.autograd.grad(result.sum(), x)[0] for result in (found, expected)))
+    counter = CompileCounterWithBackend(COMPILER)
+    compiled = torch.compile(attend, backend=counter, fullgraph=fullgraph)
+    for lengths in ([3, 0, 7, 5], [4, 9, 2, 8]):
+        x = random_rows(lengths, 6, requires_grad=True)
+        results = compiled(x), attend(x)
+        testing.assert_close(*results)
+        testing.assert_close(*(torch.autograd.grad(result.square().sum(), x)[0] for result in results))
+    assert counter.frame_count == 1 and any(node.target is operator.matmul for node in counter.graphs[0].graph.nodes)
 
 
 def test_a_compiled_graph_takes_and_returns_pairs():

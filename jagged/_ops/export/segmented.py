@@ -1,5 +1,7 @@
 """Decompositions of the ops that work along rows. The formulas are the references', on sums and extremes that trace."""
 
+from typing import Any
+
 import torch
 
 from jagged._base import dynamo_private
@@ -73,6 +75,10 @@ def row_map(
     return reference.formulas.map_group(
         _AllRows(offsets, x.size(0)), x.to(wide), y if y is None else y.to(wide), statistics, op
     ).to(dtype)
+
+
+def softmax_lines(x: torch.Tensor, y: torch.Tensor | None, *others: Any) -> torch.Tensor:
+    return row_map(x.T, None if y is None else y.T, [], *others).T.contiguous()
 
 
 def _log_add_exp(earlier: State, later: State) -> State:

@@ -12,17 +12,21 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
         *(copies.inverse_offsets, copies.to_dense, copies.from_dense, copies.combine, copies.square_mul),
         *(copies.copy_runs, copies.cat_rows),
         *(segmented.reduce, segmented.row_map, segmented.scan, segmented.linear_scan, segmented.select),
+        segmented.softmax_lines,
         *(padded.attention, padded.attention_state, padded.product),
     )
 }
 
 # On the "torch" backend these trace as they are.
-TRACEABLE = frozenset("cat convolve tap_product tap_argmax gated rmsnorm add_rmsnorm rope opaque_copy".split())
+TRACEABLE = frozenset(
+    "cat convolve tap_product windows group_norm gated rmsnorm add_rmsnorm rope opaque_copy sort reorder".split()
+)
 
 _REASONS = {
     "it belongs to a backward pass": """
         attention_bwd attention_joined_bwd combine_bwd convolve_bwd reduce_bwd split_rows square_sum gated_backward
         attention_state_bwd linear_scan_bwd merge_states_backward rmsnorm_backward
+        filter_bwd group_norm_bwd pick_bwd windows_bwd
     """,
     "it edits its operands": """
         add_rmsnorm_ append_paged_kv_cache clear_unclaimed gated_into merge_state_in_place rope_

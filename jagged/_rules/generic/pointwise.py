@@ -116,6 +116,16 @@ def _has_same_rows(x: JaggedTensor, other: JaggedTensor) -> bool:
     return type(x._values) is torch.Tensor and own.offsets is layout.offsets and own.max_len == layout.max_len
 
 
+_MASKED_FILLS = torch.masked_fill, torch.Tensor.masked_fill
+
+
+def _masked_fill(input: torch.Tensor, mask: torch.Tensor, value: Any) -> torch.Tensor:
+    """Torch's result is contiguous, which would transpose scores that lie head after head, and their gradient."""
+    if isinstance(value, torch.Tensor) or mask.dtype is not torch.bool or not input.is_floating_point():
+        return input.masked_fill(mask, value)
+    return torch.where(mask, input.new_full((), value), input)
+
+
 @implements(POINTWISE, *_UNTAGGED, *_DUNDERS, derivative=SOUND, specialize=_specialized, **_ELEMENTWISE)
 def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("inplace"):
@@ -124,7 +134,7 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
         layout, operands, options = align_call(func, args, kwargs)
     except ValueError:
         layout, operands, options = align_call(func, columns_as_dense(args), kwargs)
-    result = func(*operands, **options)
+    result = (_masked_fill if len(layout.ragged) > 1 and func in _MASKED_FILLS else func)(*operands, **options)
     if type(result) is not torch.Tensor:
         return wrap_all(result, layout)
     # Dropout in evaluation, for one, returns its operand; a second wrapper would hide that they alias.

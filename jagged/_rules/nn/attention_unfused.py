@@ -17,18 +17,25 @@ from jagged_kernels.common.operands import Weighting
 
 
 def attend_unfused(
-    func: Any, shapes: Shapes, operands: Sequence[torch.Tensor], masks: Sequence[torch.Tensor], weighting: Weighting
+    func: Any,
+    shapes: Shapes,
+    operands: Sequence[torch.Tensor],
+    masks: Sequence[torch.Tensor],
+    weighting: Weighting,
+    widens: bool = True,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The result in the operands' dtype, and the weights in float32 or wider."""
+    """The result in the operands' dtype, and the weights: in float32 or wider if it `widens`."""
     sides, dtype = (shapes.queries, shapes.keys, shapes.keys), operands[0].dtype
     on_rows = [_on_rows(func, x, side, shapes) for x, side in zip(operands, sides, strict=True)]
     with torch_private.torch_function_on(), autocast_off(operands[0].device):
-        query, key, value = (_with_all_heads(x.to(wide_dtype(dtype)), shapes) for x in on_rows)
+        query, key, value = (_with_all_heads(x.to(wide_dtype(dtype)) if widens else x, shapes) for x in on_rows)
         scores = (query * weighting.scale) @ key.mT
         if weighting.causal is not None:
             masks = [*masks, _causal_mask(shapes, query, key, weighting.causal)]
         for mask in (_cut_to(scores, mask) for mask in masks):
-            scores = torch.where(mask, scores, -math.inf) if mask.dtype is torch.bool else scores + mask
+            scores = (
+                torch.where(mask, scores, -math.inf) if mask.dtype is torch.bool else (scores + mask).to(scores.dtype)
+            )
         weights = torch_private.safe_softmax(scores, -1) if masks else scores.softmax(-1)
         if weighting.dropout:
             weights = F.dropout(weights, weighting.dropout)

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 from jagged._base.checks import require_memory_for
 from jagged._ops.convolution import Options, convolve
-from jagged._ops.taps import Taps, tap_product
+from jagged._ops.taps import tap_product
+from jagged._ops.windows import depthwise, window_launchers
 from jagged._rules.generic.dtypes import autocast, autocast_off, is_autocast
 from jagged._rules.nn.windows import (
     Line,
@@ -24,7 +25,9 @@ from jagged._rules.registry import FUNCTION, implements
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.signatures import Call
-from jagged._tensor.tensor import JaggedTensor, wrap
+from jagged._tensor.tensor import JaggedTensor, wrap, wrap_result
+from jagged_kernels import reference
+from jagged_kernels.common.taps import Taps
 
 Option = int | Sequence[int]
 
@@ -56,10 +59,8 @@ def _window(func: Any, span: int, stride: int, padding: Option | str) -> Window:
     return Window(span, 1, (span - 1) // 2, span // 2)
 
 
-def _by_taps(
-    func: Any, x: JaggedTensor, weight: torch.Tensor, bias: Any, groups: int, taps: Taps, transposed: bool
-) -> torch.Tensor:
-    """The values of the result, with the checks that torch's dense operator makes on the line."""
+def _checked(func: Any, x: JaggedTensor, weight: torch.Tensor, bias: Any, groups: int, transposed: bool) -> Any:
+    """The values, weight and bias after autocast, with the checks that torch's dense operator makes on the line."""
     values, weight, bias = autocast(unwrap(x), weight, bias)
     channels = weight.size(1) * groups if transposed else weight.size(0)
     if groups < 1 or weight.size(0) % groups:
@@ -72,9 +73,21 @@ def _by_taps(
                 f"{name_of(func)}: the input is {values.dtype} on {values.device}, "
                 f"but the {name} is {operand.dtype} on {operand.device}"
             )
+    return values, weight, bias
+
+
+def _by_taps(
+    func: Any, x: JaggedTensor, weight: torch.Tensor, bias: Any, groups: int, taps: Taps, transposed: bool
+) -> torch.Tensor:
+    values, weight, bias = _checked(func, x, weight, bias, groups, transposed)
     windows, source = (values, None) if transposed else (None, values)
     result = tap_product(windows, source, weight, groups, taps)
     return result if bias is None else result + bias
+
+
+def _has_depthwise_kernel(x: JaggedTensor) -> bool:
+    """Elsewhere torch's dense operator is faster than the reference, and is what an exported program should hold."""
+    return window_launchers(x._values) is not reference and not torch.compiler.is_exporting()
 
 
 @implements("conv1d")
@@ -92,12 +105,16 @@ def conv1d(
     (span, dilation), stride = _span(func, weight, dilation), one_integer(func, "stride", stride, 1)
     window = _window(func, span, stride, padding)
     layout, total = window.result(func, x)
-    if taps := window.taps(x, layout, total, dilation):
+    if weight.shape[:2] == (groups, 1) and _has_depthwise_kernel(x):
+        operands = _checked(func, x, weight, bias, groups, transposed=False)
+        return wrap_result(depthwise(*operands, window.taps(x, layout, total, dilation)), layout)
+    if not window.suits_line(x, total):
+        taps = window.taps(x, layout, total, dilation)
         return wrap(_by_taps(func, x, weight, bias, groups, taps, transposed=False), layout)
     line, laid = window.lay(x, unwrap(x), weight, dilation)
     laid, weight, bias = autocast(laid, weight, bias)
     outputs = convolve(laid, weight, bias, Options(stride, dilation, groups))
-    return wrap(line.pick(outputs, layout, total), layout)
+    return wrap_result(line.pick(outputs, layout, total), layout)
 
 
 @implements("conv2d")

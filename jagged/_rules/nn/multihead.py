@@ -93,7 +93,7 @@ def multi_head_attention(
             masks = [F.pad(mask, (extra, 0)) for mask in masks]
         dropout = dropout_p if training else 0.0
         if need_weights or len(masks) > 1:
-            mixed, attention = _unfused(func, (q, k, v), masks, dropout)
+            mixed, attention = _unfused(func, (q, k, v), masks, dropout, need_weights)
         else:
             mixed = F.scaled_dot_product_attention(q, k, v, masks[0] if masks else None, dropout, is_causal)
         if need_weights:
@@ -226,9 +226,13 @@ def _with_extra(x: torch.Tensor, bias: torch.Tensor | None, add_zeros: bool, at_
     return torch.cat([x, extra] if at_the_end else [extra, x], 2)
 
 
-def _unfused(func: Any, operands: Sequence[torch.Tensor], masks: Sequence[torch.Tensor], dropout: float) -> Any:
+def _unfused(
+    func: Any, operands: Sequence[torch.Tensor], masks: Sequence[torch.Tensor], dropout: float, need_weights: bool
+) -> Any:
+    """Torch computes the weights that it returns in the operands' dtype, and others as its fused kernels do."""
     with torch_private.no_torch_function():
         operands, masks = autocast(*operands), autocast(*masks)
         require_operands(operands, masks)
         shapes = shapes_of(func, operands, masks, False)
-        return attend_unfused(func, shapes, operands, masks, Weighting(operands[0].size(3) ** -0.5, None, dropout))
+        weighting = Weighting(operands[0].size(3) ** -0.5, None, dropout)
+        return attend_unfused(func, shapes, operands, masks, weighting, widens=not need_weights)

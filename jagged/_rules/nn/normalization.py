@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from jagged._base import torch_private
+from jagged._ops import group_norm as grouped
 from jagged._ops.library import wide_dtype
+from jagged._ops.segmented import Rows
 from jagged._rules.generic.dtypes import widened_dtype
 from jagged._rules.generic.features import is_only_first, last_axes, last_axes_advice, trailing_features
 from jagged._rules.lowering.broadcasting import require_only_first, wrap_all
@@ -18,7 +20,7 @@ from jagged._tensor.autograd import unwrap
 from jagged._tensor.inplace import mutate
 from jagged._tensor.rule_table import Rule, name_of, unsupported
 from jagged._tensor.signatures import Call
-from jagged._tensor.tensor import JaggedTensor, wrap
+from jagged._tensor.tensor import JaggedTensor, wrap, wrap_result
 
 # On a CPU, torch sums a `[N, C]` batch one value after another in its own dtype. The error of the result is about
 # 1e-5 at this count and 1e-3 at a million; channels that lie contiguous are summed in double precision.
@@ -32,12 +34,14 @@ def _channels_second(func: Any, x: JaggedTensor) -> torch.Tensor:
             f"{name_of(func)}: the channels lie along axis 1, which in {list(x.shape)} is not a feature axis; "
             "move them there, as with x.transpose(1, 2)"
         )
-    return unwrap(x).movedim(x._layout.values_dim(1), 1)
+    dim = x._layout.values_dim(1)
+    return unwrap(x) if dim == 1 else unwrap(x).movedim(dim, 1)
 
 
 def _like(values: torch.Tensor, x: JaggedTensor) -> JaggedTensor:
     """The inverse of `_channels_second`."""
-    return wrap(values.movedim(1, x._layout.values_dim(1)), x._layout)
+    dim = x._layout.values_dim(1)
+    return wrap_result(values, x._layout) if dim == 1 else wrap(values.movedim(1, dim), x._layout)
 
 
 @implements(
@@ -59,12 +63,10 @@ def local_response_norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -
     return _like(func(_channels_second(func, x).unsqueeze(-1), *args, **kwargs).squeeze(-1).clone(), x)
 
 
-def _standardize(
-    x: Any, dims: Sequence[int], eps: float, centre: bool = True
-) -> tuple[Any, torch.Tensor, torch.Tensor, torch.Tensor]:
-    """`x` at mean 0 and variance 1 over `dims`, which include the ragged axis; then the means, variances and counts.
+def _standardize(x: Any, dims: Sequence[int], eps: float, centre: bool) -> Any:
+    """`x` at mean 0 and variance 1 over `dims`, which include the ragged axis, in float32 or wider.
 
-    All are in float32 or wider. An empty row has mean and variance 0, which keeps NaN out of the backward pass.
+    An empty row has mean and variance 0, which keeps NaN out of the backward pass.
     """
     batch, ragged = x._layout.axes
     counts = x.lengths() * math.prod(x.size(dim) for dim in dims if dim != ragged)
@@ -72,36 +74,39 @@ def _standardize(
     divisors = counts.clamp(min=1)
     with torch_private.torch_function_on():
         x = x.to(wide_dtype(x.dtype))
-        mean = x.sum(dims, keepdim=True) / divisors if centre else x.new_zeros(())
-        x = x - mean if centre else x
-        variance = (x * x).sum(dims, keepdim=True) / divisors
-        return x * (variance + eps + (counts == 0)).rsqrt(), mean, variance, counts
+        x = x - x.sum(dims, keepdim=True) / divisors if centre else x
+        return x * ((x * x).sum(dims, keepdim=True) / divisors + eps + (counts == 0)).rsqrt()
 
 
-def _group_norm(call: Call, groups: int | None) -> tuple[JaggedTensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The result, and the statistics of each row and group. By default each channel is a group."""
+def _group_norm(call: Call, groups: int | None) -> tuple[JaggedTensor, torch.Tensor]:
+    """The result, and the mean and variance of each row's groups. By default each channel is a group."""
     x, weight, bias = call["input"], call["weight"], call["bias"]
     values = _channels_second(call.func, x)
     if x._layout.axes[0] != 0:
         raise unsupported(call.func, "unless its batch axis comes first", "Move it there, as with x.movedim().")
-    total, channels, *rest = values.shape
+    _, channels, *rest = values.shape
     groups = channels if groups is None else groups
     if groups < 1 or channels % groups:
         raise ValueError(f"{call.name}: the {channels} channels of {list(x.shape)} do not divide into {groups} groups")
     if not x.is_floating_point():
         raise ValueError(f"{call.name}: the input must be floating point, not {x.dtype}")
     for name in ("weight", "bias", "running_mean", "running_var"):
-        if call[name] is not None and call[name].shape != (channels,):
-            raise ValueError(f"{call.name}: {name} must have the shape [{channels}], not {list(call[name].shape)}")
-    grouped = values.reshape(total, groups, channels // groups * math.prod(rest))
-    standard, *statistics = _standardize(wrap(grouped, x._layout.moved(*STANDARD_AXES)), (1, 3), call["eps"])
-    result = unwrap(standard).reshape(values.shape)
-    if weight is not None:
-        result = result * weight.view(channels, *[1] * len(rest))
-    if bias is not None:
-        result = result + bias.view(channels, *[1] * len(rest))
-    mean, variance, counts = (statistic.flatten(1) for statistic in statistics)
-    return _like(result.to(widened_dtype(call.name, x.dtype, x.device)), x), mean, variance, counts
+        if (operand := call[name]) is None:
+            continue
+        if operand.shape != (channels,):
+            raise ValueError(f"{call.name}: {name} must have the shape [{channels}], not {list(operand.shape)}")
+        if operand.device != values.device or not operand.is_floating_point():
+            raise ValueError(
+                f"{call.name}: {name} must be floating point and on {values.device}, "
+                f"but it is {operand.dtype} on {operand.device}"
+            )
+    if rest:  # each entry of those axes counts as a channel of its own
+        weight, bias = (None if own is None else own.repeat_interleave(math.prod(rest)) for own in (weight, bias))
+    rows, dtype = Rows(x._offsets, x._layout.max_len), widened_dtype(call.name, x.dtype, x.device)
+    result, moments = grouped.group_norm(
+        values.flatten(1) if rest else values, weight, bias, rows, groups, call["eps"], dtype
+    )
+    return _like(result.view(values.shape) if rest else result, x), moments
 
 
 @implements("group_norm")
@@ -119,9 +124,11 @@ def instance_norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Jagg
     running = call["running_mean"], call["running_var"]
     if not call["use_input_stats"]:
         return batch_norm(F.batch_norm, x, *running, call["weight"], call["bias"], eps=call["eps"])
-    result, mean, variance, counts = _group_norm(call, None)
+    result, moments = _group_norm(call, None)
     if running[0] is not None or running[1] is not None:
         with torch.no_grad():
+            (mean, variance), counts = moments.unbind(2), x.lengths()[:, None] * math.prod(x._values.shape[1:])
+            counts //= max(x.size(1), 1)
             counted = counts > 1
             for average, statistic in zip(running, (mean, variance * counts / (counts - 1)), strict=True):
                 if average is not None:
@@ -173,7 +180,7 @@ def layer_norm(func: Any, x: JaggedTensor, *args: Any, **kwargs: Any) -> Any:
     if not x.is_floating_point():
         raise ValueError(f"{call.name}: the input must be floating point, not {x.dtype}")
     eps = torch.finfo(wide_dtype(x.dtype)).eps if eps is None else eps
-    result = _standardize(x, [*range(first, x.dim())], eps, centre=call.name == "layer_norm")[0]
+    result = _standardize(x, [*range(first, x.dim())], eps, centre=call.name == "layer_norm")
     with torch_private.torch_function_on():
         result = result if weight is None else result * weight
         return (result if bias is None else result + bias).to(widened_dtype(call.name, x.dtype, x.device))

@@ -10,9 +10,7 @@ import torch.nn.functional as F
 
 from jagged._base import torch_private
 from jagged._base.checks import require_memory_for
-from jagged._ops.convolution import as_image, from_image
-from jagged._ops.library import wide_dtype
-from jagged._ops.taps import Taps, lowest_value, tap_argmax, tap_product
+from jagged._ops.windows import pool
 from jagged._rules.generic.lengths import for_each_token, positions_in
 from jagged._rules.nn.windows import Window, one_integer
 from jagged._rules.registry import implements
@@ -22,7 +20,7 @@ from jagged._structure.size import larger
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import Rule, name_of, unsupported
 from jagged._tensor.signatures import Call
-from jagged._tensor.tensor import JaggedTensor, wrap
+from jagged._tensor.tensor import JaggedTensor, wrap, wrap_result
 
 
 def pools(*names: str) -> Any:
@@ -49,11 +47,13 @@ def pools(*names: str) -> Any:
 
 def _channels(x: JaggedTensor) -> torch.Tensor:
     """The values as `[total, C]`."""
+    if x.is_complex() or x.dtype is torch.bool:
+        raise RuntimeError(f"pooling is not defined for {x.dtype}")
     return unwrap(x) if x.dim() == 3 else unwrap(x).unsqueeze(1)
 
 
 def _like(values: torch.Tensor, x: JaggedTensor, layout: Layout) -> JaggedTensor:
-    return wrap(values if x.dim() == 3 else values.squeeze(1), layout)
+    return wrap_result(values if x.dim() == 3 else values.squeeze(1), layout)
 
 
 def window_of(call: Call) -> tuple[Window, int, int]:
@@ -68,39 +68,16 @@ def window_of(call: Call) -> tuple[Window, int, int]:
     return Window(span, stride, padding, padding, call["ceil_mode"], skips_empty_rows=True), size, dilation
 
 
-def _first_taps(window: Window, layout: Layout, total: int) -> torch.Tensor:
-    """Where each window starts in its row, which is negative in the padding."""
-    return positions_in(layout.offsets, total).clamp(min=0) * window.stride - window.before
-
-
 @pools("avg_pool1d")
 def avg_pool1d(call: Call, x: JaggedTensor) -> JaggedTensor:
     return _average(call, x, with_padding=call["count_include_pad"])
 
 
 def _average(call: Call, x: JaggedTensor, with_padding: bool) -> JaggedTensor:
-    window, size, _ = window_of(call)
-    (layout, total), values = window.result(call.func, x), _channels(x)
-    taps = window.taps(x, layout, total, 1)
-    uniform = not (taps or window.ceil_mode) and (with_padding or not window.before)
-    if not uniform and values.is_floating_point():  # sums may overflow half precision where means would not
-        values = values.to(wide_dtype(values.dtype))
-    if taps:
-        pooled = tap_product(None, values, values.new_ones(()).expand(values.size(1), 1, size), values.size(1), taps)
-    else:
-        line = window.line(x)
-        image = as_image(line.lay(values, window.before, size))
-        if not uniform and torch.compiler.is_exporting() and values.is_floating_point():
-            pooled = F.avg_pool2d(image, (1, size), (1, window.stride)) * size  # ONNX would drop the divisor
-        else:
-            pooled = F.avg_pool2d(image, (1, size), (1, window.stride), divisor_override=None if uniform else 1)
-        pooled = line.pick(from_image(pooled), layout, total)
-    if not uniform:
-        first, margin = _first_taps(window, layout, total), window.before if with_padding else 0
-        ends = for_each_token(F.pad(x.lengths(), (0, 1)), layout.offsets, total) + margin
-        counts = (first + size).minimum(ends) - first.clamp(min=-margin)
-        pooled = pooled.div(counts[:, None], rounding_mode=None if x.is_floating_point() else "trunc").to(x.dtype)
-    return _like(pooled, x, layout)
+    window = window_of(call)[0]
+    layout, total = window.result(call.func, x)
+    (means,) = pool(_channels(x), "padded_mean" if with_padding else "mean", window.taps(x, layout, total, 1))
+    return _like(means, x, layout)
 
 
 @pools("max_pool1d", "max_pool1d_with_indices")
@@ -110,47 +87,17 @@ def max_pool1d(call: Call, x: JaggedTensor) -> Any:
 
 
 def _maximum(call: Call, x: JaggedTensor, with_indices: bool = False) -> tuple[JaggedTensor, JaggedTensor | None]:
-    window, size, dilation = window_of(call)
+    window, _, dilation = window_of(call)
     layout, total = window.result(call.func, x)
-    if taps := window.taps(x, layout, total, dilation):
-        return _maximum_by_taps(x, layout, taps, with_indices)
-    line, lowest = window.line(x), lowest_value(x.dtype)
-    laid = line.lay(_channels(x), window.before, window.span)
-    if window.before or window.ceil_mode:  # otherwise no window that counts sees a gap
-        real = line.lay(laid.new_ones((line.total, 1), dtype=torch.bool), window.before, window.span)
-        laid = laid.masked_fill_(~real, lowest)
-    image = as_image(laid.detach())
-    found = F.max_pool2d(image, (1, size), (1, window.stride), 0, (1, dilation), return_indices=True)
-    maxima = line.pick(from_image(found[0]), layout, total)
-    if not (with_indices or laid.requires_grad):
-        return _like(maxima, x, layout), None
-    # Where all of a window is `lowest`, the padding ties with the values, and torch picks the first real one.
-    first = _first_taps(window, layout, total)
-    origins = line.pick(torch.arange(found[0].size(3), device=x.device), layout, total) * window.stride - first
-    first_real = (origins + first.where(first >= 0, first % dilation))[:, None]
-    winners = first_real.where(maxima == lowest, line.pick(from_image(found[1]), layout, total))
-    indices = _like(winners - origins[:, None], x, layout) if with_indices else None
-    return _like(laid.gather(0, winners) if laid.requires_grad else maxima, x, layout), indices
-
-
-def _maximum_by_taps(
-    x: JaggedTensor, layout: Layout, taps: Taps, with_indices: bool
-) -> tuple[JaggedTensor, JaggedTensor | None]:
-    values = _channels(x)
-    winners = tap_argmax(values.detach(), *taps)
-    padded = torch.cat([values, values.new_full((1, values.size(1)), lowest_value(x.dtype))])
-    maxima = _like(padded.gather(0, winners), x, layout)
+    maxima, taps = pool(_channels(x), "max", window.taps(x, layout, total, dilation))
     if not with_indices:
-        return maxima, None
-    # A dilated window can step over its whole row. Torch then gives its first tap that is not before the row.
-    first, start, _ = (part[:, None] for part in taps.windows())
-    indices = (winners - start).where(winners < taps.total, first.where(first >= 0, first % taps.dilation))
-    return maxima, _like(indices, x, layout)
+        return _like(maxima, x, layout), None
+    first = positions_in(layout.offsets, total)[:, None] * window.stride - window.before
+    return _like(maxima, x, layout), _like(first.add(taps, alpha=dilation), x, layout)
 
 
 @pools("lp_pool1d")
 def lp_pool1d(call: Call, x: JaggedTensor) -> JaggedTensor:
-    """The root is taken after the windows across gaps are left out: at 0 its derivative is infinite."""
     power = call["norm_type"]
     if math.isinf(power):
         sign = math.copysign(1, power)

@@ -19,13 +19,13 @@ from jagged._base.dynamo_private import guard_or_false, guard_or_true
 from jagged._ops.copy_rows import Runs, copy_runs
 from jagged._ops.indices import inverse_offsets
 from jagged._ops.library import needs_history
-from jagged._ops.taps import Taps
 from jagged._rules.generic.lengths import derived_layout, lengths_to_measure, measured_layout
 from jagged._structure import offsets_cache
 from jagged._structure.layout import Layout
 from jagged._structure.size import larger
 from jagged._tensor.rule_table import name_of
 from jagged._tensor.tensor import JaggedTensor
+from jagged_kernels.common.taps import Taps
 from jagged_kernels.common.tokens import per_token
 
 _SMALL_GAP = 8  # so usual layers put no guard on a compiled graph
@@ -151,11 +151,10 @@ class Window(NamedTuple):
         """For a result of this total."""
         return not is_mostly_gaps(x, total, self._gap() + self.stride - 1, self.span)
 
-    def taps(self, x: JaggedTensor, layout: Layout, total: int, dilation: int) -> Taps | None:
-        """The way to a result of this layout and total, unless the line suits it."""
-        if self.suits_line(x, total):
-            return None
-        require_memory_for(total, x._values)
+    def taps(self, x: JaggedTensor, layout: Layout, total: int, dilation: int) -> Taps:
+        """For a result of this layout and total."""
+        if self.number(0) > 0:
+            require_memory_for(total, x._values)
         size = (self.span - 1) // dilation + 1
         return taps_between((x._layout, x._values.size(0)), (layout, total), size, self.stride, dilation, self.before)
 

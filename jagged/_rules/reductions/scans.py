@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from jagged._base import torch_private
 from jagged._ops.reduce import reduce
-from jagged._ops.scan import scan
+from jagged._ops.scan import running_extreme, scan
 from jagged._ops.segmented import Rows
 from jagged._ops.softmax import softmax, softmax_gradient
 from jagged._rules.generic.dims import one_feature_axis, one_operand, several_operands
@@ -49,16 +49,16 @@ def _running(op: str, values: torch.Tensor, rows: Rows, *, dtype: torch.dtype | 
     values, dtype = convert(f"cum{op}", values, dtype, torch.int64)
     if dtype is torch.bool:
         raise RuntimeError(f"cum{op} cannot give torch.bool; use cummax or cummin")
-    return scan(values, rows, op, dtype)[0]
+    return scan(values, rows, op, dtype)
 
 
 def _running_logsumexp(values: torch.Tensor, rows: Rows) -> torch.Tensor:
     values, dtype = convert("logcumsumexp", values, None, None)
-    return scan(values, rows, "logsumexp", dtype)[0]
+    return scan(values, rows, "logsumexp", dtype)
 
 
 def _running_extreme(op: str, values: torch.Tensor, rows: Rows) -> Any:
-    results = scan(require_real(f"cum{op}", values), rows, f"arg{op}", values.dtype)
+    results = running_extreme(require_real(f"cum{op}", values), rows, f"arg{op}")
     return getattr(torch.return_types, f"cum{op}")(results)
 
 

@@ -1,31 +1,18 @@
-"""sort and topk along the ragged axis. Both are stable, and cost two sorts of all the values, whatever the lengths."""
+"""sort and topk along the ragged axis. Both are stable."""
 
-import math
 from typing import Any
 
 import torch
 
+from jagged._ops import sort as sorting
+from jagged._ops.segmented import Rows
 from jagged._rules.generic.dims import axis_name, one_operand
-from jagged._rules.generic.lengths import for_each_token, require_lengths
+from jagged._rules.generic.lengths import require_lengths
 from jagged._rules.registry import FUNCTION, SOUND, implements
+from jagged._structure.layout import STANDARD_AXES
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor, wrap
-from jagged_kernels.common.tokens import per_token
-
-
-def sorted_tokens(x: JaggedTensor, descending: bool) -> torch.Tensor:
-    """For each feature, the tokens `[total, *F]` in the order that sorts every row."""
-    by_value = unwrap(x).argsort(dim=0, descending=descending, stable=True)
-    return by_value.gather(0, x.inverse_offsets()[by_value].argsort(dim=0, stable=True))
-
-
-def _values_at(x: JaggedTensor, tokens: torch.Tensor) -> torch.Tensor:
-    """Each feature at its own token. `gather` would save the values, and so forbid an edit that torch's sort allows."""
-    values = unwrap(x)
-    width = math.prod(values.shape[1:])
-    elements = torch.arange(width, device=x.device).view(values.shape[1:]).add(tokens, alpha=width)
-    return values.flatten().index_select(0, elements.flatten()).view(tokens.shape)
+from jagged._tensor.tensor import JaggedTensor, build, wrap_result
 
 
 def _require_ragged(func: Any, x: JaggedTensor, dim: int) -> None:
@@ -33,22 +20,27 @@ def _require_ragged(func: Any, x: JaggedTensor, dim: int) -> None:
         raise unsupported(func, axis_name(x._layout, [dim % x.dim()]))
 
 
+def _sorted(func: Any, x: JaggedTensor, descending: bool, kept: int | None = None) -> Any:
+    values = unwrap(x).detach() if name_of(func) == "argsort" else unwrap(x)
+    if values.is_complex():
+        raise RuntimeError(f"{name_of(func)}: complex numbers have no order; sort their abs() or real parts")
+    return sorting.sort(values, Rows(x._offsets, x._layout.max_len), bool(descending), kept)
+
+
 @implements("sort argsort", derivative=SOUND, on_features=one_operand)
 def sort(func: Any, x: JaggedTensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Any:
     _require_ragged(func, x, dim)
-    tokens, offsets = sorted_tokens(x, descending), x._offsets
-    starts = per_token(for_each_token(offsets, offsets, tokens.size(0)), tokens)
-    positions = wrap(tokens - starts, x._layout)
+    values, positions = _sorted(func, x, descending)
     if name_of(func) == "argsort":
-        return positions
-    return torch.return_types.sort((wrap(_values_at(x, tokens), x._layout), positions))
+        return build(positions, x._layout)
+    return torch.return_types.sort((wrap_result(values, x._layout), build(positions, x._layout)))
 
 
 @implements("msort", route=FUNCTION)
 def msort(func: Any, x: JaggedTensor) -> torch.Tensor:
     if 0 in x._layout.axes:
         _require_ragged(func, x, 0)
-        return wrap(_values_at(x, sorted_tokens(x, descending=False)), x._layout)
+        return wrap_result(_sorted(func, x, False)[0], x._layout)
     return one_operand(torch.sort, x, 0).values
 
 
@@ -63,8 +55,7 @@ def topk(func: Any, x: JaggedTensor, k: int, dim: int = -1, largest: bool = True
         raise IndexError(
             f"{error}. For up to k values of each row, sort and slice, as in x.sort(1, descending=True).values[:, :k]"
         ) from None
-    layout, starts = x._layout, x._offsets[:-1]
-    tokens = sorted_tokens(x, largest)[starts[:, None] + torch.arange(k, device=x.device)]
-    positions = tokens - per_token(starts, tokens)
-    values, positions = (layout.restore(result).contiguous() for result in (_values_at(x, tokens), positions))
-    return torch.return_types.topk((values, positions))
+    results = _sorted(func, x, largest, k)
+    if x._layout.axes != STANDARD_AXES:
+        results = [x._layout.restore(result).contiguous() for result in results]
+    return torch.return_types.topk(results)

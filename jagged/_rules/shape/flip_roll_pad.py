@@ -10,6 +10,7 @@ import torch
 from jagged._base import torch_private
 from jagged._base.checks import one_list, positive_dim, require_memory, require_memory_for, require_size
 from jagged._ops.copy_rows import copy_runs
+from jagged._ops.sort import reorder
 from jagged._rules.generic.dims import axis_name, one_operand
 from jagged._rules.generic.dtypes import widened
 from jagged._rules.generic.lengths import (
@@ -87,7 +88,7 @@ def flip(func: Any, x: JaggedTensor, *listed: Any, **named: Any) -> JaggedTensor
     if features or not dims:
         x = _on_features(x, lambda values: values.flip(features))
     if ragged in dims:
-        x = _reindexed(x, lambda position, length: length - 1 - position)
+        x = wrap_result(reorder(unwrap(x), x._offsets, None), x._layout)
     return reorder_rows(x, lambda rows: rows.flip(0)) if batch in dims else x
 
 
@@ -121,7 +122,7 @@ def _rolled(x: JaggedTensor, shift: int, dim: int) -> JaggedTensor:
     if dim == x._layout.axes[0]:
         return reorder_rows(x, lambda rows: rows.roll(shift))
     if dim == x._layout.axes[1]:
-        return _reindexed(x, lambda position, length: _modulo(position - shift, length))
+        return wrap_result(reorder(unwrap(x), x._offsets, shift), x._layout)
     return _on_features(x, lambda values: values.roll(shift, x._layout.values_dim(dim)))
 
 

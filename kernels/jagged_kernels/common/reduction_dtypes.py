@@ -7,6 +7,7 @@ Op                       Results
 "max_ties", "min_ties"   the extreme, and how many values equal it
 "logsumexp"
 "affine"                 a linear recurrence; scans only
+"credit"                 the gradient of a scan of "argmax" or "argmin"; scans only
 """
 
 import math

@@ -17,6 +17,7 @@ from jagged_kernels.reference.copy import (
     pick_rows_fwd,
     slice_rows_fwd,
 )
+from jagged_kernels.reference.group_norm import group_norm_bwd, group_norm_fwd
 from jagged_kernels.reference.matmul import product_fwd
 from jagged_kernels.reference.padding import (
     combine_bwd,
@@ -26,7 +27,7 @@ from jagged_kernels.reference.padding import (
     square_mul_fwd,
     to_dense_fwd,
 )
-from jagged_kernels.reference.reduce import reduce_bwd, reduce_fwd, row_map_fwd, select_fwd
+from jagged_kernels.reference.reduce import reduce_bwd, reduce_fwd, row_map_fwd, select_fwd, softmax_lines_fwd
 from jagged_kernels.reference.scan import linear_scan_bwd, linear_scan_fwd, scan_fwd
 from jagged_kernels.reference.serving.draw import draw_fwd
 from jagged_kernels.reference.serving.gated import gated_bwd, gated_fwd
@@ -38,6 +39,8 @@ from jagged_kernels.reference.serving.rope import rope_fwd
 from jagged_kernels.reference.serving.segments import clear_unclaimed_fwd
 from jagged_kernels.reference.serving.speculative import verify_fwd
 from jagged_kernels.reference.serving.truncate import truncate_fwd
+from jagged_kernels.reference.sort import pick_bwd, reorder_fwd, sort_fwd
+from jagged_kernels.reference.windows import filter_bwd, windows_bwd, windows_fwd
 
 __all__ = [
     "append_fwd",
@@ -53,9 +56,12 @@ __all__ = [
     "combine_fwd",
     "copy_rows_fwd",
     "draw_fwd",
+    "filter_bwd",
     "from_dense_fwd",
     "gated_bwd",
     "gated_fwd",
+    "group_norm_bwd",
+    "group_norm_fwd",
     "inverse_offsets_fwd",
     "linear_scan_bwd",
     "linear_scan_fwd",
@@ -63,10 +69,12 @@ __all__ = [
     "merge_fwd",
     "packbits_fwd",
     "paged_attention_fwd",
+    "pick_bwd",
     "pick_rows_fwd",
     "product_fwd",
     "reduce_bwd",
     "reduce_fwd",
+    "reorder_fwd",
     "rmsnorm_bwd",
     "rmsnorm_fwd",
     "rope_fwd",
@@ -74,9 +82,13 @@ __all__ = [
     "scan_fwd",
     "select_fwd",
     "slice_rows_fwd",
+    "softmax_lines_fwd",
+    "sort_fwd",
     "square_mul_bwd",
     "square_mul_fwd",
     "to_dense_fwd",
     "truncate_fwd",
     "verify_fwd",
+    "windows_bwd",
+    "windows_fwd",
 ]

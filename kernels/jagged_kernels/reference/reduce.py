@@ -166,3 +166,7 @@ def select_fwd(keys: torch.Tensor, ranks: torch.Tensor, offsets: torch.Tensor, m
     by_row = token_rows(offsets, total, memo)[order].argsort(dim=0, stable=True)
     place = (per_token(offsets[:-1], ranks) + ranks).clamp_(0, total - 1)
     return keys.gather(0, by_row.gather(0, place)).contiguous()
+
+
+def softmax_lines_fwd(x: torch.Tensor, y: torch.Tensor | None, offsets: torch.Tensor, *options: Any) -> torch.Tensor:
+    return row_map_fwd(x.T, None if y is None else y.T, [], offsets, *options).T.contiguous()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from jagged_kernels.common.reduction_dtypes import MINIMA, accumulator_for
-from jagged_kernels.common.tokens import as_words, per_token, token_positions, width_of
+from jagged_kernels.common.tokens import as_words, per_token, token_positions, widest, width_of
 from jagged_kernels.reference.row_groups import group_tokens, min_long_row, worth_planning
 
 # Measured on one x86 core.
@@ -148,6 +148,10 @@ def scan_fwd(
     if op == "sum" and worth_sorting(values, offsets, max_len):
         return [cumsum_by_length(values, offsets, reverse, dtype)]
     _, position, remaining = token_positions(offsets, values.size(0), memo)
+    if op == "credit":
+        starts = torch.arange(values.size(0), device=values.device) - position
+        tokens, terms = (factors + per_token(starts, values)).clamp_(0, values.size(0) - 1), widest(values)  # type: ignore[operator]
+        return [terms.new_zeros(terms.shape).scatter_add_(0, tokens, terms).to(dtype)]
     is_extreme = op in ("argmax", *MINIMA)
     wide = values.dtype if is_extreme else accumulator_for(values.dtype, dtype)
     state = [part.to(wide) for part in (values, factors) if part is not None]

@@ -8,6 +8,7 @@ A state is a tuple of one or two tensors `[rows, tokens, packets, lanes]`.
     "max"        (x,)                       the largest; NaN beats all, as in torch
     "argmax"     (x, position)              the largest, and the last position that holds it
     "ties"       (x, count)                 the largest, and how many equal it
+    "credit"     (x, position)              the sum of the terms that have the last position, and that position
     "logsumexp"  (m, s)                     log(s) + m, with m the largest term so that s cannot overflow
     "affine"     (shift, scale)             the map h -> scale * h + shift; the one monoid whose order matters
 """
@@ -47,7 +48,12 @@ class Reducer:
         """Whether operands of 0 give the identity, so that masked loads need no further care."""
         return self.monoid == "sum" and self.term in (None, "add", "sub", "rsub", "mul")
 
+    @property
+    def has_positions(self) -> bool:
+        return self.monoid in _WITH_POSITIONS
 
+
+_WITH_POSITIONS = "argmax", "credit"
 _MONOIDS = {"mean": "sum", "min": "max", "argmin": "argmax", "max_ties": "ties", "min_ties": "ties"}
 
 
@@ -64,10 +70,11 @@ def plan_reducer(op: str, source: torch.dtype, result: torch.dtype, term: str | 
         "max": (lowest,),
         "argmax": (lowest, -1),
         "ties": (lowest, 0),
+        "credit": (0, -1),
         "logsumexp": (lowest, 0),
         "affine": (0, 1),
     }[monoid]
-    dtypes = (wide, torch.int64 if monoid == "argmax" else wide)[: len(identity)]
+    dtypes = (wide, torch.int64 if monoid in _WITH_POSITIONS else wide)[: len(identity)]
     return Reducer(monoid, identity, dtypes, TRITON_DTYPES[wide], term, negated, op == "mean", reverse)
 
 
@@ -101,6 +108,11 @@ def _count_largest(left: tl.tensor, left_count: tl.tensor, right: tl.tensor, rig
 
 
 @triton.jit
+def _add_last(left: tl.tensor, left_at: tl.tensor, right: tl.tensor, right_at: tl.tensor) -> tl.tuple:
+    return tl.where(left_at < right_at, 0, left) + tl.where(right_at < left_at, 0, right), tl.maximum(left_at, right_at)
+
+
+@triton.jit
 def _add_exponentials(left: tl.tensor, left_sum: tl.tensor, right: tl.tensor, right_sum: tl.tensor) -> tl.tuple:
     """The larger side keeps its scale, so one exponential does. Equal infinities must not be subtracted."""
     shrink = exp(tl.where(left == right, 0, tl.abs(left - right)) * -1)
@@ -122,6 +134,7 @@ def _monoid(reducer: Reducer) -> Any:
         "max": _larger,
         "argmax": _last_largest,
         "ties": _count_largest,
+        "credit": _add_last,
         "logsumexp": _add_exponentials,
         "affine": _compose,
     }
@@ -143,9 +156,7 @@ def identity(like: tl.tensor, REDUCER: tl.constexpr) -> tl.tuple:
     if len(REDUCER.identity) == 1:
         return (first,)
     else:
-        return first, tl.full(
-            like.shape, REDUCER.identity[1], like.dtype if REDUCER.monoid == "argmax" else REDUCER.compute
-        )
+        return first, tl.full(like.shape, REDUCER.identity[1], like.dtype if REDUCER.has_positions else REDUCER.compute)
 
 
 @triton.jit
@@ -173,7 +184,7 @@ def lift(term: tl.tensor, factor: tl.tensor, position: tl.tensor, REDUCER: tl.co
         return (term,)
     elif REDUCER.monoid == "argmax":
         return tl.broadcast(term, tl.expand_dims(position, -1))
-    elif REDUCER.monoid == "affine":
+    elif REDUCER.monoid == "affine" or REDUCER.monoid == "credit":
         return term, factor
     else:
         return term, tl.full(term.shape, 1, term.dtype)
@@ -229,7 +240,7 @@ def _by_thread(tile: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _finite(top: tl.tensor) -> tl.tensor:
+def finite(top: tl.tensor) -> tl.tensor:
     """What to subtract from terms whose maximum is `top`. An infinity would give NaN."""
     return tl.where(tl.abs(top) == float("inf"), 0, top)
 
@@ -238,7 +249,7 @@ def _finite(top: tl.tensor) -> tl.tensor:
 def _add_many_exponentials(running: tl.tuple, tops: tl.tensor, sums: tl.tensor) -> tl.tuple:
     """Finding the new maximum first spares each term the comparisons of `_add_exponentials`."""
     top = _larger(running[0], tl.reduce(tops, 1, _larger))
-    origin = _finite(top)
+    origin = finite(top)
     return top, running[1] * exp(running[0] - origin) + tl.sum(sums * exp(tops - tl.expand_dims(origin, 1)), 1)
 
 
@@ -282,6 +293,6 @@ def reduce_tokens(running: tl.tuple, REDUCER: tl.constexpr) -> tl.tuple:
         return running
     elif REDUCER.monoid == "logsumexp":
         top = tl.reduce(running[0], 1, _larger, keep_dims=True)
-        return top, tl.sum(running[1] * exp(running[0] - _finite(top)), 1, keep_dims=True)
+        return top, tl.sum(running[1] * exp(running[0] - finite(top)), 1, keep_dims=True)
     else:
         return tl.reduce(running, 1, _monoid(REDUCER).join, keep_dims=True)

@@ -58,6 +58,26 @@ def load_later(
 
 
 @triton.jit
+def load_second(
+    ptr: tl.tensor,
+    token: tl.tensor,
+    stride: tl.tensor,
+    segments: Segments,
+    real: tl.tensor,
+    REDUCER: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """The second jagged operand. For "credit" that is a position, which is counted along the walk, from the end."""
+    if REDUCER.term == "later":
+        return load_later(ptr, token, stride, segments, real, REDUCER.compute, TILE)
+    elif REDUCER.monoid == "credit":
+        last = tl.expand_dims(segments.stop - segments.start - 1, -1)
+        return last - load_tile(ptr, token, stride, segments, real, token.dtype, TILE)
+    else:
+        return load_tile(ptr, token, stride, segments, real, REDUCER.compute, TILE)
+
+
+@triton.jit
 def reduce_segments(
     x_ptr: tl.tensor,
     y_ptr: tl.tensor,
@@ -84,10 +104,7 @@ def reduce_segments(
             stop = look_up(runs_ptr + 1, 2 * position, real, width.dtype, TILE)
             real &= segments.packet < tl.minimum(stop - token, columns) * strides[3]
         term = load_tile(x_ptr, token, strides[0], segments, real, REDUCER.compute, TILE)
-        if REDUCER.term == "later":
-            y = load_later(y_ptr, token, strides[1], segments, real, REDUCER.compute, TILE)
-        else:
-            y = load_tile(y_ptr, token, strides[1], segments, real, REDUCER.compute, TILE)
+        y = load_second(y_ptr, token, strides[1], segments, real, REDUCER, TILE)
         if REDUCER.term == "deviation":
             term = (term - d) * (term - d)
         elif REDUCER.term == "below":

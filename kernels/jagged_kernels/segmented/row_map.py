@@ -34,7 +34,7 @@ _STATISTICS = {
 
 
 @triton.jit
-def _prepare(state: tl.tuple, MAP: tl.constexpr) -> tl.tuple:
+def prepare_map(state: tl.tuple, MAP: tl.constexpr) -> tl.tuple:
     """Work that a row needs once."""
     if len(state) == 1:
         return state[0], state[0]
@@ -45,7 +45,7 @@ def _prepare(state: tl.tuple, MAP: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _apply(x: tl.tensor, y: tl.tensor, a: tl.tensor, b: tl.tensor, MAP: tl.constexpr) -> tl.tensor:
+def apply_map(x: tl.tensor, y: tl.tensor, a: tl.tensor, b: tl.tensor, MAP: tl.constexpr) -> tl.tensor:
     """`common.formulas.ROW_MAPS` says what these are."""
     if MAP == "softmax" or MAP == "logsumexp_bwd":
         return exp(x - a) * b
@@ -84,7 +84,7 @@ def _map_segments(
             tl.extra.cuda.gdc_wait()
         if nodes is not None:
             state = select(segments.count > 1, load_root(nodes, width, segments, TILE), state)
-        a, b = _prepare(state, MAP)
+        a, b = prepare_map(state, MAP)
     else:
         a = load_tile(
             statistics[0], segments.row, width * TILE.vector, segments, active & segments.owned, REDUCER.compute, TILE
@@ -98,7 +98,7 @@ def _map_segments(
         token, _, real = tile_tokens(segments, active, (steps - 1 - step) * TILE.tokens, False, TILE)
         x = load_tile(x_ptr, token, strides[0], segments, real, REDUCER.compute, TILE, LAST=TILE.twice)
         y = load_tile(y_ptr, token, strides[1], segments, real, REDUCER.compute, TILE, LAST=TILE.twice)
-        store_tiles((out_ptr,), token, width, segments, real, (_apply(x, y, a, b, MAP),), TILE)
+        store_tiles((out_ptr,), token, width, segments, real, (apply_map(x, y, a, b, MAP),), TILE)
 
 
 @kernel()

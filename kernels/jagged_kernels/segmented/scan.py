@@ -10,7 +10,7 @@ from jagged_kernels.runtime.launch import extent_of, kernel
 from jagged_kernels.runtime.packets import as_matrix
 from jagged_kernels.segmented.monoids import finish, join, last_token, lift, no_tokens, plan_reducer, scan_tokens
 from jagged_kernels.segmented.partials import load_prefix
-from jagged_kernels.segmented.reduce import launch_reduce
+from jagged_kernels.segmented.reduce import launch_reduce, load_second
 from jagged_kernels.segmented.segments import (
     Segments,
     has_work,
@@ -45,9 +45,12 @@ def _scan_segments(
     for done in tl.range(0, longest(segments, active), TILE.tokens, num_stages=TILE.stages):
         token, position, real = tile_tokens(segments, active, done, REDUCER.reverse, TILE)
         values = load_tile(values_ptr, token, strides[0], segments, real, REDUCER.compute, TILE)
-        factors = load_tile(factors_ptr, token, strides[1], segments, real, REDUCER.compute, TILE)
+        factors = load_second(factors_ptr, token, strides[1], segments, real, REDUCER, TILE)
         running = join(carry, scan_tokens(lift(values, factors, position, REDUCER), REDUCER), REDUCER)
-        store_tiles(outs, token, width, segments, real, finish(running, segments.stop - segments.start, REDUCER), TILE)
+        results = finish(running, segments.stop - segments.start, REDUCER)
+        if REDUCER.monoid == "credit":
+            results = (tl.where(factors == tl.expand_dims(position, -1), results[0], 0),)
+        store_tiles(outs, token, width, segments, real, results, TILE)
         carry = last_token(running)
 
 
@@ -92,7 +95,8 @@ def scan_fwd(
 ) -> list[torch.Tensor]:
     """Scan each row of `values [T, *F]`, from its end if `reverse`. `common.reduction_dtypes` lists the ops.
 
-    "affine" gives `h[t] = factors[t] * h[t - 1] + values[t]`, from an `h` of 0 before the row.
+    "affine" gives `h[t] = factors[t] * h[t - 1] + values[t]`, from an `h` of 0 before the row. "credit" is the
+    gradient of a running extreme, always in reverse: it adds each value at the position that `factors` holds for it.
     """
     rows, shape = offsets.numel() - 1, values.shape
     outs = tuple([values.new_empty(*shape, dtype=kind) for kind in result_dtypes(op, values.dtype, dtype)])

@@ -56,13 +56,26 @@ def short(dtype, width):
     _backward(x.mean(1), x.amax(1), x.var(1))
 
 
+def windows(dtype, width, length):
+    x, weight = _batch(dtype, width, length).mT, _leaf(dtype, width, 1, 3)
+    _backward(F.conv1d(x, weight, padding=1, groups=width), F.max_pool1d(x, 2), F.group_norm(x, 1, weight[:, 0, 0]))
+
+
+def sorts(dtype, width):
+    """A small network has every kind of step, and compiles in a fraction of the time."""
+    x = _batch(dtype, width, 100)
+    with tuning.forced(sort_blocks=(32, 32)):
+        _backward(x.sort(1).values, x.flip(1))
+
+
 def products(dtype, size, length):
     _backward(_batch(dtype, size, length) @ _leaf(dtype, 2, size, size))
 
 
 def pairs(dtype, size, length):
     x = _batch(dtype, size, length)
-    _backward((x @ x.mT) @ x)
+    heads = x[:, None].expand(-1, 2, -1, -1)
+    _backward((heads @ heads.mT).softmax(-1) @ heads)
 
 
 def attention(dtype, size, length):
@@ -156,6 +169,8 @@ def sampling(dtype, is_jagged):
 def wide():
     for sample in (rows, uneven, layers, cache):
         sample(torch.bfloat16, 256)
+    windows(torch.bfloat16, 256, 100)
+    sorts(torch.bfloat16, 256)
     products(torch.bfloat16, 512, 300)
     attention(torch.bfloat16, 128, 300)
     windows(torch.bfloat16, 64, 256)
@@ -175,6 +190,7 @@ def narrow_with_64_bit_indices():
         for sample in (rows, layers, cache):
             sample(torch.float32, 1)
         uneven(torch.float32, 64)
+        windows(torch.float32, 1, 300)
         masked_attention(torch.float64, 8, 50)
         sampling(torch.bfloat16, is_jagged=True)
 

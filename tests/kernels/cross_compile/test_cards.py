@@ -35,6 +35,7 @@ def test_every_kernel_compiles_for_sm90_and_wide_copies_are_vectorised():
     copies = (
         "dense|cat|padded|row_map|scan|attention|_product_|rmsnorm_.wd|gated|rope|append|merge_.wd|decode_fwd|truncate"
     )
+    copies += "|reorder|windows|group_norm"
     for facts in kernels:
         if facts["sample"] == "wide" and re.search(copies, facts["kernel"]):
             assert "v4.b32" in facts["stores"] or "large" in facts["kernel"], facts

@@ -12,9 +12,11 @@ from jagged._ops.backend import launchers_for
 from jagged._ops.library import ragged
 from jagged._ops.serving.rope import rope
 from jagged._ops.serving.segments import segment_product
+from jagged._ops.windows import depthwise, pool
 from jagged_kernels.common import tuning
 from jagged_kernels.common.operands import Attention, Scoring, Weighting
 from jagged_kernels.common.serving import Frequencies, PageTable
+from jagged_kernels.common.taps import Taps
 from tests.oracle import DEVICE, TINY_TILES
 from tests.serving.sampling_oracle import TINY_GROUPS
 
@@ -141,6 +143,8 @@ def reductions(batch):
 def softmaxes_and_medians(batch):
     x, values = batch.rows(batch.width)
     yield from with_gradients(x.softmax(1), values)
+    values = batch.dense(2, batch.total)
+    yield from with_gradients(JaggedTensor(values.T, batch.offsets(), batch.longest, check=False).softmax(1), values)
     yield (x.detach() * 100).char().median(1).values
 
 
@@ -149,6 +153,27 @@ def scans(batch):
     initial = batch.dense(batch.count, batch.width).detach()
     for result in (x.cumsum(1), x.cumprod(1), linear_scan(x, x, initial=initial)):
         yield from with_gradients(result, values)
+
+
+def sorts(batch):
+    x, values = batch.rows(min(batch.width, 2), lengths=[3, batch.longest, 2])
+    with tuning.forced(sort_blocks=(8, 8) if batch.longest < 100 else (512, 512)):
+        for result in (x.sort(1).values, x.flip(1).roll(2, 1), x.cummax(1).values):
+            yield from with_gradients(result, values)
+        yield from launchers_for(values).sort_fwd(values.detach(), x.offsets(), True, 2, x.max_len, lambda _, f: f())
+
+
+def windows(batch):
+    """These go below the rules, which read the offsets for the size of a result."""
+    values, weight = batch.dense(batch.total, batch.width), batch.dense(batch.width, 1, 3)
+    counts = [(length + 1) // 2 for length in batch.lengths]
+    taps = Taps(
+        batch.offsets(), batch.offsets(counts), batch.total, sum(counts), batch.longest, max(counts), 3, 2, 1, 1
+    )
+    yield from with_gradients(depthwise(values, weight, weight[:, 0, 0], taps), values, weight)
+    yield from with_gradients(pool(values, "max", taps)[0], values)
+    x, values = batch.rows(batch.width)
+    yield from with_gradients(F.group_norm(x.mT, 1, weight[:, 0, 0]), values, weight)
 
 
 def attention(batch):
@@ -254,5 +279,6 @@ WORKLOADS = {
     for workload in (
         *(attention, hstu, reductions, scans, softmaxes_and_medians, samplers, dense_operands, padding, copies),
         *(products, large_products, layers, caches, speculation, masks, decoding, squares, uneven),
+        *(sorts, windows),
     )
 }

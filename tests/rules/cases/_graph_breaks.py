@@ -4,15 +4,11 @@ from tests.rules.cases import TABLE
 from tests.rules.cases._case import each
 
 _SIZE_DEPENDS_ON_DATA = """
-    sdpa(x, z, z,; net(x, x, x); x @ z.mT; heads(x) @ heads(z).mT; (x @ z.mT); torch.einsum('bid,bjd->bji'
-    torch.bmm(x, yt); x[:, :-1, None] -; positions(x)[:, :, None] >=; z[:, None] /; torch.maximum(xt[..., None]
-    F.cosine_similarity(x[:, :, None]; scores(x, z)[:, :, 1:]; scores(x, z)[1]; F.pad(scores; scores(x, z).diff
-    torch.cat([scores(x, z), scores(x, z) * 2], -1); assigned(scores(x, z), (ALL, ALL, 0)
-    scores(x, z)[:, :, picks; scores(x, z).flatten(); F.ctc_loss
+    x[:, :-1, None] -; scores(x, z)[:, :, 1:]; scores(x, z)[1]; scores(x, z).diff; F.ctc_loss
     x[1:3]; x[[2, 0,; x[cut; x.split(2); x[:3]; assigned(x, TAIL; x.index_add(0; x.tensor_split(2, 1); x.chunk(2, 1)
     x[:, table; aten.index(x, [None; assigned(x, x > 0; xt.masked_scatter; x.repeat_interleave(ids; x[ids > 2, 1:]
     x[d > 0]; xt[yt > 0]; ids.nonzero; jagged.keep_where; jagged.slice_rows; jagged.split_rows; jagged.from_row_ids
-    torch.cdist(x, z); ids.unique
+    ids.unique
 """
 # On dense tensors too, torch 2.11 or 2.13 refuses these, compiles them again for each size, or rounds the `item()`.
 _TORCH_CANNOT = """

@@ -1,0 +1,1 @@
+"""Layers of networks that work along rows: sliding windows and group normalisation."""
