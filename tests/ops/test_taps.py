@@ -119,7 +119,8 @@ def test_a_dilation_beyond_all_memory():
     weight = randn(2, 4, 3)
     found = F.conv1d(x, weight, padding=2**40, dilation=2**40)
     torch.testing.assert_close(found.values(), x.values() @ weight[..., 1].T)
-    assert F.max_pool1d(x, 2, dilation=2**40).lengths().tolist() == [0, 0]
+    with pytest.raises(ValueError, match="row 0 has length 3"):
+        F.max_pool1d(x, 2, dilation=2**40)
 
 
 @pytest.mark.parametrize("kind", [nn.Conv1d, nn.ConvTranspose1d])

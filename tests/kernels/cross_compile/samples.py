@@ -56,7 +56,7 @@ def short(dtype, width):
     _backward(x.mean(1), x.amax(1), x.var(1))
 
 
-def windows(dtype, width, length):
+def channel_layers(dtype, width, length):
     x, weight = _batch(dtype, width, length).mT, _leaf(dtype, width, 1, 3)
     _backward(F.conv1d(x, weight, padding=1, groups=width), F.max_pool1d(x, 2), F.group_norm(x, 1, weight[:, 0, 0]))
 
@@ -169,7 +169,7 @@ def sampling(dtype, is_jagged):
 def wide():
     for sample in (rows, uneven, layers, cache):
         sample(torch.bfloat16, 256)
-    windows(torch.bfloat16, 256, 100)
+    channel_layers(torch.bfloat16, 256, 100)
     sorts(torch.bfloat16, 256)
     products(torch.bfloat16, 512, 300)
     attention(torch.bfloat16, 128, 300)
@@ -190,7 +190,7 @@ def narrow_with_64_bit_indices():
         for sample in (rows, layers, cache):
             sample(torch.float32, 1)
         uneven(torch.float32, 64)
-        windows(torch.float32, 1, 300)
+        channel_layers(torch.float32, 1, 300)
         masked_attention(torch.float64, 8, 50)
         sampling(torch.bfloat16, is_jagged=True)
 
