@@ -26,10 +26,15 @@ def rows_must_agree(refusal: str) -> Iterator[None]:
         _refusal.reset(token)
 
 
-def _note_minimum(size: RaggedSize, limit: int, caller: FrameType) -> None:
-    """`min` compares from within a call, where a branch has an instruction of its own."""
-    code, length = caller.f_code, size.formula.length
-    if length is not None and "min" in code.co_names and "CALL" in dis.opname[code.co_code[caller.f_lasti]]:
+def _is_in_min_or_max(caller: FrameType) -> bool:
+    """These compare from within a call, where a branch has an instruction of its own."""
+    code = caller.f_code
+    is_named = "min" in code.co_names or "max" in code.co_names
+    return is_named and "CALL" in dis.opname[code.co_code[caller.f_lasti]] and is_model(code)
+
+
+def _note_minimum(size: RaggedSize, limit: int) -> None:
+    if (length := size.formula.length) is not None:
         knowledge = offsets_cache.known(length.axis.offsets)
         knowledge.minima = (*{*knowledge.minima, limit},)
 
@@ -38,8 +43,11 @@ def _define(name: str) -> None:
     at_bounds, compare = getattr(RaggedSize, name), getattr(operator, name)
 
     def method(size: RaggedSize, other: Any) -> Any:
-        if name in ("__lt__", "__gt__") and type(other) is int and 1 < other <= size.value:
-            _note_minimum(size, other, sys._getframe(1))
+        is_within = name in ("__lt__", "__gt__") and type(other) is int and 1 < other <= size.value
+        if is_within and _is_in_min_or_max(sys._getframe(1)):
+            if other == size.value and size.formula.grows():  # a tie, in which T is the smaller for every row
+                return name == "__lt__"
+            _note_minimum(size, other)
         if _refusal.get() is None or not isinstance(other, (int, float)) or not is_model(sys._getframe(1).f_code):
             is_with_0 = size.value == 0 and type(other) is int and other == 0  # as in `if padding > 0`
             return at_bounds(int(bool(size)) if is_with_0 else size, other)

@@ -63,6 +63,7 @@ _BY_ARCHITECTURE = {
     "lilt": {"hidden_size": 48},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 4},
+    "minimax": {"num_hidden_layers": 3, "layer_types": ["full_attention", *_HYBRID]},  # its last layer has no decay
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"], "local_attn_chunk_length": 4},

@@ -225,3 +225,8 @@ def test_the_top_of_a_minimum_is_each_row_s_own(line):
 def test_a_branch_is_not_taken_for_a_minimum():
     with pytest.raises(IndexError, match="k = 3 is out of range"):
         function_of("x.topk(min(3, 4), 1) if T > 3 else x")(*operands([3, 5, 2]))
+
+
+@pytest.mark.parametrize("size", ["min(5, T)", "min(T, 5)", "max(5, T)", "max(T, 5)"])
+def test_a_tie_with_the_bound_is_decided_for_all_rows(size):
+    assert_rowwise(function_of(f"x / {size}"), *(given := operands([3, 5, 2])), per_row=[given[4]])
