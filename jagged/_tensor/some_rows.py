@@ -41,9 +41,8 @@ def without_rows(tensor: Any, missing: Missing | None) -> torch.Tensor:
     """Change its class, so that whoever holds it sees that."""
     if missing is not None:
         tensor.__class__, tensor._missing = SomeRows, missing
-    elif type(tensor) is SomeRows:
+    elif vars(tensor).pop("_missing", None) is not None:
         tensor.__class__ = torch.Tensor
-        del tensor._missing
     return tensor  # type: ignore[no-any-return]
 
 

@@ -21,7 +21,8 @@ def topk(func: Any, x: JaggedTensor, k: int, dim: int = -1, largest: bool = True
         return lowered_call(Declaration(), _on_sequences, func, x, k, dim, largest, sorted)
     first = *[slice(None)] * (dim % x.dim()), slice(k)
     with torch_private.torch_function_on():
-        return torch.return_types.topk([part[first].clone() for part in x.sort(dim, descending=largest)])
+        values, positions = x.sort(dim, descending=largest)
+        return torch.return_types.topk((values[first].clone(), positions[first].clone()))
 
 
 def _on_sequences(func: Any, x: JaggedTensor, k: int, dim: int, *options: bool) -> Any:
