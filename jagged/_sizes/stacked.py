@@ -125,6 +125,6 @@ def _result(use: Use, stack: torch.Tensor, axes: dict[int, RaggedSize]) -> PerRo
     for x in use.per_row:  # as after `contiguous()`, so that an edit of one is an edit of the other
         if stack is x._stack:
             return x  # type: ignore[no-any-return]
-    lease = watch.held()
+    lease = None if axes else watch.held()  # like a table, a mask needs no mode
     sources = [size.leased(lease) for size in {(size.formula, size.made_in): size for size in use.sizes}.values()]
     return stacked_rows(stack, axes, sources)

@@ -39,6 +39,7 @@ class Knowledge:
         self.minima: tuple[int, ...] = ()  # each k that `min(k, T)` has given in the place of these lengths
         self.counts_chunks = False  # they came from splitting a ragged axis into parts of one size
         self.edited = False
+        self.shared: dict[Hashable, tuple[Any, weakref.ref[torch.Tensor]]] = {}  # see `shared`
         self.trusted = False  # the caller asked for no checks
         self.captured = False  # a CUDA graph uses these offsets; its replays edit without counting, so nothing is kept
 
@@ -162,6 +163,7 @@ def reread(offsets: torch.Tensor) -> Knowledge:
         knowledge.serial, knowledge.host, knowledge.summary = next(_serials), host, None
         knowledge.shortest = None
         knowledge.built.clear()
+        knowledge.shared.clear()
     return knowledge
 
 
@@ -296,6 +298,23 @@ def shared_copy(
     result = copied(offsets, copy)
     source.copies[place] = weakref.ref(result), {id(values)}
     return result
+
+
+def shared(parents: Sequence[torch.Tensor], key: Hashable, build: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """Offsets that depend only on `parents` and `key`: the last ones built so, if they are alive and as they were.
+
+    So the keys and values of all layers of a cache go on sharing their offsets, and the indices that go with those.
+    """
+    if not _known.keys() >= {*map(id, parents)} or torch_private.stream_of(parents[0]) != 0:
+        return build()
+    first, others = known(parents[0], False), [(id(own), known(own, False).serial) for own in parents[1:]]
+    if key in first.shared and first.shared[key][0] == others:
+        earlier = first.shared[key][1]()
+        if earlier is not None and not known(earlier, False).edited:
+            return earlier
+    if id(offsets := build()) in _known:
+        first.shared[key] = others, weakref.ref(offsets)
+    return offsets
 
 
 def as_int32(offsets: torch.Tensor, total: int, op: str) -> torch.Tensor:

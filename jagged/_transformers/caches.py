@@ -7,11 +7,15 @@ from typing import Any, NoReturn
 import torch
 
 from jagged._api.per_row import slice_rows
+from jagged._ops.indices import inverse_offsets
 from jagged._sizes.lifting import measured_axis
+from jagged._structure import offsets_cache
 from jagged._structure.formula import Length
+from jagged._structure.layout import sequences
 from jagged._tensor import watch
+from jagged._tensor.autograd import unwrap
 from jagged._tensor.sizes import RaggedSize, size_of
-from jagged._tensor.tensor import JaggedTensor
+from jagged._tensor.tensor import JaggedTensor, wrap_result
 
 
 @functools.cache
@@ -43,28 +47,63 @@ def _with_rows(kind: Any) -> type:
 
         def reorder_cache(self, beam_idx: torch.Tensor) -> None:
             super().reorder_cache(beam_idx)
-            self._pick(lambda seen: seen[beam_idx.cpu()])
+            self.pick_counts(lambda seen: seen[beam_idx.cpu()])
 
         def batch_repeat_interleave(self, repeats: int) -> None:
             super().batch_repeat_interleave(repeats)
-            self._pick(lambda seen: seen.repeat_interleave(repeats))
+            self.pick_counts(lambda seen: seen.repeat_interleave(repeats))
 
         def batch_select_indices(self, indices: torch.Tensor) -> None:
             super().batch_select_indices(indices)
-            self._pick(lambda seen: seen[torch.as_tensor(indices).cpu()])
+            self.pick_counts(lambda seen: seen[torch.as_tensor(indices).cpu()])
 
-        def _pick(self, rows_of: Callable[[torch.Tensor], torch.Tensor]) -> None:
-            if type(seen := self.cumulative_length) is RaggedSize:
-                self.cumulative_length = size_of_rows(rows_of(seen.formula.on_host()), int(seen), self.keys.device)
+        def pick_counts(self, rows_of: Callable[[torch.Tensor], torch.Tensor]) -> None:
+            seen = vars(self)["cumulative_length"]
+            if type(seen) is RaggedSize and not (picked := rows_of(own := seen.formula.on_host())).equal(own):
+                self.cumulative_length = size_of_rows(picked, int(seen), self.keys.device)
 
+    Window.__name__ = kind.__name__
     return Window
 
 
-def update_window(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    result = original(layer, *args, **kwargs)
-    if isinstance(result[0], JaggedTensor) and not hasattr(layer, "has_rows"):
-        count_rows(layer, layer.cumulative_length)
-    return result
+def update_window(
+    original: Callable[..., Any], layer: Any, /, key_states: Any, value_states: Any, *args: Any, **kwargs: Any
+) -> Any:
+    is_step = hasattr(layer, "has_rows") and isinstance(layer.keys, JaggedTensor) and type(key_states) is torch.Tensor
+    if is_step and not layer.record_past:  # as the original does, but it would plan each slice afresh
+        vars(layer)["cumulative_length"] += key_states.size(-2)
+        keys, values = torch.cat([layer.keys, key_states], -2), torch.cat([layer.values, value_states], -2)
+    else:
+        keys, values = original(layer, key_states, value_states, *args, **kwargs)
+    if isinstance(keys, JaggedTensor):
+        if not hasattr(layer, "has_rows"):
+            count_rows(layer, layer.cumulative_length)
+        if not layer.record_past:
+            layer.keys, layer.values = (_last(x, layer.sliding_window - 1) for x in (keys, values))
+            layer.whole_offsets = keys._offsets  # which the next layers share only while they are alive
+    return keys, values
+
+
+def _last(x: Any, count: int) -> JaggedTensor:
+    """So many positions from the end of each row. Tensors that share offsets get one index, and share again."""
+    layout, old = x._layout, x._offsets
+    if layout.max_len <= count:
+        return x  # type: ignore[no-any-return]
+
+    def build() -> torch.Tensor:
+        host = offsets_cache.running_sums(offsets_cache.host_copy(old).diff().clamp(max=count))
+        return offsets_cache.from_host(host, old.device)
+
+    new = offsets_cache.shared([old], ("last", count), build)
+    tokens = offsets_cache.cached(new, "sources", lambda: _tokens_from(offsets_cache.host_copy(old)[1:], new))
+    return wrap_result(unwrap(x).index_select(0, tokens), sequences(new, layout.rows, count, layout.axes))
+
+
+def _tokens_from(ends: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    """Where the values of rows with these offsets come from, if those of each end at `ends`, which is on the host."""
+    host = offsets_cache.host_copy(offsets)
+    total, shifts = int(host[-1]), offsets_cache.upload(ends - host[1:], offsets.device)
+    return torch.arange(total, device=offsets.device) + shifts[inverse_offsets(offsets, total)]
 
 
 def count_rows(layer: Any, seen: Any) -> None:
@@ -76,6 +115,32 @@ def count_rows(layer: Any, seen: Any) -> None:
 def size_of_rows(lengths: torch.Tensor, bound: int, device: torch.device) -> RaggedSize:
     axis = measured_axis("cache", lengths, bound, device)
     return size_of(Length(axis, axis.total), None)
+
+
+def reorder(original: Callable[..., Any], cache: Any, /, beam_idx: torch.Tensor) -> None:
+    """Beams change places only within a prompt. So the offsets stay, and one read and one index serve all layers."""
+    if not any(isinstance(getattr(layer, "keys", None), JaggedTensor) for layer in cache.layers):
+        return original(cache, beam_idx)  # type: ignore[no-any-return]
+    rows = beam_idx.cpu()
+
+    @functools.cache
+    def tokens_for(offsets: torch.Tensor) -> torch.Tensor | None:
+        host = offsets_cache.host_copy(offsets)
+        return _tokens_from(host[1:][rows], offsets) if host.diff()[rows].equal(host.diff()) else None
+
+    for layer in cache.layers:
+        is_plain = type(layer).__name__ in ("DynamicLayer", "DynamicSlidingWindowLayer")
+        if (
+            is_plain
+            and isinstance(layer.keys, JaggedTensor)
+            and (tokens := tokens_for(layer.keys._offsets)) is not None
+        ):
+            layer.keys, layer.values = (wrap_result(unwrap(x)[tokens], x._layout) for x in (layer.keys, layer.values))
+            if hasattr(layer, "has_rows"):
+                layer.pick_counts(lambda seen: seen[rows])
+        else:
+            layer.reorder_cache(beam_idx)
+    return None
 
 
 def cached_lengths(cache: Any, rows: int) -> torch.Tensor:

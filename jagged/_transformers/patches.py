@@ -5,14 +5,14 @@ They are made as transformers loads each module, or at once if it has, so import
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 from jagged._base import torch_private
 from jagged._tensor.tensor import JaggedTensor
-from jagged._transformers import caches, generation
+from jagged._transformers import attention, caches, generation
 
 
 def _warn_of_padding(original: Callable[..., Any], model: Any, input_ids: Any, attention_mask: Any) -> None:
@@ -36,7 +36,7 @@ def _pad_to_max_len(original: Callable[..., Any], trainer: Any, tensor: Any, max
     return original(trainer, tensor.to_dense(-100) if isinstance(tensor, JaggedTensor) else tensor, max_length)
 
 
-# For each method, a function that takes it as its first argument.
+# For each method, or entry of a registry, a function that takes it as its first argument.
 _PATCHES: dict[str, dict[str, Callable[..., Any]]] = {
     "accelerate.accelerator": {"Accelerator.pad_across_processes": _pad_across_processes},
     "transformers.trainer_seq2seq": {"Seq2SeqTrainer._pad_tensors_to_max_len": _pad_to_max_len},
@@ -45,10 +45,15 @@ _PATCHES: dict[str, dict[str, Callable[..., Any]]] = {
         "GenerationMixin.compute_transition_scores": generation.transition_scores,
     },
     "transformers.cache_utils": {
+        "Cache.reorder_cache": caches.reorder,
         "DynamicSlidingWindowLayer.update": caches.update_window,
     },
     "transformers.modeling_utils": {
         "PreTrainedModel.warn_if_padding_and_no_attention_mask": _warn_of_padding,
+        "ALL_ATTENTION_FUNCTIONS.sdpa": attention.attend,
+    },
+    "transformers.masking_utils": {
+        "ALL_MASK_ATTENTION_FUNCTIONS.sdpa": attention.mask,
     },
 }
 
@@ -63,9 +68,11 @@ def apply() -> None:
 def _patch(module: ModuleType) -> None:
     """A version that lacks a name is left alone there, since dense code must go on working."""
     for path, patch in _PATCHES.get(getattr(module, "__name__", ""), {}).items():
-        owner, name = path.split(".")
-        if (original := getattr(getattr(module, owner, None), name, None)) is not None:
-            setattr(getattr(module, owner), name, _around(original, patch))
+        owner, name = getattr(module, path.partition(".")[0], None), path.partition(".")[2]
+        if isinstance(owner, Mapping) and name in owner and hasattr(owner, "register"):
+            owner.register(name, _around(owner[name], patch))
+        elif hasattr(owner, name):
+            setattr(owner, name, _around(getattr(owner, name), patch))
 
 
 def _around(original: Callable[..., Any], patch: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ import torch
 
 from jagged._base import dynamo_private, torch_private
 from jagged._ops import attention as fused
+from jagged._ops.indices import uniform_offsets
 from jagged._ops.library import FLOAT_DTYPES, needs_history
 from jagged._rules.generic.dtypes import autocast, autocast_dtype
 from jagged._rules.generic.features import trailing_features
@@ -48,6 +49,8 @@ def scaled_dot_product_attention(
     causal = "start" if is_causal else None
     if attn_mask is None and 0 <= dropout_p < 1 and (size := _plain_head_size(query, key, value, enable_gqa)):
         return _on_rows(query, key, value, Weighting(size**-0.5 if scale is None else float(scale), causal, dropout_p))
+    if attn_mask is None and not (is_causal or dropout_p) and _is_step(query, key, value, enable_gqa):
+        return _step(query, key, value, query.size(3) ** -0.5 if scale is None else float(scale))
     if torch_private.is_causal_bias(type(attn_mask)):
         return attend_with_causal_bias(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     return _in_general(func, (query, key, value, attn_mask), dropout_p, causal, None, scale, enable_gqa)
@@ -153,6 +156,32 @@ def _on_rows(query: JaggedTensor, key: JaggedTensor, value: JaggedTensor, weight
     key_offsets = offsets if keys.offsets is offsets else key._offsets
     setup = fused.set_up(q, offsets, key_offsets, queries.max_len, keys.max_len, weighting)
     return wrap_result(fused.attention(q, unwrap(key), unwrap(value), setup), queries)
+
+
+def _is_step(query: Any, key: Any, value: Any, enable_gqa: bool) -> bool:
+    """Whether dense queries `[B, H, L, D]` meet a cache `[B, H, j, D]`, and nothing needs preparation."""
+    if not (type(query) is torch.Tensor and type(key) is type(value) is JaggedTensor and query.dim() == 4):
+        return False
+    k, v, keys, (rows, heads, _, size) = key._values, value._values, key._layout, query.shape
+    if not (type(k) is torch.Tensor and k.dim() == 3 and keys.axes == value._layout.axes == HEADS_FIRST):
+        return False
+    return (
+        keys.offsets is value._layout.offsets
+        and k.shape == v.shape
+        and (rows, size, query.device) == (keys.rows, k.size(2), k.device)
+        and (heads == k.size(1) or (enable_gqa and k.size(1) != 0 and heads % k.size(1) == 0))
+        and fused.takes_heads(size, size)
+        and query.dtype is k.dtype is v.dtype
+        and k.dtype in FLOAT_DTYPES
+        and (not torch_private.any_autocast() or autocast_dtype(k) is k.dtype)
+    )
+
+
+def _step(query: torch.Tensor, key: JaggedTensor, value: JaggedTensor, scale: float) -> torch.Tensor:
+    (rows, heads, length, size), key_offsets = query.shape, key._offsets
+    q, offsets = query.transpose(1, 2).flatten(0, 1), uniform_offsets(key_offsets, rows, length)
+    setup = fused.set_up(q, offsets, key_offsets, length, key._layout.max_len, Weighting(scale, None, 0.0))
+    return fused.attention(q, unwrap(key), unwrap(value), setup).view(rows, length, heads, size).transpose(1, 2)
 
 
 def _is_within_features(x: Any) -> bool:

@@ -29,6 +29,8 @@ def cat(func: Any, tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tenso
     dim = positive_dim(dim, x.dim(), "cat")
     if dim == x._layout.axes[1] and _differ_only_in_lengths(tensors, x):
         return _cat_ragged(list(tensors), x)
+    if len(tensors) == 2 and dim == x._layout.axes[1] and (appended := _appended(x, tensors[1])) is not None:
+        return appended
     is_uniform = True
     for tensor in tensors:
         if type(tensor) is not JaggedTensor or tensor._layout is not x._layout:
@@ -43,6 +45,20 @@ def cat(func: Any, tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tenso
     if is_uniform:
         return wrap_result(kernels.cat(list(map(unwrap, tensors)), x._layout.values_dim(dim)), x._layout)  # type: ignore[arg-type]
     return _cat_features(func, tensors, dim)
+
+
+def _appended(x: JaggedTensor, dense: torch.Tensor) -> JaggedTensor | None:
+    """As a step of decoding extends its cache. None unless `dense` is a plain tensor that fits as it is."""
+    layout, values = x._layout, x._values
+    if not type(dense) is type(values) is torch.Tensor or dense.dim() != values.dim() + 1:
+        return None
+    rows, count, *features = (dense := layout.standardize(dense)).shape
+    if (rows, dense.dtype, dense.device, *features) != (layout.rows, values.dtype, values.device, *values.shape[1:]):
+        return None
+    offsets = [old := x._offsets, uniform_offsets(old, rows, count)]
+    new = _joined_offsets(offsets, offsets_cache.dtype_for(old, values.size(0) + rows * count))
+    joined = kernels.cat_rows([unwrap(x), dense.flatten(0, 1)], offsets)
+    return wrap_result(joined, sequences(new, rows, layout.max_len + count, layout.axes))
 
 
 def _differ_only_in_lengths(tensors: Sequence[torch.Tensor], x: JaggedTensor) -> bool:
@@ -86,7 +102,7 @@ def _cat_features(func: Any, tensors: Sequence[torch.Tensor], dim: int) -> Jagge
 def _cat_ragged(tensors: list[torch.Tensor], x: JaggedTensor) -> JaggedTensor:
     parts, offsets, dtype = _as_rows(tensors, x)
     bound = sum([tensor.shape[x._layout.axes[1]] for tensor in tensors])
-    layout = sequences(offsets_cache.derive(_add_offsets, offsets, dtype), x._layout.rows, bound, x._layout.axes)
+    layout = sequences(_joined_offsets(offsets, dtype), x._layout.rows, bound, x._layout.axes)
     return wrap_result(kernels.cat_rows(parts, offsets), layout)
 
 
@@ -116,6 +132,10 @@ def _as_rows(
             parts.append(dense.flatten(0, 1))
             offsets.append(uniform_offsets(like, dense.size(0), dense.size(1)))
     return parts, offsets, offsets_cache.dtype_for(like, sum([part.shape[0] for part in parts]))
+
+
+def _joined_offsets(offsets: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    return offsets_cache.shared(offsets, ("cat", dtype), lambda: offsets_cache.derive(_add_offsets, offsets, dtype))
 
 
 def _add_offsets(offsets: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
