@@ -27,10 +27,10 @@ _MATCHING = frozenset(
     """NoRepeatNGramLogitsProcessor EncoderNoRepeatNGramLogitsProcessor SequenceBiasLogitsProcessor
     NoBadWordsLogitsProcessor StopStringCriteria""".split()
 )
-# As `generate` sets them up, these count from the end of the padded prompts, or read the set of a row's tokens.
+# As `generate` sets them up, these count from the end of the padded prompts, or read at most a row's set of tokens.
 _ON_PADDED = frozenset(
     """MinNewTokensLengthLogitsProcessor ExponentialDecayLengthPenalty RepetitionPenaltyLogitsProcessor
-    EosTokenCriteria""".split()
+    EosTokenCriteria MaxTimeCriteria SuppressTokensLogitsProcessor LogitNormalization InfNanRemoveLogitsProcessor""".split()
 )
 _NO_TOKEN = 2**31 - 1
 

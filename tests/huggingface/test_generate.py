@@ -367,3 +367,21 @@ def test_transformers_is_patched_as_it_loads_and_not_loaded_for_that():
         assert type(utils.__loader__).__name__ == "SourceFileLoader"
     """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "MistralForCausalLM"])
+def test_all_layers_share_their_offsets(name):
+    """Or each would build its own indices at every step."""
+    output = model_of(name).generate(prompts(), max_new_tokens=3, num_beams=2, return_dict_in_generate=True)
+    assert len({id(x._offsets) for layer in output[CACHE].layers for x in (layer.keys, layer.values)}) == 1
+
+
+@torch.no_grad()
+def test_rows_of_a_sliding_cache_keep_their_counts():
+    model, ids, picks = model_of("MistralForCausalLM"), prompts(), torch.tensor([2, 1, 0, 3], device=DEVICE)
+    cache, new = model(ids, use_cache=True)[CACHE], torch.full((4, 1), 5, device=DEVICE)
+    cache.reorder_cache(picks)  # the rows that swap have the same number of keys
+    cache.batch_repeat_interleave(2)
+    cache.batch_select_indices(torch.arange(0, 8, 2, device=DEVICE))
+    expected = model(torch.cat([ids[picks], new], 1)).logits[:, -1]
+    torch.testing.assert_close(model(new, **{CACHE: cache}).logits[:, 0], expected, **TOLERANCE)
