@@ -60,6 +60,10 @@ def _require_served(model: Any, arguments: dict[str, Any]) -> None:
             kind in (model.config._attn_implementation or "") for kind in ("flash", "flex", "paged")
         ),
         "custom_generate. Pad the prompts": arguments.get("custom_generate") is not None,
+        "dense prompts beside a jagged attention_mask. Pass both in one form": any(
+            type(arguments.get(name)) is torch.Tensor for name in ("input_ids", "inputs_embeds")
+        )
+        and isinstance(arguments.get("attention_mask"), JaggedTensor),
         "token_healing. Heal the prompts first": config.token_healing,
         "a streamer for several rows. Leave it out": arguments.get("streamer") is not None and rows > 1,
         **{

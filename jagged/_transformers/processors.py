@@ -30,7 +30,8 @@ _MATCHING = frozenset(
 # As `generate` sets them up, these count from the end of the padded prompts, or read at most a row's set of tokens.
 _ON_PADDED = frozenset(
     """MinNewTokensLengthLogitsProcessor ExponentialDecayLengthPenalty RepetitionPenaltyLogitsProcessor
-    EosTokenCriteria MaxTimeCriteria SuppressTokensLogitsProcessor LogitNormalization InfNanRemoveLogitsProcessor""".split()
+    EosTokenCriteria MaxTimeCriteria SuppressTokensLogitsProcessor LogitNormalization
+    InfNanRemoveLogitsProcessor""".split()
 )
 _NO_TOKEN = 2**31 - 1
 

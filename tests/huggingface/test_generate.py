@@ -323,6 +323,8 @@ def test_more_refusals():
     model, ids = model_of(), prompts()
     with pytest.raises(NotImplementedError, match="DynamicCache"):
         model.generate(ids, **{CACHE: transformers.StaticCache(model.config, 16)})
+    with pytest.raises(NotImplementedError, match="one form"):
+        model.generate(ids.to_dense(), attention_mask=torch.ones_like(ids))
     with pytest.raises(ValueError, match="BOS"):
         model.generate(prompts([2, 0]))
     with pytest.raises(NotImplementedError, match="decoder_input_ids"):
@@ -385,3 +387,9 @@ def test_rows_of_a_sliding_cache_keep_their_counts():
     cache.batch_select_indices(torch.arange(0, 8, 2, device=DEVICE))
     expected = model(torch.cat([ids[picks], new], 1)).logits[:, -1]
     torch.testing.assert_close(model(new, **{CACHE: cache}).logits[:, 0], expected, **TOLERANCE)
+
+
+def test_dense_calls_still_compile_to_one_graph():
+    model, ids = model_of("MistralForCausalLM"), prompts([6, 6]).to_dense(length=6)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(ids, use_cache=True).logits, model(ids).logits)
