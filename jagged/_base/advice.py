@@ -43,6 +43,10 @@ _BY_NAMES = {
     "equal": "Compare with jagged.from_dense(dense, like=x).",
     "unbind chunk split split_with_sizes keep_where slice_rows split_rows": LOOP,
     "__setitem__": "Assign to each row of x.unbind(), or to a clone() in jagged.map_rows(fn, x).",
+    "broadcast": (
+        "Send x.values() and x.offsets(). If accelerate is sending the batches of an IterableDataset, set "
+        "dispatch_batches=False, so that each process loads its own."
+    ),
     "_make_dual": "Forward-mode autograd cannot follow it; use torch.autograd.grad.",
 }
 _BY_NAME = {name: advice for names, advice in _BY_NAMES.items() for name in names.split()}

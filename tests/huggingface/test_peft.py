@@ -1,12 +1,16 @@
 """PEFT's models take jagged batches as they are, and `unpadded` goes on either side of them."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
+import transformers
 
 import jagged
 from jagged.huggingface import DataCollator, unpadded
 from tests.huggingface.models import assert_close, gradients, random_ids, taking
-from tests.huggingface.trainers import ROUTES, pad, run, samples, steady, trainer
+from tests.huggingface.trainers import ROUTES, SETTINGS, pad, run, samples, steady, texts, tokenizer, trainer
 from tests.oracle import DEVICE, tensor
 
 peft = pytest.importorskip("peft")
@@ -112,3 +116,14 @@ def test_the_trainer_saves_the_adapter(method, wrap, tmp_path):
         assert_close(run(ours), run(trainer(adapted(method), pad, data, tmp_path / "padded", **settings)))
     saved = peft.PeftModel.from_pretrained(steady("LlamaForCausalLM"), tmp_path / "checkpoint-2")
     assert_close(saved(tensor([[4, 5]])).logits, ours.model(tensor([[4, 5]])).logits)
+
+
+def test_the_five_lines_of_the_readme(tmp_path):
+    readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
+    names = {"jagged": jagged, "peft": peft, "transformers": transformers, "tokenizer": tokenizer()}
+    names |= {"pretrained": steady("LlamaForCausalLM"), "texts": texts([3, 8, 5, 2]), "questions": texts([4, 1])}
+    names |= {"arguments": transformers.TrainingArguments(tmp_path, **SETTINGS)}
+    exec(re.search(r"```py\n(.*?)```", readme, re.DOTALL)[1], names)
+    model, prompts = names["model"], names["prompts"]
+    alone = [model.generate(row[None], max_new_tokens=20)[0, len(row) :].tolist() for row in prompts]
+    assert names["answers"].tolist() == alone
