@@ -47,8 +47,10 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> torch.Tensor:
     causal = "start" if is_causal else None
-    if attn_mask is None and 0 <= dropout_p < 1 and (size := _plain_head_size(query, key, value, enable_gqa)):
-        return _on_rows(query, key, value, Weighting(size**-0.5 if scale is None else float(scale), causal, dropout_p))
+    size = 0 <= dropout_p < 1 and _plain_head_size(query, key, value, enable_gqa)
+    if size and (attn_mask is None or _is_plain_mask(attn_mask, query, key)):
+        weighting = Weighting(size**-0.5 if scale is None else float(scale), causal, dropout_p)
+        return _on_rows(query, key, value, weighting, attn_mask)
     if attn_mask is None and not (is_causal or dropout_p) and _is_step(query, key, value, enable_gqa):
         return _step(query, key, value, query.size(3) ** -0.5 if scale is None else float(scale))
     if torch_private.is_causal_bias(type(attn_mask)):
@@ -151,10 +153,22 @@ def _plain_head_size(query: Any, key: Any, value: Any, enable_gqa: bool) -> int:
     return size if is_plain else 0
 
 
-def _on_rows(query: JaggedTensor, key: JaggedTensor, value: JaggedTensor, weighting: Weighting) -> JaggedTensor:
+def _is_plain_mask(mask: Any, query: JaggedTensor, key: JaggedTensor) -> bool:
+    """Whether it is one dense matrix that reaches the bounds, and needs no preparation."""
+    if type(mask) is not torch.Tensor or not 2 <= mask.dim() <= 4 or mask.requires_grad:
+        return False
+    (*leading, height, width), q = mask.shape, query._values
+    is_whole = height >= query._layout.max_len and width >= key._layout.max_len and math.prod(leading) == 1
+    return is_whole and mask.dtype in (torch.bool, q.dtype) and mask.device == q.device
+
+
+def _on_rows(
+    query: JaggedTensor, key: JaggedTensor, value: JaggedTensor, weighting: Weighting, mask: Any
+) -> JaggedTensor:
     queries, keys, offsets, q = query._layout, key._layout, query._offsets, unwrap(query)
     key_offsets = offsets if keys.offsets is offsets else key._offsets
-    setup = fused.set_up(q, offsets, key_offsets, queries.max_len, keys.max_len, weighting)
+    bias = None if mask is None else mask.view(1, 1, *mask.shape[-2:])
+    setup = fused.set_up(q, offsets, key_offsets, queries.max_len, keys.max_len, weighting, bias)
     return wrap_result(fused.attention(q, unwrap(key), unwrap(value), setup), queries)
 
 

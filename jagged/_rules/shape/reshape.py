@@ -281,7 +281,7 @@ def _behind_rows(rule: Rule, func: Any, args: Sequence[Any], kwargs: dict[str, A
     def run(func: Any, x: JaggedTensor, rows: int, bound: int, /, *features: int) -> Any:
         layout, values = x._layout, viewable_values(x)
         is_clear = type(bound) is not int or -1 not in features
-        is_whole = is_clear and rows == layout.rows and bound in (layout.max_len, -1)
+        is_whole = is_clear and rows == layout.rows and int(bound) in (layout.max_len, -1)
         if is_whole and values is not None and (total := values.size(0)):
             try:
                 return direct_view(values.view(total, *features), layout, x, torch.Tensor.view, rows, bound, *features)
