@@ -8,7 +8,6 @@ Outputs, the loss and the gradients of both are compared. The exit status is 1 i
 
 import argparse
 import collections
-import copy
 import inspect
 import os
 import sys
@@ -64,7 +63,8 @@ def run(model, samples, ragged):
 def mean_loss(model, losses, samples):
     """Over all labels. A model that shifts them has none left in a row of one token."""
     counts = [torch.tensor(sample["labels"]).numel() for sample in samples]
-    is_shifted = bool(run(copy.deepcopy(model), samples_for(model, [1], [1]), False)[1].isnan())
+    fresh = type(model)(model.config).to(DEVICE).eval()  # as a short row changes BigBird
+    is_shifted = bool(run(fresh, samples_for(model, [1], [1]), False)[1].isnan())
     terms = [(loss, count - is_shifted) for loss, count in zip(losses, counts, strict=True) if count > is_shifted]
     return sum(loss * count for loss, count in terms) / sum(count for _, count in terms)
 
