@@ -29,10 +29,11 @@ def steady(name, **settings):
 
 
 def tokenizer():
-    """Its words are `w0` to `w39`."""
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, "w0"))
+    """Its words are `w3` to `w39`."""
+    words = ["<unk>", "<pad>", "<eos>", *(f"w{n}" for n in range(3, VOCABULARY))]
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token=f"w{PAD}", eos_token="w2")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token=words[PAD], eos_token="<eos>")
 
 
 def texts(lengths, seed=0):

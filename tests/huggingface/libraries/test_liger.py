@@ -1,5 +1,6 @@
 """A model that Liger-Kernel has patched gives what the model did before, by both routes."""
 
+import os
 import sys
 from unittest import mock
 
@@ -11,6 +12,7 @@ from tests.huggingface.models import assert_close, gradients, random_ids, taking
 from tests.huggingface.trainers import ROUTES, pad, run, samples, steady, trainer
 from tests.oracle import DEVICE
 
+os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")  # which would take minutes
 liger = pytest.importorskip("liger_kernel.transformers.monkey_patch")
 pytestmark = pytest.mark.gpu
 
@@ -23,7 +25,8 @@ def step(module, ids, **arguments):
 @pytest.mark.parametrize("route", ["packed", "direct"])
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "Qwen3ForCausalLM", "GemmaForCausalLM", "MixtralForCausalLM"])
 @pytest.mark.parametrize("dense_positions", [False, True])
-def test_a_patched_model(name, route, dense_positions):
+def test_a_patched_model(name, route, dense_positions, monkeypatch):
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")  # or the experts multiply in TF32
     model, ids = tiny(name, attn_implementation="sdpa", experts_implementation="eager").train(), random_ids()
     arguments = {"position_ids": torch.arange(16, device=DEVICE)[None, : ids.max_len]} if dense_positions else {}
     logits, expected = step(unpadded(model), ids)
