@@ -11,7 +11,7 @@ PINS := $(foreach pin,$(TORCH) $(TRITON),'$(pin)')
 # The stamps are named after the pins, so that other pins install again.
 STAMP := $(VENV)/.installed-$(firstword $(shell echo $(PINS) | cksum))
 
-.PHONY: demo dev test test-export test-huggingface survey sweep memcheck cross-compile lint bench
+.PHONY: demo dev test test-graphed test-export test-huggingface survey sweep memcheck cross-compile lint bench
 # Two installs into one environment must not overlap.
 .NOTPARALLEL:
 
@@ -30,6 +30,9 @@ survey: $(STAMP)-dev
 # Every text architecture of transformers against each row alone, or with ARGS="llama t5" some.
 sweep: $(STAMP)-dev
 	$(BIN)/python -m tests.huggingface.sweep $(ARGS)
+
+test-graphed: $(STAMP)-dev
+	JAGGED_EVERY_CASE=1 $(BIN)/python -m pytest -n auto --maxprocesses $(MAX_WORKERS) tests/replay $(ARGS)
 
 test-export: $(STAMP)-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses $(MAX_WORKERS) --hypothesis-profile=thorough tests/export $(ARGS)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import pathlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,12 @@ _CHARTED = {
     "llm": "32 long rows, 4,096 features",
     "skewed": "4,096 skewed rows, 128 features",
     "narrow": "262,144 rows, one feature",
+}
+_STEPS = {
+    "padded": ("{}: padded", "tab:gray", "s"),
+    "packed by hand": ("{}: packed", "tab:orange", "^"),
+    "jagged": ("jagged", "tab:blue", "o"),
+    "jagged.graphed": ("ours", "tab:green", "D"),
 }
 
 
@@ -59,7 +66,6 @@ def tables(records: Sequence[Record]) -> list[str]:
 
 
 def draw(records: Sequence[Record], device: str, path: pathlib.Path) -> None:
-    import matplotlib
     from matplotlib.figure import Figure
 
     cells = cells_of(records, backward=False)
@@ -83,6 +89,37 @@ def draw(records: Sequence[Record], device: str, path: pathlib.Path) -> None:
     panels[0].invert_yaxis()
     figure.supxlabel(f"Time as a multiple of a copy of the same bytes, on an {device}", fontsize=10)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    _save(figure, path)
+
+
+def draw_steps(records: Sequence[Record], device: str, path: pathlib.Path) -> None:
+    """The time of a training step against its rows, with a panel for each mode."""
+    from matplotlib.figure import Figure
+
+    modes: dict[str, dict[int, dict[str, Any]]] = {}
+    for record in records:
+        if found := re.fullmatch(r"graphed training step, (\d+) rows, (\w+)", record.get("contest", "")):
+            modes.setdefault(found[2], {})[int(found[1])] = record["times"]
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    panels = figure.subplots(1, len(modes), sharey=True, squeeze=False)[0]
+    for panel, (mode, times) in zip(panels, modes.items(), strict=True):
+        for label, (name, color, marker) in _STEPS.items():
+            milliseconds = [own[name.format(mode)] / 1000 for own in times.values()]
+            panel.loglog(list(times), milliseconds, color=color, marker=marker, label=label)
+        panel.set(title=f"All {mode}", xlabel="Rows in a batch")
+        panel.set_xticks(list(times), list(map(str, times)))
+        panel.set_yticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
+        panel.minorticks_off()
+        panel.grid(axis="y", color="0.9")
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel(f"Milliseconds a step, {device}")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    _save(figure, path)
+
+
+def _save(figure: Any, path: pathlib.Path) -> None:
+    import matplotlib
+
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jagged"}):  # small, and the same every time
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
@@ -91,11 +128,14 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     parser.add_argument("figures", type=pathlib.Path)
     parser.add_argument("--chart", type=pathlib.Path, help="also draw the chart into this SVG file; needs matplotlib")
+    parser.add_argument("--steps", type=pathlib.Path, help="and that of training steps, from the part `graphed`")
     options = parser.parse_args(arguments)
     saved = json.loads(options.figures.read_text())
     print("\n\n".join(tables(saved["records"])))
     if options.chart:
         draw(saved["records"], saved["device"], options.chart)
+    if options.steps:
+        draw_steps(saved["records"], saved["device"], options.steps)
 
 
 if __name__ == "__main__":

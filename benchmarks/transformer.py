@@ -68,7 +68,9 @@ def stream_of(rows: int, device: str) -> list[Sample]:
     return stream
 
 
-Forward = Callable[[Sample], tuple[torch.Tensor, torch.Tensor]]  # gives the result, and the target in its form
+Forward = Callable[
+    [Sample], tuple[torch.Tensor, Any]
+]  # gives the result and the target in its form; or the loss and None
 
 
 def on_rows(model: Callable[..., torch.Tensor]) -> Forward:
@@ -98,21 +100,27 @@ def contender(forward: Forward, parameters: Sequence[torch.Tensor], stream: Sequ
 
     def step() -> tuple[torch.Tensor, ...]:
         result, target = forward(next(batches))
-        return torch.autograd.grad((result * target).sum(), parameters)
+        return torch.autograd.grad(result if target is None else (result * target).sum(), parameters)
 
     for _ in stream:
         step()
     return Peer(step, lambda grads: torch.cat([grad.flatten() for grad in grads]))
 
 
-def contests_at(rows: int, device: str, modes: Sequence[str] = ("eager", "compiled")) -> Iterator[Contest]:
+def build(device: str) -> tuple[nn.Module, Callable[..., torch.Tensor]]:
+    """The model, and its rewrite for rows that lie end to end."""
     model = nn.Sequential(*[Layer() for _ in range(_LAYERS)]).to(device, torch.bfloat16)
-    stream = stream_of(rows, device)
 
     def packed(x: torch.Tensor, cu_seqlens: torch.Tensor, longest: int) -> torch.Tensor:
         for layer in model:
             x = layer.packed(x, cu_seqlens, longest)  # type: ignore[operator]
         return x
+
+    return model, packed
+
+
+def contests_at(rows: int, device: str, modes: Sequence[str] = ("eager", "compiled")) -> Iterator[Contest]:
+    (model, packed), stream = build(device), stream_of(rows, device)
 
     def peer(forward: Forward) -> Callable[[], Peer]:
         return functools.partial(contender, forward, list(model.parameters()), stream)

@@ -17,6 +17,7 @@ from jagged._data.nested import from_nested
 from jagged._data.packed import from_packed
 from jagged._data.sampler import TokenBudgetSampler
 from jagged._ops.backend import backend
+from jagged._replay.graphed import graphed
 from jagged._tensor.tensor import JaggedTensor
 from jagged._transformers import patches as _transformers_patches
 
@@ -38,6 +39,7 @@ __all__ = [
     "from_row_ids",
     "from_rows",
     "functional",
+    "graphed",
     "keep_where",
     "linear_scan",
     "map_rows",

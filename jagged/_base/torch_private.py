@@ -5,6 +5,7 @@ import inspect
 import math
 import operator
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -70,7 +71,16 @@ def is_functional(tensor: torch.Tensor) -> bool:
     return type(tensor) is FunctionalTensor
 
 
+recording_threads: set[int] = set()  # in which `jagged.graphed` is recording what it will capture
+
+
+def is_recording() -> bool:
+    return threading.get_ident() in recording_threads
+
+
 def is_capturing(tensor: torch.Tensor) -> bool:
+    if recording_threads and is_recording():
+        return True
     return tensor.is_cuda and torch._C._cuda_isCurrentStreamCapturing()
 
 

@@ -6,6 +6,7 @@
 | How `assert_close` reads a number       | On import                | It would not take a ragged size for an `int` |
 | What `torch.load` may build             | On import                | A ragged size is saved as a call of `int`    |
 | The call of autograd's engine           | On import                | Sizes are watched in the backward pass too   |
+| The same                                | On import                | A replay's backward pass keeps to its thread |
 | `TracingContext.__init__`               | On import                | To do the rest without loading Dynamo sooner |
 | Dynamo's `allow_in_graph` list          | At the first compilation | Dynamo cannot trace the constructors         |
 | `OutputGraph.compile_and_call_fx_graph` | At the first compilation | Aliases, the total's guards, DDP's buckets   |
@@ -27,6 +28,7 @@ from jagged._base import compiler_names, dynamo_private, torch_private
 from jagged._base.dynamo_private import example_of
 from jagged._compile import aliases, exported_sizes  # noqa: F401  (it registers a rule)
 from jagged._compile.sizes import GraphSizes, skip_frame
+from jagged._replay.graph import awaiting_backward
 from jagged._rules.nn.attention import attend_with_causal_bias
 from jagged._tensor import custom_functions, graph_inputs, sizes, watch
 from jagged._tensor.shapes import is_model
@@ -86,11 +88,17 @@ def _patch_exact_integers() -> None:
 
 
 def _patch_backward_engine() -> None:
-    """Torch takes a mode off the stack while it handles `backward`, but a checkpoint or a Function may use a size."""
+    """Torch takes a mode off the stack while it handles `backward`, but a checkpoint or a Function may use a size.
+
+    And handing a backward pass to the GPU's thread can take as long as all else in a step that `graphed` replays.
+    """
 
     def with_mode(run: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(run)
         def run_backward(*args: Any, **kwargs: Any) -> Any:
+            if awaiting_backward and torch.autograd.is_multithreading_enabled():
+                with torch.autograd.set_multithreading_enabled(False):
+                    return run_backward(*args, **kwargs)
             if not watch.leases:
                 return run(*args, **kwargs)
             with watch.restored():

@@ -42,6 +42,7 @@ class Knowledge:
         self.shared: dict[Hashable, tuple[Any, weakref.ref[torch.Tensor]]] = {}  # see `shared`
         self.trusted = False  # the caller asked for no checks
         self.captured = False  # a CUDA graph uses these offsets; its replays edit without counting, so nothing is kept
+        self.is_local = False  # they are made within one capture and used only there, so each replay builds all anew
 
     def host_if_known(self) -> torch.Tensor | None:
         if self.host is None and self.pending is not None:
@@ -73,6 +74,8 @@ def known(offsets: torch.Tensor, may_be_capturing: bool = True) -> Knowledge:
     reference, old = entry
     version = torch_private.version_of(offsets)
     if old.version == version and not (old.captured or (may_be_capturing and torch_private.is_capturing(offsets))):
+        return old
+    if old.is_local and old.version == version:
         return old
     new = Knowledge(version)
     new.edited, new.trusted = old.edited or old.version != version, old.trusted
@@ -139,6 +142,11 @@ def cached(offsets: torch.Tensor, key: Hashable, build: Callable[[], torch.Tenso
 def is_readable(offsets: torch.Tensor) -> bool:
     """Whether the host can read `offsets` now. In a graph it cannot, and checks must run on the device."""
     return not (torch_private.is_traced(offsets) or torch_private.is_capturing(offsets))
+
+
+def is_measured_in_graph(tensor: torch.Tensor) -> bool:
+    """Whether a tracer is following. New lengths must then come from operators, and their total from a read."""
+    return torch_private.is_traced(tensor) or torch_private.is_recording()
 
 
 def host_copy(offsets: torch.Tensor, knowledge: Knowledge | None = None) -> torch.Tensor:

@@ -97,6 +97,8 @@ class RaggedSize(_ForEachRow, int):  # type: ignore[misc]
         """
         if self.value or self.formula.is_linear or self.formula.grows():
             return bool(self.value)
+        if torch_private.is_recording():  # which repeats the read before each replay
+            return bool((self.formula.on_device(next(self.formula.lengths()).offsets.device, torch.float64) > 0).any())
         is_readable = all(offsets_cache.is_readable(length.axis.offsets) for length in self.formula.lengths())
         return is_readable and bool((self.formula.on_host() > 0).any())
 

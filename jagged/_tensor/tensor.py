@@ -209,7 +209,8 @@ class JaggedTensor(Tracked, Sized):
             each = level_ops.coordinates(layout, len(layout.ragged) - 1)[1]
             return build(each[layout.ragged_dims.index(dim % self.dim())], _in_front(layout))
         rows, total = self._rows("positions"), self._total()
-        columns = rows.max_len if torch.compiler.is_compiling() else smaller(rows.max_len, total)
+        is_general = torch.compiler.is_compiling() or torch_private.is_recording()
+        columns = rows.max_len if is_general else smaller(rows.max_len, total)
         table = torch.arange(columns, device=self._values.device)[None]
         values = padding.from_dense(table, rows.offsets, total, "column")
         return build(values, _in_front(self._layout if self._layout.is_sequences else self._in_logical_order()))

@@ -166,7 +166,7 @@ _PERMUTING = ("flip", "roll", "index_select", "index")
 
 
 @functools.cache
-def _rule_for(op: Any) -> Rule | None:
+def rule_for(op: Any) -> Rule | None:
     name = rule_table.name_of(op).removesuffix("_")
     found = next((rule for pattern, rule in _RULES.items() if re.fullmatch(pattern, name)), None)
     if found is not None or "::" in name:
@@ -179,12 +179,12 @@ def _rule_for(op: Any) -> Rule | None:
 def declare_tokenwise(name: str) -> None:
     """The custom operator of this name keeps the tokens of its first flattened operand in their axis."""
     _RULES[re.escape(name.removesuffix("_"))] = _leading(0)
-    _rule_for.cache_clear()
+    rule_for.cache_clear()
 
 
 def meeting_dim(op: Any, arguments: dict[str, Any], rank: int, dim: int, name: str, other: torch.Tensor) -> int | None:
     """The axis of the operand `other`, which has `name`, whose entries meet those of axis `dim` of one of `rank`."""
-    rule = _rule_for(op)
+    rule = rule_for(op)
     if rule is _broadcast:
         dim += other.dim() - rank
     elif name != "target" and rule is not _inserting:
@@ -205,7 +205,7 @@ def follow(op: Any, call: Call, operands: Sequence[tuple[str, Sequence[int], Tok
         return first._replace(order=BLANK)
     if call.name in _RESHAPES and "dtype" not in call.arguments:
         return reshaped(first, old, shape)
-    rule = _leading(0) if call.name == "view" else _rule_for(op)
+    rule = _leading(0) if call.name == "view" else rule_for(op)
     kept = []
     for name, old, axis in operands:
         dim = None if rule is None else rule(call, name, old, axis.dim)

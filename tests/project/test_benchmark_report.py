@@ -34,3 +34,12 @@ def test_the_chart_names_the_operators_and_the_device(tmp_path):
     report.main([str(tmp_path / "figures.json"), "--chart", str(tmp_path / "speed.svg")])
     chart = (tmp_path / "speed.svg").read_text()
     assert ">pad<" in chart and ">pick<" in chart and "on an X9" in chart and ">index<" not in chart
+
+
+def test_the_chart_of_steps_has_a_panel_for_each_mode(tmp_path):
+    pytest.importorskip("matplotlib")
+    times = {"ours": 1e3, "jagged": 9e3, "eager: packed": 6e3, "eager: padded": 7e3}
+    records = [{"contest": f"graphed training step, {rows} rows, eager", "times": times} for rows in (16, 64)]
+    report.draw_steps([*RECORDS, *records], "X9", tmp_path / "steps.svg")
+    chart = (tmp_path / "steps.svg").read_text()
+    assert ">All eager<" in chart and ">64<" in chart and "X9" in chart and "compiled" not in chart

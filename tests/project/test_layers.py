@@ -85,5 +85,6 @@ def test_private_names_of_torch_stay_in_the_base():
     assert {module for module in users if module.startswith("jagged.")} == {
         "jagged._base.compiler_names",
         "jagged._base.dynamo_private",
+        "jagged._base.replay_private",
         "jagged._base.torch_private",
     }

@@ -30,7 +30,7 @@ def host_offsets(op: str, x: JaggedTensor) -> torch.Tensor:
 def lengths_to_measure(op: str, x: JaggedTensor) -> torch.Tensor:
     """The int64 lengths from which `measured_layout` is to get new ones: the host's, or a compiler's fake ones."""
     offsets = x._offsets
-    return (offsets.long() if torch_private.is_traced(offsets) else host_offsets(op, x)).diff()
+    return (offsets.long() if offsets_cache.is_measured_in_graph(offsets) else host_offsets(op, x)).diff()
 
 
 def measured_layout(x: JaggedTensor, lengths: torch.Tensor, max_len: int | None = None) -> tuple[Layout, int]:
@@ -38,7 +38,7 @@ def measured_layout(x: JaggedTensor, lengths: torch.Tensor, max_len: int | None 
 
     A compiled graph needs `max_len`. It reads the total if `fullgraph` lets it, and otherwise breaks here.
     """
-    if max_len is not None and torch_private.is_traced(lengths):
+    if max_len is not None and offsets_cache.is_measured_in_graph(lengths):
         return _traced_layout(x, lengths, max_len)
     host = offsets_cache.running_sums(lengths.cpu())
     total = int(host[-1])

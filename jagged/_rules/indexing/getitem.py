@@ -18,6 +18,7 @@ from jagged._rules.registry import ANY, FUNCTION, implements
 from jagged._rules.shape.slicing import checked_slice, is_whole, linked_rows, slice_axis
 from jagged._rules.shape.views import index_features
 from jagged._rules.shape.whole_rows import in_logical_order, pick_rows, row_of, span_of
+from jagged._structure import offsets_cache
 from jagged._structure.ambiguity import mark_batch
 from jagged._structure.layout import STANDARD_AXES
 from jagged._tensor import copied_views
@@ -166,7 +167,7 @@ def _read(func: Any, x: torch.Tensor, entries: Entries) -> torch.Tensor:
         if isinstance(rows, torch.Tensor) and rows.dim() == 1:
             return pick_rows(name_of(func), part, rows, wrap_negatives=True)
         position = indices[part._layout.axes[1]]
-        if type(position) is int and is_recorded(part) and not torch_private.is_traced(part._values):
+        if type(position) is int and is_recorded(part) and not offsets_cache.is_measured_in_graph(part._values):
             return column(name_of(func), part, position)
     return _selection(func, part, indices).read(part)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from jagged._base import torch_private
 from jagged._ops.reduce import reduce
 from jagged._ops.segmented import Rows
 from jagged._rules.lowering.broadcasting import align_per_value
@@ -35,13 +36,18 @@ def embedding_bag(func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         if weights.dim() != 2:
             raise ValueError(f"embedding_bag: per_sample_weights {list(weights.shape)} must match {list(ids.shape)}")
         weights = align_per_value(func, (ids, weights))[1][1]
-    if torch.compiler.is_exporting():
+    if torch.compiler.is_exporting() or (
+        torch_private.is_recording() and not (call["scale_grad_by_freq"] or call["sparse"])
+    ):
         return _in_steps(call, ids, weights)
     return call.run(input=unwrap(ids), offsets=_safe_offsets(ids), per_sample_weights=weights, include_last_offset=True)
 
 
 def _in_steps(call: Call, ids: JaggedTensor, weights: torch.Tensor | None) -> torch.Tensor:
-    """Torch's operator would tie an exported program to several rows, and is a loop over the bags in ONNX."""
+    """Torch's operator would tie an exported program to several rows, and is a loop over the bags in ONNX.
+
+    In `graphed` it would add the filler to the last bag.
+    """
     table, mode, skipped, rows = call["weight"], call["mode"], call["padding_idx"], Rows(ids._offsets, ids.max_len)
     if mode not in ("sum", "mean", "max") or (weights is not None and mode != "sum"):
         raise ValueError(f"embedding_bag: mode must be 'sum', or without weights 'mean' or 'max', not {mode!r}")

@@ -72,7 +72,7 @@ def resized(
 ) -> tuple[Layout, int]:
     """The layout and total of rows whose lengths are `change(x.lengths())`. Reads the device the first time."""
     lengths = change(lengths_to_measure(name_of(func), x))
-    if torch_private.is_traced(lengths):
+    if offsets_cache.is_measured_in_graph(lengths):
         return measured_layout(x, lengths, larger(bound, 0))
     total = int(lengths.sum())
     return derived_layout(x, change, total, larger(bound, 0)), total
@@ -113,7 +113,11 @@ class Line:
         """`values [total, *F]` among zeros `[N, *F]`: each row `shift` places into its slot, then `spare` more."""
         require_memory_for(self.used + spare, values)
         slots = self.slots * self.stride
-        there = Runs(_rounded_up(self.used + spare, self.stride), slots, self.offsets[:-1].long() - shift, self.offsets)
+        if not torch_private.is_recording():
+            size = _rounded_up(self.used + spare, self.stride)
+        else:  # `graphed` follows sums of sizes and numbers that were read, but no rounding
+            size = self.used + spare if self.stride == 1 else (int(self.slots[-1]) + spare + 1) * self.stride
+        there = Runs(size, slots, self.offsets[:-1].long() - shift, self.offsets)
         return copy_runs(values, there, Runs(self.total, self.offsets, slots[:-1] + shift))
 
     def pick(self, outputs: torch.Tensor, layout: Layout, total: int, scale: int = 1, shift: int = 0) -> torch.Tensor:

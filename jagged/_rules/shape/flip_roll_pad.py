@@ -265,7 +265,7 @@ def _pad_rows(x: JaggedTensor, left: int, right: int, mode: str, value: Any) -> 
     if growth:
         require_memory_for(total, x._values)
     bound = max(layout.max_len + growth, 0)
-    if growth and mode not in _MODES and not torch_private.is_traced(x._values):
+    if growth and mode not in _MODES and not offsets_cache.is_measured_in_graph(x._values):
         layout, *runs = sliced_rows("pad", x, RowSlice(-left, 0, right, 1, 0), bound)
         padded = wrap_result(copy_runs(unwrap(x), *runs), layout)
     else:

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from jagged._base import torch_private
 from jagged._base.checks import positive_dim
 from jagged._ops.copy_rows import copy_runs
 from jagged._rules.generic.lengths import (
@@ -68,7 +67,7 @@ def slice_axis(op: str, x: JaggedTensor, dim: int, where: slice) -> JaggedTensor
     if not x._layout.is_sequences:
         return dispatch.call(torch.Tensor.__getitem__, x, (*[ALL] * dim, where))  # type: ignore[no-any-return]
     if dim == x._layout.axes[1]:
-        if where.step in (None, 1) and not torch_private.is_traced(x._values):
+        if where.step in (None, 1) and not offsets_cache.is_measured_in_graph(x._values):
             layout, runs, back = sliced_rows(op, x, _in_each_row(where, x.max_len), _longest_slice(where, x.max_len))
             return linked_copy(x, layout, lambda values: copy_runs(values, runs, back), runs.tokens)
         first, count = span_in_rows(lengths_to_measure(op, x), where.start, where.stop)

@@ -1,0 +1,1 @@
+"""`jagged.graphed`: record a function's operators, run them on buffers with filler, and capture that."""

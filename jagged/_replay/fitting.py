@@ -1,0 +1,201 @@
+"""Find the program of a function, and the sizes for which it holds, by recording it at several.
+
+Python hides what it does with a size, as in `loss / len(labels)` or `if T > 512`. Two recordings show it: a number
+that follows a size becomes a formula, and any other difference limits the sizes that the program serves.
+"""
+
+import copy
+import gc
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from jagged._base import replay_private, torch_private
+from jagged._replay.arguments import Call
+from jagged._replay.pool import refusing_to_wait
+from jagged._replay.program import UNSEEN, Bucket, Program, shape_at
+from jagged._replay.recorder import Recording, Trace, leaving_no_trace, record
+from jagged._replay.state import Attributes, State
+from jagged._replay.steps import TOTAL, Mismatch, Refusal, fitted, fixed
+
+_TOLERANCE = 0.05  # of a replay against the function itself: only atomic additions set them apart
+
+
+class Fit:
+    """`ranges` has the least and the greatest size of each symbol at which the program was found to hold."""
+
+    def __init__(self, function: Any, call: Call) -> None:
+        self.function, self.key, self._given = function, call.key, len(call.sizes)
+        if any(isinstance(own, DistributedDataParallel) for own in Attributes(function, []).modules):
+            raise Refusal("DistributedDataParallel", "wrap the graphed module in it, and not the reverse")
+        modules = record(function, call, call.sizes).modules  # which also builds what is built on first use
+        self._attributes = Attributes(function, modules)
+        call.forget_reads(self._given)
+        first = record(function, call, call.sizes)
+        self._base, self._kinds, self._reads = [*call.sizes], call.kinds, call.reads
+        if changed := [*self._attributes.changed()]:
+            raise Refusal(
+                f"a function that sets `{changed[0]}` at every call",
+                "a replay runs no Python. Return the value, or keep it in a buffer and edit that in place",
+            )
+        _require_nothing_kept(first)
+        self._first = first._replace(tangents=[], answers=([], []), temporaries=[])
+        self._trace, self.spec = first.trace, first.spec
+        self.ranges = [[size, size] for size in call.sizes]
+        self._limits: list[list[float]] = [[size - 1, size + 1] for size in call.sizes]  # where it does not hold
+        self.reasons: list[Exception] = []  # why a symbol has only one size
+        for symbol in sorted(range(len(call.sizes)), key=lambda symbol: (call.kinds[symbol] != TOTAL, -symbol)):
+            self._free(call, symbol)
+        self.program = self._checked(call, first)
+        self.program.is_compiled = first.is_compiled
+        self.state = State(self._attributes, first.held, call.device)
+
+    def _compared(self, trace: Trace, call: Call, sizes: list[int], symbol: int, is_new: bool = False) -> Trace:
+        """`trace`, if it is what the function does at these sizes. A symbol that `is_new` gets its slopes."""
+        try:
+            seen = record(self.function, call, sizes)
+        finally:
+            self._attributes.restore()
+        moved, first = (symbol, self._base[symbol]) if is_new else None, self._first
+        steps, others = (*trace.forward, *trace.backward), (*seen.trace.forward, *seen.trace.backward)
+        known = []
+        try:
+            for step, other in zip(steps, others, strict=False):
+                known.append(fitted(step, other, sizes, moved))
+            rest = fitted(trace[2:], seen.trace[2:], sizes, moved)
+            is_same = [(x.data_ptr(), x.shape) for x in seen.held] == [(x.data_ptr(), x.shape) for x in first.held]
+            if not is_same or len(steps) != len(others) or seen.spec != first.spec:
+                raise Mismatch
+        except Mismatch:
+            raise Refusal(
+                steps[len(known)].name + first.places[len(known)] if len(known) < len(steps) else "this function",
+                f"it changes from call to call, or with the {self._kinds[symbol]} in a way that a graph cannot follow. "
+                "Compute with tensors, such as x.lengths(), and not with Python's numbers",
+            ) from None
+        return Trace(tuple(known[: len(trace.forward)]), tuple(known[len(trace.forward) :]), *rest)
+
+    def _free(self, call: Call, symbol: int) -> None:
+        """Let a symbol vary, if the function does the same at the next two sizes."""
+        base, reason = self._base[symbol], None
+        for step in (1, -1):
+            if min(base, base + 2 * step) < 2:  # a size of 1 broadcasts
+                continue
+            near = [size + step * (own == symbol) for own, size in enumerate(self._base)]
+            # The other symbols move too, which shows a product of two.
+            far = [low if high == size else high for size, (low, high) in zip(self._base, self.ranges, strict=True)]
+            far[symbol] = base + 2 * step
+            try:
+                self._trace = self._compared(self._compared(self._trace, call, near, symbol, True), call, far, symbol)
+            except Exception as error:  # whatever the function raises at a size that it does not take
+                reason = reason or error.with_traceback(None)
+                continue
+            self.ranges[symbol] = sorted([base, far[symbol]])
+            self._limits[symbol] = [1, math.inf if step == 1 else base + 1]
+            return
+        # A total that equals another size by chance may have misled the function, or the guess at its arguments.
+        is_chance = self._base.count(base) > 1 or any(base in own.shape for own in self._trace.held)
+        is_chance = is_chance or any(type(form) is int and base in call.tensors[form].shape for form in call.forms)
+        if reason is not None and self._kinds[symbol] == TOTAL and not is_chance:
+            raise reason
+        self.reasons += [reason] if reason else []
+
+    def _checked(self, call: Call, first: Recording) -> Program:
+        """The program, with those rows and bounds fixed whose filler some operator would let in."""
+        while True:
+            try:
+                program = Program(self._trace, first.places, first.held, call)
+                _require_same_answers(program, call, first)
+                return program
+            except Refusal as refusal:
+                if not refusal.symbols or TOTAL in (self._kinds[symbol] for symbol in refusal.symbols):
+                    raise
+                symbol = max(refusal.symbols, key=lambda symbol: self._kinds[symbol])  # rows before bounds
+                size, self._trace = self._base[symbol], fixed(self._trace, {symbol: self._base[symbol]})
+                self.ranges[symbol], self._limits[symbol] = [size, size], [size - 1, size + 1]
+                self.reasons.append(refusal.with_traceback(None))
+
+    def served(self, call: Call) -> Call | None:
+        """The call with the sizes that this program reads, unless it is known not to hold for it."""
+        if self.key != call.key:
+            return None
+        inputs = zip(self._trace.inputs, call.tensors, strict=True)
+        if not all(shape_at(value, call.sizes) == [*x.shape] for value, x in inputs):
+            return None
+        if self._reads:
+            call = copy.copy(call)
+            call.sizes, call.kinds, call.reads = [*call.sizes], self._kinds, self._reads
+            with torch.no_grad(), replay_private.without_autocast(), torch_private.without_torch_function():
+                if not self.program.reads_agree(call):
+                    return None
+        is_within = all(low < size < high for size, (low, high) in zip(call.sizes, self._limits, strict=True))
+        return call if is_within and self.state.is_current() else None
+
+    def widen(self, call: Call, wanted: Bucket) -> Bucket | None:
+        """As much of a bucket as the program holds for; None if that leaves out the call itself."""
+        for symbol, ends in enumerate(zip(wanted.floors, wanted.sizes, strict=True)):
+            for side, size in enumerate(ends):
+                if not side and self._kinds[symbol] != TOTAL and size + 1 < (low := self.ranges[symbol][0]):
+                    self._extend(call, symbol, side, _roundest(size, low))
+                self._extend(call, symbol, side, size)
+        floors = tuple(max(floor, low) for floor, (low, _) in zip(wanted.floors, self.ranges, strict=True))
+        sizes = tuple(min(size, high) for size, (_, high) in zip(wanted.sizes, self.ranges, strict=True))
+        is_inside = all(low <= size <= high for low, size, high in zip(floors, call.sizes, sizes, strict=True))
+        return Bucket(sizes, floors) if is_inside else None
+
+    def _extend(self, call: Call, symbol: int, side: int, size: int) -> None:
+        """Move one end of a range to `size`, or by bisection as far as the program holds."""
+        ends, limits, sign = self.ranges[symbol], self._limits[symbol], 1 if side else -1
+        while sign * ends[side] < sign * size and abs(limits[side] - ends[side]) > 1:
+            trial = size if sign * size < sign * limits[side] else _roundest(*sorted([ends[side], int(limits[side])]))
+            sizes = [trial if own == symbol else base for own, base in enumerate(self._base)]
+            try:
+                self._compared(self._trace, call, sizes, symbol)
+                ends[side] = trial
+            except Exception:
+                limits[side] = trial
+
+
+def _require_nothing_kept(recording: Recording) -> None:
+    """As by a hook that collects activations."""
+    if any(not reference.expired() for reference, _ in recording.temporaries):
+        gc.collect()
+    if kept := [what for reference, what in recording.temporaries if not reference.expired()]:
+        raise Refusal(f"a function that keeps the result of {kept[-1]}", "a replay runs no Python. Return it instead")
+
+
+def _roundest(low: int, high: int) -> int:
+    """The number between these with the most factors of two, at which a branch on `T % 8` would show."""
+    shift = (low ^ (high - 1)).bit_length() - 1
+    return (high - 1) >> shift << shift
+
+
+def _require_same_answers(program: Program, call: Call, recording: Recording) -> None:
+    """Run a program without filler. That tries every rule, and shows what the recorder could not see."""
+    trace, bucket = program.trace, Bucket(tuple(call.sizes), tuple(call.sizes))
+    counts = [torch.full((), size, device=call.device) for size in call.sizes]
+    tensors = program.constants(bucket)
+    given = zip((*trace.inputs, *trace.tangents), (*call.resized(call.sizes), *recording.tangents), strict=True)
+    tensors |= {value.name: x for value, x in given if value is not None and x is not None}
+    backward, places = program.backward((True,) * len(trace.outputs))
+    originals = [(x, x.detach().clone()) for x in program.edited]
+    with leaving_no_trace(call.device, originals), refusing_to_wait(call.device):
+        results = program.run(program.forward, tensors, bucket, counts)
+        tensors |= {value.name: x for value, x in zip(program.forward.gives, results, strict=True)}
+        grads = program.run(backward, tensors, bucket, counts)
+        results = [x.clone() for x in results[: len(trace.outputs)]]  # one may be a buffer that is put back
+    outputs, expected = recording.answers
+    is_same = all(_are_close([x], [own]) for x, own in zip(results, outputs, strict=True))
+    if not (is_same and _are_close(grads, [expected[at] for at in places])):
+        raise Refusal("this function", f"its operators alone give another result, {UNSEEN}")
+
+
+def _are_close(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
+    error = size = 0.0
+    for x, own in zip(found, expected, strict=True):
+        if own.is_floating_point():
+            x, own = (each.detach().float().nan_to_num(0, 0, 0) for each in (x, own))
+            error, size = error + (x - own).square().sum(), size + own.square().sum()  # type: ignore[assignment]
+    return not error > _TOLERANCE**2 * size + 1e-8

@@ -1,0 +1,50 @@
+"""Streams of batches, and the judge of `graphed`: the function itself."""
+
+import torch
+
+import jagged
+from jagged import JaggedTensor
+from jagged._base.torch_private import tree_leaves
+from tests.oracle import DEVICE
+
+WIDTH = 8
+STREAM = [5, 3, 9, 4, 2], [7, 2, 11, 3, 6, 4, 5], [12, 10, 9], [13, 14, 15, 12, 11, 9]
+
+
+def floats(lengths, width=WIDTH):
+    return jagged.from_lengths(torch.randn(sum(lengths), width, device=DEVICE), lengths)
+
+
+def ids(lengths, high=20, low=0):
+    return jagged.from_lengths(torch.randint(low, high, (sum(lengths),), device=DEVICE), lengths)
+
+
+def plain(result):
+    return [x.values() if isinstance(x, JaggedTensor) else x for x in tree_leaves(result)]
+
+
+def with_grads(result, leaves):
+    """The results, their lengths, and the gradients of an uneven sum of them."""
+    tracked = [x for x in plain(result) if torch.is_tensor(x) and x.requires_grad]
+    loss = sum((x * torch.arange(x.numel(), device=x.device).cos().view(x.shape)).sum() for x in tracked)
+    grads = torch.autograd.grad(loss, leaves, allow_unused=True) if tracked else ()
+    shapes = [(x.lengths(), x.max_len) for x in tree_leaves(result) if isinstance(x, JaggedTensor)]
+    return plain(result), shapes, grads
+
+
+def assert_replays(fn, make, leaves=(), stream=STREAM, tolerance=2e-4):
+    """`make` gives a tuple or a dict of arguments for some lengths. Returns what holds the graphs."""
+    fast = jagged.graphed(fn)
+    leaves = [x for x in (fn.parameters() if isinstance(fn, torch.nn.Module) else leaves) if x.requires_grad]
+    for lengths in stream:
+        given = make(lengths)
+        args, kwargs = ((), given) if isinstance(given, dict) else (given, {})
+        own = [*leaves, *(x for x in tree_leaves(given) if torch.is_tensor(x) and x.requires_grad)]
+        found, expected = (with_grads(each(*args, **kwargs), own) for each in (fast, fn))
+        torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    assert fast.replayer.graphs
+    return fast.replayer
+
+
+def programs(replayer):
+    return len({graph.program for graph in replayer.graphs})

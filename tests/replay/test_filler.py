@@ -1,0 +1,98 @@
+"""Filler, which here is NaN or a wild index, reaches no result and no gradient; or the call is refused by name."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import jagged
+from tests.oracle import DEVICE
+from tests.replay.batches import STREAM, WIDTH, assert_replays, floats, ids, programs
+
+
+def check(expression, stream=STREAM[:2]):
+    layer, table = nn.Linear(WIDTH, WIDTH).to(DEVICE), torch.randn(15, WIDTH, device=DEVICE, requires_grad=True)
+
+    def fn(x, labels):
+        h = layer(x)
+        names = {"h": h, "p": h.mean(1), "labels": labels, "B": x.size(0), "T": x.size(1), "table": table}
+        return eval(expression, {"torch": torch, "F": F, "DEVICE": DEVICE, **names})
+
+    def make(lengths):
+        return floats(lengths), torch.randint(WIDTH, (len(lengths),), device=DEVICE)
+
+    return assert_replays(fn, make, [*layer.parameters(), table], stream)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "h.mean(), h.values().sum(0), h.view(-1, 8).amax(0), h.values().logsumexp(0), h.values().softmax(0)",
+        "h.sum() / h.numel(), h.sum() / (B * T), h.sum() / len(h.values()), h.sum() / len(labels), p.sum() / B",
+        "F.cross_entropy(p, labels, label_smoothing=0.1), p.mean(0), p.amin(0), F.mse_loss(p, p.detach() * 2)",
+        "F.cross_entropy(p @ p.T, torch.arange(B, device=DEVICE)), p.cumsum(0), p[labels % B]",
+        "F.batch_norm(p, None, None, training=True), F.batch_norm(h.values(), None, None, training=True)",
+        "h / h.norm(dim=-1, keepdim=True), h.std(1), h.sum(1) / h.lengths()[:, None], h.abs().log()",
+        "h + table[:T], h.to_dense().mean(1), h.mask(), h.sum(0), h.sum(1) / h.max_len, B * T",
+        "h[:, 1:] * h[:, :-1], h[:, :4].mean(), h[:, -1], torch.cat([p[:, None], h], 1)",
+        "h.values().roll(1, 0), h.values().flip(0), h.values()[-1].detach(), h.values()[:, 0].topk(3)",
+    ],
+)
+def test_one_program_leaves_the_filler_out(expression):
+    assert programs(check(expression)) == 1
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "p * B**-0.5",
+        "p.median(0).values",
+        "p.T.reshape(-1)",
+        "torch.stack([p[i] for i in range(B)])",
+        "h.to_dense(padding_side='left')",
+    ],
+)
+def test_rows_and_bounds_get_no_filler_where_it_would_count(expression):
+    assert programs(check(expression)) == 2
+
+
+@pytest.mark.parametrize(
+    ("expression", "name"),
+    [
+        ("h.values().median(0).values", "median at <string>:1"),
+        ("h.values().T.reshape(-1)", "view at <string>:1"),
+        ("h * len(h.values()) ** -0.5", "mul at <string>:1"),
+        ("torch.tensor(len(h.values()), device=DEVICE) * p", "torch.tensor at <string>:1"),
+        ("h.values()[h.values()[:, 0] > 0]", "index at <string>:1"),
+        ("h * h.sum().item()", r"item\(\).* at <string>:1"),
+    ],
+)
+def test_the_rest_is_refused_by_name(expression, name):
+    with pytest.raises(NotImplementedError, match=f"graphed cannot replay .*{name}"):
+        check(expression)
+
+
+@pytest.mark.parametrize("expression", ["h * 2 if T > 9 else h", "h * 2 if T % 4 else h", "h * (2 if B > 4 else 3)"])
+def test_a_branch_holds_for_its_whole_bucket(expression):
+    check(expression, [[9, 2, 2, 3, 4], [10, 2, 3, 4], [12, 3, 2], [5, 5, 5, 5, 2, 2], [8, 2, 2]])
+
+
+def test_a_table_may_end_at_the_longest_row():
+    check("h + table[:T]", [[9, 2, 3], [15, 2, 3], [14, 2, 3]])
+
+
+def test_a_condition_on_the_arguments_is_asked_at_each_call():
+    masks = iter([1, 0, 1])
+
+    def make(lengths):
+        return floats(lengths), ids(lengths, 1) + next(masks)
+
+    assert programs(assert_replays(lambda x, mask: x.sin() if mask.all() else x.cos(), make, stream=STREAM[:3])) == 2
+
+
+def test_running_statistics_move_once_for_each_call():
+    norm, oracle = (nn.BatchNorm1d(WIDTH).to(DEVICE) for _ in range(2))
+    fast = jagged.graphed(norm)
+    for x in map(floats, STREAM):
+        fast(x.mT), oracle(x.mT)
+    torch.testing.assert_close(norm.state_dict(), oracle.state_dict())
