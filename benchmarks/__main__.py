@@ -14,6 +14,7 @@ from benchmarks import (
     contest,
     everyday,
     finetuning,
+    fusion,
     generate,
     graphed,
     host,
@@ -41,7 +42,7 @@ CONTESTS = {
     "generate": generate.contests,
 }
 TABLES = {"serving": serving.contests, "sampling": sampling.contests}
-PARTS = [*WORKLOADS, *CONTESTS, *TABLES, *everyday.TABLES, "host", "startup"]
+PARTS = [*WORKLOADS, *CONTESTS, *TABLES, *everyday.TABLES, "fusion", "host", "startup"]
 
 
 def host_line(record: dict[str, Any]) -> str:
@@ -73,6 +74,9 @@ def main(arguments: list[str] | None = None) -> None:
         if part == "host":
             print(f"\n{'host time':26}{''.join(map(cell, ('ours', 'plain', 'nested', 'bar')))}")
             lines, measured = host_line, host.measure(options.device)
+        elif part == "fusion":
+            print(f"\n{fusion.heading()}")
+            lines, measured = fusion.line, fusion.measure(options.device, options.shrink, options.only)
         elif part == "startup":
             print(f"\n{startup.heading()}")
             lines, measured = startup.line, startup.measure(options.device, options.shrink)

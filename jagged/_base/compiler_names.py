@@ -79,6 +79,21 @@ _DEFERRED = {
 }
 
 
+# Only fusion uses these. If one is missing, graphs compile without it.
+_INDUCTOR = {
+    "compile_fx": "torch._inductor.compile_fx",
+    "joint_graph_passes": "torch._inductor.compile_fx:joint_graph_passes",
+    "post_grad_passes": "torch._inductor.compile_fx:post_grad_passes",
+    "inductor_config": "torch._inductor:config",
+    "remove_noop_ops": "torch._inductor.fx_passes.post_grad:remove_noop_ops",
+    "trace_forward": "torch._inductor.pattern_matcher:fwd_only",
+    "force_stride_order": "torch._inductor.inductor_prims:force_stride_order",
+    "inductor_random": "torch._inductor.inductor_prims:random",
+    "unchecked_index": "torch:ops.aten._unsafe_index.Tensor",
+    "unsafe_view": "torch:ops.aten._unsafe_view.default",
+}
+
+
 def __getattr__(name: str) -> Any:
     if name not in _DEFERRED:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -99,6 +114,15 @@ def load_all() -> None:
         _load(name)
     if not hasattr(torch.compiler.disable(lambda: None), "_torchdynamo_disable"):
         missing.add("the attribute _torchdynamo_disable")
+
+
+def load_inductor() -> bool:
+    """Look for Inductor's names, and say whether all are there."""
+    try:
+        globals().update({name: pkgutil.resolve_name(path) for name, path in _INDUCTOR.items()})
+    except (ImportError, AttributeError):
+        return False
+    return True
 
 
 def unsupported_torch() -> RuntimeError:

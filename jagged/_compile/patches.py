@@ -14,6 +14,7 @@
 | How Dynamo takes an input               | At the first compilation | It may be such a size, or a table            |
 | Whether Dynamo is in a mode             | At the first compilation | Ours has nothing to add to a graph           |
 | `CausalBias._dispatch`                  | At the first compilation | Dynamo skips our `__torch_function__` for it |
+| Inductor's joint and post-grad passes   | At the first compilation | To fuse our ops with their neighbours        |
 """
 
 import functools
@@ -26,7 +27,7 @@ from torch import fx
 from jagged._api.tokenwise import apply_function, is_declared_function
 from jagged._base import compiler_names, dynamo_private, torch_private
 from jagged._base.dynamo_private import example_of
-from jagged._compile import aliases, exported_sizes  # noqa: F401  (it registers a rule)
+from jagged._compile import aliases, exported_sizes, fusion  # noqa: F401  (exported_sizes registers a rule)
 from jagged._compile.sizes import GraphSizes, skip_frame
 from jagged._replay.graph import awaiting_backward
 from jagged._rules.nn.attention import attend_with_causal_bias
@@ -135,6 +136,24 @@ def _patch_compiler() -> None:
         _patch_inputs()
         _patch_mode_tracing()
         _patch_causal_bias()
+        _patch_inductor()
+
+
+def _patch_inductor() -> None:
+    """Inductor's own hooks for passes are the user's, and in torch 2.13 each thread has its own."""
+    if not compiler_names.load_inductor():
+        return
+
+    def preceded(passes: Callable[..., Any], ours: str) -> Callable[..., Any]:
+        @functools.wraps(passes)
+        def run(module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+            getattr(fusion, ours)(module)
+            return passes(module, *args, **kwargs)
+
+        return run
+
+    compiler_names.compile_fx.joint_graph_passes = preceded(compiler_names.joint_graph_passes, "before_partition")
+    compiler_names.compile_fx.post_grad_passes = preceded(compiler_names.post_grad_passes, "after_partition")
 
 
 def _patch_output_graph() -> None:

@@ -18,6 +18,7 @@ from jagged._base import dynamo_private, export_private, torch_private
 from jagged._structure import row_order
 
 OFFSET_DTYPES = (torch.int32, torch.int64)
+ROWS_DIFFER = "the operands' rows differ in length"
 
 _serials = itertools.count()
 
@@ -342,7 +343,7 @@ def require_equal(left: torch.Tensor, right: torch.Tensor, op: str) -> None:
     if first.serial == second.serial:
         return
     if not is_readable(left):
-        torch_private.assert_on_device((left == right).all(), f"{op}: the operands' rows differ in length")
+        torch_private.assert_on_device((left == right).all(), f"{op}: {ROWS_DIFFER}")
         return
     ours, theirs = host_copy(left, first), host_copy(right, second)
     if not torch.equal(ours, theirs):

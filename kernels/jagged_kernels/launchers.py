@@ -16,6 +16,7 @@ from jagged_kernels.padding.square import square_mul_bwd, square_mul_fwd
 from jagged_kernels.padding.to_dense import to_dense_fwd
 from jagged_kernels.runtime.devices import INTERPRETED
 from jagged_kernels.runtime.row_search import inverse_offsets_fwd
+from jagged_kernels.segmented.fused_reduce import fused_reduce_fwd
 from jagged_kernels.segmented.linear_scan import linear_scan_bwd, linear_scan_fwd
 from jagged_kernels.segmented.reduce import reduce_fwd
 from jagged_kernels.segmented.reduce_grad import reduce_bwd
@@ -52,6 +53,7 @@ __all__ = [
     "draw_fwd",
     "filter_bwd",
     "from_dense_fwd",
+    "fused_reduce_fwd",
     "gated_bwd",
     "gated_fwd",
     "group_norm_bwd",

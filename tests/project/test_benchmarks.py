@@ -12,6 +12,7 @@ from benchmarks import __main__ as runner
 from benchmarks import (
     attention,
     contest,
+    fusion,
     long_attention,
     once,
     operators,
@@ -160,3 +161,11 @@ def test_a_table_takes_the_fastest_right_rival_and_outlives_failures(monkeypatch
     printed = capsys.readouterr().out
     assert "2 of the 3 cells with a bar: 0.50 of the peer, bar 1\nworst: b: 2.00, bar 1.5, over the bar" in printed
     assert printed.count("behind the peer") == 1 and "flashinfer: missing: AttributeError" in printed
+
+
+def test_a_shrunken_fusion_checks_its_answers(monkeypatch):
+    (record,) = fusion.measure("cpu", 64, "empty: mean of relu, backward")
+    assert set(record["times"]) == {"eager", "compiled", "by hand"} and "mean of relu" in fusion.line(record)
+    wrong = fusion.CHAINS["standardize"]._replace(run=lambda x, c: x - x.mean(1, keepdim=True))
+    with pytest.raises(AssertionError):
+        fusion.contenders(wrong, Batch(WORKLOADS["history"], "cpu", shrink=64), False)

@@ -31,6 +31,7 @@ _REASONS = {
     "it edits its operands": """
         add_rmsnorm_ append_paged_kv_cache clear_unclaimed gated_into merge_state_in_place rope_
     """,
+    "it is put into a graph only by Inductor's passes": "fused_reduce kept_inverse_offsets",
     "its reference plans on the host": "draw truncate verify_chain segment_packbits",
     "it is a step of a serving engine, outside the model": "merge_states packbits paged_attention",
 }

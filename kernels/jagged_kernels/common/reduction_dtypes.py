@@ -6,6 +6,8 @@ Op                       Results
 "argmax", "argmin"       the extreme, and its position: the first in a reduction, the last in a scan
 "max_ties", "min_ties"   the extreme, and how many values equal it
 "logsumexp"
+"exponentials"           the maximum m, and the sum of exp(x - m), which is NaN unless m is finite; reductions only
+"moments"                the mean, and the sum of squared distances from it; reductions only
 "affine"                 a linear recurrence; scans only
 "credit"                 the gradient of a scan of "argmax" or "argmin"; scans only
 """
@@ -28,7 +30,8 @@ def accumulator_for(source: torch.dtype, result: torch.dtype) -> torch.dtype:
 def result_dtypes(op: str, source: torch.dtype, result: torch.dtype) -> tuple[torch.dtype, ...]:
     if op in ("argmax", "argmin"):
         return result, torch.int64
-    return (result, accumulator_for(source, result)) if op in ("max_ties", "min_ties") else (result,)
+    is_pair = op in ("max_ties", "min_ties", "exponentials", "moments")
+    return (result, accumulator_for(source, result)) if is_pair else (result,)
 
 
 def extreme_value(dtype: torch.dtype, highest: bool) -> float:

@@ -17,6 +17,7 @@ from jagged_kernels.reference.copy import (
     pick_rows_fwd,
     slice_rows_fwd,
 )
+from jagged_kernels.reference.fused_reduce import fused_reduce_fwd
 from jagged_kernels.reference.group_norm import group_norm_bwd, group_norm_fwd
 from jagged_kernels.reference.matmul import product_fwd
 from jagged_kernels.reference.padding import (
@@ -58,6 +59,7 @@ __all__ = [
     "draw_fwd",
     "filter_bwd",
     "from_dense_fwd",
+    "fused_reduce_fwd",
     "gated_bwd",
     "gated_fwd",
     "group_norm_bwd",

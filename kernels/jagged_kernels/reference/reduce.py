@@ -32,6 +32,9 @@ def reduce_group(
     extreme = group.extreme(values, op in MINIMA)
     if op in ("max", "min"):
         return [extreme]
+    if op == "exponentials":
+        top = extreme.to(wide)
+        return [top, group.sum((values.to(wide) - group.repeat(top)).exp_()).to(wide) + (top - top)]
     is_extreme = values == group.repeat(extreme)
     if op.endswith("ties"):
         return [extreme, group.sum(is_extreme.to(wide))]
@@ -58,6 +61,9 @@ def reduce_fwd(
     if not rows:
         return [values.new_empty((0, *values.shape[1:]), dtype=kind) for kind in dtypes]
     wide = accumulator_for(values.dtype, dtype)
+    if op == "moments":
+        (mean,) = reduce_fwd(values, None, offsets, "mean", None, wide, max_len, memo)
+        return [mean.to(dtype), *reduce_fwd(values, mean, offsets, "sum", "deviation", wide, max_len, memo)]
     if op == "prod":
         (running,) = scan_fwd(values, None, offsets, op, False, wide, max_len, memo)
         last = torch.where(offsets.diff() > 0, offsets[1:] - 1, total).clamp_(0, total)

@@ -1,6 +1,6 @@
 """What a reduction or a scan computes: a term for each value, an associative way to join terms, and a finish.
 
-A state is a tuple of one or two tensors `[rows, tokens, packets, lanes]`.
+A state is a tuple of up to three tensors `[rows, tokens, packets, lanes]`.
 
     Monoid       State                      Joins to
     "sum"        (x,)
@@ -10,6 +10,7 @@ A state is a tuple of one or two tensors `[rows, tokens, packets, lanes]`.
     "ties"       (x, count)                 the largest, and how many equal it
     "credit"     (x, position)              the sum of the terms that have the last position, and that position
     "logsumexp"  (m, s)                     log(s) + m, with m the largest term so that s cannot overflow
+    "moments"    (sum, squares, count)      squares: of the distances from the mean; `count` has a single lane
     "affine"     (shift, scale)             the map h -> scale * h + shift; the one monoid whose order matters
 """
 
@@ -36,11 +37,12 @@ class Reducer:
     identity: tuple[float, ...]
     dtypes: tuple[torch.dtype, ...]  # of the state
     compute: tl.dtype
-    # "deviation"; "below"; "later", where each factor is the next token's; or an operation whose derivative for its
-    # dense operand is the term.
+    # "deviation"; "below"; "later", where each factor is the next token's; "prologue"; or an operation whose
+    # derivative for its dense operand is the term.
     term: str | None
     negated: bool  # a minimum, found as the maximum of the values in reverse order
     averaged: bool
+    logarithmic: bool  # a logsumexp is finished; else it gives its state
     reverse: bool  # walk each row from its end
 
     @property
@@ -55,6 +57,7 @@ class Reducer:
 
 _WITH_POSITIONS = "argmax", "credit"
 _MONOIDS = {"mean": "sum", "min": "max", "argmin": "argmax", "max_ties": "ties", "min_ties": "ties"}
+_MONOIDS["exponentials"] = "logsumexp"
 
 
 @functools.cache
@@ -72,10 +75,12 @@ def plan_reducer(op: str, source: torch.dtype, result: torch.dtype, term: str | 
         "ties": (lowest, 0),
         "credit": (0, -1),
         "logsumexp": (lowest, 0),
+        "moments": (0, 0, 0),
         "affine": (0, 1),
     }[monoid]
-    dtypes = (wide, torch.int64 if monoid in _WITH_POSITIONS else wide)[: len(identity)]
-    return Reducer(monoid, identity, dtypes, TRITON_DTYPES[wide], term, negated, op == "mean", reverse)
+    dtypes = (wide, torch.int64 if monoid in _WITH_POSITIONS else wide, wide)[: len(identity)]
+    finishes = op in ("mean", "moments"), op == "logsumexp"
+    return Reducer(monoid, identity, dtypes, TRITON_DTYPES[wide], term, negated, *finishes, reverse)
 
 
 @triton.jit
@@ -120,6 +125,22 @@ def _add_exponentials(left: tl.tensor, left_sum: tl.tensor, right: tl.tensor, ri
 
 
 @triton.jit
+def _pool_moments(
+    left: tl.tensor,
+    left_squares: tl.tensor,
+    left_count: tl.tensor,
+    right: tl.tensor,
+    right_squares: tl.tensor,
+    right_count: tl.tensor,
+) -> tl.tuple:
+    """Chan's update, which unlike a sum of plain squares does not cancel."""
+    count = left_count + right_count
+    gap = right * (1 / tl.maximum(right_count, 1)) - left * (1 / tl.maximum(left_count, 1))
+    weight = left_count * right_count * (1 / tl.maximum(count, 1))
+    return left + right, left_squares + right_squares + gap * weight * gap, count
+
+
+@triton.jit
 def _compose(shift: tl.tensor, scale: tl.tensor, later_shift: tl.tensor, later_scale: tl.tensor) -> tl.tuple:
     """A product of scales may overflow where the recurrence, which would apply them to 0, does not."""
     return later_shift + tl.where(shift == 0, 0, later_scale * shift), scale * later_scale
@@ -136,6 +157,7 @@ def _monoid(reducer: Reducer) -> Any:
         "ties": _count_largest,
         "credit": _add_last,
         "logsumexp": _add_exponentials,
+        "moments": _pool_moments,
         "affine": _compose,
     }
     return types.SimpleNamespace(join=joins[reducer.monoid])
@@ -145,8 +167,10 @@ def _monoid(reducer: Reducer) -> Any:
 def join(earlier: tl.tuple, later: tl.tuple, REDUCER: tl.constexpr) -> tl.tuple:
     if len(earlier) == 1:
         return (_monoid(REDUCER).join(earlier[0], later[0]),)
-    else:
+    elif len(earlier) == 2:
         return _monoid(REDUCER).join(earlier[0], earlier[1], later[0], later[1])
+    else:
+        return _monoid(REDUCER).join(earlier[0], earlier[1], earlier[2], later[0], later[1], later[2])
 
 
 @triton.jit
@@ -155,6 +179,8 @@ def identity(like: tl.tensor, REDUCER: tl.constexpr) -> tl.tuple:
     first = tl.full(like.shape, REDUCER.identity[0], REDUCER.compute)
     if len(REDUCER.identity) == 1:
         return (first,)
+    elif REDUCER.monoid == "moments":
+        return first, first, tl.full((like.shape[0], like.shape[1], like.shape[2], 1), 0, REDUCER.compute)
     else:
         return first, tl.full(like.shape, REDUCER.identity[1], like.dtype if REDUCER.has_positions else REDUCER.compute)
 
@@ -163,10 +189,10 @@ def identity(like: tl.tensor, REDUCER: tl.constexpr) -> tl.tuple:
 def select(mask: tl.tensor, chosen: tl.tuple, other: tl.tuple) -> tl.tuple:
     """`tl.where` on states. The mask has no axis for lanes."""
     mask = tl.expand_dims(mask, -1)
-    if len(chosen) == 1:
-        return (tl.where(mask, chosen[0], other[0]),)
-    else:
-        return tl.where(mask, chosen[0], other[0]), tl.where(mask, chosen[1], other[1])
+    state: tl.tuple = ()
+    for part in tl.static_range(len(chosen)):
+        state += (tl.where(mask, chosen[part], other[part]),)
+    return state
 
 
 @triton.jit
@@ -177,10 +203,10 @@ def _reverse_order(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def lift(term: tl.tensor, factor: tl.tensor, position: tl.tensor, REDUCER: tl.constexpr) -> tl.tuple:
-    """The state of single values."""
+    """The state of single values. Of moments it is only the sum, which `accumulate` completes."""
     if REDUCER.negated:
         term = _reverse_order(term)
-    if len(REDUCER.identity) == 1:
+    if len(REDUCER.identity) == 1 or REDUCER.monoid == "moments":
         return (term,)
     elif REDUCER.monoid == "argmax":
         return tl.broadcast(term, tl.expand_dims(position, -1))
@@ -199,11 +225,13 @@ def finish(state: tl.tuple, length: tl.tensor, REDUCER: tl.constexpr) -> tl.tupl
     if REDUCER.averaged:
         empty = length == 0  # 0 / 0 would take the slow path of a division
         value = tl.where(empty, float("nan"), divide(tl.where(empty, 1, value), tl.maximum(length, 1).to(value.dtype)))
-    if REDUCER.monoid == "logsumexp":
+    if REDUCER.logarithmic:
         return (value + tl.log(state[1]),)
+    elif REDUCER.monoid == "logsumexp":
+        return value, state[1] + (value - value)
     elif REDUCER.monoid == "argmax" and REDUCER.reverse:
         return value, tl.where(state[1] < 0, -1, length - 1 - state[1])
-    elif REDUCER.monoid == "argmax" or REDUCER.monoid == "ties":
+    elif REDUCER.monoid == "argmax" or REDUCER.monoid == "ties" or REDUCER.monoid == "moments":
         return value, state[1]
     else:
         return (value,)
@@ -236,7 +264,7 @@ def last_token(state: tl.tuple) -> tl.tuple:
 @triton.jit
 def _by_thread(tile: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """Give the tokens that one thread holds an axis of their own, the second."""
-    return tile.reshape(TILE.rows, TILE.depth, TILE.tokens // TILE.depth, TILE.packets, TILE.lanes)
+    return tile.reshape(TILE.rows, TILE.depth, TILE.tokens // TILE.depth, TILE.packets, tile.shape[3])
 
 
 @triton.jit
@@ -254,6 +282,27 @@ def _add_many_exponentials(running: tl.tuple, tops: tl.tensor, sums: tl.tensor) 
 
 
 @triton.jit
+def _pool_many_moments(sums: tl.tensor, squares: tl.tensor, counts: tl.tensor) -> tl.tuple:
+    """Along axis 1, in two passes. With a single lane of counts, a packet shares its divisions."""
+    total, count = tl.sum(sums, 1), tl.sum(counts, 1)
+    gaps = sums * (1 / tl.maximum(counts, 1)) - tl.expand_dims(total * (1 / tl.maximum(count, 1)), 1)
+    return total, tl.sum(gaps * counts * gaps + squares, 1), count
+
+
+@triton.jit
+def _moments_by_thread(later: tl.tuple, real: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """Of the states that each thread holds, or of its single values. What is not real must be 0."""
+    sums = _by_thread(later[0], TILE)
+    if len(later) == 1:
+        counts = _by_thread(tl.expand_dims(real, -1), TILE).to(sums.dtype)
+        total, count = tl.sum(sums, 1), tl.sum(counts, 1)
+        gaps = sums - counts * tl.expand_dims(total * (1 / tl.maximum(count, 1)), 1)
+        return total, tl.sum(gaps * gaps, 1), count
+    else:
+        return _pool_many_moments(sums, _by_thread(later[1], TILE), _by_thread(later[2], TILE))
+
+
+@triton.jit
 def accumulate(
     running: tl.tuple, later: tl.tuple, real: tl.tensor, REDUCER: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
@@ -261,6 +310,10 @@ def accumulate(
     if REDUCER.monoid == "logsumexp" and TILE.depth > 1:
         tops = tl.where(tl.expand_dims(real, -1), later[0], REDUCER.identity[0])
         return _add_many_exponentials(running, _by_thread(tops, TILE), _by_thread(later[1], TILE))
+    elif REDUCER.monoid == "moments":
+        if REDUCER.term is not None and len(later) == 1:
+            later = (tl.where(tl.expand_dims(real, -1), later[0], 0),)
+        return join(running, _moments_by_thread(later, real, TILE), REDUCER)
     else:
         if not REDUCER.ignores_zeros:
             later = select(real, later, identity(later[len(later) - 1], REDUCER))
@@ -291,6 +344,9 @@ def reduce_tokens(running: tl.tuple, REDUCER: tl.constexpr) -> tl.tuple:
     """Join all that `accumulate` took in."""
     if running[0].shape[1] == 1:
         return running
+    elif REDUCER.monoid == "moments":
+        total, squares, count = _pool_many_moments(running[0], running[1], running[2])
+        return tl.expand_dims(total, 1), tl.expand_dims(squares, 1), tl.expand_dims(count, 1)
     elif REDUCER.monoid == "logsumexp":
         top = tl.reduce(running[0], 1, _larger, keep_dims=True)
         return top, tl.sum(running[1] * exp(running[0] - finite(top)), 1, keep_dims=True)

@@ -19,7 +19,7 @@ from jagged_kernels.segmented.monoids import (
     select,
     start_accumulating,
 )
-from jagged_kernels.segmented.segments import SegmentPlan, Segments, load_tile, store_tiles
+from jagged_kernels.segmented.segments import SegmentPlan, Segments, load_at, load_tile, store_tiles
 
 
 def allocate_tree(
@@ -52,7 +52,12 @@ def _load_nodes(
         return (first,)
     else:
         SECOND: tl.constexpr = slot.dtype if nodes[1].dtype.element_ty.is_int() else nodes[1].dtype.element_ty
-        return first, load_tile(nodes[1], slot, stride, segments, mask, SECOND, TILE, FRESH=True)
+        state: tl.tuple = first, load_tile(nodes[1], slot, stride, segments, mask, SECOND, TILE, FRESH=True)
+        if len(nodes) == 3:  # a count, which is the same in every lane
+            state += (
+                load_at(nodes[2], slot * stride + segments.packet * TILE.vector, mask, SECOND, 1, TILE, True, False),
+            )
+        return state
 
 
 @triton.jit

@@ -218,11 +218,26 @@ def load_tile(
 
     A LAST read gives up its place in the cache.
     """
-    offset, mask = tl.broadcast(at * stride + segments.packet * TILE.vector, mask)
-    offsets, masks = _thread_order(offset, TILE), _thread_order(mask, TILE)
-    data = load_packets(ptr, offsets, masks, DTYPE, TILE.vector, FRESH, TILE.once or LAST)
+    offset = at * stride + segments.packet * TILE.vector
+    return load_at(ptr, offset, mask, DTYPE, TILE.vector, TILE, FRESH, TILE.once or LAST)
+
+
+@triton.jit
+def load_at(
+    ptr: tl.tensor,
+    offset: tl.tensor,
+    mask: tl.tensor,
+    DTYPE: tl.constexpr,
+    LANES: tl.constexpr,
+    TILE: tl.constexpr,
+    FRESH: tl.constexpr,
+    ONCE: tl.constexpr,
+) -> tl.tensor:
+    """`load_packets` for a tile, or for one token of each of its rows, with the threads that the tile gives them."""
+    offset, mask = tl.broadcast(offset, mask)
+    data = load_packets(ptr, _thread_order(offset, TILE), _thread_order(mask, TILE), DTYPE, LANES, FRESH, ONCE)
     if ptr is not None and offset.shape[1] > 1 and TILE.depth > 1:
-        data = data.permute(1, 0, 2, 3).reshape(TILE.rows, TILE.tokens, TILE.packets, TILE.lanes)
+        data = data.permute(1, 0, 2, 3).reshape(TILE.rows, TILE.tokens, TILE.packets, data.shape[3])
     return data
 
 

@@ -7,7 +7,9 @@ import torch.nn.functional as F
 
 import jagged
 from jagged import functional, serving
+from jagged._ops.fused import fused_reduce
 from jagged_kernels.common import tuning
+from jagged_kernels.common.prologue import Prologue, Reduction, Step, encode
 
 
 def _leaf(dtype, *shape):
@@ -66,6 +68,17 @@ def sorts(dtype, width):
     x = _batch(dtype, width, 100)
     with tuning.forced(sort_blocks=(32, 32)):
         _backward(x.sort(1).values, x.flip(1))
+
+
+def fused(dtype, width):
+    """Operands of each kind, a step from libdevice, two reductions and a store."""
+    wide = torch.float32
+    steps = Step("pow", wide, (0, 1)), Step("constant", wide, (-torch.inf,)), Step("where", wide, (2, 4, 5))
+    reductions = Reduction("moments", 6, dtype, wide), Reduction("max", 3, dtype, dtype)
+    prologue = encode(Prologue(("token", "row", "token", "left"), steps, reductions, ((4, dtype),)))
+    operands = [torch.ones(*shape, width, dtype=dtype) for shape in ((3003,), (2, 1), (2, 3000))]
+    operands.insert(2, torch.ones(3003, 1, dtype=torch.bool))
+    fused_reduce(operands, torch.tensor([0, 3, 3003]), prologue, [3003, width], 3000)
 
 
 def products(dtype, size, length):
@@ -167,7 +180,7 @@ def sampling(dtype, is_jagged):
 
 
 def wide():
-    for sample in (rows, uneven, layers, cache):
+    for sample in (rows, uneven, fused, layers, cache):
         sample(torch.bfloat16, 256)
     channel_layers(torch.bfloat16, 256, 100)
     sorts(torch.bfloat16, 256)

@@ -9,12 +9,14 @@ import torch.nn.functional as F
 
 from jagged import JaggedTensor, functional, linear_scan, serving
 from jagged._ops.backend import launchers_for
+from jagged._ops.fused import fused_reduce
 from jagged._ops.library import ragged
 from jagged._ops.serving.rope import rope
 from jagged._ops.serving.segments import segment_product
 from jagged._ops.windows import depthwise, pool
 from jagged_kernels.common import tuning
 from jagged_kernels.common.operands import Attention, Scoring, Weighting
+from jagged_kernels.common.prologue import Prologue, Reduction, Step, encode
 from jagged_kernels.common.serving import Frequencies, PageTable
 from jagged_kernels.common.taps import Taps
 from tests.oracle import DEVICE, TINY_TILES
@@ -114,6 +116,17 @@ def uneven(batch):
     for padding in (0, 1000):
         with tuning.forced(table_padding=padding, table_scratch=1 << 26, interleaved_row_bytes=1):
             yield from with_gradients(x * table, values, table)
+
+
+def prologues(batch):
+    wide, dtype = torch.float32, batch.form.dtype
+    steps = Step("mul", wide, (0, 1)), Step("add", wide, (3, 2))
+    reductions = Reduction("moments", 3, dtype, wide), Reduction("sum", 4, dtype, wide)
+    prologue = encode(Prologue(("token", "row", "left"), steps, reductions, ((4, dtype),)))
+    lengths = [3, batch.longest, 2]  # the mean of an empty row would look unwritten
+    shapes = (sum(lengths),), (3, 1), (3, batch.longest)
+    operands = [batch.dense(*shape, batch.width).detach() for shape in shapes]
+    yield from fused_reduce(operands, batch.offsets(lengths), prologue, [sum(lengths), batch.width], batch.longest)
 
 
 def squares(batch):
@@ -279,6 +292,6 @@ WORKLOADS = {
     for workload in (
         *(attention, hstu, reductions, scans, softmaxes_and_medians, samplers, dense_operands, padding, copies),
         *(products, large_products, layers, caches, speculation, masks, decoding, squares, uneven),
-        *(sorts, windows),
+        *(sorts, windows, prologues),
     )
 }

@@ -1,0 +1,110 @@
+"""Fuse what feeds reductions along rows into their kernel.
+
+Inductor has no reduction over ranges that data decides, and ours already shares out rows of any lengths and joins
+their parts in a fixed order. So the pointwise nodes come to it, as a prologue.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from jagged._base import compiler_names
+from jagged._compile.fusion import nodes, steps
+from jagged._compile.fusion.nodes import downstream, same_sizes, value_of
+from jagged._compile.fusion.regions import SUMS, Region, is_plain_reduction
+from jagged._ops.fused import fused_reduce
+from jagged._ops.library import ARITHMETIC_DTYPES
+from jagged_kernels.common.prologue import Prologue, Reduction, encode
+
+# Beyond these a thread runs out of registers.
+_MOST_REDUCTIONS, _MOST_OPERANDS, _MOST_STEPS = 3, 12, 96
+
+
+def _is_fusible(node: fx.Node) -> bool:
+    if not is_plain_reduction(node) or not nodes.has_kernels(value_of(node.args[0])):
+        return False
+    return steps.is_operand(node.args[0]) and node.args[6] in ARITHMETIC_DTYPES | {torch.bool}  # type: ignore[arg-type]
+
+
+def _prologue(region: Region) -> tuple[list[fx.Node], Prologue]:
+    """And its operands."""
+
+    def read(node: fx.Node) -> tuple[Any, Any]:
+        return (node, "token") if node in region.leaves else (node.args[0], node.args[3])
+
+    loaded = sorted(region.leaves | {*filter(nodes.is_gather, region.inside)})
+    places = [*dict.fromkeys(map(read, loaded))]
+    recorder = steps.Recorder(len(places))
+    recorder.numbers = {node: places.index(read(node)) for node in loaded}
+    for node in sorted(region.inside):
+        if expression := steps.spell(node):
+            recorder.numbers[node] = recorder.record(expression)
+
+    reductions = []
+    for term, node in zip(region.terms, region.reductions, strict=True):
+        op, source, dtype = node.args[4], value_of(term).dtype, node.args[6]
+        value = recorder.numbers[term] if op in SUMS else recorder.record(steps.rounded(term, source))
+        reductions.append(Reduction(op, value, source, dtype))  # type: ignore[arg-type]
+    stores = tuple((recorder.numbers[node], value_of(node).dtype) for node in region.stores)
+    prologue = Prologue(tuple(way for _, way in places), recorder.steps, tuple(reductions), stores)
+    return [operand for operand, _ in places], prologue
+
+
+def _is_transposed(tensor: torch.Tensor) -> bool:
+    """Whether neighbouring features lie apart. The kernel would read them one by one."""
+    axes = zip(tensor.shape[1:], tensor.stride()[1:], strict=True)
+    strides = [stride for size, stride in axes if not same_sizes([size], [1])]
+    return bool(strides) and not compiler_names.statically_known_true(strides[-1] <= 1)
+
+
+def _fits(region: Region) -> bool:
+    operands, prologue = _prologue(region)
+    if any(region.bytes_of(leaf) and _is_transposed(value_of(leaf)) for leaf in region.leaves):
+        return False
+    return 0 < len(operands) <= _MOST_OPERANDS and len(prologue.steps) <= _MOST_STEPS
+
+
+def _widest_region(first: fx.Node, others: list[fx.Node], limit: fx.Node) -> Region | None:
+    """Later reductions join the first if they read some of the same tokens."""
+    region = Region([first], limit)
+    if not _fits(region):
+        return None
+    for other in others:
+        is_alike = other.args[2] is region.offsets and same_sizes(value_of(other.args[0]).shape, region.tokens.shape)
+        if not is_alike or len(region.reductions) == _MOST_REDUCTIONS or other in downstream(region.reductions):
+            continue
+        if region.sources() & Region([other], limit).sources():
+            wider = Region([*region.reductions, other], limit)
+            region = wider if _fits(wider) else region
+    return region
+
+
+def _launch(region: Region) -> bool:
+    """Put one `fused_reduce` in the place of a region, unless the graph has no node for one of its sizes."""
+    operands, prologue = _prologue(region)
+    last = max(*region.reductions, *region.inside)
+    shape = [nodes.size_node(size, last, operands) for size in region.tokens.shape]
+    if None in shape:
+        return False
+    max_len = region.reductions[0].args[3]
+    outs = nodes.insert(last, fused_reduce, operands, region.offsets, encode(prologue), shape, max_len)
+    results = iter(outs)
+    for node in region.reductions:
+        nodes.replace(node, [next(results) for _ in value_of(node)])
+    for node in region.stores:
+        node.replace_all_uses_with(next(results))
+    nodes.erase_unused([*region.inside])
+    nodes.move_users_after(outs)
+    nodes.erase_unused(outs)
+    return True
+
+
+def fuse_prologues(graph: fx.Graph) -> None:
+    # Nodes move, but not past an edit in place. Those are usually a graph's last.
+    limit = next(node for node in graph.nodes if node.op == "output" or nodes.is_edit(node))
+    pending = [node for node in nodes.calls(graph, "reduce") if node < limit and _is_fusible(node)]
+    while pending:
+        region = _widest_region(pending.pop(0), pending, limit)
+        if region and (region.inside or len(region.reductions) > 1) and _launch(region):
+            pending = sorted(node for node in pending if node not in region.reductions)
