@@ -101,9 +101,9 @@ def _small_settings(config):
     return settings
 
 
-def tiny(name, **settings):
+def tiny(name, classes=_CLASSES, **settings):
     """In eval mode, with weights that are large enough to show a wrong position or mask."""
-    cls = _CLASSES[name]
+    cls = classes[name]
     cls = getattr(transformers, cls if isinstance(cls, str) else cls[0])
     settings = _small_settings(cls.config_class()) | _BY_ARCHITECTURE.get(name, {}) | settings
     with torch.device("meta"):
