@@ -74,7 +74,8 @@ def _watched(func: Any, types: Sequence[type], args: Sequence[Any], kwargs: dict
     leaves = leaves_of((*args, *kwargs.values()) if kwargs else args)
     if not _KINDS.isdisjoint(map(type, leaves)):
         return sizes.resolve(func, args, kwargs)
-    if type(result := func(*args, **kwargs)) is torch.Tensor or isinstance(result, tuple) or func is _SETITEM:
+    kind = type(result := func(*args, **kwargs))
+    if kind is torch.Tensor or (kind is not torch.Size and isinstance(result, tuple)) or func is _SETITEM:
         with torch_private.no_torch_function():
             origins.remember(func, args, kwargs, leaves, result)
     return result

@@ -166,7 +166,7 @@ class _Call:
                 outputs = self.model(**chunk, return_dict=True)
             return outputs
 
-        return recurrent.prefill(run, is_real.sum(1), cache)
+        return recurrent.prefill(self.model, run, is_real.sum(1), cache)
 
     def prepare_inputs_for_generation(self, input_ids: torch.Tensor, **kwargs: Any) -> dict[str, Any]:
         """After the prefill. With a cache each row has one new token, and that is a dense batch."""
@@ -213,7 +213,7 @@ class _Call:
         if self.config.num_beams > 1:
             counts = (output.beam_indices >= 0).sum(1).cpu().minimum(repeated(self.most_new, len(padded)))
         else:
-            counts = self.stopping.counts.cpu()
+            counts = self.stopping.counts()
             if self.returns_dict or getattr(self.cache, "_is_user_defined", False):
                 caches.forget_last(_cache_in(output) if self.returns_dict else self.cache, counts.max() - counts)
         columns = torch.arange(padded.size(1), device="cpu")

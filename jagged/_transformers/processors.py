@@ -63,7 +63,7 @@ def _by_length(step: Any, prompts: Prompts, limits: dict[str, torch.Tensor]) -> 
         lengths, own = prompts.lengths_in(ids), repeated(limit.view(-1), len(ids))
         acts = acts_on(lengths, own)
         if is_criterion:
-            return offsets_cache.upload(acts, ids.device)
+            return bool(acts.any()) and offsets_cache.upload(acts, ids.device)
         if not acts.any():
             return scores
         row = int(acts.nonzero()[0])
@@ -103,14 +103,15 @@ class Counting:
 
     def __init__(self, criteria: Any, originals: Sequence[Any]) -> None:
         self.criteria = criteria
-        self.counts: Any = 0
-        self.is_running: Any = True
+        self.verdicts: list[torch.Tensor] = []
         for criterion in originals:
             if hasattr(criterion, "eos_token_id"):  # which makes `generate` feed padding to the rows that have stopped
                 self.eos_token_id = criterion.eos_token_id
 
     def __call__(self, ids: torch.Tensor, scores: Any) -> torch.Tensor:
-        is_done: torch.Tensor = self.criteria(ids, scores)
-        self.counts = self.counts + self.is_running * torch.ones_like(is_done, dtype=torch.int64)
-        self.is_running = ~is_done & self.is_running
-        return is_done
+        self.verdicts.append(self.criteria(ids, scores))
+        return self.verdicts[-1]
+
+    def counts(self) -> torch.Tensor:
+        """On the host."""
+        return (torch.stack(self.verdicts).cpu()[:-1].cumsum(0) == 0).sum(0) + 1

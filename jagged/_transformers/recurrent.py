@@ -5,6 +5,7 @@ all rows end together.
 """
 
 import copy
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,12 +16,19 @@ from jagged._base import torch_private
 from jagged._transformers import caches
 from jagged._transformers.prompts import ROW_BY_ROW
 
+_JOINED = re.compile(r"(LinearAttention(And(Full|SlidingWindow)Attention)?|Dynamic(SlidingWindow)?|Dummy)Layer")
 
-def prefill(run: Callable[[torch.Tensor, Any], Any], lengths: torch.Tensor, cache: Any) -> Any:
+
+def prefill(model: torch.nn.Module, run: Callable[[torch.Tensor, Any], Any], lengths: torch.Tensor, cache: Any) -> Any:
     """Fill the empty `cache`. `run` gives the model's output for these rows and a cache of their own."""
+    if unknown := [name for layer in cache.layers if not _JOINED.fullmatch(name := type(layer).__name__)]:
+        raise _refusal(f"the cache has a {unknown[0]}, whose rows cannot be joined")
     groups = [(lengths == length).nonzero()[:, 0] for length in lengths.unique()]
     parts = [copy.deepcopy(cache) for _ in groups]
+    before = _attributes(model)
     outputs = [run(rows, part) for rows, part in zip(groups, parts, strict=True)]
+    if len(groups) > 1 and _attributes(model).keys() != before.keys():
+        raise _refusal("the model keeps a state in its modules, and not in the cache")
     places = [(group, place) for group, rows in enumerate(groups) for place in range(len(rows))]
     places = [places[row] for row in torch.cat(groups).argsort().tolist()]
 
@@ -51,8 +59,14 @@ def prefill(run: Callable[[torch.Tensor, Any], Any], lengths: torch.Tensor, cach
 
 def _shared(name: str, found: Sequence[Any]) -> Any:
     if any(map(torch.is_tensor, torch_private.tree_leaves(found))) or any(each != found[0] for each in found):
-        raise NotImplementedError(
-            f"generate: the cache's {name} differs with the length of a prompt, and has no batch axis. "
-            f"Pad the prompts on the left. {ROW_BY_ROW}"
-        )
+        raise _refusal(f"the form of the cache's {name} goes by the length of a prompt")
     return found[0]
+
+
+def _attributes(model: torch.nn.Module) -> dict[int, torch.Tensor]:
+    """The tensors that its modules hold, apart from parameters and buffers."""
+    return {id(x): x for module in model.modules() for x in vars(module).values() if torch.is_tensor(x)}
+
+
+def _refusal(cause: str) -> NotImplementedError:
+    return NotImplementedError(f"generate cannot serve ragged prompts, as {cause}. Pad them on the left. {ROW_BY_ROW}")

@@ -393,3 +393,9 @@ def test_dense_calls_still_compile_to_one_graph():
     model, ids = model_of("MistralForCausalLM"), prompts([6, 6]).to_dense(length=6)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(ids, use_cache=True).logits, model(ids).logits)
+
+
+def test_a_state_outside_the_cache_is_refused():
+    model = model_of("RecurrentGemmaForCausalLM", block_types=("recurrent", "attention"), lru_width=32)
+    with pytest.raises((NotImplementedError, IndexError), match=r"state in its modules|map_rows"):
+        model.generate(prompts(), max_new_tokens=2)
