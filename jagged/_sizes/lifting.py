@@ -109,7 +109,7 @@ def _no_batch_axis(op: str, item: Table | PerRow, dim: int, rows: int) -> ValueE
     )
 
 
-def stack_on_rows(x: PerRow, missing: int, batch_dim: int) -> torch.Tensor:
+def stack_on_rows(x: Any, missing: int, batch_dim: int) -> torch.Tensor:
     """A view of its stack, with the rows along an axis that had size 1, or an entry for each."""
     stack: torch.Tensor = x._stack[(slice(None), *[None] * missing)]
     if stack.size(1 + batch_dim) == 1:

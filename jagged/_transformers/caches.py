@@ -34,7 +34,7 @@ def _with_rows(kind: Any) -> type:
 
         @cumulative_length.setter
         def cumulative_length(self, seen: Any) -> None:
-            vars(self)["cumulative_length"] = seen.for_keeping() if type(seen) is RaggedSize else seen
+            self.__dict__["cumulative_length"] = seen.for_keeping() if type(seen) is RaggedSize else seen
 
         def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
             """How many keys there are, and the first one's position. transformers asks if the window is full."""
@@ -108,7 +108,7 @@ def _tokens_from(ends: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
 
 def count_rows(layer: Any, seen: Any) -> None:
     """Make a sliding layer one that has seen this many tokens in each row."""
-    layer.__class__ = _with_rows(type(layer))
+    layer.__class__ = _with_rows(layer.__class__)
     layer.cumulative_length = seen
 
 

@@ -96,7 +96,8 @@ class _Call:
 
     def _prepare_generated_length(self, generation_config: Any, **options: Any) -> Any:
         """Ask transformers for the limits of a prompt of each length."""
-        config, prompts, found = generation_config, self.prompts, {}
+        config, prompts = generation_config, self.prompts
+        found: dict[int, tuple[int, int, int]] = {}
         for length in prompts.lengths.unique().tolist():
             own = options | {"inputs_tensor": options["inputs_tensor"][:, :length]}
             own["input_ids_length"] = min(length, prompts.ids_width)

@@ -123,3 +123,15 @@ def test_second_derivative():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(random_rows([2, 1], 3))
+
+
+def test_equal_appends_share_their_offsets_until_those_are_edited():
+    x, new = jagged.from_rows([[1, 2], [3]], device=DEVICE), torch.tensor([[7], [8]], device=DEVICE)
+    first, second = torch.cat([x, new], 1), torch.cat([x * 2, new], 1)
+    assert first.offsets() is second.offsets()
+    assert torch.cat([x, new.repeat(1, 2)], 1).tolist() == [[1, 2, 7, 7], [3, 8, 8]]
+    third = torch.cat([x, new], 1)
+    third.offsets()[1] = 2
+    assert torch.cat([x, new], 1).tolist() == [[1, 2, 7], [3, 8]]
+    x.offsets()[1] = 1
+    assert torch.cat([x, new], 1).tolist() == [[1, 7], [2, 3, 8]]
