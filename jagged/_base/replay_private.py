@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from types import CodeType
@@ -32,6 +33,10 @@ class DispatchMode(TorchDispatchMode):
 
 def written_parameters(op: torch_private.OpOverload) -> list[str]:
     return [arg.name for arg in op._schema.arguments if arg.alias_info is not None and arg.alias_info.is_write]
+
+
+def size_parameters(op: torch_private.OpOverload) -> frozenset[str]:
+    return frozenset(re.findall(r"SymInt\S* (\w+)", str(op._schema)))
 
 
 def is_compiled_call(code: CodeType) -> bool:

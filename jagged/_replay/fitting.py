@@ -7,6 +7,9 @@ that follows a size becomes a formula, and any other difference limits the sizes
 import copy
 import gc
 import math
+import pickle
+import random
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,7 +37,9 @@ class Fit:
         modules = record(function, call, call.sizes).modules  # which also builds what is built on first use
         self._attributes = Attributes(function, modules)
         call.forget_reads(self._given)
-        first = record(function, call, call.sizes)
+        draws, first = _random_state(), record(function, call, call.sizes)
+        if _random_state() != draws:
+            raise Refusal("a function that draws from Python's or NumPy's generator", "draw with torch, on the device")
         self._base, self._kinds, self._reads = [*call.sizes], call.kinds, call.reads
         if changed := [*self._attributes.changed()]:
             raise Refusal(
@@ -49,6 +54,8 @@ class Fit:
         self.reasons: list[Exception] = []  # why a symbol has only one size
         for symbol in sorted(range(len(call.sizes)), key=lambda symbol: (call.kinds[symbol] != TOTAL, -symbol)):
             self._free(call, symbol)
+        if call.sizes:  # a hidden counter could pass for a size
+            self._compared(self._trace, call, call.sizes, 0)
         self.program = self._checked(call, first)
         self.program.is_compiled = first.is_compiled
         self.state = State(self._attributes, first.held, call.device)
@@ -156,6 +163,11 @@ class Fit:
                 ends[side] = trial
             except Exception:
                 limits[side] = trial
+
+
+def _random_state() -> Any:
+    numpy = sys.modules.get("numpy.random")
+    return random.getstate(), numpy and pickle.dumps(numpy.get_state())
 
 
 def _require_nothing_kept(recording: Recording) -> None:

@@ -8,6 +8,7 @@ CHECK_PROBABILITIES = {
     "binary_cross_entropy": ("self", "target"),
     "multinomial": ("self",),
     "bernoulli": ("self",),
+    "bernoulli_": ("p",),
     "poisson": ("self",),
 }
 

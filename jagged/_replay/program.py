@@ -49,7 +49,7 @@ class Pass:
         for action in reversed(actions):
             step = action.step
             is_wanted = any(value.name in needs for value in filter(None, step.results))
-            if is_wanted or step.name.startswith("_assert") or any(value.memory in edited for value in step.targets):
+            if is_wanted or _has_effect(step) or any(value.memory in edited for value in step.targets):
                 unused = [value.name for value in filter(None, step.results) if needs.pop(value.name, None) is None]
                 operands = {value.name: value for _, value in step.operands}
                 self.actions.append(action)
@@ -145,8 +145,10 @@ class Program:
         self.set_up = Pass(early, [own for own in (*self.forward.needs, *saved) if own.name in constants], set())
 
         self._require_seen_writes([*self.forward.actions, *self.backward((True,) * len(trace.outputs))[0].actions])
-        unchecked = [action for action in actions if not action.step.name.startswith("_assert")]
-        self._reads = [Pass(unchecked, [value], set()) for value, _ in trace.reads]
+        self._reads = [
+            Pass([own for own in actions[: read.steps] if not _has_effect(own.step)], [read.value], set())
+            for read in trace.reads
+        ]
         for step, place, _ in (action for own in self._reads for action in own.actions):
             if any(value.memory in outside for value in step.targets):
                 raise Refusal(step.name + place, "the host reads what it edits; keep that value in a tensor")
@@ -242,7 +244,7 @@ class Program:
     def reads_agree(self, call: Call) -> bool:
         """Repeat the function's reads, and add the symbols that they define. One of offsets alone stays on the host."""
         tensors = self.held | {value.name: x for value, x in zip(self.trace.inputs, call.tensors, strict=True)}
-        for own, (value, expected), symbol in zip(self._reads, self.trace.reads, call.reads, strict=True):
+        for own, (value, expected, _), symbol in zip(self._reads, self.trace.reads, call.reads, strict=True):
             is_on_host = all(need.name in self._offsets for need in own.needs)
             place = offsets_cache.host_copy if is_on_host else lambda x: x.to(self.device).contiguous()
             run = Run({need.name: place(tensors[need.name]) for need in own.needs}, call.sizes, [])
@@ -270,6 +272,10 @@ class Program:
             results = own.run_compiled(run, counts) if self.is_compiled and own.actions else own.run(run)
         self.counted |= run.counted
         return results
+
+
+def _has_effect(step: Step) -> bool:
+    return step.name.startswith("_assert") or step.is_random
 
 
 def _is_blank(step: Step) -> bool:

@@ -23,6 +23,14 @@ _READS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _aten = torch.ops.aten
 
 
+class Read(NamedTuple):
+    """A number that the host took from a tensor, after so many steps."""
+
+    value: Value
+    number: Any
+    steps: int
+
+
 class Trace(NamedTuple):
     """The part of a recording whose numbers may be sizes."""
 
@@ -35,7 +43,7 @@ class Trace(NamedTuple):
     tangents: tuple[Value | None, ...]  # the gradient of each output that has one
     leaves: tuple[Value, ...]  # the inputs and held tensors that get a gradient
     grads: tuple[Value | None, ...]
-    reads: tuple[tuple[Value, Any], ...]  # each number that the host read, and what it was
+    reads: tuple[Read, ...]
 
 
 class Recording(NamedTuple):
@@ -59,14 +67,9 @@ class Recorder(replay_private.DispatchMode):
 
     def __init__(self, call: Call, sizes: Sequence[int]) -> None:
         super().__init__()
-        self.call, self.sizes, self.device, self.is_made_up, self.count = (
-            call,
-            sizes,
-            call.device,
-            sizes != call.sizes,
-            0,
-        )
-        self.reads: list[tuple[Value, Any]] = []
+        self.call, self.sizes, self.device = call, sizes, call.device
+        self.is_made_up, self.count = sizes != call.sizes, 0
+        self.reads: list[Read] = []
         self.steps: list[Step] = []
         self.places: list[str] = []
         self.held: dict[str, tuple[Value, torch.Tensor]] = {}
@@ -172,12 +175,8 @@ class Recorder(replay_private.DispatchMode):
             self.call.add_read(x.item())
         if len(reads) == len(self.reads):
             raise Mismatch
-        self.reads.append(
-            (
-                self.value_of(x),
-                number := size_at(reads[len(self.reads)], self.sizes if self.is_made_up else self.call.sizes),
-            )
-        )
+        number = size_at(reads[len(self.reads)], self.sizes if self.is_made_up else self.call.sizes)
+        self.reads.append(Read(self.value_of(x), number, len(self.steps)))
         return number
 
     def _literal(self, x: torch.Tensor) -> torch.Tensor:
@@ -189,7 +188,7 @@ class Recorder(replay_private.DispatchMode):
 
     def _run(self, op: Any, arguments: dict[str, Any]) -> Any:
         name, step = rule_table.name_of(op), Step(op, {key: self._described(x) for key, x in arguments.items()}, ())
-        is_random = torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout_p", 1) != 0
+        is_random = step.is_random
         is_constant = not is_random and all(value.memory in self._constant for _, value in step.operands)
         is_computed = is_random or any(value.memory in self._computed for _, value in step.operands)
         self._require_capturable(step, arguments, is_constant)
@@ -217,6 +216,8 @@ class Recorder(replay_private.DispatchMode):
 
     def _require_capturable(self, step: Step, arguments: dict[str, Any], is_constant: bool) -> None:
         name = step.name
+        if torch_private.is_accumulating():
+            raise Refusal("a call of backward()", "return the loss, and call it and the optimiser outside")
         if "c10d" in name:
             raise self._refusal(name, "it communicates. Wrap the graphed module in DDP, and not the reverse")
         if arguments.get("generator") is not None:
@@ -234,7 +235,7 @@ class Recorder(replay_private.DispatchMode):
             )
 
     def _require_on_device(self, step: Step, devices: set[torch.device], is_random: bool) -> None:
-        if is_random and self.is_backward and "backward" not in step.name:
+        if is_random and self.is_backward:
             raise self._refusal(step.name, "the backward pass draws random numbers again; do not checkpoint dropout")
         if devices <= {self.device}:
             return
@@ -287,7 +288,8 @@ def _harmless(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
         arguments["repeats"] = torch.zeros_like(arguments["repeats"])
         arguments["repeats"][0] = arguments["output_size"]
     for key in CHECK_PROBABILITIES.get(name, ()):
-        arguments[key] = torch.full_like(arguments[key], 0.5)
+        if torch.is_tensor(arguments.get(key)):
+            arguments[key] = torch.full_like(arguments[key], 0.5)
     return arguments
 
 
@@ -356,18 +358,8 @@ def record(function: Any, call: Call, sizes: Sequence[int]) -> Recording:
         grad_values = tuple(None if x is None else recorder.value_of(x) for x in grads)
         answers = [x.detach().clone() for x in outputs.values()], [x if x is None else x.clone() for x in grads]
     steps, held = tuple(recorder.steps), tuple(value for value, _ in recorder.held.values())
-    trace = Trace(
-        steps[:split],
-        steps[split:],
-        inputs,
-        held,
-        results,
-        (*outputs,),
-        tangent_values,
-        leaf_values,
-        grad_values,
-        (*recorder.reads,),
-    )
+    values = inputs, held, results, (*outputs,), tangent_values, leaf_values, grad_values
+    trace = Trace(steps[:split], steps[split:], *values, (*recorder.reads,))
     tensors, modules = [x for _, x in recorder.held.values()], [*recorder.modules.values()]
     return Recording(
         trace, spec, tensors, recorder.places, modules, recorder.is_compiled, tangents, answers, recorder.temporaries()

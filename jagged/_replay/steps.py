@@ -55,6 +55,11 @@ class Step(NamedTuple):
         return rule_table.name_of(self.op)
 
     @property
+    def is_random(self) -> bool:
+        is_seeded = torch.Tag.nondeterministic_seeded in getattr(self.op, "tags", ())
+        return is_seeded and self.arguments.get("dropout_p", 1) != 0 and "backward" not in self.name
+
+    @property
     def operands(self) -> list[tuple[str, Value]]:
         return [(key, value) for key, item in self.arguments.items() for value in found(Value, item)]
 

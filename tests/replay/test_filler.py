@@ -36,6 +36,7 @@ def check(expression, stream=STREAM[:2]):
         "h + table[:T], h.to_dense().mean(1), h.mask(), h.sum(0), h.sum(1) / h.max_len, B * T",
         "h[:, 1:] * h[:, :-1], h[:, :4].mean(), h[:, -1], torch.cat([p[:, None], h], 1)",
         "h.values().roll(1, 0), h.values().flip(0), h.values()[-1].detach(), h.values()[:, 0].topk(3)",
+        "torch.full_like(p, -torch.inf).topk(2, 0).indices < B",
     ],
 )
 def test_one_program_leaves_the_filler_out(expression):
@@ -46,6 +47,8 @@ def test_one_program_leaves_the_filler_out(expression):
     "expression",
     [
         "p * B**-0.5",
+        "p * torch.randperm(B, device=DEVICE).sum(), F.interpolate(table.T[None], h.max_len)",
+        "h.to_dense(B)",
         "p.median(0).values",
         "p.T.reshape(-1)",
         "torch.stack([p[i] for i in range(B)])",

@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import itertools
 import pickle
 import random
 
@@ -21,7 +22,7 @@ from jagged._replay.steps import TOTAL
 from tests.oracle import DEVICE
 from tests.replay.batches import STREAM, WIDTH, assert_replays, floats, ids, programs, with_grads
 
-BLOCK = 20
+BLOCK, COUNTER = 20, itertools.count()
 
 
 class GPT(nn.Module):
@@ -173,7 +174,10 @@ def test_only_the_results_in_the_loss_give_gradients():
 
 
 def test_dropout_is_drawn_anew_and_meets_its_own_gradient():
-    fast, x = jagged.graphed(nn.Dropout(0.5)), (floats([30, 20]).abs() + 1).requires_grad_()
+    fast, x = (
+        jagged.graphed(lambda x: (torch.rand_like(x), F.dropout(x))[1]),
+        (floats([30, 20]).abs() + 1).requires_grad_(),
+    )
     first, second = fast(x), fast(x)
     assert 0.3 < (first == 0).float().mean() < 0.7 and not torch.equal(first.values(), second.values())
     jagged.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], (first != 0) * 2.0)
@@ -290,7 +294,9 @@ class Unseen(torch.autograd.Function):
         (collecting(), "keeps the result of addmm"),
         (Stashing(), "sets `last` at every call"),
         (lambda x: x.detach().mul_(2), "mul_ .* edits an argument"),
-        (lambda x: x * random.random(), "mul .* changes from call to call"),
+        (lambda x: x * next(COUNTER), "mul .* changes from call to call"),
+        (lambda x: x * 2 if random.random() < 1e-9 else x, "Python's or NumPy's generator"),
+        (lambda x: x.sum().backward(), r"a call of backward\(\)"),
         (lambda x: (x, object()), "returns this object"),
         (lambda x: Unseen.apply(x.values(), torch.zeros_like), "past torch's dispatcher"),
         (lambda x: Unseen.apply(x.values(), torch.empty_like), "empty_like at .* past torch's dispatcher"),

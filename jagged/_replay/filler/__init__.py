@@ -8,6 +8,7 @@ import functools
 import re
 from typing import Any
 
+from jagged._base import replay_private
 from jagged._replay.filler import axes, moves, sums
 from jagged._replay.filler.axes import Rule
 from jagged._replay.run import Run
@@ -16,7 +17,7 @@ from jagged._replay.steps import Step, Value, found, symbols_in
 _SHAPES = frozenset(
     "size shape input_sizes stride repeats end n m N num_weights output_size split_sizes storage_offset".split()
 )
-
+_TAKES_SHAPE = re.compile("expand|repeat|normal|native_group_norm(_backward)?")
 
 _RULES: dict[str, Rule] = {
     "cum(sum|prod|max|min)|logcumsumexp|tri[lu]|diagonal|diag_embed|arange|eye|new_.*|_assert.*": axes.as_is,
@@ -55,11 +56,13 @@ def rule_for(step: Step) -> Rule:
     if not symbols_in(step):
         return axes.as_is
     if step.name.startswith("jagged::") and ("offsets" in step.arguments or step.name.startswith("jagged::rope")):
-        return axes.on_rows
-    rule = _rule_named(step.name)
-    takes = _SHAPES | {"start", "index"} if rule in (moves.sliced, moves.unsliced) else _SHAPES
-    numbers = [item for key, item in step.arguments.items() if key not in takes and not [*found(Value, item)]]
-    return sums.with_counts if symbols_in(tuple(numbers)) else rule
+        rule, takes = axes.on_rows, replay_private.size_parameters(step.op)
+    elif (rule := _rule_named(step.name)) is axes.in_place and not _TAKES_SHAPE.fullmatch(step.name):
+        takes = frozenset()  # to `randperm` or `interpolate`, a size means more than how many entries to give
+    else:
+        takes = _SHAPES | {"start", "index"} if rule in (moves.sliced, moves.unsliced) else _SHAPES
+    numbers = tuple(item for key, item in step.arguments.items() if key not in takes and not [*found(Value, item)])
+    return functools.partial(sums.with_counts, numbers) if symbols_in(numbers) else rule
 
 
 def on_host(run: Run, step: Step) -> Any:

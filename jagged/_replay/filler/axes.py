@@ -52,6 +52,8 @@ def _axis_rule(op: Any) -> Any:
     if re.match("renorm|_weight_norm|.*batch_norm_with_update", name):  # these mix all axes but one
         return None
     others = torch_private.overloads_of(name.removesuffix("_backward")) if name.endswith("_backward") else []
+    if name in ("jagged::gated_backward", "jagged::rmsnorm_backward"):
+        others = [torch.ops.jagged.gated.default]
     return next(filter(None, map(token_axis.rule_for, (op, *others[:1]))), None)
 
 
@@ -82,7 +84,8 @@ def lost_axes(step: Step) -> list[tuple[str, Value, int, bool]]:
 
 def made_valid(run: Run, step: Step) -> dict[str, Any]:
     """The operands whose filler a kernel would check, or use as an address."""
-    changes = {key: run.filled(step.arguments[key], 0.5) for key in CHECK_PROBABILITIES.get(step.name, ())}
+    checked = CHECK_PROBABILITIES.get(step.name, ())
+    changes: dict[str, Any] = {key: run.filled(value, 0.5) for key, value in step.operands if key in checked}
     for (key, place), size in index_sizes(step.name.removesuffix("_"), step.arguments).items():
         if place is None:
             changes[key] = run.filled(step.arguments[key], step.arguments.get("ignore_index", 0))

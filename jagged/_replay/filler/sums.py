@@ -38,6 +38,9 @@ def reduced(run: Run, step: Step) -> Any:
     x = run.filled(source, _fill_for(step.name, given, source.dtype), dims)
     if step.name == "sort":
         return torch.sort(x, stable=True, dim=given["dim"], descending=given["descending"])
+    if step.name == "topk" and dims[0] in source.varying:  # a real entry must win a tie with filler
+        ordered = torch.sort(x, stable=True, dim=dims[0], descending=given["largest"])
+        return [part.narrow(dims[0], 0, given["k"]).contiguous() for part in ordered]
     return run.call(step, self=x)
 
 
@@ -146,7 +149,7 @@ def searched(run: Run, step: Step) -> Any:
     return run.call(step, sorted_sequence=x).clamp(max=run.count(source.shape[-1]))
 
 
-def with_counts(run: Run, step: Step) -> Any:
+def with_counts(numbers: tuple[Any, ...], run: Run, step: Step) -> Any:
     """A size as a number, such as the divisor of a mean, is the real one."""
     name, result = step.name, step.results[0]
     if name in ("scalar_tensor", "full", "new_full", "full_like", "fill", "fill_"):
@@ -157,7 +160,7 @@ def with_counts(run: Run, step: Step) -> Any:
             run.get(step.arguments["mask"]), run.count(step.arguments["value"]), run.get(step.arguments["self"])
         )
     if not rule_table.is_pointwise(name) or not step.operands:
-        refuse(step.arguments, "it takes a size that would count the filler")
+        refuse(numbers, "it takes a size that would count the filler")
 
     def operand(key: str, item: Any) -> Any:
         if type(item) is Value:  # half precision cannot count
@@ -171,4 +174,4 @@ def with_counts(run: Run, step: Step) -> Any:
     for op in torch_private.overloads_of(name.removesuffix("_")):  # one that takes a number would read the tensor
         if tensors <= {key for _, key in torch_private.tensor_parameters(op)} and not torch_private.edits_operands(op):
             return op(**operands)
-    refuse(step.arguments, "it takes a size that would count the filler")
+    refuse(numbers, "it takes a size that would count the filler")
