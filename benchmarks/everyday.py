@@ -23,7 +23,7 @@ from benchmarks.table import cell
 from benchmarks.workloads import WORKLOADS, Batch
 
 DEVICE_BAR, MEAN_WALL_BAR = 1.0, 1.5
-_ROUNDS, _STEPS, _PROFILED_STEPS, _CHECKED_ROWS = 3, 10, 3, 4
+_ROUNDS, _STEPS, _PROFILED_STEPS, _CHECKED_ROWS = 3, 20, 3, 4
 _SHORTEST = 4  # which every line accepts
 _TOLERANCE = 0.03  # of an error's norm over the answer's: a chain of roundings to bfloat16
 _HEAD_SIZE = 64
@@ -184,36 +184,44 @@ def _check(ours: _Contender, lengths: list[int]) -> None:
             assert (ours_part - exact).norm() <= _TOLERANCE * exact.norm()
 
 
-def _measure(line: Line, b: Batch) -> dict[str, Any]:
+def _contenders(line: Line, b: Batch) -> dict[str, _Contender]:
     layer = line.layer(b.workload.features).to(b.device, b.workload.dtype)
     values, lengths = b.values.detach().requires_grad_(), torch.tensor(b.host_lengths)
     padded = b.pad(b.values)[:, : b.x.max_len].contiguous().requires_grad_()
     ours = _Contender(line, layer, values, lambda: jagged.from_lengths(values, lengths))
-    _check(ours, b.host_lengths)
-    contenders = {"ours": ours, "padded": _Contender(line, layer, padded, lambda: padded)}
+    return {"ours": ours, "padded": _Contender(line, layer, padded, lambda: padded)}
+
+
+def _wall_times(line: Line, b: Batch) -> dict[str, float]:
+    contenders, steps = _contenders(line, b), _STEPS if b.device == "cuda" else 1
+    _check(contenders["ours"], b.host_lengths)
     for contender in contenders.values():
         contender.wall_time(1)
-    steps = _STEPS if b.device == "cuda" else 1
     rounds = [{name: each.wall_time(steps) for name, each in contenders.items()} for _ in range(_ROUNDS)]
-    record: dict[str, Any] = {"wall": {name: statistics.median(found[name] for found in rounds) for name in contenders}}
-    if b.device == "cuda":
-        record["kernels"] = kernels = {name: each.kernel_times() for name, each in contenders.items()}
-        record["device"] = {name: sum(time for time, _ in each.values()) for name, each in kernels.items()}
-    return record
+    return {name: statistics.median(found[name] for found in rounds) for name in contenders}
 
 
 def measure(part: str, workload: str, device: str, shrink: int, only: str = "") -> Iterator[dict[str, Any]]:
-    """The lines whose names hold one of the texts that `|` divides `only` into. A wrong answer is not timed."""
+    """The lines whose names hold one of the texts that `|` divides `only` into. A wrong answer is not timed.
+
+    All wall times come first, since launches stay slower once the profiler has run.
+    """
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     b = Batch(dataclasses.replace(WORKLOADS[workload], dtype=dtype, shortest=_SHORTEST), device, shrink)
-    for name, line in TABLES[part].items():
-        if any(text in name for text in only.split("|")):
-            record = {"contest": name, "workload": workload, "wall_bar": line.wall_bar}
-            try:
-                yield record | _measure(line, b)
-            except Exception as error:
-                traceback.print_exc()
-                yield record | {"errors": {"ours": repr(error)}}
+    lines = {name: line for name, line in TABLES[part].items() if any(text in name for text in only.split("|"))}
+    records: list[dict[str, Any]] = []
+    for name, line in lines.items():
+        records.append({"contest": name, "workload": workload, "wall_bar": line.wall_bar})
+        try:
+            records[-1]["wall"] = _wall_times(line, b)
+        except Exception as error:
+            traceback.print_exc()
+            records[-1]["errors"] = {"ours": repr(error)}
+    for record, line in zip(records, lines.values(), strict=True):
+        if device == "cuda" and "wall" in record:
+            record["kernels"] = kernels = {name: each.kernel_times() for name, each in _contenders(line, b).items()}
+            record["device"] = {name: sum(time for time, _ in each.values()) for name, each in kernels.items()}
+        yield record
 
 
 def _ratio(times: dict[str, float] | None) -> float | None:

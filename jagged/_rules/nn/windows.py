@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from jagged._base import torch_private
+from jagged._base import dynamo_private, torch_private
 from jagged._base.checks import require_memory_for
 from jagged._base.dynamo_private import guard_or_false, guard_or_true
 from jagged._ops.copy_rows import Runs, copy_runs
 from jagged._ops.indices import inverse_offsets
 from jagged._ops.library import needs_history
-from jagged._rules.generic.lengths import derived_layout, lengths_to_measure, measured_layout
+from jagged._rules.generic.lengths import lengths_to_measure, measured_layout
 from jagged._structure import offsets_cache
-from jagged._structure.layout import Layout
+from jagged._structure.layout import Layout, sequences
 from jagged._structure.size import larger
 from jagged._tensor.rule_table import name_of
 from jagged._tensor.tensor import JaggedTensor
@@ -52,9 +52,9 @@ def two_integers(func: Any, name: str, given: Any, least: int) -> tuple[int, int
 
 def require_long_rows(func: Any, x: JaggedTensor, least: int, need: str, unless_empty: bool = False) -> None:
     """Raise for a row of fewer than `least` values, as torch does on it alone. Reads the device the first time."""
-    if least <= unless_empty:
-        return
     is_readable = offsets_cache.is_readable(x._offsets)
+    if least <= unless_empty or (is_readable and offsets_cache.shortest_row(x._offsets) >= least):
+        return
     lengths = (offsets_cache.host_copy(x._offsets) if is_readable else x._offsets).diff()
     is_short = (lengths < least) & (lengths > 0) if unless_empty else lengths < least
     if not is_readable:
@@ -74,8 +74,29 @@ def resized(
     lengths = change(lengths_to_measure(name_of(func), x))
     if offsets_cache.is_measured_in_graph(lengths):
         return measured_layout(x, lengths, larger(bound, 0))
-    total = int(lengths.sum())
-    return derived_layout(x, change, total, larger(bound, 0)), total
+    # The host has the lengths now, and one small upload takes less of its time than the launches that would repeat them.
+    total, old = int((host := offsets_cache.running_sums(lengths))[-1]), x._layout
+    offsets = offsets_cache.from_host(host, x.device, offsets_cache.dtype_for(old.offsets, total))
+    offsets_cache.lined_up(offsets, old.offsets)
+    return sequences(offsets, old.rows, larger(bound, 0), old.axes), total
+
+
+def _spaced(offsets: torch.Tensor, room: int) -> torch.Tensor:
+    """As int64, for rows that are each longer by `room`."""
+    return offsets.add(torch.arange(offsets.size(0), device=offsets.device), alpha=room)
+
+
+def _grown(x: JaggedTensor, growth: int) -> tuple[Layout, int]:
+    """The layout and total of rows that are each longer by `growth`. Reads nothing."""
+    old, total = x._layout, x._values.size(0) + x._layout.rows * growth
+    dynamo_private.fix_if_tiny(bound := old.max_len + growth)
+    dtype = offsets_cache.dtype_for(old.offsets, total)
+    offsets = offsets_cache.derive(lambda parents, dtype: _spaced(parents[0], growth).to(dtype), [x._offsets], dtype)
+    return sequences(offsets, old.rows, bound, old.axes), total
+
+
+def _starts(offsets: torch.Tensor, shift: int) -> torch.Tensor:
+    return offsets[:-1].long() + shift if shift else offsets[:-1]
 
 
 def is_mostly_gaps(x: JaggedTensor, results: int, gap: int, span: int, scale: int = 1) -> bool:
@@ -106,25 +127,26 @@ class Line:
         # Rounding down after adding the most that it can take away needs no running sum, and bounds the length.
         room = gap + stride - 1
         self.used = self.total + x._layout.rows * room
-        numbers = torch.arange(x._layout.rows + 1, device=x.device)
-        self.slots = self.offsets.add(numbers, alpha=room) // stride  # where each starts, in strides
+        self.slots = _spaced(self.offsets, room)  # where each starts, in strides
+        if stride != 1:
+            self.slots //= stride
 
     def lay(self, values: torch.Tensor, shift: int, spare: int) -> torch.Tensor:
         """`values [total, *F]` among zeros `[N, *F]`: each row `shift` places into its slot, then `spare` more."""
         require_memory_for(self.used + spare, values)
-        slots = self.slots * self.stride
+        slots = self.slots if self.stride == 1 else self.slots * self.stride
         if not torch_private.is_recording():
             size = _rounded_up(self.used + spare, self.stride)
         else:  # `graphed` follows sums of sizes and numbers that were read, but no rounding
             size = self.used + spare if self.stride == 1 else (int(self.slots[-1]) + spare + 1) * self.stride
-        there = Runs(size, slots, self.offsets[:-1].long() - shift, self.offsets)
-        return copy_runs(values, there, Runs(self.total, self.offsets, slots[:-1] + shift))
+        there = Runs(size, slots, _starts(self.offsets, -shift), self.offsets)
+        return copy_runs(values, there, Runs(self.total, self.offsets, _starts(slots, shift)))
 
     def pick(self, outputs: torch.Tensor, layout: Layout, total: int, scale: int = 1, shift: int = 0) -> torch.Tensor:
         """The values of `layout` out of `outputs`, which has `scale` places for each stride of the line."""
-        slots, offsets = self.slots * scale, layout.offsets
-        back = Runs(outputs.size(0), slots, offsets[:-1].long() - shift, offsets)
-        return copy_runs(outputs, Runs(total, offsets, slots[:-1] + shift), back)
+        slots, offsets = self.slots if scale == 1 else self.slots * scale, layout.offsets
+        back = Runs(outputs.size(0), slots, _starts(offsets, -shift), offsets)
+        return copy_runs(outputs, Runs(total, offsets, _starts(slots, shift)), back)
 
 
 def _rounded_up(size: int, stride: int) -> int:
@@ -192,11 +214,12 @@ class Window(NamedTuple):
 
     def number(self, length: Any) -> Any:
         """How many windows a row has, for a length or a tensor of them. Below 1 if it is too short."""
-        room = length + self.before + self.after - self.span
-        if not self.ceil_mode:
-            return room // self.stride + 1
-        # The last start may overhang by less than a stride, and lies before the padding on the right.
-        return (room + min(self.stride - 1, self.span - self.after - 1)) // self.stride + 1
+        extra = self.before + self.after - self.span + self._overhang() + self.stride
+        return (length + extra if extra else length) // self.stride
+
+    def _overhang(self) -> int:
+        """The last start may overhang by less than a stride, and lies before the padding on the right."""
+        return min(self.stride - 1, self.span - self.after - 1) if self.ceil_mode else 0
 
     def require_one_in_each_row(self, func: Any, x: JaggedTensor) -> None:
         """Unless the window keeps the lengths, which takes no read, and leaves an empty row as it is."""
@@ -204,8 +227,7 @@ class Window(NamedTuple):
             require_long_rows(func, x, self._shortest_row(), "the window")
 
     def _shortest_row(self) -> int:
-        overhang = min(self.stride - 1, self.span - self.after - 1) if self.ceil_mode else 0
-        return max(self.span - self.before - self.after - overhang, 1)
+        return max(self.span - self.before - self.after - self._overhang(), 1)
 
     def lay(self, x: JaggedTensor, values: torch.Tensor, weight: Any, dilation: int = 1) -> tuple[Line, torch.Tensor]:
         """The line of `x` and its `values` on it, for an operator that multiplies each window by `weight`, if any."""
@@ -220,12 +242,14 @@ class Window(NamedTuple):
         if self.stride == 1 and self.number(0) == 0:
             return x._layout, x._values.size(0)
         if self.stride == 1 and self.number(0) > 0 and not self.skips_empty_rows:
-            total = x._values.size(0) + x._layout.rows * self.number(0)
-            return derived_layout(x, self.number, total, self.number(x.max_len)), total
+            return _grown(x, self.number(0))
 
         def lengths(old: torch.Tensor) -> torch.Tensor:
+            if is_readable and offsets_cache.shortest_row(x._offsets) > 0:
+                return self.number(old)  # type: ignore[no-any-return]
             counts = self.number(old).clamp(min=0)
             return counts * (old > 0) if self.skips_empty_rows else counts
 
         require_long_rows(func, x, self._shortest_row(), "the window", unless_empty=True)
+        is_readable = offsets_cache.is_readable(x._offsets)
         return resized(func, x, lengths, self.number(x.max_len))

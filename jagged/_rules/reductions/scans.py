@@ -14,12 +14,12 @@ from jagged._ops.segmented import Rows
 from jagged._ops.softmax import softmax, softmax_gradient
 from jagged._rules.generic.dims import one_feature_axis, one_operand, several_operands
 from jagged._rules.generic.dtypes import convert, require_real
-from jagged._rules.lowering.broadcasting import align_per_value, common_layout, wrap_all
+from jagged._rules.lowering.broadcasting import align_per_value, common_layout
 from jagged._rules.registry import SOUND, SWEEPS, implements
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of
 from jagged._tensor.signatures import dim_parameter
-from jagged._tensor.tensor import JaggedTensor, wrap
+from jagged._tensor.tensor import JaggedTensor, wrap, wrap_result
 
 # Each takes the values and their rows, then torch's own arguments less the input and `dim`.
 
@@ -69,7 +69,10 @@ def along_one_axis(along_rows: Callable[..., Any], func: Any, x: JaggedTensor, /
     if type(x) is not JaggedTensor or dim.read(func, (x, *args), kwargs, x.dim()) != [x._layout.axes[1]]:
         return one_operand(func, x, *args, **kwargs)
     layout, (rest, options) = x._layout, dim.without((x, *args), kwargs)
-    return wrap_all(along_rows(unwrap(x), Rows(layout.offsets, layout.max_len), *rest, **options), layout)
+    result = along_rows(unwrap(x), Rows(layout.offsets, layout.max_len), *rest, **options)
+    if isinstance(result, tuple):
+        return type(result)([wrap_result(part, layout) for part in result])
+    return wrap_result(result, layout)
 
 
 _along_rows: Any
