@@ -16,7 +16,7 @@ from jagged._structure.layout import Layout
 from jagged._structure.size import larger
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor, wrap
+from jagged._tensor.tensor import JaggedTensor, wrap, wrap_result
 from jagged._tensor.wrapper import Wrapper
 from jagged_kernels.common.operands import Ragged
 
@@ -250,6 +250,7 @@ class Axes:
             values = Term(term.values, "", term.labels).arranged(labels)
             return values.contiguous() if contiguous else values
         values, places = term.arranged(without(labels, term.structure)), map(labels.index, term.structure)
+        wrapped = wrap_result if len(self.operands) > 1 else wrap  # one operand may give a view of itself
         if len(term.ragged) == 2:
-            return wrap(values, self.pairs(term.ragged).moved(*places))
-        return wrap(values.contiguous() if contiguous else values, self.layouts[term.ragged].moved(*places))
+            return wrapped(values, self.pairs(term.ragged).moved(*places))
+        return wrapped(values.contiguous() if contiguous else values, self.layouts[term.ragged].moved(*places))

@@ -74,7 +74,7 @@ def resized(
     lengths = change(lengths_to_measure(name_of(func), x))
     if offsets_cache.is_measured_in_graph(lengths):
         return measured_layout(x, lengths, larger(bound, 0))
-    # The host has the lengths now, and one small upload takes less of its time than the launches that would repeat them.
+    # The host has the lengths now, and one small upload costs it less than the launches that would repeat them.
     total, old = int((host := offsets_cache.running_sums(lengths))[-1]), x._layout
     offsets = offsets_cache.from_host(host, x.device, offsets_cache.dtype_for(old.offsets, total))
     offsets_cache.lined_up(offsets, old.offsets)
