@@ -153,6 +153,9 @@ def _from_dense_matrices(dense: torch.Tensor, layout: Layout) -> torch.Tensor:
         # This kernel's gradient sums over the rows without an index for each value.
         met = times_matrix(corner.new_ones(layout.count), corner.reshape(corner.shape[:2]), layout)
         return met.view(layout.count, *features)
+    if math.prod(features) == 1 and dense.dtype is torch.bool and type(dense) is torch.Tensor and is_square(layout):
+        met = times_matrix(corner.new_ones(layout.count, dtype=torch.uint8), corner.reshape(corner.shape[:2]), layout)
+        return met.view(torch.bool).view(layout.count, *features)  # in a third of the launches
     return read_segments(corner.flatten(0, 1), coordinates(layout, 0)[1][0] * inner.bound, layout)
 
 

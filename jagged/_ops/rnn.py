@@ -149,3 +149,19 @@ class _Recomputed(Function):
         inputs = [tensor for tensor, need in zip(tensors, needed, strict=True) if need]
         found = iter(torch.autograd.grad([o for o, _ in tracked], inputs, [g for _, g in tracked], create_graph=again))
         return None, *(next(found) if need else None for need in needed)
+
+
+class _Permute(Function):
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, order: torch.Tensor, inverse: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(inverse, order)
+        return values.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return _Permute.apply(grad, *ctx.saved_tensors), None, None
+
+
+def permute(values: torch.Tensor, order: torch.Tensor, inverse: torch.Tensor) -> torch.Tensor:
+    """`values[order]`, whose gradient is a gather too. Torch's would add into zeros, with slow atomics."""
+    return _Permute.apply(values, order, inverse)

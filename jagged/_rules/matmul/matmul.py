@@ -17,12 +17,14 @@ from jagged._rules.lowering.batch import is_split
 from jagged._rules.matmul.contraction import contract, in_one_dtype
 from jagged._rules.matmul.labels import unnamed
 from jagged._rules.registry import ANY, FUNCTION, RAGGED_AXES, implements
-from jagged._structure.layout import STANDARD_AXES
+from jagged._structure import levels
+from jagged._structure.layout import STANDARD_AXES, sequences
 from jagged._tensor import dispatch
 from jagged._tensor.autograd import is_recorded, unwrap
 from jagged._tensor.rule_table import name_of, unsupported
 from jagged._tensor.tensor import JaggedTensor, wrap_result
 from jagged._tensor.wrapper import Wrapper
+from jagged_kernels.common.operands import Pairs
 
 _MATRICES = Declaration(RAGGED_AXES, acts_on=2, broadcasts=True)
 _LEAST_FLOAT16_FACTOR = 1 / 16  # under a smaller one, ordinary values become subnormal and lose their digits
@@ -61,6 +63,31 @@ def _summed_over_rows(x: JaggedTensor, y: JaggedTensor) -> torch.Tensor:
     return multiply(Matrix(left.unsqueeze(1), None, rows), Matrix(right.unsqueeze(1), rows)).squeeze(1)
 
 
+def _of_heads(x: Any, y: Any) -> JaggedTensor | None:
+    """The two products of attention: `[B, H, j, D] @ [B, H, D, k]`, and `[B, H, j, k] @ [B, H, k, D]`."""
+    if not (type(x) is type(y) is JaggedTensor and type(x._values) is torch.Tensor and y._layout.is_sequences):
+        return None
+    own, other, left, right = x._layout, y._layout, x._values, y._values
+    if right.dim() != 3 or own.rows != other.rows:
+        return None
+    if (own.axes, other.axes) == ((0, 2), (0, 3)) and left.shape[1:] == right.shape[1:]:
+        lines, columns = ragged(x._offsets, len(left), own.max_len), ragged(y._offsets, len(right), other.max_len)
+        left, right = in_one_dtype("matmul", (unwrap(x), unwrap(y)))
+        layout = levels.crossing("matmul", (own, other), (0, 2, 3))
+        pairs = Pairs(layout.starts, layout.count)
+        return wrap_result(multiply(Matrix(left, lines), Matrix(right, None, columns), pairs), layout)
+    if (own.axes, other.axes) != ((0, 2, 3), (0, 2)) or own.is_nested or left.shape[1:] != right.shape[1:2]:
+        return None
+    queries, keys = own.ragged
+    if keys.offsets is not y._offsets or keys.total != len(right):
+        return None
+    own.require_current(left)
+    lines, inner = (ragged(axis.offsets, axis.total, axis.bound) for axis in own.ragged)
+    left, right = in_one_dtype("matmul", (unwrap(x), unwrap(y)))
+    out = multiply(Matrix(left, lines, inner, Pairs(own.starts, own.count)), Matrix(right, inner))
+    return wrap_result(out, sequences(queries.offsets, own.rows, queries.bound, other.axes))
+
+
 @implements("matmul", "__matmul__", "linalg_matmul", takes=ANY)
 def matmul(func: Any, input: torch.Tensor, other: torch.Tensor) -> Any:
     require_tensor(input, "matmul: the left operand", 1)
@@ -78,6 +105,8 @@ def matmul(func: Any, input: torch.Tensor, other: torch.Tensor) -> Any:
         return by_own_matrix("matmul", input, other)  # type: ignore[arg-type]
     if _sums_over_rows(input, other):
         return _summed_over_rows(input, other)  # type: ignore[arg-type]
+    if (product := _of_heads(input, other)) is not None:
+        return product
     m, n = "m" * (input.dim() > 1), "n" * (other.dim() > 1)
     stack = unnamed(max(input.dim(), other.dim()) - 2)
     left, right = (stack[len(stack) - max(operand.dim() - 2, 0) :] for operand in (input, other))

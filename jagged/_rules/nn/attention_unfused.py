@@ -29,7 +29,7 @@ def attend_unfused(
     on_rows = [_on_rows(func, x, side, shapes) for x, side in zip(operands, sides, strict=True)]
     with torch_private.torch_function_on(), autocast_off(operands[0].device):
         query, key, value = (_with_all_heads(x.to(wide_dtype(dtype)) if widens else x, shapes) for x in on_rows)
-        scores = (query * weighting.scale) @ key.mT
+        scores = (query * weighting.scale) @ key.transpose(-2, -1)
         if weighting.causal is not None:
             masks = [*masks, _causal_mask(shapes, query, key, weighting.causal)]
         for mask in (_cut_to(scores, mask) for mask in masks):
@@ -46,6 +46,8 @@ def _on_rows(func: Any, x: torch.Tensor, side: Tokens | None, shapes: Shapes) ->
     """An operand with every axis, and jagged if its side is."""
     if side is None:
         return x.view(padded_shape(x.shape, shapes.rank))
+    if isinstance(x, JaggedTensor) and x._layout is side.layout:
+        return x
     return wrap(token_values(func, x, side, False, shapes.rank), side.layout)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from jagged._ops.rnn import Network, run_in_stretches, run_on_nothing, run_packed
+from jagged._ops.rnn import Network, permute, run_in_stretches, run_on_nothing, run_packed
 from jagged._rules.generic.lengths import host_offsets
 from jagged._rules.registry import FUNCTION, implements
 from jagged._structure import offsets_cache
@@ -16,7 +16,7 @@ from jagged._structure.offsets_cache import upload
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.exports import packing
 from jagged._tensor.rule_table import name_of, unsupported
-from jagged._tensor.tensor import JaggedTensor, wrap
+from jagged._tensor.tensor import JaggedTensor, wrap, wrap_result
 
 # cuDNN may size its buffers by rows times steps. A call gets at most this many such places for each value,
 # unless they are few in any case.
@@ -84,7 +84,10 @@ def recurrent(func: Any, x: JaggedTensor, hx: Any, *args: Any, **kwargs: Any) ->
     places = torch.cat([group_places for group_places, _ in packings])
     rows = upload(rows, values.device)
 
-    inputs = values.index_select(0, places).split([group_places.size(0) for group_places, _ in packings])
+    back = torch.empty_like(places).scatter_(0, places, torch.arange(places.size(0), device=places.device))
+    inputs = [permute(values, places, back)]
+    if len(groups) > 1:
+        inputs = [*inputs[0].split([group_places.size(0) for group_places, _ in packings])]
     states = [state.index_select(1, rows) for state in states]
     run = run_packed if packed else run_in_stretches
     results = [
@@ -96,7 +99,7 @@ def recurrent(func: Any, x: JaggedTensor, hx: Any, *args: Any, **kwargs: Any) ->
         in_place_order([*parts, state[:, lengths.size(0) :].to(parts[0].dtype)], rows, 1)
         for parts, state in zip(ended, states, strict=True)
     ]
-    return wrap(in_place_order(outputs, places, 0), x._layout), *finals
+    return wrap_result(permute(torch.cat(outputs) if outputs[1:] else outputs[0], back, places), x._layout), *finals
 
 
 def _network(
