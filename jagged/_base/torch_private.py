@@ -385,3 +385,10 @@ def default_device_mode() -> Any:
 def wrap_backward_engine(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Replace the call by which `backward` and `grad` enter the engine, once all modes have been asked."""
     torch.autograd._engine_run_backward = wrap(torch.autograd._engine_run_backward)  # type: ignore[attr-defined]
+
+
+def scalar_indexing() -> Any:
+    """A mode under which `table[index]` works for a scalar `index` of vmap, as in `flex_attention`'s own eager path."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()

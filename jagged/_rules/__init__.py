@@ -7,6 +7,7 @@ from jagged._rules.indexing import gather, getitem, index_ops, masks, search  # 
 from jagged._rules.matmul import distances, einsum, matmul  # noqa: F401
 from jagged._rules.nn import (  # noqa: F401
     attention,
+    attention_flex,
     convolution,
     ctc,
     embedding_bag,

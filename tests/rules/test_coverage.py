@@ -17,6 +17,7 @@ EXCUSED = {
     "not in every release of torch: test_linear_loss.py": "linear_cross_entropy",
     "stands for many operators: tests/sizes, test_rows_of_rows.py": "<sized> <watched> <noted> <inner_rows>",
     "only under export: test_boundary.py": "<exported_sizes>",
+    "reached through Dynamo: test_attention_flex.py": "flex_attention",
     "saving: test_serialization.py": "__reduce_ex__",
     "takes lists: test_foreach.py": " ".join(
         name
