@@ -188,6 +188,14 @@ def test_a_dynamic_width_that_is_not_aligned_keeps_the_kernels(graphs):
     assert [*map(summary, graphs)] == ["", "combine, combine"]
 
 
+def test_at_a_width_that_inductor_cannot_vectorize_our_kernel_gathers(graphs):
+    def function(x, c, t):
+        return F.silu(x * c + t)
+
+    assert_as_eager(function, compiled(function), operands(width=20))
+    assert [*map(summary, graphs)] == ["fused 0+1", "fused 1+2, combine_bwd"]
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_gather_reads_padding_on_either_side(side, graphs):
     def function(x, dense):

@@ -62,6 +62,22 @@ def test_operands_of_every_placement_meet_their_tokens(backend, lengths, feature
             assert places[i].equal(first.argmax(0))
 
 
+@pytest.mark.parametrize(
+    ("lengths", "reduces", "tiles"), [(UNEVEN, True, {}), (MOSTLY_EMPTY, False, TINY_TILES), ([], True, {})]
+)
+def test_a_store_covers_the_tokens_past_the_last_row(backend, lengths, reduces, tiles):
+    total, rows = sum(lengths) + 5, len(lengths)
+    x, row, bias = random(total, 3), random(rows, 1, 3), random(3)
+    steps, reductions = (Step("add", WIDE, (0, 1)), Step("mul", WIDE, (3, 2))), (Reduction("sum", 4, WIDE, WIDE),)
+    prologue = encode(Prologue(("token", "row", "token"), steps, reductions * reduces, ((4, WIDE),)))
+    with kernels_under(tiles):
+        *sums, stored = fused_reduce([x, row, bias], offsets_of(lengths), prologue, [total, 3], total)
+    gathered = torch.cat([row[:, 0], x.new_zeros(1, 3)]).repeat_interleave(tensor([*lengths, 5]), 0)
+    assert_near(stored, (x + gathered) * bias)
+    for found, part in zip(sums[0] if sums else (), stored.split([*lengths, 5]), strict=False):
+        assert_near(found, part.sum(0))
+
+
 @pytest.mark.parametrize("tiles", [{}, TINY_TILES], ids=["whole rows", "cut rows"])
 def test_moments_do_not_cancel(backend, tiles):
     values = random(sum(UNEVEN), 4) + 1000

@@ -13,17 +13,17 @@ from jagged._ops.fused import kept_inverse_offsets
 from jagged._ops.library import ARITHMETIC_DTYPES, wide_dtype
 
 _CHEAP = frozenset({"add", "sub", "mul", "neg", "convert_element_type"})
-_ALIGNED = 16  # Inductor tells Triton which sizes are multiples of this
+ALIGNED = 16  # Inductor tells Triton which sizes are multiples of this
 _SHORT_SUM, _MOST_PARTS = 64, 7  # the longest sums that Inductor takes in one step, and that it unrolls
 
 
 def _is_aligned(size: Any) -> bool:
     """Inductor asks this with torch's remainder, or in torch 2.11 with sympy's, so a guard has to say it both ways."""
-    if not compiler_names.guard_or_false(size % _ALIGNED == 0):
+    if not compiler_names.guard_or_false(size % ALIGNED == 0):
         return False
     if not compiler_names.free_symbols(size):
         return True
-    remainder = torch.SymInt(compiler_names.SymNode(size.node.expr % _ALIGNED, size.node.shape_env, int, 0))
+    remainder = torch.SymInt(compiler_names.SymNode(size.node.expr % ALIGNED, size.node.shape_env, int, 0))
     return compiler_names.guard_or_false(remainder == 0)  # type: ignore[no-any-return]
 
 

@@ -4,6 +4,7 @@ Inductor has no reduction over ranges that data decides, and ours already shares
 their parts in a fixed order. So the pointwise nodes come to it, as a prologue.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import fx
 
 from jagged._base import compiler_names
 from jagged._compile.fusion import nodes, steps
+from jagged._compile.fusion.gathers import ALIGNED
 from jagged._compile.fusion.nodes import downstream, same_sizes, value_of
 from jagged._compile.fusion.regions import SUMS, Region, is_plain_reduction
 from jagged._ops.fused import fused_reduce
@@ -42,10 +44,10 @@ def _prologue(region: Region) -> tuple[list[fx.Node], Prologue]:
             recorder.numbers[node] = recorder.record(expression)
 
     reductions = []
-    for term, node in zip(region.terms, region.reductions, strict=True):
-        op, source, dtype = node.args[4], value_of(term).dtype, node.args[6]
+    for term, *_, op, _, dtype in map(nodes.arguments_of, region.reductions):
+        source = value_of(term).dtype
         value = recorder.numbers[term] if op in SUMS else recorder.record(steps.rounded(term, source))
-        reductions.append(Reduction(op, value, source, dtype))  # type: ignore[arg-type]
+        reductions.append(Reduction(op, value, source, dtype))
     stores = tuple((recorder.numbers[node], value_of(node).dtype) for node in region.stores)
     prologue = Prologue(tuple(way for _, way in places), recorder.steps, tuple(reductions), stores)
     return [operand for operand, _ in places], prologue
@@ -67,15 +69,15 @@ def _fits(region: Region) -> bool:
 
 def _widest_region(first: fx.Node, others: list[fx.Node], limit: fx.Node) -> Region | None:
     """Later reductions join the first if they read some of the same tokens."""
-    region = Region([first], limit)
+    region = Region([first], first.args[2], limit)
     if not _fits(region):
         return None
     for other in others:
         is_alike = other.args[2] is region.offsets and same_sizes(value_of(other.args[0]).shape, region.tokens.shape)
         if not is_alike or len(region.reductions) == _MOST_REDUCTIONS or other in downstream(region.reductions):
             continue
-        if region.sources() & Region([other], limit).sources():
-            wider = Region([*region.reductions, other], limit)
+        if region.sources() & Region([other], region.offsets, limit).sources():
+            wider = Region([*region.reductions, other], region.offsets, limit)
             region = wider if _fits(wider) else region
     return region
 
@@ -83,11 +85,11 @@ def _widest_region(first: fx.Node, others: list[fx.Node], limit: fx.Node) -> Reg
 def _launch(region: Region) -> bool:
     """Put one `fused_reduce` in the place of a region, unless the graph has no node for one of its sizes."""
     operands, prologue = _prologue(region)
-    last = max(*region.reductions, *region.inside)
+    last = max({*region.reductions, *region.inside})
     shape = [nodes.size_node(size, last, operands) for size in region.tokens.shape]
     if None in shape:
         return False
-    max_len = region.reductions[0].args[3]
+    max_len = region.reductions[0].args[3] if region.reductions else shape[0]
     outs = nodes.insert(last, fused_reduce, operands, region.offsets, encode(prologue), shape, max_len)
     results = iter(outs)
     for node in region.reductions:
@@ -100,6 +102,24 @@ def _launch(region: Region) -> bool:
     return True
 
 
+def _is_unaligned(tokens: torch.Tensor) -> bool:
+    """Whether Inductor's kernel would move them one value at a time, where ours moves 8 bytes or more."""
+    width = math.prod(tokens.shape[1:])
+    if compiler_names.free_symbols(width):
+        return False
+    return bool(width > ALIGNED and width % ALIGNED and width * tokens.dtype.itemsize % 8 == 0)
+
+
+def _fuse_unaligned(gather: fx.Node, limit: fx.Node) -> None:
+    """With no reduction at all, since at such a width Inductor's kernel would take as long as two of ours."""
+    ends = nodes.reach([gather], lambda node: [user for user in node.users if user < limit and steps.spell(user)])
+    for end in sorted(ends - {gather}):
+        if _is_unaligned(value_of(end)) and not all(map(nodes.is_loop, nodes.consumers(end))):
+            region = Region([end], gather.args[1], limit)
+            if gather in region.inside and end in region.stores and _fits(region) and _launch(region):
+                return
+
+
 def fuse_prologues(graph: fx.Graph) -> None:
     # Nodes move, but not past an edit in place. Those are usually a graph's last.
     limit = next(node for node in graph.nodes if node.op == "output" or nodes.is_edit(node))
@@ -108,3 +128,6 @@ def fuse_prologues(graph: fx.Graph) -> None:
         region = _widest_region(pending.pop(0), pending, limit)
         if region and (region.inside or len(region.reductions) > 1) and _launch(region):
             pending = sorted(node for node in pending if node not in region.reductions)
+    for gather in nodes.calls(graph, "from_dense"):
+        if gather.users and nodes.has_kernels(value_of(gather)):  # one that an earlier launch took has none
+            _fuse_unaligned(gather, limit)

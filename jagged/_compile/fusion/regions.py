@@ -22,18 +22,20 @@ def is_plain_reduction(node: fx.Node) -> bool:
 
 
 class Region:
-    """For reductions on the same offsets, of values of one shape, none of which depends on another."""
+    """For reductions on these offsets, of values of one shape, none of which depends on another; or for one pointwise
+    node that must be stored.
+    """
 
-    def __init__(self, reductions: list[fx.Node], limit: fx.Node) -> None:
-        self.reductions = reductions
-        self.terms: list[fx.Node] = [node.args[0] for node in reductions]  # type: ignore[misc]
-        self.offsets, self.tokens = reductions[0].args[2], value_of(self.terms[0])
+    def __init__(self, roots: list[fx.Node], offsets: Any, limit: fx.Node) -> None:
+        self.reductions = [*filter(is_plain_reduction, roots)]
+        self.terms: list[fx.Node] = [nodes.arguments_of(node)[0] for node in self.reductions] or roots
+        self.offsets, self.tokens = offsets, value_of(self.terms[0])
         self.inside: set[fx.Node] = set()  # what the kernel computes, or gathers
         self.leaves: set[fx.Node] = set()  # what it reads
         self.stores: list[fx.Node] = []
         self.inputs = functools.cache(self._inputs)
         self._limit = limit  # nodes from here on stay where they are
-        self._exact = {term for term, node in zip(self.terms, reductions, strict=True) if node.args[4] not in SUMS}
+        self._exact = {node.args[0] for node in self.reductions if node.args[4] not in SUMS}
         self._upstream: set[fx.Node] = set()  # needed before the launch, so it cannot be what stores them
         self._sources: dict[fx.Node, frozenset[fx.Node]] = {}
         self._survey()

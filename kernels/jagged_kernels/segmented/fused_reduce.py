@@ -40,6 +40,8 @@ from jagged_kernels.segmented.segments import (
     tile_tokens,
 )
 
+_SPARE = tl.constexpr(256)  # programs for each tile of features
+
 
 @dataclasses.dataclass(frozen=True, eq=False)  # hashed by identity, as part of the key of every launch
 class _Fusion:
@@ -47,7 +49,7 @@ class _Fusion:
 
     source: str
     function: Any
-    placements: tuple[str, ...]  # "row" also for an operand that all rows share
+    placements: tuple[str, ...]  # and "shared", for an operand that is the same at every token
     lanes: tuple[int, ...]  # for each operand, the elements that it holds of a packet
     dtypes: tuple[torch.dtype, ...]  # of the operands and the results
     rank: int  # of the merged feature axes
@@ -82,12 +84,14 @@ def _load_operand(
     PLACEMENT: tl.constexpr = FUSION.placements[PLACE]
     offset = feature_offset(segments.packet, numbers[:RANK], numbers[FIRST + 3 : FIRST + 3 + RANK], RANK)
     offset += (token if PLACEMENT == "token" else segments.row) * numbers[FIRST]
-    if PLACEMENT != "token" and PLACEMENT != "row":
+    if PLACEMENT != "token" and PLACEMENT != "shared":
+        real &= segments.row >= 0
+    if PLACEMENT == "left" or PLACEMENT == "right" or PLACEMENT == "column":
         column = token - (segments.stop - numbers[FIRST + 2] if PLACEMENT == "left" else segments.start)
         real &= in_range(column, numbers[FIRST + 2])
         offset += column * numbers[FIRST + 1]
     ptr = operands[PLACE]
-    ONCE: tl.constexpr = TILE.once and PLACEMENT != "row" and PLACEMENT != "column"
+    ONCE: tl.constexpr = TILE.once and (PLACEMENT == "token" or PLACEMENT == "left" or PLACEMENT == "right")
     return load_at(ptr, offset, real, ptr.dtype.element_ty, FUSION.lanes[PLACE], TILE, False, ONCE)
 
 
@@ -108,7 +112,7 @@ def _take_tile(
     token, position, real = tile_tokens(segments, segments.count > 0, done, False, TILE)
     loaded: tl.tuple = ()
     for place in tl.static_range(len(operands)):
-        if FUSION.placements[place] == "row":
+        if FUSION.placements[place] == "row" or FUSION.placements[place] == "shared":
             loaded += (per_row[place],)
         else:
             loaded += (_load_operand(operands, numbers, token, real, segments, place, FUSION, TILE),)
@@ -141,7 +145,7 @@ def _reduce_and_store(
     per_row: tl.tuple = ()
     running: tl.tuple = ()
     for place in tl.static_range(len(operands)):
-        if FUSION.placements[place] == "row":
+        if FUSION.placements[place] == "row" or FUSION.placements[place] == "shared":
             per_row += (_load_operand(operands, numbers, segments.start, has_values, segments, place, FUSION, TILE),)
         else:
             per_row += (width,)  # only holds the place
@@ -160,7 +164,34 @@ def _reduce_and_store(
             state, complete = climb_tree(state, tree, counters_ptr, width, segments, _reducer(FUSION, place), TILE)
         results = finish(state, segments.stop - segments.start, _reducer(FUSION, place))
         targets = outs[FUSION.first_outs[place] : FUSION.first_outs[place + 1]]
-        store_tiles(targets, segments.row, width, segments, complete & segments.owned, results, TILE)
+        store_tiles(
+            targets, segments.row, width, segments, complete & (segments.row >= 0) & segments.owned, results, TILE
+        )
+
+
+@triton.jit
+def _or_spare(
+    segments: Segments, spare: tl.tensor, offsets_ptr: tl.tensor, shape: tl.tuple, TILE: tl.constexpr
+) -> Segments:
+    """The `spare` programs, which count from 0, share the tokens past the last row. To them that is row -1."""
+    total, rows, width = shape[:3]
+    first = tl.minimum(tl.maximum(tl.load(offsets_ptr + rows).to(total.dtype), 0), total)
+    length = (total - first + _SPARE * TILE.rows - 1) // (_SPARE * TILE.rows)
+    slot = spare // ((width + TILE.packets - 1) // TILE.packets) * TILE.rows + tl.arange(0, TILE.rows)[:, None, None]
+    begin = tl.minimum(first + tl.maximum(slot, 0) * length, total)
+    end, is_spare = tl.minimum(begin + length, total), spare >= 0
+    return Segments(
+        tl.where(is_spare, -1, segments.row),
+        tl.where(is_spare, begin, segments.start),
+        tl.where(is_spare, end, segments.stop),
+        tl.where(is_spare, begin, segments.begin),
+        tl.where(is_spare, end, segments.end),
+        segments.first_slot,
+        segments.index,
+        tl.where(is_spare, (end > begin).to(total.dtype), segments.count),
+        segments.packet,
+        segments.owned,
+    )
 
 
 @kernel()
@@ -174,19 +205,24 @@ def _fused_reduce_fwd_kernel(
     offsets_ptr: tl.tensor,
     shape: tl.tuple,
     numbers: tl.tuple,
+    first_spare: tl.tensor,
     FUSION: tl.constexpr,
     TILE: tl.constexpr,
     SHORT: tl.constexpr,
 ) -> None:
     """Strided `operands` to contiguous `outs`: `[B, D]` for each reduction, then `[T, D]` for each store.
 
-    Work is divided as in `reduce.py`, with a tree for each reduction, so results are deterministic.
+    Work is divided as in `reduce.py`, with a tree for each reduction, so results are deterministic. A store is an
+    ordinary tensor to its readers, so it also covers any tokens past the last row, which meet 0 in a dense operand.
     """
-    if SHORT is not None and is_for_short_rows(shape):
+    spare = tl.program_id(0) - first_spare
+    if SHORT is not None and is_for_short_rows(shape) & (spare < 0):
         short = short_segments(offsets_ptr, shape, TILE, SHORT)
         _reduce_and_store((operands, outs), None, None, short, shape, numbers, FUSION, SHORT)
     else:
         segments = program_segments(offsets_ptr, chunk_rows_ptr, shape, TILE)
+        if FUSION.first_outs[len(FUSION.reducers)] < len(outs):
+            segments = _or_spare(segments, spare, offsets_ptr, shape, TILE)
         if not TILE.mark or has_work(segments):
             _reduce_and_store((operands, outs), nodes, arrivals_ptr, segments, shape, numbers, FUSION, TILE)
 
@@ -200,16 +236,16 @@ def fused_reduce_fwd(
     outs = [offsets.new_empty(size, dtype=dtype) for size, dtype in results]
     if plan:
         nodes = arrivals = None
-        if plan.chunks:
+        if plan.chunks and fusion.reducers:
             size, reducers = plan.chunks * math.prod(shape[1:]), fusion.reducers
             nodes = tuple([offsets.new_empty(size, dtype=dtype) for reducer in reducers for dtype in reducer.dtypes])
             counters = plan.chunks * plan.feature_tiles * len(reducers)
             arrivals = memo(("arrivals", counters), lambda: offsets.new_zeros(counters, dtype=torch.int32))
         pointers = tuple(operands), tuple(outs), nodes, arrivals, plan.chunk_rows(offsets, memo), offsets
         constants = fusion, plan.tile, plan.short
-        _fused_reduce_fwd_kernel.launch(
-            plan.programs, pointers, (plan.shape, numbers), constants, plan.tile.warps, extent
-        )
+        programs = plan.programs + (fusion.first_outs[-1] < len(outs)) * _SPARE.value * plan.feature_tiles
+        numbers = plan.shape, numbers, plan.programs
+        _fused_reduce_fwd_kernel.launch(programs, pointers, numbers, constants, plan.tile.warps, extent)
     return outs
 
 
@@ -219,7 +255,7 @@ def _addressing(placement: str, shape: torch.Size, strides: tuple[int, ...], ran
     if placement != "token":
         return placement, [steps[0] * (placement != "column"), steps[1], shape[1], *steps[2:]]
     steps = [0] * (rank - len(steps)) + steps
-    return "token" if steps[0] else "row", [steps[0], 0, 0, *steps[1:]]
+    return "token" if steps[0] else "shared", [steps[0], 0, 0, *steps[1:]]
 
 
 @functools.lru_cache(maxsize=256)
@@ -236,7 +272,7 @@ def _plan(
     kinds = [result_dtypes(op, source, dtype) for op, _, source, dtype in prologue.reductions]
     results = [((rows, *features), dtype) for dtypes in kinds for dtype in dtypes]
     results += [(shape, dtype) for _, dtype in prologue.stores]
-    if not (rows and math.prod(features)):
+    if not ((rows or total) and math.prod(features)):
         return results, None, None, (), 0
 
     places = [_addressing(way, *form[:2], len(shape)) for way, form in zip(prologue.placements, forms, strict=True)]
@@ -244,7 +280,8 @@ def _plan(
         [plan_reducer(op, source, dtype, "prologue", False) for op, _, source, dtype in prologue.reductions]
     )
     moved = [dtype for _, dtype in prologue.stores]  # for each value of each token
-    moved += [form[2] for (way, own), form in zip(places, forms, strict=True) if way != "row" and any(own[3:] or [1])]
+    for (way, own), (_, _, dtype) in zip(places, forms, strict=True):
+        moved += [dtype] * (way not in ("row", "shared") and any(own[3:] or [1]))
     itemsize = max(*[reducer.dtypes[0].itemsize // 2 for reducer in reducers], *[kind.itemsize for kind in moved], 1)
     walked = [((own[0] | own[1]) & 15, tuple(own[3:])) for _, own in places]
     vector, width, sizes, strides, lanes = plan_walk(tuple(features), itemsize, *walked)
@@ -252,8 +289,9 @@ def _plan(
     if whole > vector and len(sizes) == 1 and all(steps[0] in (0, vector) for steps in strides):
         vector, width, sizes, lanes = whole, 1, (1,), tuple([whole if steps[0] else 1 for steps in strides])
 
-    kind = "gradient" if prologue.stores else "reduce"
-    plan = plan_packets(kind, rows, total, max_len, width, vector, itemsize, settings)
+    kind = "fused" if prologue.stores else "reduce"
+    plan = plan_packets(kind, max(rows, 1), total, max_len, width, vector, itemsize, settings)
+    plan = plan._replace(shape=(total, rows, *plan.shape[2:]))
     source = generated.source_of(prologue)
     fusion = _fusion(
         source,
@@ -268,4 +306,5 @@ def _plan(
     )
     numbers = *sizes, *[each for (_, own), steps in zip(places, strides, strict=True) for each in (*own[:3], *steps)]
     extent = max(max(total, rows) * math.prod(features), 1, *[reach_of(*form[:2]) for form in forms if form[0]])
+    extent |= (plan.programs + _SPARE.value) * plan.tile.rows * plan.tile.mark  # the marks that spare programs skip
     return results, fusion, plan, numbers, extent

@@ -97,6 +97,7 @@ _CHOICES = {
     },
     "real entries": {"odd": _Choice(1, 64, 1, 2, 1, 4000)},
 }
+_CHOICES["fused"] = _CHOICES["gradient"]
 _CHOICES["select"] = _CHOICES["reduce"]
 _CHOICES["linear_scan"] = _CHOICES["linear_scan_bwd"] = _CHOICES["scan"]
 _CHOICES["reduce_bwd"] = _CHOICES["gradient"] | {  # it only writes
@@ -147,11 +148,13 @@ def _for_mean_length(choice: _Choice, kind: str, size: str, mean: int, settings:
         loads = max(min(choice.loads, slots), 2)
         return choice._replace(loads=loads, warps=max(min(choice.warps, slots // loads), 1))
     if mean >= _LONG_ROW:
-        if size == "odd" and kind in ("gradient", "reduce_bwd"):
+        if size == "odd" and kind in ("gradient", "fused", "reduce_bwd"):
             return choice._replace(tokens=128, warps=4)
         return choice if kind in (*_SCANS, "columns") else choice._replace(tokens=128, loads=max(choice.loads, 4))
-    if mean >= _MEDIUM_ROW and (size, choice.packets) == ("narrow", 1) and kind in ("gradient", *_READ_TWICE):
+    if mean >= _MEDIUM_ROW and (size, choice.packets) == ("narrow", 1) and kind in ("gradient", "fused", *_READ_TWICE):
         return choice._replace(tokens=64, warps=1)
+    if (size, choice.packets, kind) == ("narrow", 1, "fused"):
+        return choice._replace(warps=1)
     return choice
 
 
