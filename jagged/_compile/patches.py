@@ -5,7 +5,7 @@
 | `autograd.Function.apply`               | On import                | A subclass gets no hook around a Function    |
 | How `assert_close` reads a number       | On import                | It would not take a ragged size for an `int` |
 | What `torch.load` may build             | On import                | A ragged size is saved as a call of `int`    |
-| The call of autograd's engine           | On import                | Sizes are watched in the backward pass too   |
+| The call of autograd's engine           | On import                | Sizes are watched there; the thread it takes |
 | The same                                | On import                | A replay's backward pass keeps to its thread |
 | `TracingContext.__init__`               | On import                | To do the rest without loading Dynamo sooner |
 | Dynamo's `allow_in_graph` list          | At the first compilation | Dynamo cannot trace the constructors         |
@@ -25,7 +25,7 @@ import torch
 from torch import fx
 
 from jagged._api.tokenwise import apply_function, is_declared_function
-from jagged._base import compiler_names, dynamo_private, torch_private
+from jagged._base import autograd_thread, compiler_names, dynamo_private, torch_private
 from jagged._base.dynamo_private import example_of
 from jagged._compile import aliases, exported_sizes, fusion  # noqa: F401  (exported_sizes registers a rule)
 from jagged._compile.sizes import GraphSizes, skip_frame
@@ -97,7 +97,7 @@ def _patch_backward_engine() -> None:
     def with_mode(run: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(run)
         def run_backward(*args: Any, **kwargs: Any) -> Any:
-            if awaiting_backward and torch.autograd.is_multithreading_enabled():
+            if (autograd_thread.take_request() or awaiting_backward) and torch.autograd.is_multithreading_enabled():
                 with torch.autograd.set_multithreading_enabled(False):
                     return run_backward(*args, **kwargs)
             if not watch.leases:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jagged._base import advice, dynamo_private, torch_private
+from jagged._base import advice, autograd_thread, dynamo_private, torch_private
 from jagged._ops import backend
 from jagged._ops.export.recorded import stand_in
 from jagged._structure import offsets_cache
@@ -90,7 +90,7 @@ def needs_history(*tensors: torch.Tensor) -> bool:
 
 def save(ctx: Any, *tensors: torch.Tensor | None) -> None:
     """Save tensors, and the choice of backend, for a backward pass marked `on_saved_backend`."""
-    ctx.backend = backend.requested.get()
+    ctx.backend, autograd_thread.is_wanted = backend.requested.get(), True
     ctx.save_for_backward(*tensors)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
+from jagged._base import autograd_thread
 from jagged._base.torch_private import version_of
 
 
@@ -29,6 +30,7 @@ class Shortcut:
 def offer(x: Any, values: torch.Tensor) -> None:
     """`x` has just got its history from `values`, which stand for no other wrapper."""
     if type(values) is Tensor:  # a compiler drops the crossings itself
+        autograd_thread.is_wanted = True
         x._shortcut = shortcut = Shortcut()
         shortcut.node, shortcut.values, shortcut.version = x.grad_fn, values, version_of(values)
 

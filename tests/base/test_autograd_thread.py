@@ -1,0 +1,32 @@
+"""Which thread runs a backward pass."""
+
+import threading
+
+import pytest
+import torch
+
+from jagged._base import autograd_thread
+from tests.oracle import randn, random_rows
+
+
+def in_hook(x, probe):
+    found = []
+    result = (x * 2).sum()
+    result.register_hook(lambda _: found.append(probe()))
+    result.backward()
+    return found[0]
+
+
+@pytest.mark.parametrize("one_device", [True, False])
+def test_only_a_pass_through_rows_on_one_device_is_kept(one_device, monkeypatch):
+    monkeypatch.setattr(autograd_thread, "_uses_one_device", lambda: one_device)
+    is_threaded = torch.autograd.is_multithreading_enabled
+    assert in_hook(random_rows([2, 3], requires_grad=True), is_threaded) is not one_device
+    assert in_hook(randn(5, requires_grad=True), is_threaded) and is_threaded()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() != 1, reason="other tests may have used a second device")
+def test_on_a_gpu():
+    assert in_hook(random_rows([2, 3], requires_grad=True), threading.get_ident) == threading.get_ident()
+    assert in_hook(randn(5, requires_grad=True), threading.get_ident) != threading.get_ident()
