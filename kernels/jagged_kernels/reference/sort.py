@@ -19,7 +19,9 @@ def sort_fwd(
     """Two sorts of all the values, by value and then by row, whatever the lengths."""
     total = values.size(0)
     row = rows_of(offsets, total)
-    by_value = values.argsort(dim=0, descending=descending, stable=True)
+    # CUDA's sort would put a NaN whose sign bit is set first.
+    keys = values.masked_fill(values.isnan(), torch.nan) if values.is_floating_point() and not values.is_cpu else values
+    by_value = keys.argsort(dim=0, descending=descending, stable=True)
     tokens = by_value.gather(0, row.int()[by_value].argsort(dim=0, stable=True))
     if kept is None:
         return [values.gather(0, tokens), tokens - per_token(_row_bounds(offsets, row)[0], tokens)]
