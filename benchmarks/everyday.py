@@ -7,6 +7,7 @@ meets a new batch, which has none of its indices yet. Making either batch is not
 import collections
 import copy
 import dataclasses
+import functools
 import math
 import statistics
 import time
@@ -60,6 +61,11 @@ def written_out_attention(x: torch.Tensor, layer: nn.Module) -> torch.Tensor:
     return mixed.transpose(1, 2).reshape(rows, length, width)
 
 
+@functools.cache
+def _compiled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    return torch.compile(function, fullgraph=True)
+
+
 def _depthwise(width: int) -> nn.Module:
     return nn.Conv1d(width, width, 4, padding=3, groups=width)
 
@@ -107,6 +113,12 @@ MORE_LINES = {
     "avg_pool1d(2)": Line(_on_channels, lambda _: nn.AvgPool1d(2)),
     "max_pool1d(3, 2, 1)": Line(_on_channels, lambda _: nn.MaxPool1d(3, 2, 1)),
     "InstanceNorm1d": Line(_on_channels, lambda width: nn.InstanceNorm1d(width, affine=True)),
+    "attention written out, compiled": Line(
+        lambda x, layer: _compiled(written_out_attention)(x, layer),
+        lambda width: nn.Linear(width, 3 * width),
+        exact=written_out_attention,
+        wall_bar=1.0,
+    ),
     "LSTM": Line(lambda x, layer: layer(x)[0], lambda width: nn.LSTM(width, width, batch_first=True)),
 }
 TABLES = {"everyday": LINES, "everyday-more": MORE_LINES}

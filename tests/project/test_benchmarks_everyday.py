@@ -9,7 +9,8 @@ from benchmarks import everyday
 SHRUNKEN = ["--device", "cpu", "--shrink", "128"]
 
 
-def test_every_line_is_right(capsys):
+def test_every_line_is_right(capsys, monkeypatch):
+    monkeypatch.setattr(everyday, "_compiled", lambda function: function)
     runner.main([*everyday.TABLES, *SHRUNKEN])
     assert "geometric mean of 21 wall ratios" in capsys.readouterr().out
 
