@@ -84,6 +84,12 @@ def is_capturing(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and torch._C._cuda_isCurrentStreamCapturing()
 
 
+def gpus_in_use() -> int:
+    """How many this process has a context on."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    return sum([torch._C._cuda_hasPrimaryContext(index) for index in range(count)])
+
+
 def stream_of(tensor: torch.Tensor) -> int:
     return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from jagged._base import autograd_thread
+from jagged._base import torch_private
 from tests.oracle import randn, random_rows
 
 
@@ -19,7 +19,7 @@ def in_hook(x, probe):
 
 @pytest.mark.parametrize("one_device", [True, False])
 def test_only_a_pass_through_rows_on_one_device_is_kept(one_device, monkeypatch):
-    monkeypatch.setattr(autograd_thread, "_uses_one_device", lambda: one_device)
+    monkeypatch.setattr(torch_private, "gpus_in_use", lambda: 1 if one_device else 2)
     is_threaded = torch.autograd.is_multithreading_enabled
     assert in_hook(random_rows([2, 3], requires_grad=True), is_threaded) is not one_device
     assert in_hook(randn(5, requires_grad=True), is_threaded) and is_threaded()
