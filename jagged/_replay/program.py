@@ -14,7 +14,7 @@ from jagged._replay.filler.moves import counts_from_end
 from jagged._replay.operators import literal, upload
 from jagged._replay.recorder import Trace
 from jagged._replay.run import Run
-from jagged._replay.steps import Linear, Refusal, Step, Value, size_at, symbols_in
+from jagged._replay.steps import Linear, Refusal, Step, Value, found, size_at, symbols_in
 from jagged._structure import offsets_cache
 from jagged._tensor.dispatch import tensors_in
 
@@ -185,6 +185,8 @@ class Program:
             if symbols_in(step.arguments.get("data")):
                 raise refusal("it makes a tensor of a size, which would count the filler", step.arguments["data"])
             return Action(step, place, as_is)
+        if falling := [own for own, slope in _slopes_in(step.results) if slope < 0]:
+            raise Refusal(name + place, f"its result would shrink as the filler grows. {_WAY_OUT}", falling)
         for target in step.targets:
             if target.memory in (own.memory for own in self.trace.inputs):
                 raise Refusal(name + place, "it edits an argument, of which a graph has a copy; clone that first")
@@ -272,6 +274,10 @@ class Program:
             results = own.run_compiled(run, counts) if self.is_compiled and own.actions else own.run(run)
         self.counted |= run.counted
         return results
+
+
+def _slopes_in(item: Any) -> list[tuple[int, int]]:
+    return [term for size in found(Linear, item) for term in size.slopes]
 
 
 def _has_effect(step: Step) -> bool:

@@ -280,6 +280,8 @@ def _harmless(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """With indices and probabilities in range, since a failed assertion on the device ends the process."""
     arguments = dict(arguments)
     for (key, place), size in index_sizes(name, arguments).items():
+        if size == 0:
+            raise Mismatch
         if place is None:
             arguments[key] = arguments[key].clamp(0, size - 1)
         else:

@@ -49,6 +49,7 @@ def test_one_program_leaves_the_filler_out(expression):
         "p * B**-0.5",
         "p * torch.randperm(B, device=DEVICE).sum(), F.interpolate(table.T[None], h.max_len)",
         "h.to_dense(B)",
+        "p.sum() * table.new_ones(20 - B), F.pad(h.mT, (2, -1), 'circular')",
         "p.median(0).values",
         "p.T.reshape(-1)",
         "torch.stack([p[i] for i in range(B)])",

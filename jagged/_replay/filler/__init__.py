@@ -21,7 +21,7 @@ _TAKES_SHAPE = re.compile("expand|repeat|normal|native_group_norm(_backward)?")
 
 _RULES: dict[str, Rule] = {
     "cum(sum|prod|max|min)|logcumsumexp|tri[lu]|diagonal|diag_embed|arange|eye|new_.*|_assert.*": axes.as_is,
-    "zeros|ones|empty|full|rand|randn|randint|empty_strided": axes.as_is,
+    "zeros|ones|empty|full|rand|randn|randint|empty_(strided|permuted)": axes.as_is,
     "view|_unsafe_view|reshape|squeeze": axes.reshaped,
     "sum|nansum|prod|any|all|count_nonzero|linalg_vector_norm|a?max|a?min|argm(ax|in)|logsumexp": sums.reduced,
     "_is_(any|all)_true|_(safe_|log_)?softmax|sort|topk": sums.reduced,
