@@ -9,7 +9,7 @@ import torch
 
 from jagged._base import torch_private
 from jagged._ops import backend
-from jagged._replay.steps import BOUND, ROWS, TOTAL, Linear, Refusal, size_at
+from jagged._replay.steps import BOUND, ROWS, TOTAL, Linear, Refusal, Value, size_at
 from jagged._structure import offsets_cache
 from jagged._structure.layout import Layout, sequences
 from jagged._tensor.autograd import unwrap
@@ -21,6 +21,7 @@ from jagged._tensor.tensor import JaggedTensor, wrap_alias, wrap_result
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _BY_IDENTITY = (enum.Enum, type, types.FunctionType, types.BuiltinFunctionType, torch.nn.Module)
+_DEEPEST = 4  # objects within objects, which may also refer back
 
 
 class Rows(NamedTuple):
@@ -173,7 +174,15 @@ def _settings(device: torch.device) -> tuple[Any, ...]:
     )
 
 
-def taken_apart(result: Any, take: Callable[[torch.Tensor], Any]) -> tuple[tuple[Any, ...], Any]:
+class Instance(NamedTuple):
+    """A plain object among the results, such as a dataclass or a model's cache, as its attributes."""
+
+    kind: type
+    leaves: tuple[Any, ...]
+    spec: Any
+
+
+def taken_apart(result: Any, take: Callable[[torch.Tensor], Any], depth: int = 0) -> tuple[tuple[Any, ...], Any]:
     """The leaves of a function's result, with `take` of each plain tensor, and their tree."""
 
     def described(leaf: Any) -> Any:
@@ -181,22 +190,36 @@ def taken_apart(result: Any, take: Callable[[torch.Tensor], Any]) -> tuple[tuple
             return Rows(take(leaf.values()), take(leaf.offsets()), leaf.max_len, leaf._layout.axes)
         if type(leaf := leaf._dense if type(leaf) is Table else as_plain(leaf)) in _PLAIN:
             return take(leaf)
-        if type(leaf) in _SCALARS:
+        if type(leaf) in _SCALARS or isinstance(leaf, _BY_IDENTITY):
             return leaf
         if type(leaf) in (BatchSize, ValueCount):
             return int(leaf)
+        has_slots = any(vars(own).get("__slots__") for own in type(leaf).__mro__)
+        if type(leaf).__new__ is object.__new__ and hasattr(leaf, "__dict__") and not has_slots and depth < _DEEPEST:
+            return Instance(type(leaf), *taken_apart(vars(leaf), take, depth + 1))
         raise Refusal(
             f"a function that returns this {type(leaf).__name__}",
             "it can return tensors, jagged ones with one batch axis and one ragged axis, and numbers, alone or in "
-            "tuples, lists and dicts. Give a Hugging Face model use_cache=False",
+            "tuples, lists, dicts and plain objects",
         )
 
     leaves, spec = torch_private.tree_flatten(result)
     return tuple(map(described, leaves)), spec
 
 
-def as_rows(rows: Rows, values: torch.Tensor, offsets: torch.Tensor, call: Call) -> JaggedTensor:
-    offsets_cache.track(offsets)
-    layout = sequences(offsets, offsets.size(0) - 1, size_at(rows.bound, call.sizes), rows.axes)
-    with torch_private.no_torch_function():
-        return wrap_result(values, layout)
+def put_together(leaves: Sequence[Any], spec: Any, tensors: dict[str, torch.Tensor], sizes: Sequence[int]) -> Any:
+    """The inverse of `taken_apart`, with new tensors for the names of its values."""
+
+    def built(leaf: Any) -> Any:
+        if type(leaf) is Rows:
+            offsets_cache.track(offsets := tensors[leaf.offsets.name])
+            layout = sequences(offsets, offsets.size(0) - 1, size_at(leaf.bound, sizes), leaf.axes)
+            with torch_private.no_torch_function():
+                return wrap_result(tensors[leaf.values.name], layout)
+        if type(leaf) is Instance:
+            instance: Any = object.__new__(leaf.kind)
+            vars(instance).update(put_together(leaf.leaves, leaf.spec, tensors, sizes))
+            return instance
+        return tensors[leaf.name] if type(leaf) is Value else size_at(leaf, sizes)
+
+    return torch_private.tree_unflatten([*map(built, leaves)], spec)

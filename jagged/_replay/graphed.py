@@ -11,12 +11,12 @@ from torch import nn
 
 from jagged._base import torch_private
 from jagged._base.checks import require_size
-from jagged._replay.arguments import Call, Rows, as_rows
+from jagged._replay.arguments import Call, Rows, put_together
 from jagged._replay.fitting import Fit
 from jagged._replay.graph import Given, Graph, replay
 from jagged._replay.pool import Pool
 from jagged._replay.program import Bucket
-from jagged._replay.steps import TOTAL, Value, size_at
+from jagged._replay.steps import TOTAL, found
 
 _MAX_PROGRAMS = 16
 _SMALLEST_STEP = 64  # values; fewer make no difference to a GPU
@@ -91,7 +91,7 @@ class _Entry:
         self.graphs: list[Graph] = []
         self.largest = [0] * len(fit.ranges)
         self._inputs = {value.name: at for at, value in enumerate(trace.inputs)}
-        offsets = {own.offsets.name for own in trace.results if type(own) is Rows}
+        offsets = {own.offsets.name for own in found(Rows, trace.results)}
         # A result on the rows of an argument shares its offsets.
         self._wanted = [at for at, own in enumerate(trace.outputs) if own.name not in offsets & self._inputs.keys()]
         # The guess is a loss if there is one, and otherwise the first result.
@@ -112,13 +112,7 @@ class _Entry:
                 outputs = graph.forward(call, self._wanted)
         named = {name: call.tensors[at] for name, at in self._inputs.items()}
         named |= {trace.outputs[at].name: x for at, x in zip(self._wanted, outputs, strict=True)}
-
-        def built(own: Any) -> Any:
-            if type(own) is Rows:
-                return as_rows(own, named[own.values.name], named[own.offsets.name], call)
-            return named[own.name] if type(own) is Value else size_at(own, call.sizes)
-
-        return torch_private.tree_unflatten([*map(built, trace.results)], self.fit.spec)
+        return put_together(trace.results, self.fit.spec, named, call.sizes)
 
 
 class Replayer:
@@ -144,9 +138,9 @@ class Replayer:
         if device is None or 0 in (call := Call(leaves, spec, device)).sizes:
             return fn(*args, **kwargs)
         self._calls += 1
-        if (found := self._find(fn, call)) is None:
+        if (chosen := self._find(fn, call)) is None:
             return fn(*args, **kwargs)
-        graph, call = found
+        graph, call = chosen
         self.graphs[graph] = entry = self.graphs.pop(graph)
         return entry.run(graph, call)
 
@@ -156,9 +150,9 @@ class Replayer:
                 continue
             if entry is not self._entries[0]:
                 self._entries.sort(key=lambda own: own is not entry)
-            for graph in entry.graphs:
-                if graph.holds(call.sizes) and graph.is_complete:
-                    return graph, call
+            for known in entry.graphs:
+                if known.holds(call.sizes) and known.is_complete:
+                    return known, call
             if not self._captures.take(self._calls):
                 return _give_up("its batches fall into more buckets than max_graphs")
             with _outside_inference():

@@ -23,7 +23,7 @@ def index_sizes(name: str, arguments: dict[str, Any]) -> dict[tuple[str, int | N
         return {}
     if "index" in arguments and hasattr(arguments["index"], "shape") and "dim" in arguments:
         return {("index", None): (*arguments["self"].shape, 1)[arguments["dim"] % max(len(arguments["self"].shape), 1)]}
-    if type(indices := arguments.get("indices")) in (list, tuple):
+    if type(indices := arguments.get("indices", 0)) in (list, tuple):
         sizes, dim = {}, 0
         for place, index in enumerate(indices):
             if index is not None and index.dtype in (torch.bool, torch.uint8):

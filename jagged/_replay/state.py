@@ -26,7 +26,9 @@ class Attributes:
         self.modules = [*{id(own): own for root in roots for own in root.modules()}.values()]
         self._dicts = [each for own in self.modules for each in (vars(own), *replay_private.members_of(own))]
         self._copies = [*map(dict, self._dicts)]
-        held = [(own, key, x) for own in self._dicts for key, x in own.items() if isinstance(x, torch.Tensor)]
+        held: list[Any] = [
+            (own, key, x) for own in self._dicts for key, x in own.items() if isinstance(x, torch.Tensor)
+        ]
         self._holders, self._keys, self._tensors = ([entry[at] for entry in held] for at in range(3))
         self._values = named
 
@@ -69,7 +71,7 @@ def _variables_of(function: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
     seen.add(id(function))
     codes = [*_codes_in(function.__code__)]
     loaded = {own.argval for code in codes for own in dis.get_instructions(code) if own.opname == "LOAD_GLOBAL"}
-    readers = {name: functools.partial(function.__globals__.get, name) for name in sorted(loaded)}
+    readers: dict[str, Any] = {name: functools.partial(function.__globals__.get, name) for name in sorted(loaded)}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         readers[name] = functools.partial(_contents, cell)
     words = {word for code in codes for word in (*code.co_names, *code.co_consts) if type(word) is str}

@@ -87,12 +87,16 @@ class Mismatch(Exception):
     """Two recordings differ in more than their sizes."""
 
 
+def _parts(item: Any) -> Any:
+    return item.values() if type(item) is dict else item
+
+
 def found(kind: type, item: Any) -> Iterator[Any]:
     """All of this kind among nested tuples and dicts."""
     if type(item) is kind:
         yield item
     elif isinstance(item, (tuple, dict)):
-        for part in item.values() if type(item) is dict else item:
+        for part in _parts(item):
             yield from found(kind, part)
 
 
@@ -117,7 +121,7 @@ def fixed(item: Any, values: dict[int, int]) -> Any:
         slopes = tuple(term for term in item.slopes if term[0] not in values)
         return Linear(constant, slopes) if slopes else constant
     if isinstance(item, (tuple, dict)):
-        return _like(item, [fixed(part, values) for part in (item.values() if type(item) is dict else item)])
+        return _like(item, [fixed(part, values) for part in _parts(item)])
     return item
 
 
@@ -132,9 +136,7 @@ def fitted(known: Any, seen: Any, sizes: Sequence[int], moved: tuple[int, int] |
     if isinstance(known, (tuple, dict)):
         if type(seen) is not type(known) or len(seen) != len(known) or (type(known) is dict and [*known] != [*seen]):
             raise Mismatch
-        pairs = (
-            zip(known.values(), seen.values(), strict=True) if type(known) is dict else zip(known, seen, strict=True)
-        )
+        pairs = zip(_parts(known), _parts(seen), strict=True)
         return _like(known, [fitted(own, other, sizes, moved) for own, other in pairs])
     if type(known) not in (int, float, Linear) or type(seen) not in (int, float):
         raise Mismatch

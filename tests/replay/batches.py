@@ -32,16 +32,16 @@ def with_grads(result, leaves):
     return plain(result), shapes, grads
 
 
-def assert_replays(fn, make, leaves=(), stream=STREAM, tolerance=2e-4):
+def assert_replays(fn, make, leaves=(), stream=STREAM, prepare=lambda fn: fn):
     """`make` gives a tuple or a dict of arguments for some lengths. Returns what holds the graphs."""
-    fast = jagged.graphed(fn)
+    fast = jagged.graphed(prepare(fn))
     leaves = [x for x in (fn.parameters() if isinstance(fn, torch.nn.Module) else leaves) if x.requires_grad]
     for lengths in stream:
         given = make(lengths)
         args, kwargs = ((), given) if isinstance(given, dict) else (given, {})
         own = [*leaves, *(x for x in tree_leaves(given) if torch.is_tensor(x) and x.requires_grad)]
         found, expected = (with_grads(each(*args, **kwargs), own) for each in (fast, fn))
-        torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+        torch.testing.assert_close(found, expected, rtol=2e-4, atol=2e-4, equal_nan=True)
     assert fast.replayer.graphs
     return fast.replayer
 

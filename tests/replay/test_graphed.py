@@ -62,13 +62,23 @@ def test_a_gpt_with_positions_and_a_causal_mask():
     assert programs(assert_replays(GPT().to(DEVICE), lambda lengths: (ids(lengths),), stream=[*STREAM, [19, 3]])) == 1
 
 
+class Pooling(nn.Module):
+    """Inductor fuses these operators on rows with their neighbours."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens = nn.Embedding(20, WIDTH)
+
+    def forward(self, tokens):
+        x = self.tokens(tokens)
+        x = F.silu(x - x.mean(1, keepdim=True)) / (x.std(1, keepdim=True) + 1)
+        return (x.sum(-1, keepdim=True).softmax(1) * x).sum(1).square().mean()
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "build",
-    [GPT, lambda: nn.Sequential(nn.Embedding(20, 8), nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True))],
-)
+@pytest.mark.parametrize("build", [GPT, Pooling])
 def test_compiled_inside(build):
-    replayer = assert_replays(torch.compile(build().to(DEVICE)), lambda lengths: (ids(lengths),))
+    replayer = assert_replays(build().to(DEVICE), lambda lengths: (ids(lengths),), prepare=torch.compile)
     assert all(graph.program.is_compiled for graph in replayer.graphs)
 
 

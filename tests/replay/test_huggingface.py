@@ -31,3 +31,12 @@ def test_a_model_replays(name, is_unpadded, has_mask):
 
     replayer = assert_replays(jagged.huggingface.unpadded(model) if is_unpadded else model, make, stream=STREAM[:2])
     assert programs(replayer) == 1
+
+
+def test_a_cache_comes_back_whole():
+    model = tiny("GPT2LMHeadModel", num_hidden_layers=1, attn_implementation="sdpa")
+    fast = jagged.graphed(model)
+    for lengths in STREAM[:2]:
+        prompt, following = ids(lengths, VOCABULARY, 2), ids([1] * len(lengths), VOCABULARY, 2)
+        caches = [each(prompt).past_key_values for each in (fast, model)]
+        jagged.testing.assert_close(*(model(following, past_key_values=own).logits for own in caches))

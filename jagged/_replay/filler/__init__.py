@@ -55,6 +55,7 @@ def _rule_named(name: str) -> Rule:
 def rule_for(step: Step) -> Rule:
     if not symbols_in(step):
         return axes.as_is
+    rule: Rule
     if step.name.startswith("jagged::") and ("offsets" in step.arguments or step.name.startswith("jagged::rope")):
         rule, takes = axes.on_rows, replay_private.size_parameters(step.op)
     elif (rule := _rule_named(step.name)) is axes.in_place and not _TAKES_SHAPE.fullmatch(step.name):
