@@ -56,14 +56,18 @@ def _exact(qkv: Sequence[torch.Tensor], lengths: Sequence[Sequence[int]], **opti
     rows, mask = [], options.pop("attn_mask", None)
     for q, k, v in zip(*(x.split(list(own)) for x, own in zip(qkv, (*lengths, lengths[1]), strict=True)), strict=True):
         corner = None if mask is None else mask[: len(q), : len(k)]
-        row = (x.float().transpose(0, 1)[None] for x in (q, k, v))
-        rows.append(F.scaled_dot_product_attention(*row, corner, **options)[0].transpose(0, 1))
+        q, k, v = (x.float().transpose(0, 1)[None] for x in (q, k, v))
+        rows.append(F.scaled_dot_product_attention(q, k, v, corner, **options)[0].transpose(0, 1))
     return torch.cat(rows)
 
 
 def _cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         return causal(q, k, v)
+
+
+def _fa2(indptr: torch.Tensor, longest: int, left: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Any:
+    return varlen_attn(q, k, v, indptr, indptr, longest, longest, window_size=(left, 0))
 
 
 def _fa3(qkv: Sequence[torch.Tensor], indptr: torch.Tensor) -> Peer:
@@ -88,14 +92,10 @@ def _prompts(name: str, lengths: list[int], heads: int, size: int, device: str) 
             lambda out: out.transpose(1, 2).flatten(0, 1),
         )
     else:
-        forms["FA2"] = (
-            lambda *qkv: varlen_attn(*qkv, indptr, indptr, longest, longest, window_size=(-1, 0)),
-            _same,
-            _same,
-        )
+        forms["FA2"] = functools.partial(_fa2, indptr, longest, -1), _same, _same
     flops = 2 * heads * size * sum(length * (length + 1) for length in lengths)
     for with_backward in (False, True)[: 1 + is_even]:
-        contenders = {
+        contenders: dict[str, Any] = {
             label: functools.partial(contender, *form, values, with_backward) for label, form in forms.items()
         }
         if flashinfer(device) and not with_backward:
@@ -126,10 +126,13 @@ def _windows(name: str, lengths: list[int], window: int, device: str) -> Iterato
         "a mask": lambda: F.scaled_dot_product_attention(q, k, v, mask),
         "an option": lambda: functional.attention(q, k, v, causal=True, window=window),
     }
-    rival = Peer(lambda: varlen_attn(*qkv, indptr, indptr, longest, longest, window_size=(window - 1, 0)))
+    rival = Peer(lambda: _fa2(indptr, longest, window - 1, *qkv))
     expected = _exact(qkv, [lengths] * 2, attn_mask=mask)
     for way, run in ways.items():
-        contenders = {"ours": functools.partial(Peer, run, jagged.JaggedTensor.values), "FA2": lambda: rival}
+        contenders: dict[str, Any] = {
+            "ours": functools.partial(Peer, run, jagged.JaggedTensor.values),
+            "FA2": lambda: rival,
+        }
         yield Contest(f"{name}, a window of {window} as {way}", contenders, expected, "FA2", 0.8, timer=device_time)
 
 
@@ -139,7 +142,7 @@ def _decoding(name: str, lengths: list[int], device: str) -> Iterator[Contest]:
     k, v = (jagged.from_lengths(_random(device, sum(lengths), 8, 128), lengths) for _ in "kv")
     pages = jagged.from_lengths(torch.randperm(sum(counts), dtype=torch.int32, device=device), counts)
     last_page_len = ((k.lengths() - 1) % _PAGE_SIZE + 1).int()
-    rows = [x.transpose(1, 2) for x in (jagged.from_lengths(q, [1] * len(q)), k, v)]
+    query, key, value = [x.transpose(1, 2) for x in (jagged.from_lengths(q, [1] * len(q)), k, v)]
     expected = _exact([q, k.values(), v.values()], [[1] * len(q), lengths], enable_gqa=True)
 
     def in_pages(layout: str, is_ours: bool) -> Peer:
@@ -152,10 +155,12 @@ def _decoding(name: str, lengths: list[int], device: str) -> Iterator[Contest]:
         return Peer(lambda: planned.run(q, cache))
 
     def in_rows() -> Peer:
-        return Peer(lambda: F.scaled_dot_product_attention(*rows, enable_gqa=True), jagged.JaggedTensor.values)
+        return Peer(
+            lambda: F.scaled_dot_product_attention(query, key, value, enable_gqa=True), jagged.JaggedTensor.values
+        )
 
     for layout in (None, "NHD", "HND"):
-        contenders = {"ours": functools.partial(in_pages, layout, True) if layout else in_rows}
+        contenders: dict[str, Any] = {"ours": functools.partial(in_pages, layout, True) if layout else in_rows}
         if layout and flashinfer(device):
             contenders["FlashInfer"] = functools.partial(in_pages, layout, False)
         title = f"decoding {name}, " + (f"{layout} pages" if layout else "rows")

@@ -150,6 +150,13 @@ def test_masks_with_a_summary(backend, tiles, scale, kind, form, causal):
     check(call._replace(bias=mask), SUMMED | SUMMED_TILES if scale == 1 else {})
 
 
+@pytest.mark.parametrize("form", ["taller than wide", "expanded"])
+def test_a_summary_stays_within_its_mask(backend, form):
+    """Beside float64 a bool mask is converted, which writes out its expanded axes."""
+    mask = randn(1, 1, 60, 20) if form == "taller than wide" else (randn(20, 20) > 0).expand(2, 2, 20, 20)
+    check(attention_call([20, 9])._replace(bias=mask), SUMMED, backward=False)
+
+
 def test_hidden_blocks_are_not_read(backend):
     """A NaN among the keys that a whole block hides would otherwise reach the result, through a weight of 0."""
     call = attention_call([130], heads=(1, 1))._replace(

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import jagged
 from jagged import JaggedTensor, testing
+from jagged_kernels.common import tuning
 from tests.kernels.test_gpu import PAST_INT32, marked, no_device_reads
 
 pytestmark = pytest.mark.gpu
@@ -50,11 +51,13 @@ def test_attention_rounds_like_torch(dtype, size, causal, lengths):
         rows = zip(*(x[None].split(lengths, 1) for x in values), strict=True)
         return torch.cat([attend(*row, causal) for row in rows if row[0].numel()], 1)[0]
 
-    assert_as_accurate_as_torch(
-        lambda *values: attend(*(jagged.from_lengths(x, lengths) for x in values), causal).values(),
-        on_each_row,
-        [random(sum(lengths), heads, size, dtype=dtype) * gain for heads, gain in ((4, 2), (2, 1), (2, 1))],
-    )
+    for work in (0, 1 << 62):  # with and without the kernels for Hopper
+        with tuning.forced(hopper_work=work):
+            assert_as_accurate_as_torch(
+                lambda *values: attend(*(jagged.from_lengths(x, lengths) for x in values), causal).values(),
+                on_each_row,
+                [random(sum(lengths), heads, size, dtype=dtype) * gain for heads, gain in ((4, 2), (2, 1), (2, 1))],
+            )
 
 
 @halves

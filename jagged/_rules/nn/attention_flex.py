@@ -103,7 +103,7 @@ def _written_out(
     key_position = build(_places(k)[1][:, None, None], k._layout)
     with torch_private.torch_function_on(), autocast_off(q.device):
         key, value = (x.to(wide_dtype(dtype)).repeat_interleave(heads // x.size(1), 1) for x in (k, v))
-        scores = q.to(wide_dtype(dtype)) @ key.mT * scale
+        scores: Any = q.to(wide_dtype(dtype)) @ key.mT * scale
         b, a, c = (x.values()[:, 0] for x in torch.broadcast_tensors(row, position, key_position.mT))
         head = torch.arange(heads, dtype=torch.int32, device=q.device)
         with torch_private.scalar_indexing():
@@ -126,7 +126,7 @@ class _Blocks(NamedTuple):
     first: torch.Tensor  # [B]: each row's first block
     lengths: torch.Tensor  # [B]
     row: torch.Tensor  # [blocks], and
-    index: torch.Tensor  # which of that row's it is
+    rank: torch.Tensor  # which of that row's it is
     slot: torch.Tensor  # [total]: where each token goes
     length: torch.Tensor  # [blocks]: of the row
     size: int
@@ -151,7 +151,7 @@ class _Blocks(NamedTuple):
 
     def per_slot(self) -> tuple[torch.Tensor, ...]:
         """The row, the position and whether it is real. Between rows it repeats the last, which a table can look up."""
-        position = self.index[:, None] * self.size + torch.arange(self.size, dtype=torch.int32, device=self.row.device)
+        position = self.rank[:, None] * self.size + torch.arange(self.size, dtype=torch.int32, device=self.row.device)
         last = self.length[:, None] - 1
         found = self.row[:, None].expand_as(position), position.minimum(last.clamp(min=0)), position <= last
         return tuple(x.flatten() for x in found)
@@ -160,7 +160,7 @@ class _Blocks(NamedTuple):
 def _kinds(block_mask: Sequence[Any], queries: _Blocks, keys: _Blocks) -> torch.Tensor:
     """`[B or 1, H or 1, query blocks, key blocks]`: 0 for a block that the mask skips, and else its kind."""
     if block_mask[-2] == _NO_MASK:
-        return queries.index.new_full((1, 1, queries.most, keys.most), _FULL)
+        return queries.rank.new_full((1, 1, queries.most, keys.most), _FULL)
     width = (block_mask[1] + keys.size - 1) // keys.size
     kinds = block_mask[3].new_zeros(*block_mask[3].shape[:3], width + 1)
     for kind, (counts, indices) in ((_PARTIAL, block_mask[2:4]), (_FULL, block_mask[4:6])):
@@ -173,7 +173,7 @@ def _kinds(block_mask: Sequence[Any], queries: _Blocks, keys: _Blocks) -> torch.
 def _lists(kinds: torch.Tensor, held: _Blocks, other: _Blocks, of_keys: bool) -> list[torch.Tensor]:
     """For each held block, the number and the list of the other side's partial blocks; then the same for full ones."""
     index, other_length = torch.arange(other.most, device=kinds.device), other.lengths[held.row][:, None]
-    own, others = (held.index[:, None], held.length[:, None], held.size), (index, other_length, other.size)
+    own, others = (held.rank[:, None], held.length[:, None], held.size), (index, other_length, other.size)
     (a, queries, height), (b, keys, width) = (others, own) if of_keys else (own, others)
     row = held.row[:, None].clamp(max=kinds.size(0) - 1)
     found = kinds[row, :, a.clamp(max=kinds.size(2) - 1), b.clamp(max=kinds.size(3) - 1)].permute(2, 0, 1)

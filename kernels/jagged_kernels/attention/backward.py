@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from jagged_kernels.attention import hopper
 from jagged_kernels.attention.masks import mask_of, walk
 from jagged_kernels.attention.plan import plan_attention
 from jagged_kernels.attention.scores import kept, score, scoring_of, seen_in, sigmoid
@@ -332,8 +333,10 @@ def _fill(
         plan_attention(call, grad, joined=joined),
         statistics.new_empty((*statistics.shape[1:], 4)),
     )
-    _, query_tile, key_tile = plan.tiles
-    after = call.seeds, statistics, out.contiguous(), lse_grad if lse_grad is None else lse_grad.contiguous()
+    out, (_, query_tile, key_tile) = out.contiguous(), plan.tiles
+    if plan.suits_hopper and hopper.has_run("backward", (*shared[0], out, *gradients), call, statistics, query_stats):
+        return query_stats
+    after = call.seeds, statistics, out, lse_grad if lse_grad is None else lse_grad.contiguous()
     plan.launch(
         _attention_bwd_queries_kernel, query_tile, call, False, (*shared, call.keys.offsets), (*after, query_stats, dq)
     )

@@ -36,7 +36,6 @@ from jagged_kernels.runtime.row_search import row_bounds
 
 _UNIT_COST = tl.constexpr(2)  # the steps that starting and finishing a unit is worth
 _LEAST_SHARE = tl.constexpr(4)
-_MERGED = 32  # lines of partial states that a program merges at one step
 
 
 @triton.jit
@@ -67,7 +66,7 @@ def _units(extents: tl.tuple, options: tl.tuple, CONFIG: tl.constexpr, TILE: tl.
     if CONFIG.windowed:
         keys = tl.minimum(keys, options[5] + TILE.step)
     cost = tl.where(queries > 0, tl.cdiv(keys, TILE.step) + _UNIT_COST, 1)
-    return tl.maximum(tl.cdiv(queries * CONFIG.group, TILE.lines), 1).to(tl.int64), cost.to(tl.int64)
+    return tl.maximum(tl.cdiv(queries * CONFIG.group, TILE.lines), 1), cost
 
 
 @triton.jit
@@ -83,7 +82,7 @@ def _claim_share(
     """The size of a share, the first row of this one, and the cost of the rows before that."""
     rows, parts = sizes[0], sizes[1]
     ROWS: tl.constexpr = 32 * TILE.warps
-    total = tl.full((), 0, tl.int64)
+    total = rows * 0
     for first in range(0, rows, ROWS):
         index = first + tl.arange(0, ROWS)
         units, cost = _units(_extents(index_ptrs, tl.minimum(index, rows - 1), shape, CONFIG), options, CONFIG, TILE)
@@ -160,7 +159,7 @@ def _decode_fwd_kernel(
     if CONFIG.page_size:
         index_ptrs = key_offsets_ptr if CONFIG.one_query else query_offsets_ptr, key_offsets_ptr, last_page_len_ptr
     else:
-        index_ptrs = query_offsets_ptr, key_offsets_ptr
+        index_ptrs = query_offsets_ptr, key_offsets_ptr  # type: ignore[assignment]
     program, key_heads = tl.program_id(0).to(shape[0].dtype), shape[0] // CONFIG.group
     part, key_head, scale = program // key_heads, program % key_heads, factors[0].to(CONFIG.wide)
     tl.store(splits_ptr + 4 * program, 0)
@@ -175,7 +174,7 @@ def _decode_fwd_kernel(
         reach = tl.minimum(unit_start + cost, end)
 
         # Under a causal mask the tiles grow, so they are taken from both ends in turn.
-        top = (tl.where(unit % 2 == 0, unit // 2, units - 1 - unit // 2) * TILE.lines).to(index.dtype)
+        top = tl.where(unit % 2 == 0, unit // 2, units - 1 - unit // 2) * TILE.lines
         line = top + tl.arange(0, TILE.lines)
         query, head = line // CONFIG.group, key_head * CONFIG.group + line % CONFIG.group
         token, real = row.query_start + query, query < row.queries
@@ -183,8 +182,8 @@ def _decode_fwd_kernel(
         q = _load_lines(q_ptr, real, CONFIG.key_size, CONFIG.key_width)
         low, _, _, high = key_range(top // CONFIG.group, (top + TILE.lines - 1) // CONFIG.group + 1, row, CONFIG, TILE)
         steps = tl.where(row.queries > 0, tl.cdiv(tl.maximum(high - low, 0), TILE.step), 0)
-        high = low + ((reach - unit_start) * steps // cost).to(low.dtype) * TILE.step
-        low += ((done - unit_start) * steps // cost).to(low.dtype) * TILE.step
+        high = low + (reach - unit_start) * steps // cost * TILE.step
+        low += (done - unit_start) * steps // cost * TILE.step
 
         scoring = scoring_of(bias_ptr, slopes_ptr, row, head[:, None], (options, factors, strides), CONFIG)
         state = initial_state(sinks_ptr, head, done == unit_start, scale, TILE.lines, CONFIG)
@@ -238,10 +237,9 @@ def _decode_merge_kernel(
     EARLY: tl.constexpr,
     CONFIG: tl.constexpr,
     LINES: tl.constexpr,
-    OWN: tl.constexpr,
-    STEP: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    """A program owns OWN of the LINES of the unit that one share began, and adds STEP partial states at a time.
+    """A program owns a few of the LINES of the unit that one share began, and adds several partial states at a step.
 
     Their order is fixed, so the result is deterministic.
     """
@@ -249,16 +247,13 @@ def _decode_merge_kernel(
         tl.extra.cuda.gdc_wait()
     number, key_heads = tl.program_id(0).to(shape[0].dtype), shape[0] // CONFIG.group
     program, scale = number % sizes[2], factors[0].to(CONFIG.wide)
-    count = tl.load(splits_ptr + 4 * program).to(number.dtype)
-    if count == 0:
-        return
-    query_start = tl.load(splits_ptr + 4 * program + 1).to(number.dtype)
-    held = number // sizes[2] * OWN + tl.arange(0, OWN)
-    line = tl.load(splits_ptr + 4 * program + 3).to(number.dtype) + held
-    real = line < tl.load(splits_ptr + 4 * program + 2)
-    out, max_score, total = initial_state(None, 0, False, scale, OWN, CONFIG)
-    for first in range(0, count, STEP):
-        part = first + tl.arange(0, STEP)[:, None]
+    entry, held = splits_ptr + 4 * program, number // sizes[2] * TILE.lines + tl.arange(0, TILE.lines)
+    count, query_start = tl.load(entry).to(number.dtype), tl.load(entry + 1).to(number.dtype)
+    line = tl.load(entry + 3).to(number.dtype) + held
+    real = (line < tl.load(entry + 2)) & (count > 0)
+    out, max_score, total = initial_state(None, 0, False, scale, TILE.lines, CONFIG)
+    for first in range(0, count, TILE.step):
+        part = first + tl.arange(0, TILE.step)[:, None]
         lines = (2 * (program + part * key_heads) + (part == 0).to(part.dtype)) * LINES + held[None, :]
         out_ptr, max_ptr, total_ptr = _partial_ptrs(partials_ptr, lines, sizes, CONFIG, LINES)
         exists = (part < count) & real[None, :]
@@ -274,6 +269,12 @@ def _decode_merge_kernel(
     _store_results((out, max_score, total), result_ptrs, place, shape, factors, CONFIG)
 
 
+def _most_cost(call: Attention, group: int, rows: int, tile: tuning.Tile) -> int:
+    """A bound on the cost of all units, and on the square of one's."""
+    cost = call.keys.max_len // tile.step + 2 * _UNIT_COST.value
+    return max(rows + call.q.size(0) * group // tile.lines, cost) * cost
+
+
 def decode(
     call: Attention, shared: tuple[Any, ...], plan: Plan, results: tuple[torch.Tensor, ...], table: PageTable | None
 ) -> None:
@@ -282,13 +283,13 @@ def decode(
     programs, early = plan.shares * shape[0] // config.group, can_start_early(call.q.device)
     sizes = call.keys.offsets.size(0) - 1, plan.shares, programs, call.k.size(0)
     indices = None if config.one_query else call.queries.offsets, call.keys.offsets
-    indices += (table.last_page_len, table.indices) if table else (None, None)
-    pointers = inputs, bias, slopes, call.scoring and call.scoring.sinks, *indices, results
+    pages = (table.last_page_len, table.indices) if table else (None, None)
+    pointers = inputs, bias, slopes, call.scoring and call.scoring.sinks, *indices, *pages, results
     splits = call.q.new_empty((programs, 4), dtype=torch.int64)
     tile = plan.tiles[0]
     while True:
         partials = results[1].new_empty(programs * 2 * tile.lines * (config.value_width + 2))
-        extent = plan.extent | partials.numel()
+        extent = plan.extent | partials.numel() | _most_cost(call, config.group, sizes[0], tile)
         launch = functools.partial(_decode_fwd_kernel.launch, programs, (*pointers, partials, splits))
         try:
             launch((sizes, *plan.numbers), (early, config, tile), tile.warps, extent)
@@ -297,13 +298,14 @@ def decode(
             if (shorter := tile.shorter()) is None:
                 raise
             tile = shorter
-    own = tile.lines // 16
+    merge = tuning.active.merge_tile
+    merge = merge._replace(lines=merge.lines * tile.lines // 16, step=merge.step * 16 // tile.lines)
     _decode_merge_kernel.launch(
-        programs * tuning.ceil_div(min(shape[2] * config.group, tile.lines), own),
+        programs * tuning.ceil_div(min(shape[2] * config.group, tile.lines), merge.lines),
         (results, partials, splits),
         (sizes, shape, factors),
-        (early, config, tile.lines, own, _MERGED // own),
-        tuning.active.warps,
+        (early, config, tile.lines, merge),
+        merge.warps,
         extent,
     )
 

@@ -67,8 +67,9 @@ def _mask_bits_kernel(
     else:
         shown = entries != -INFINITY
         if SEES_ITSELF:
-            own = tl.load(mask_ptr + line + query * strides[3], query < queries, 0)
-            shown &= ~(own.to(tl.float32) - entries.to(tl.float32) > _NEGLIGIBLE)
+            own = tl.load(mask_ptr + line + query * strides[3], query < tl.minimum(queries, keys), 0)
+            WIDE: tl.constexpr = tl.float64 if entries.dtype == tl.float64 else tl.float32
+            shown &= ~(own.to(WIDE) - entries.to(WIDE) > _NEGLIGIBLE)
         kinds = tl.where(shown & real, 1 + (entries != 0).to(tl.int32), 0)
     least, most = tl.min(tl.where(real, kinds, 1)), tl.max(kinds)
     flags = tl.where(least == 0, _HIDES, 0) | tl.where(most > 0, _SHOWS, 0) | tl.where(most > 1, _ADDS, 0)
@@ -119,10 +120,11 @@ def _mask_runs_kernel(
         later = tl.min(found, 0, keep_dims=True)
 
 
-def summary(call: Attention, sees_itself: bool, of_keys: bool, lines: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The runs and the bits of the call's mask, for a kernel that holds tiles of so many queries, or keys."""
-    mask, memo = call.bias, call.bias_memo or (lambda key, build: build())
-    assert mask is not None
+def summary(
+    call: Attention, mask: torch.Tensor, sees_itself: bool, of_keys: bool, lines: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The runs and the bits of the call's bias, in the form `mask`, for tiles of so many queries or keys."""
+    memo = call.bias_memo or (lambda key, build: build())
     rows, heads = (size if stride else 1 for size, stride in zip(mask.shape[:2], mask.stride(), strict=False))
     counts = [tuning.ceil_div(min(side.max_len, side.total), BLOCK) for side in (call.queries, call.keys)]
     (held_blocks, blocks), height = counts[:: -1 if of_keys else 1], max(lines // BLOCK, 1)
@@ -157,8 +159,8 @@ def summary(call: Attention, sees_itself: bool, of_keys: bool, lines: int) -> tu
         _mask_runs_kernel.launch(programs, (flags_in(bits), runs), (held_blocks, blocks), (height, chunk), 4, extent)
         return runs
 
-    bits = memo(("bits", *counts, sees_itself, of_keys), pack)
-    return memo(("runs", *counts, sees_itself, of_keys, height), scan), bits
+    bits = memo(("bits", rows, heads, *counts, sees_itself, of_keys), pack)
+    return memo(("runs", rows, heads, *counts, sees_itself, of_keys, height), scan), bits
 
 
 @triton.jit

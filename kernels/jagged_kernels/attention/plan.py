@@ -14,7 +14,7 @@ from jagged_kernels.common.tuning import Tile
 from jagged_kernels.matmul.dot import Arithmetic, alignment, arithmetic_for, extent_of_geometry
 from jagged_kernels.matmul.schedule import schedule
 from jagged_kernels.matmul.tiles import attention_tiles, banded_tiles, decode_tile, typical_length
-from jagged_kernels.runtime.devices import describe_device
+from jagged_kernels.runtime.devices import INTERPRETED, describe_device
 from jagged_kernels.runtime.launch import Kernel, TooLarge
 
 _FEW_QUERIES = 16
@@ -29,6 +29,7 @@ class Plan(NamedTuple):
     extent: int
     device: int
     shares: int  # into which `decode.py` divides the work of each key head; 0 if the call is not for it
+    suits_hopper: bool  # and so goes to the kernels of `hopper/`
 
     def launch(
         self,
@@ -49,7 +50,7 @@ class Plan(NamedTuple):
         held, heads = (call.keys, call.k.size(1)) if of_keys else (call.queries, call.q.size(1))
         while True:
             tiles = schedule(held, tile.lines)
-            summary = masks.summary(call, config.same_rows, of_keys, tile.lines) if config.sparse else None
+            summary = masks.summary(call, before[1], config.same_rows, of_keys, tile.lines) if config.sparse else None
             programs, pointers = tiles.size(0) * heads, (*before, summary, tiles, *after)
             try:
                 return kernel.launch(programs, pointers, self.numbers, (config, tile), tile.warps, self.extent)
@@ -131,6 +132,7 @@ def _plan(
     is_decoding = len(inputs) == 3 and queries <= _FEW_QUERIES and keys >= settings.long_keys
     is_decoding &= not (silu or weighting.dropout)
     processors, shares, sparse = describe_device(device).processors, 0, False
+    tiles: tuple[Tile, ...]
     if page_size or (is_decoding and (group > 1 or 8 * processors * key_bound > key_tokens * heads)):
         tile, programs = settings.decode_tile or decode_tile(
             device, arithmetic.itemsize, width, group * tuning.ceil_div(tokens, rows), page_size > 0
@@ -171,6 +173,15 @@ def _plan(
         one_query=same_offsets is None,
         joined=joined,
     )
+    is_plain = not (config.prescaled or config.dropout or bias or scoring)
+    has_tiles = arithmetic.itemsize == 2 and config.align == 8 and key_size == value_size
+    has_tiles &= key_size in ((64, 128, 256) if len(inputs) == 3 else (64, 128))
+    # The copy engine's coordinates have 32 bits, of which keeping within a row takes one.
+    is_addressable = all(0 < own[0] < 1 << 30 and heads * own[1] < 1 << 30 for own in strides)
+    is_addressable &= max(tokens, key_tokens, rows) * heads < 1 << 30
+    suits_hopper = is_plain and has_tiles and is_addressable and min(queries, keys) >= settings.hopper_row
+    suits_hopper &= tokens * keys * heads * key_size >= settings.hopper_work
+    suits_hopper &= describe_device(device).is_hopper and not INTERPRETED
     threshold = dropout_threshold(weighting.dropout)
     threshold -= threshold >> 31 << 32  # the same bits, as a signed integer
     numbers = (
@@ -183,4 +194,4 @@ def _plan(
         ),
         (*strides[:3], bias_strides, *strides[3:]),
     )
-    return Plan(numbers, config, tiles, extent, device, shares)
+    return Plan(numbers, config, tiles, extent, device, shares, suits_hopper)

@@ -72,8 +72,11 @@ class Tuning:
     min_chunk_tokens: int = 512  # a product that sums over a row cuts it no finer
     narrow_product_tokens: int = 256
     long_keys: int = 512  # rows with so many keys and few queries are divided among programs
+    hopper_row: int = 512  # rows with so many queries and keys go to the kernels of `attention/hopper/`
+    hopper_work: int = 1 << 36  # if pairs times features reach this: their launch takes the host longer
     summed_mask: int = 256  # a mask is summed up if the bounds of both sides reach this
     mask_chunk: int = 128  # blocks that one step of the scan for a mask's runs takes
+    merge_tile: Tile = Tile(1, 0, 16, 1, 1)  # noqa: RUF009  (for every 16 lines of a decoding tile)
     large_tile: Tile = Tile(128, 256, 64, 8, 4)  # noqa: RUF009  (it is immutable)
     sampler_group: int = 32  # the fewest entries in a group: one cache line, in float32
     sampler_chunk: int = 2048  # entries for one program of a kernel that shares rows among programs

@@ -84,7 +84,8 @@ def decode_tile(device: int, itemsize: int, width: int, lines: int, is_paged: bo
     """For rows with about so many queries for each key head; and how many programs a multiprocessor gets."""
     itemsize = _tile_itemsize(device, itemsize)
     step = min(max((16 << 10) // (width * itemsize), 16), 64)
-    return _tile(64 if lines > 16 and itemsize == 2 else 16, step, 4, 3), 2
+    # A page's number takes stages of its own, ahead of its keys.
+    return _tile(64 if lines > 16 and itemsize == 2 else 16, step, 4, 5 if is_paged else 3), 2
 
 
 def is_large(lines: int, depth: int, columns: int) -> bool:

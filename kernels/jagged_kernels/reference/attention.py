@@ -320,6 +320,7 @@ def _weights(call: Attention, block: _Block, q: torch.Tensor, k: torch.Tensor) -
     """The scores, and the weights before dropout and `_gain`. With a `Scoring`, then the log-sum-exp."""
     scores = (q * call.weighting.scale) @ k.mT
     if call.scoring is not None:
+        assert block.mask is not None
         if cap := call.scoring.softcap:
             scores.div_(cap).tanh_().mul_(cap)
         return scores, *softmax_with_sinks(scores + block.mask, call.scoring.sinks)

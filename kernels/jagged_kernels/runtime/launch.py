@@ -9,6 +9,7 @@ bits unless every tensor is small enough for 32, which halves the instructions o
 """
 
 import functools
+import importlib
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -40,6 +41,7 @@ TRITON_DTYPES = {
 }
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WIDEST_ACCESS = 16
+_GLUON = "triton.experimental.gluon._runtime"
 _TENSOR_MEMORY_COLUMNS = 512  # on Blackwell
 
 
@@ -71,12 +73,13 @@ class Kernel:
 
     A true constant named EARLY asks for programmatic dependent launch: the kernel may start before the previous one
     ends, and must call `gdc_wait` before it reads that one's results. The previous kernel allows this by calling
-    `gdc_launch_dependents`, under a constant named LEADS.
+    `gdc_launch_dependents`, under a constant named LEADS. One named REGISTERS caps those of a thread.
     """
 
     def __init__(self, function: Any, bits: tuple[str, ...] = (), unaligned: tuple[str, ...] = ()) -> None:
         self.function = function
         self.bits, self.unaligned = bits, unaligned
+        self.is_gluon = hasattr(function, "is_gluon") and function.is_gluon()
         self.compiled: dict[tuple[int, Variant], CompiledKernel] = {}
         self._by_call: dict[tuple[Any, ...], CompiledKernel] = {}
         self._failures: dict[tuple[int, Variant], tuple[type[CannotRun], str]] = {}
@@ -153,7 +156,8 @@ class Kernel:
             lambda _, dtype: TRITON_DTYPES[dtype].mangle(),
         )
         return tuple(
-            _descriptor_type(kind) if type(kind) is TensorDescriptor else kind or "constexpr" for kind in types
+            _descriptor_type(kind, self.is_gluon) if type(kind) is TensorDescriptor else kind or "constexpr"
+            for kind in types
         )
 
     def compile(self, variant: Variant, device: Device) -> CompiledKernel:
@@ -168,11 +172,14 @@ class Kernel:
             elif kind[0][0] == "*" and names[index] not in self.unaligned:
                 paths = [(index, slot) for slot in range(len(kind))] if isinstance(kind, tuple) else [(index,)]
                 aligned |= {path: [["tt.divisibility", variant.alignment]] for path in paths}
-        source = ASTSource(self.function, dict(zip(names, types, strict=True)), constants, aligned)
+        source_type = importlib.import_module(_GLUON).GluonASTSource if self.is_gluon else ASTSource
+        source = source_type(self.function, dict(zip(names, types, strict=True)), constants, aligned)
         # Whether to fuse a multiplication and an addition would otherwise follow Triton's version and environment.
         options: dict[str, Any] = {"num_warps": device.num_warps(variant.warps), "enable_fp_fusion": True}
         if constants.get("EARLY"):
             options["launch_pdl"] = True
+        if "REGISTERS" in constants:
+            options["maxnreg"] = constants["REGISTERS"]
         if isinstance(tile := constants.get("TILE"), tuning.Tile):
             options |= {"num_stages": tile.stages, "maxnreg": tile.registers}
         return triton.compile(source, target=device.target, options=options)
@@ -270,8 +277,11 @@ def is_wide(extent: int | None) -> bool:
     return extent is not None and extent >= tuning.active.narrow_index_limit
 
 
-def _descriptor_type(descriptor: TensorDescriptor) -> str:
-    return f"tensordesc<{TRITON_DTYPES[descriptor.base.dtype].mangle()}{list(descriptor.block_shape)}>"
+def _descriptor_type(descriptor: TensorDescriptor, is_gluon: bool) -> str:
+    """Gluon also wants the layout in shared memory, for which ours all have the widest swizzle."""
+    block, bits = list(descriptor.block_shape), 8 * descriptor.base.itemsize
+    layout = f",NVMMASharedLayout(128, {bits}, {len(block)})" * is_gluon
+    return f"tensordesc<{TRITON_DTYPES[descriptor.base.dtype].mangle()}{block}{layout}>"
 
 
 def _bind_context() -> None:

@@ -47,7 +47,7 @@ def _facts(compiled):
         "shared": compiled.metadata.shared,
         "threads": compiled.metadata.num_warps * compiled.metadata.warp_size,
         "fuses": compiled.metadata.enable_fp_fusion,
-        "precisions": sorted(set(re.findall(r"inputPrecision = (\w+)", compiled.asm["ttir"]))),
+        "precisions": sorted(set(re.findall(r"inputPrecision = (\w+)", compiled.asm.get("ttir", "")))),
         "stores": sorted(set(re.findall(r"st\.global\.(\S+)", ptx))),
         "asynchronous": "wgmma" in ptx and "cp.async" in ptx,
         "idle": has_idle_loop(ptx),

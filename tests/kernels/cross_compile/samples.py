@@ -187,6 +187,8 @@ def wide():
     products(torch.bfloat16, 512, 300)
     attention(torch.bfloat16, 128, 300)
     windows(torch.bfloat16, 64, 256)
+    with tuning.forced(hopper_work=0):  # on Hopper, its own kernels
+        attention(torch.bfloat16, 64, 2000)
     decoding(torch.bfloat16, 128)
     sampling(torch.float32, is_jagged=False)
 

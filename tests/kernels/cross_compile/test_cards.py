@@ -39,7 +39,7 @@ def test_every_kernel_compiles_for_sm90_and_wide_copies_are_vectorised():
     for facts in kernels:
         if facts["sample"] == "wide" and re.search(copies, facts["kernel"]):
             assert "v4.b32" in facts["stores"] or "large" in facts["kernel"], facts
-        if facts["sample"] == "wide" and re.search("attention|decode_fwd|product", facts["kernel"]):
+        if facts["sample"] == "wide" and re.search("attention|hopper|product", facts["kernel"]):
             assert facts["asynchronous"], facts
 
 

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 import jagged_kernels
+from jagged_kernels.runtime.devices import describe_device
 from jagged_kernels.runtime.launch import Kernel, kernel
 from tests.kernels.memcheck.workloads import Batch
 from tests.oracle import DEVICE, kernels_under
@@ -19,11 +20,11 @@ _OF_A_MASK = "_mask_bits_kernel", "_mask_runs_kernel"  # their integers are made
 
 
 def all_kernels():
-    """Each `Kernel` of the package, and its name."""
-    names = {}
+    """Each `Kernel` of the package, and its name. Those in Gluon run only on Hopper, and in no interpreter."""
+    names, has_gluon = {}, DEVICE == "cuda" and describe_device(0).is_hopper
     for found in pkgutil.walk_packages(jagged_kernels.__path__, "jagged_kernels."):
         for name, member in vars(importlib.import_module(found.name)).items():
-            if isinstance(member, Kernel):
+            if isinstance(member, Kernel) and (has_gluon or not member.is_gluon):
                 names.setdefault(member, f"{found.name}.{name}")
     return names
 

@@ -212,6 +212,15 @@ def masks(batch):
     yield from with_gradients(functional.attention(x, x, x, window=9, sinks=batch.dense(1).detach()), values)
 
 
+def long_rows(batch):
+    """On Hopper, its own kernels."""
+    if DEVICE == "cuda":
+        q, queries = batch.rows(2, 128, dtype=torch.float16)
+        k, keys = batch.rows(1, 128, lengths=[130, 2, batch.longest, 0, 6], dtype=torch.float16)
+        with tuning.forced(hopper_row=0, hopper_work=0):
+            yield from with_gradients(functional.attention(q, k, k, causal=True), queries, keys)
+
+
 def decoding(batch):
     """The paged call goes below the public function, which on a CPU refuses bad indices."""
     q, _ = batch.rows(4, 64, lengths=[1, 2], dtype=torch.float16)
@@ -292,6 +301,6 @@ WORKLOADS = {
     for workload in (
         *(attention, hstu, reductions, scans, softmaxes_and_medians, samplers, dense_operands, padding, copies),
         *(products, large_products, layers, caches, speculation, masks, decoding, squares, uneven),
-        *(sorts, windows, prologues),
+        *(sorts, windows, prologues, long_rows),
     )
 }
