@@ -208,6 +208,8 @@ class Program:
             if name == "view" and "size" in step.arguments and self._edits.get(source.memory, 0) <= at:
                 # A rule may give other strides than the operator did.
                 step = Step(_aten.reshape.default, {"self": source, "shape": step.arguments["size"]}, step.results)
+        if name == "_efficientzerotensor":  # which has no memory
+            step = step._replace(op=_aten.zeros.default)
         rule = filler.rule_for(step)
         if self._is_set_up(step) and symbols_in(step):
             rule = filler.on_host

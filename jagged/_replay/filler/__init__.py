@@ -17,7 +17,7 @@ from jagged._replay.steps import Step, Value, found, symbols_in
 _SHAPES = frozenset(
     "size shape input_sizes stride repeats end n m N num_weights output_size split_sizes storage_offset".split()
 )
-_TAKES_SHAPE = re.compile("expand|repeat|normal|native_group_norm(_backward)?")
+_TAKES_SHAPE = re.compile("expand|repeat|normal|unfold_backward|native_group_norm(_backward)?")
 
 _RULES: dict[str, Rule] = {
     "cum(sum|prod|max|min)|logcumsumexp|tri[lu]|diagonal|diag_embed|arange|eye|new_.*|_assert.*": axes.as_is,
