@@ -28,6 +28,10 @@ SPLIT_BATCH_AXIS = "Split the batch from the features again, as with x.unflatten
 INNER_ROWS = "Take the inner rows as a batch with x.flatten(0, 1), or use x.to_dense() and x.mask()."
 LOOP = "Apply it to each row of x.unbind()."
 LOOP_OVER_TIME = "A loop over range(T) runs to the bound; call code that has one in jagged.map_rows(fn, x)."
+BOUND_BESIDE_SIZE = (
+    "The call uses the size of a ragged axis, which is each row's own to torch, but the bound to Python's range, min "
+    "and int. If the code mixes the two, or works on dense rows, call it in jagged.map_rows(fn, x)."
+)
 NO_OUT = "Call it without `out`."
 OTHER_REDUCTION = "Use reduction='sum', and divide by the count that you mean."
 

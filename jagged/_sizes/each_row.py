@@ -214,7 +214,7 @@ def edit_for_each_length(use: Use) -> Any:
     if type(target) not in (Table, PerRow) or any(map(torch_private.has_aliases, memory)) or "out" in use.kwargs:
         raise use.refusal(
             "to edit a tensor that all rows share, or that has views",
-            "Use the out-of-place operator, or edit a JaggedTensor.",
+            "Use the out-of-place operator, edit a JaggedTensor, or call this code in jagged.map_rows(fn, x).",
         )
     return _become(use, for_each_length(_on_copies(use)))
 

@@ -81,6 +81,9 @@ def reshaped(step: Step, rank: int) -> Labels:
     for dim, label in sorted(source.axes.items()):
         before, size = math.prod(source.shape[:dim]), source.shape[dim]
         fits = [p for p in range(first, rank) if sizes[p] == size and math.prod(sizes[:p]) == before]
+        if not fits and type(label) is Batch and len(source.axes) == 1 and not given:
+            yield _regrouped(label, before, sizes)
+            return
         marked = [p for p in fits if (type(shape[p]) is BatchSize if type(label) is Batch else p in given)]
         fits = marked or [p for p in fits if shape[p] == -1] or fits[: 1 if type(label) is Batch else None]
         require(fits and (marked or len(fits) == 1) and (type(label) is not Batch or fits[0] not in given))
@@ -89,6 +92,13 @@ def reshaped(step: Step, rank: int) -> Labels:
             yield fits[0], given.pop(fits[0])
         first = fits[0] + 1
     require(not given)
+
+
+def _regrouped(label: Batch, before: int, sizes: Sequence[int]) -> tuple[int, Batch]:
+    """As in `view(-1, C)` and back, where each row keeps a run of the axis."""
+    fits = [p for p, size in enumerate(sizes[:-1]) if math.prod(sizes[:p]) == before and size > 1]
+    require(fits and label.rows > 1 and sizes[fits[0]] % label.rows == 0 and not label.holds_row_numbers)
+    return fits[0], label._replace(size=sizes[fits[0]])
 
 
 def expanded(step: Step, rank: int) -> Labels:

@@ -195,7 +195,8 @@ def _lift_indices(use: Use, x: torch.Tensor, placed: list[tuple[int, Any]], entr
         (place for place, (dim, entry) in enumerate(placed) if batch and dim == batch[0] and entry is not None), None
     )
     if not places and picks in tensors and not _is_for_each_row(entries[picks]) and len(entries[picks]) == use.rows():
-        raise use.refusal("beside rows that are picked by numbers of unknown origin", "Pick them with torch.arange(B).")
+        entries[picks] = _as_row_numbers(use, entries[picks])
+        places = [-entries[picks].dim()]
     own = [place for place, entry in enumerate(entries) if _is_for_each_row(entry)]
     is_alone = tensors.keys() <= {*own} and list not in map(type, entries)
     if not places and picks is not None and entries[picks] == ALL and own == [picks + 1] and is_alone:
@@ -210,6 +211,15 @@ def _lift_indices(use: Use, x: torch.Tensor, placed: list[tuple[int, Any]], entr
             require_size(use, entries[place])
         entries[place] = _lifted(use, entries[place], x, torch.int64, places[0])
     return True
+
+
+def _as_row_numbers(use: Use, picks: torch.Tensor) -> torch.Tensor:
+    """For `arange(n)` with a plain n, which only its values tell from another order. Reads the device."""
+    rows = use.rows()
+    if not (offsets_cache.is_readable(picks) and picks.flatten().tolist() == [*range(rows)]):
+        raise use.refusal("beside rows that are picked by numbers of unknown origin", "Pick them with torch.arange(B).")
+    set_origin(numbers := picks.view_as(picks), {0: Batch(rows, rows, holds_row_numbers=True)})
+    return numbers
 
 
 def _are_all_rows(picks: torch.Tensor, rows: int) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from jagged._base import torch_private
+from jagged._base import advice, torch_private
 from jagged._rules.registry import ANY, FUNCTION, implements
 from jagged._sizes import (
     arithmetic,
@@ -102,6 +102,21 @@ def resolve(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (result := prefixes.planned(func, args, kwargs)) is not NotImplemented:
         return result
     use = Use(*respelled(func, name, args, kwargs, _stand_in, _shape_of))
+    try:
+        return _carry_out(use, name)
+    except (RuntimeError, ValueError, IndexError) as error:
+        if use.has_sizes and _lacks_way_out(error):
+            error.args = (f"{str(error).rstrip('.')}. {advice.BOUND_BESIDE_SIZE}",)
+        raise
+
+
+def _lacks_way_out(error: Exception) -> bool:
+    """As one of torch's own does. A subclass, such as a refusal or a tracer's signal, is left alone."""
+    is_plain = type(error) in (RuntimeError, ValueError, IndexError)
+    return is_plain and not any(way_out in str(error) for way_out in ("map_rows", sizes.PLAIN_BOUND))
+
+
+def _carry_out(use: Use, name: str) -> Any:
     if (result := some_rows.resolve(use)) is not NotImplemented:
         return result
     if use.name in _WHOLE or (name == "__len__" and use.tables) or use.name.startswith("jagged::"):
@@ -168,6 +183,7 @@ def _on_whole(use: Use) -> Any:
         return use.run(lambda x: agreed.get(id(x), x))
     inputs = leaves_of([use.args[1] if use.name == "grad" else use.kwargs.get("inputs")])
 
+    @torch.enable_grad()  # a reentrant checkpoint calls `backward` on a table where gradients are off
     def whole(x: Any) -> Any:
         if type(x) is Table:  # whose gradient belongs to its own node, and not to that of a view
             return torch.autograd.graph.get_gradient_edge(x) if any(x is own for own in inputs) else x._dense

@@ -126,7 +126,8 @@ class Use:
                 if any(id(length.axis.offsets) not in seen for length in size.formula.lengths()):
                     raise ValueError(
                         f"{self.name}: a ragged size, or a tensor made from one, was kept from an earlier call of the "
-                        f"model and has the lengths of that call's batch; compute it afresh in each call. {PLAIN_BOUND}"
+                        "model and has the lengths of that call's batch; compute it afresh in each call. If it is in a "
+                        f"recurrent state, make both calls inside one jagged.map_rows(fn, x). {PLAIN_BOUND}"
                     )
         labels = [batch[1] for batch in map(batch_of, self.tensors) if batch is not None]
         counts |= {label.rows for label in labels}

@@ -219,6 +219,8 @@ NOT_FOR_EMPTY_ROWS = """
 x[:, T - 1]
 x[:, T // 2]
 x[torch.arange(B), T - 1]
+x[torch.arange(len(x)), T // 2]
+x.sum(1)[:, None].repeat(1, 2, 1).view(-1, D).tanh().view(-1, 2, D) + T
 x.select(1, T - 1)
 assigned(x, (slice(None), T // 2), 0.0)
 x * T**-0.5

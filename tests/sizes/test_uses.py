@@ -105,6 +105,7 @@ REFUSED = {
     "torch.zeros(len(x), T, D).add_(x)": "target of an edit",
     "torch.tensor([*range(T)][::-1]).view(1, T, 1) * x": "does not follow the rows",
     "x[torch.arange(B).flip(0), T // 2]": "picked",
+    "x[torch.tensor([2, 0, 1]), T // 2]": "unknown origin",
     "ids + torch.arange(len(x))[:, None] * T": "numbers of rows",
     "torch.arange(0, len(x) * T, T)": "as its step",
     "x.view(B, T // (T % 2 + 1), T % 2 + 1, D)": "parts of another size",
