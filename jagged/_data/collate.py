@@ -51,7 +51,12 @@ def collate(
             'collate: expected a list of samples, not a table; pass to_dict("records") of a DataFrame, or to_pylist() '
             "of an Arrow table"
         )
-    if isinstance(samples, (Mapping, str)) or not isinstance(samples, Iterable):
+    if isinstance(samples, Mapping):
+        raise TypeError(
+            f"collate: expected a list of samples, not {type(samples).__name__}; wrap a lone one in a list. If it has "
+            "a column for each field, as a tokenizer gives for several texts, pass each to jagged.from_rows"
+        )
+    if isinstance(samples, str) or not isinstance(samples, Iterable):
         raise TypeError(f"collate: expected a list of samples, not {type(samples).__name__}; wrap a lone one in a list")
     samples = list(samples)
     if not samples:

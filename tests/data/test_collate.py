@@ -173,7 +173,7 @@ def test_a_named_dtype(form):
     ("samples", "ragged", "error", "message"),
     [
         ([], None, ValueError, "at least one sample"),
-        ({"ids": [1]}, None, TypeError, "a list of samples, not dict"),
+        ({"ids": [1]}, None, TypeError, "a list of samples, not dict; .* pass each to jagged.from_rows"),
         (EVEN, "ids", TypeError, r"write \['ids'\]"),
         (EVEN, {"ids": int}, TypeError, "map 'ids' to a torch.dtype"),
         (EVEN, ["ids", "idz"], ValueError, r"names \['idz'\].*choose from \['ids', 'user.clicks', 'pair.0'"),
