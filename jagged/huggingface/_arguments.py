@@ -58,6 +58,8 @@ def prepare(given: dict[str, Any], architecture: Architecture, model: Any) -> di
     if task in (Task.EACH_ROW, Task.SPAN) or "next_sentence_label" in arguments:
         _require_tokens(rows, architecture.name)
 
+    if "position_ids" not in arguments and _all_change_rope(rows, architecture, config):
+        return None
     arguments["position_ids"] = _position_ids(arguments, rows, architecture, config)
     if task is Task.EACH_ROW:  # without one, a head that averages would divide by the bound
         arguments["attention_mask"] = torch.ones_like(rows)
@@ -117,6 +119,12 @@ def _require_at_most(rows: JaggedTensor, limit: int, reason: str) -> None:
     elif ((lengths := _host_lengths(rows)) > limit).any():
         row = int(lengths.argmax())
         raise ValueError(f"{need}, but row {row} has {int(lengths[row])}; cut the rows with x[:, :{limit}]")
+
+
+def _all_change_rope(rows: JaggedTensor, architecture: Architecture, config: Any) -> bool:
+    """The direct route then serves them if they agree on the frequencies, as under `"longrope"` they do."""
+    limit = longest_with_fixed_rope(config) if architecture.positions is Positions.ROTARY else None
+    return limit is not None and rows.max_len > limit and _can_read(rows) and bool((_host_lengths(rows) > limit).all())
 
 
 def _position_ids(arguments: dict[str, Any], rows: JaggedTensor, architecture: Architecture, config: Any) -> Any:

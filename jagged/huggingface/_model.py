@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ M = TypeVar("M", bound=nn.Module)
 Forward = Callable[..., Any]
 
 _ENCODERS = {"SentenceTransformer", "CrossEncoder"}  # sentence-transformers' other kinds may use what a mask hides
+_parts: weakref.WeakValueDictionary[tuple[int, int, type], nn.Module] = weakref.WeakValueDictionary()
 
 
 def unpadded(model: M) -> M:
@@ -55,6 +57,15 @@ def _wrap(model: Any, whole: nn.Module | None = None) -> Any:
     wrapper = _sharing(_subclass_of(model.__class__, _mixin_for(model, whole)), model)
     Unpadded._original.__set__(wrapper, model)  # type: ignore[attr-defined]
     Unpadded._whole.__set__(wrapper, whole)  # type: ignore[attr-defined]
+    return wrapper
+
+
+@torch.compiler.disable(reason="the compiler cannot follow modules that are made inside its graph")
+def _wrap_part(part: nn.Module, whole: nn.Module | None) -> Any:
+    """The same one for as long as it lives, since callers such as PEFT compare parts with `is`."""
+    key = id(part), id(whole), part.__class__
+    if (wrapper := _parts.get(key)) is None:
+        wrapper = _parts[key] = _wrap(part, whole)
     return wrapper
 
 
@@ -121,7 +132,7 @@ class Unpadded(nn.Module):
             return _sharing(self._model_class, self) if name == "_original" else None
         is_model, parts = isinstance(self, PreTrainedModel), vars(self).get("_modules", {})
         if (part := parts.get(name)) is not None and (is_listed(part) if is_model else _holds_model(part)):
-            return _wrap(part, self._original if is_model and name == "model" else None)
+            return _wrap_part(part, self._original if is_model and name == "model" else None)
         if name == "model" and is_model and name not in parts and self.base_model_prefix != name:
             return self._original
         return super().__getattr__(name)

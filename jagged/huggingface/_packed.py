@@ -43,7 +43,7 @@ def packed_call(model: Any, forward: Callable[..., Any], given: dict[str, Any]) 
     except _Unknown:
         return None
     expects_cache = given.get("use_cache") is None and getattr(config, "use_cache", False)
-    finish = _without_cache if expects_cache and not model.training and "labels" not in arguments else None
+    finish = _without_cache if expects_cache else None
     if task is Task.NOTHING:
         return functools.partial(base.forward, **{"return_dict": config.return_dict, **arguments}), finish
     if task is Task.EACH_ROW and config.pad_token_id is None:

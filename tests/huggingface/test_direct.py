@@ -12,7 +12,7 @@ from tests.huggingface.sweep import LONG, SHORT, check, run, samples_for
 from tests.huggingface.sweep_configs import tiny
 from tests.oracle import DEVICE
 
-KINDS = "bert modernbert llama t5 bart longt5 deepseek_v3 deepseek_v32 gpt_oss llama4_text lfm2".split()
+KINDS = "bert modernbert llama t5 bart longt5 deepseek_v3 deepseek_v32 gpt_oss llama4_text lfm2 t5gemma2".split()
 
 
 def model_of(name, **settings):
@@ -85,6 +85,23 @@ def test_a_model_that_loops_over_time_points_to_map_rows(name):
     ids = jagged.collate(samples, ragged=True)["input_ids"].to(DEVICE)
     logits = jagged.map_rows(lambda ids: model(ids).logits, ids)
     jagged.testing.assert_close(logits, [model(row[None]).logits[0] for row in ids.unbind()], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["funnel", "layoutlmv3", "minimax"])
+def test_a_model_that_fails_inside_torch_points_to_map_rows(name):
+    model = model_of(name)
+    with pytest.raises((RuntimeError, ValueError), match=r"jagged\.map_rows"):
+        run(model, samples_for(model, *SHORT), True)
+
+
+def test_a_reentrant_checkpoint_passes_on_the_gradient_of_a_position_bias():
+    model, found = model_of("t5", dropout_rate=0.0).train(), []
+    for _ in range(2):
+        run(model, samples_for(model, *SHORT), True)[1].backward()
+        found.append({name: parameter.grad for name, parameter in model.named_parameters()})
+        model.zero_grad()
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
 def test_the_sweep_fails_for_a_model_that_is_wrong(monkeypatch, capsys):

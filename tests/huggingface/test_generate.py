@@ -303,6 +303,21 @@ def test_a_loop_of_ones_own(name):
         torch.testing.assert_close(own, model(torch.cat([row, new])[None]).logits[0, -3:], **TOLERANCE)
 
 
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("name", ["MistralForCausalLM", "GPT2LMHeadModel"])
+@torch.no_grad()
+def test_a_loop_that_grows_the_mask_and_makes_its_own_tokens(name, attention):
+    model, ids = model_of(name), prompts()
+    model.set_attn_implementation(attention)
+    more, mask = torch.randint(2, 30, (len(LENGTHS), 3), device=DEVICE), torch.ones_like(ids)
+    mask[mask.positions() == 1] = 0
+    cache = model(ids, attention_mask=mask, use_cache=True)[CACHE]
+    mask = torch.cat([mask, torch.ones_like(more)], 1)
+    logits = model(more, attention_mask=mask, **{CACHE: cache}).logits
+    for own, row, seen in zip(logits, torch.cat([ids, more], 1).unbind(), mask.unbind(), strict=True):
+        torch.testing.assert_close(own, model(row[None], attention_mask=seen[None]).logits[0, -3:], **TOLERANCE)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

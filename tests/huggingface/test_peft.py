@@ -127,3 +127,15 @@ def test_the_five_lines_of_the_readme(tmp_path):
     model, prompts = names["model"], names["prompts"]
     alone = [model.generate(row[None], max_new_tokens=20)[0, len(row) :].tolist() for row in prompts]
     assert names["answers"].tolist() == alone
+
+
+@ROUTES
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "GPT2LMHeadModel"])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_beams_with_an_adapter_for_each_row(name, wrap):
+    """PEFT takes a model whose `get_encoder()` is not itself for an encoder-decoder."""
+    model = peft.get_peft_model(steady(name), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).eval()
+    ids, names, options = random_ids([3, 1]), ["__base__", "default"], {"max_new_tokens": 3, "num_beams": 2}
+    found = wrap(model).generate(ids, adapter_names=names, **options)
+    for own, row, adapter in zip(found.unbind(), ids.unbind(), names, strict=True):
+        assert own.equal(model.generate(row[None], adapter_names=[adapter], **options)[0])

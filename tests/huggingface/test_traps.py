@@ -35,6 +35,10 @@ def test_decoding_needs_the_cache_to_be_asked_for(name):
         model(last, past_key_values=model(ids).past_key_values)
     found = model(last, past_key_values=model(ids, use_cache=True).past_key_values)[0]
     assert_close(found[:, 0], model(torch.cat([ids, last], 1))[0][:, -1])
+    labels = {} if name == "LlamaModel" else {"labels": ids}
+    for output in (model(ids, **labels), model.train()(ids)):  # a model that is built from a config is training
+        with pytest.raises(AttributeError, match="pass use_cache=True"):
+            model(last, past_key_values=output.past_key_values)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -172,6 +176,11 @@ def test_rope_that_follows_the_length_is_served_until_it_changes(name, settings,
     assert_as_alone(model, input_ids=ids, position_ids=ids.positions())
     with pytest.raises(ValueError, match=f"position_ids must be below {limit}"):
         unpadded(model)(ids, position_ids=ids.positions() + 1)
+
+
+def test_rows_that_all_take_the_long_rope_go_the_direct_route():
+    model = tiny("Phi3Model", rope_parameters={**LONGROPE}, original_max_position_embeddings=8)
+    assert_as_alone(model, route="direct", input_ids=random_ids([9, 14, 11]))
 
 
 def test_an_unknown_rope_takes_the_direct_route():
