@@ -10,11 +10,14 @@ from torch import nn
 
 from jagged._api.constructors import from_dense
 from jagged._base import torch_private
+from jagged._rules.generic.lengths import positions_in
 from jagged._rules.registry import ANY, FUNCTION, implements
+from jagged._structure import offsets_cache
+from jagged._structure.layout import STANDARD_AXES
 from jagged._tensor import plans, rule_table, token_axis
 from jagged._tensor.flattened import FlattenedTensor, as_plain, flattened_like
 from jagged._tensor.tables import PerRow, Table
-from jagged._tensor.tensor import JaggedTensor, wrap
+from jagged._tensor.tensor import JaggedTensor, wrap_result
 
 T = TypeVar("T")
 
@@ -137,7 +140,8 @@ def _by_position(x: Any, rows: Any) -> torch.Tensor:
 
 
 def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    holders = [x for x in torch_private.tree_leaves((args, kwargs)) if isinstance(x, _HOLDERS)]
+    leaves, form = torch_private.tree_flatten((args, kwargs))
+    holders = [x for x in leaves if isinstance(x, _HOLDERS)]
     if not holders:
         return function(*args, **kwargs)
     owner = function.__self__ if inspect.ismethod(function) and isinstance(function.__self__, type) else function
@@ -149,47 +153,52 @@ def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
     for x in holders[1:]:
         holders[0]._layout.require_same_rows(x._layout, name)
 
-    args, kwargs = torch_private.tree_map_only(torch.Tensor, lambda x: _joined(name, x, rows), (args, kwargs))
-    result = function(*args, **kwargs)
-    if not rows:
-        return torch_private.tree_map_only(torch.Tensor, lambda x: flattened_like(holders[0], x), result)
-    result = torch_private.tree_map_only(torch.Tensor, lambda x: _split(x, rows), result)
-    tensors = [x for x in torch_private.tree_leaves(result) if isinstance(x, torch.Tensor) and x.dim()]
-    if tensors and not any(isinstance(x, JaggedTensor) for x in tensors):
+    args, kwargs = torch_private.tree_unflatten([_joined(name, x, rows) for x in leaves], form)
+    results, form = torch_private.tree_flatten(function(*args, **kwargs))
+    split = functools.partial(_split, rows) if rows else functools.partial(flattened_like, holders[0])
+    results = [split(x) if isinstance(x, torch.Tensor) else x for x in results]
+    tensors = [x for x in results if isinstance(x, JaggedTensor) or (isinstance(x, torch.Tensor) and x.dim())]
+    if rows and tensors and not any(isinstance(x, JaggedTensor) for x in tensors):
         given = rows[0]._layout.arrange(1, rows[0]._values.size(0), rows[0]._values.shape[1:])
         raise ValueError(
             f"{name} was given all tokens as {given} and returned {list(tensors[0].shape)}, which has no entry for "
             "each. If an argument has one for each row, pass it as c.expand_as(x); if the code goes by rows, call "
             "it in jagged.map_rows"
         )
-    return result
+    return torch_private.tree_unflatten(results, form)
 
 
-def _joined(name: str, x: torch.Tensor, rows: Sequence[JaggedTensor]) -> Any:
+def _joined(name: str, x: Any, rows: Sequence[JaggedTensor]) -> Any:
     if isinstance(x, JaggedTensor):
-        return x.values().unsqueeze(0).movedim((0, 1), x._layout.axes)
+        return _moved(x.values().unsqueeze(0), STANDARD_AXES, x._layout.axes)
     if not (rows and isinstance(x, (Table, PerRow))):
         return as_plain(x)
-    if isinstance(x, PerRow) or [x._dense.size(dim) for dim in x._ragged_dims] != [rows[0].max_len]:
+    if isinstance(x, PerRow) or [x._axes[dim].real for dim in x._ragged_dims] != [rows[0]._layout.max_len]:
         raise ValueError(
             f"{name} has an argument that was made from a ragged size, but has no one entry for each position; make "
             "it jagged, as with t.expand(B, *t.shape), or call the code in jagged.map_rows"
         )
-    with torch_private.without_torch_function():
-        dense = x.as_subclass(torch.Tensor)  # in which a batch axis has size 1
-    return dense.index_select(x._ragged_dims[0], rows[0].positions().values())
+    offsets, total = rows[0]._offsets, rows[0]._values.size(0)
+    with torch_private.without_torch_function():  # in the plain table, a batch axis has size 1
+        positions = offsets_cache.cached(offsets, "positions", lambda: positions_in(offsets, total))
+        return x.as_subclass(torch.Tensor).index_select(x._ragged_dims[0], positions)
 
 
-def _split(result: torch.Tensor, rows: Sequence[JaggedTensor]) -> torch.Tensor:
+def _moved(x: torch.Tensor, axes: tuple[int, ...], to: tuple[int, ...]) -> torch.Tensor:
+    return x if axes == to else x.movedim(axes, to)
+
+
+def _split(rows: Sequence[JaggedTensor], result: torch.Tensor) -> torch.Tensor:
     """Its tokens lie where those of an argument do: first of all, one of its own rank."""
-    for x in sorted(rows, key=lambda x: x.dim() != result.dim()):
-        batch, ragged = x._layout.axes
-        if max(batch, ragged) < result.dim() and (result.size(batch), result.size(ragged)) == (1, x._values.size(0)):
-            values = result.movedim((batch, ragged), (0, 1)).squeeze(0)
+    shape = result.shape
+    for x in sorted(rows, key=lambda x: x._values.dim() + 1 != len(shape)):
+        axes = x._layout.axes
+        if max(axes) < len(shape) and [shape[axis] for axis in axes] == [1, x._values.size(0)]:
+            values = _moved(result, axes, STANDARD_AXES).squeeze(0)
             if torch.compiler.is_compiling() or any(torch_private.share_storage(values, y._values) for y in rows):
                 shared = x.with_values(values)
-                return shared if values.dim() == x._values.dim() else shared.movedim((0, 1), (batch, ragged))
-            return wrap(values, x._layout)  # which, unlike an alias, the caller may edit in place
+                return shared if values.dim() == x._values.dim() else _moved(shared, STANDARD_AXES, axes)
+            return wrap_result(values, x._layout)  # which, unlike an alias, the caller may edit in place
     return result
 
 
