@@ -150,8 +150,8 @@ def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
     for x in rows:
         if not x._layout.is_sequences:
             raise x._layout.refusal(name)
-    for x in holders[1:]:
-        holders[0]._layout.require_same_rows(x._layout, name)
+    for other in holders[1:]:
+        holders[0]._layout.require_same_rows(other._layout, name)
 
     args, kwargs = torch_private.tree_unflatten([_joined(name, x, rows) for x in leaves], form)
     results, form = torch_private.tree_flatten(function(*args, **kwargs))

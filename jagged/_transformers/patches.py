@@ -10,6 +10,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+import torch.nn.functional as F
+
 from jagged._base import torch_private
 from jagged._tensor.tensor import JaggedTensor
 from jagged._transformers import attention, caches, generation
@@ -19,6 +21,11 @@ def _warn_of_padding(original: Callable[..., Any], model: Any, input_ids: Any, a
     """It reads both ends of every row, and a row may be empty in one chunk of a prefill."""
     if not isinstance(input_ids, JaggedTensor):
         original(model, input_ids, attention_mask)
+
+
+def _project(original: Callable[..., Any], layer: Any, x: Any) -> Any:
+    """GPT-2's linear layer flattens the rows and views them again, which takes the host longer than the product."""
+    return F.linear(x, layer.weight.T, layer.bias) if isinstance(x, JaggedTensor) else original(layer, x)
 
 
 def _pad_across_processes(
@@ -40,6 +47,7 @@ def _pad_to_max_len(original: Callable[..., Any], trainer: Any, tensor: Any, max
 _PATCHES: dict[str, dict[str, Callable[..., Any]]] = {
     "accelerate.accelerator": {"Accelerator.pad_across_processes": _pad_across_processes},
     "transformers.trainer_seq2seq": {"Seq2SeqTrainer._pad_tensors_to_max_len": _pad_to_max_len},
+    "transformers.pytorch_utils": {"Conv1D.forward": _project},
     "transformers.generation.utils": {
         "GenerationMixin.generate": generation.generate,
         "GenerationMixin.compute_transition_scores": generation.transition_scores,
