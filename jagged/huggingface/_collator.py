@@ -59,17 +59,23 @@ def without_padding(batch: Mapping[str, Any]) -> dict[str, Any]:
         kept = from_dense(torch.arange(mask.numel(), device=mask.device).view_as(mask), mask=mask)
         for name, shape in shapes.items():
             owner = max((other for other in prefixes if name.startswith(other)), key=len, default=None)
-            is_for_tokens = (shape[:2] if name.endswith("inputs_embeds") else shape) == mask.shape
-            if owner == prefix and is_for_tokens and _goes_with(name.removeprefix(prefix), batch[name], mask, batch):
+            if owner == prefix and shape[:2] == mask.shape and _goes_with(name, prefix, mask, batch):
                 result[name] = kept.with_values(batch[name].flatten(0, 1)[kept.values()])
     return result
 
 
-def _goes_with(name: str, x: torch.Tensor, mask: torch.Tensor, batch: Mapping[str, Any]) -> bool:
-    """A decoder's tokens, or labels for each row, can have the shape of the mask by chance."""
-    if name.startswith("decoder_"):
-        return False
-    if name != "labels":
-        return True
+def _goes_with(name: str, prefix: str, mask: torch.Tensor, batch: Mapping[str, Any]) -> bool:
+    """A decoder's tokens, labels for each row, or images can start with the shape of the mask by chance."""
+    x, field = batch[name], name.removeprefix(prefix)
     has_decoder = any(other.startswith("decoder_") for other in batch)
-    return not (has_decoder or x.is_floating_point()) and bool((x[~mask] == IGNORE_INDEX).all())
+    if field.startswith("decoder_") or (field == "labels" and (has_decoder or x.is_floating_point())):
+        return False
+    if field == "inputs_embeds" or (x.dim() == 2 and (field != "labels" or (x[~mask] == IGNORE_INDEX).all())):
+        return True
+    if (mask[:, 1:] & ~mask[:, :-1]).any():  # left dense, it would give each row its first entries
+        fix = f"Set it to {IGNORE_INDEX} there" if field == "labels" else "Leave it out"
+        raise ValueError(
+            f"cannot tell whether {name} {list(x.shape)} has an entry for each token, and so is padded where "
+            f"{prefix}{_MASK} is 0. {fix}, or pad on the right"
+        )
+    return False

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from jagged.huggingface import DataCollator, unpadded
-from tests.huggingface.models import CLASSES, assert_close, random_ids, taking
+from tests.huggingface.models import CLASSES, PAD, assert_close, random_ids, taking
 from tests.huggingface.trainers import ROUTES, pad, run, samples, steady, trainer
 
 TASKS = {
@@ -135,6 +135,16 @@ def test_the_collator_drops_anothers_padding(side):
     assert (batch["input_ids"].tolist(), batch["labels"].tolist()) == (ids.tolist(), (ids + 1).tolist())
 
     square = torch.ones(3, 3, dtype=torch.int64)  # the mask's shape, by chance
-    for others in ({"labels": square}, {"labels": square.float()}, {"decoder_input_ids": square}):
+    for others in ({"labels": square.float()}, {"decoder_input_ids": square}):
         batch = DataCollator(lambda _, others=others: padded | others)([])
         assert all(type(batch[key]) is torch.Tensor for key in {*others, "labels"})
+
+
+@pytest.mark.parametrize("name", ["labels", "bbox"])
+def test_the_collator_leaves_no_field_beside_other_tokens_than_its_own(name):
+    """Such as labels that are a copy of the ids, padding and all."""
+    ids, mask = torch.tensor([[5, 6, 7], [8, PAD, PAD]]), torch.tensor([[1, 1, 1], [1, 0, 0]])
+    padded = {"input_ids": ids, "attention_mask": mask, name: ids if name == "labels" else torch.stack([ids] * 4, 2)}
+    assert DataCollator(lambda _: padded)([])[name] is padded[name]
+    with pytest.raises(ValueError, match=f"{name} .* pad on the right"):
+        DataCollator(lambda _: {key: x.flip(1) for key, x in padded.items()})([])
