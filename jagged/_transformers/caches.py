@@ -17,6 +17,8 @@ from jagged._tensor.autograd import unwrap
 from jagged._tensor.sizes import RaggedSize, size_of
 from jagged._tensor.tensor import JaggedTensor, wrap_result
 
+NAMES = ("cache", "past_key_values", "cache_params")  # of the argument and the output, by version and model
+
 
 @functools.cache
 def _with_rows(kind: Any) -> type:

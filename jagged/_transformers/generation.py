@@ -16,11 +16,10 @@ from jagged._api.constructors import from_dense
 from jagged._base import torch_private
 from jagged._structure import offsets_cache
 from jagged._tensor.tensor import JaggedTensor
-from jagged._transformers import caches, processors, recurrent
+from jagged._transformers import caches, processors, recurrent, rope
 from jagged._transformers.prompts import ROW_BY_ROW, Prompts, repeated
 
 _SEARCHES = ("greedy_search", "sample", "beam_search", "beam_sample")
-_CACHES = ("cache", "past_key_values", "cache_params")  # its name, by version and model
 _NEW_TOKENS = "_jagged_new_tokens"  # an attribute of the sequences
 
 
@@ -54,7 +53,7 @@ def _require_served(model: Any, arguments: dict[str, Any]) -> None:
             config.cache_implementation not in (None, "dynamic")
         ),
         "a static, quantized or offloaded cache. Pass a DynamicCache": any(
-            caches.has_fixed_form(arguments.get(name)) for name in _CACHES
+            caches.has_fixed_form(arguments.get(name)) for name in caches.NAMES
         ),
         f"{model.config._attn_implementation!r} attention. Call model.set_attn_implementation('sdpa')": any(
             kind in (model.config._attn_implementation or "") for kind in ("flash", "flex", "paged")
@@ -79,7 +78,7 @@ class _Call:
     """One call of `generate` on a decoder. The methods that have the names of transformers' replace those."""
 
     def __init__(self, model: Any, prompts: Prompts) -> None:
-        self.model, self.prompts, self.rope_limits = model, prompts, _rope_limits(model.config.get_text_config())
+        self.model, self.prompts, self.rope_limits = model, prompts, rope.limits(model.config.get_text_config())
         self.last_positions: torch.Tensor | None = None
 
     def stand_in(self) -> Any:
@@ -237,18 +236,7 @@ def _with_signature(function: Callable[..., Any], like: Callable[..., Any]) -> C
 
 
 def _cache_in(items: Any) -> Any:
-    return next((items[name] for name in _CACHES if name in items and items[name] is not None), None)
-
-
-def _rope_limits(config: Any) -> list[tuple[str, int]]:
-    """The kinds of RoPE in a model whose frequencies change with the length, and from which length on."""
-    parameters = getattr(config, "rope_parameters", None) or {}
-    for_layers = [own for own in parameters.values() if isinstance(own, dict)] or [parameters]
-    return [
-        (kind, own["original_max_position_embeddings"] if kind == "longrope" else config.max_position_embeddings)
-        for own in for_layers
-        if (kind := own.get("rope_type", "")) == "longrope" or "dynamic" in kind
-    ]
+    return next((items[name] for name in caches.NAMES if name in items and items[name] is not None), None)
 
 
 def transition_scores(

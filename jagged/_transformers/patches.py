@@ -12,9 +12,8 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from jagged._base import torch_private
 from jagged._tensor.tensor import JaggedTensor
-from jagged._transformers import attention, caches, generation
+from jagged._transformers import attention, caches, generation, trainer
 
 
 def _warn_of_padding(original: Callable[..., Any], model: Any, input_ids: Any, attention_mask: Any) -> None:
@@ -28,25 +27,10 @@ def _project(original: Callable[..., Any], layer: Any, x: Any) -> Any:
     return F.linear(x, layer.weight.T, layer.bias) if isinstance(x, JaggedTensor) else original(layer, x)
 
 
-def _pad_across_processes(
-    original: Callable[..., Any], owner: Any, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False
-) -> Any:
-    """By this call of accelerate's the Trainer pads its predictions, before it gathers them into arrays."""
-    if any(isinstance(x, JaggedTensor) for x in torch_private.tree_leaves(tensor)):
-        side = "left" if pad_first else "right"
-        tensor = torch_private.tree_map_only(JaggedTensor, lambda x: x.to_dense(pad_index, padding_side=side), tensor)
-    return original(owner, tensor, dim, pad_index, pad_first)
-
-
-def _pad_to_max_len(original: Callable[..., Any], trainer: Any, tensor: Any, max_length: int) -> Any:
-    """Labels and generated tokens get -100, as the collator would have given them and the Trainer does."""
-    return original(trainer, tensor.to_dense(-100) if isinstance(tensor, JaggedTensor) else tensor, max_length)
-
-
 # For each method, or entry of a registry, a function that takes it as its first argument.
 _PATCHES: dict[str, dict[str, Callable[..., Any]]] = {
-    "accelerate.accelerator": {"Accelerator.pad_across_processes": _pad_across_processes},
-    "transformers.trainer_seq2seq": {"Seq2SeqTrainer._pad_tensors_to_max_len": _pad_to_max_len},
+    "accelerate.accelerator": {"Accelerator.pad_across_processes": trainer.pad_across_processes},
+    "transformers.trainer_seq2seq": {"Seq2SeqTrainer._pad_tensors_to_max_len": trainer.pad_to_max_len},
     "transformers.pytorch_utils": {"Conv1D.forward": _project},
     "transformers.generation.utils": {
         "GenerationMixin.generate": generation.generate,

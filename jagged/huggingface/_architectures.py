@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from jagged._transformers import rope
+
 
 class Positions(enum.Enum):
     TABLE = enum.auto()  # learned, from 0
@@ -47,7 +49,6 @@ HEADS = {  # by the end of the class's name
     "ForSequenceClassification": Task.EACH_ROW,
     "ForQuestionAnswering": Task.SPAN,
 }
-_FIXED_ROPES = ("default", "linear", "llama3", "yarn")
 
 
 class Architecture(NamedTuple):
@@ -75,7 +76,7 @@ def architecture_of(model: Any, forward: Any) -> Architecture | None:
     if base is not model and ("forward" in vars(base) or not _is_stock_forward(type(base).forward, base_class)):
         return None
     task, positions = Task.NOTHING if base is model else task_of(model), BASE_MODELS[base_class.__name__]
-    if task is None or (positions is Positions.ROTARY and longest_with_fixed_rope(base.config) == 0):
+    if task is None or (positions is Positions.ROTARY and not rope.is_known(base.config)):
         return None
     return Architecture(stock.__name__, positions, task)
 
@@ -88,18 +89,3 @@ def _stock_class(module: object) -> type[nn.Module] | None:
 def _is_stock_forward(forward: Any, stock: type[nn.Module]) -> bool:
     """False for a subclass's own, and for one that was patched into the stock class."""
     return forward is stock.forward and forward.__module__.startswith("transformers.")
-
-
-def longest_with_fixed_rope(config: Any) -> int | None:
-    """Beyond this length RoPE's frequencies may depend on the longest sequence in the batch. None if they never do."""
-    ropes = config.rope_parameters
-    limits = []
-    for rope in [ropes] if "rope_type" in ropes else ropes.values():  # one in all, or one for each kind of layer
-        kind = rope["rope_type"]
-        if kind == "dynamic":  # at that length itself, it keeps the frequencies of an earlier and longer call
-            limits.append(config.max_position_embeddings - 1)
-        elif kind == "longrope":
-            limits.append(rope["original_max_position_embeddings"])
-        elif kind not in _FIXED_ROPES:
-            return 0
-    return min(limits) if limits else None

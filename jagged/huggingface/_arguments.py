@@ -10,7 +10,8 @@ from jagged._base import torch_private
 from jagged._structure import offsets_cache
 from jagged._structure.layout import STANDARD_AXES
 from jagged._tensor.tensor import JaggedTensor
-from jagged.huggingface._architectures import Architecture, Positions, Task, longest_with_fixed_rope
+from jagged._transformers import rope
+from jagged.huggingface._architectures import Architecture, Positions, Task
 from jagged.huggingface._examples import IGNORE_INDEX, for_each_token, tokens_of
 
 # These are served if the model's signature names them,
@@ -123,14 +124,14 @@ def _require_at_most(rows: JaggedTensor, limit: int, reason: str) -> None:
 
 def _all_change_rope(rows: JaggedTensor, architecture: Architecture, config: Any) -> bool:
     """The direct route then serves them if they agree on the frequencies, as under `"longrope"` they do."""
-    limit = longest_with_fixed_rope(config) if architecture.positions is Positions.ROTARY else None
+    limit = rope.longest_fixed(config) if architecture.positions is Positions.ROTARY else None
     return limit is not None and rows.max_len > limit and _can_read(rows) and bool((_host_lengths(rows) > limit).all())
 
 
 def _position_ids(arguments: dict[str, Any], rows: JaggedTensor, architecture: Architecture, config: Any) -> Any:
     given = arguments.get("position_ids")
     if architecture.positions is Positions.ROTARY:
-        if (limit := longest_with_fixed_rope(config)) is not None:
+        if (limit := rope.longest_fixed(config)) is not None:
             reason = "beyond that this model's RoPE would follow the longest row of the batch"
             if given is None:
                 _require_at_most(rows, limit, reason)

@@ -17,6 +17,7 @@ from jagged._base import torch_private
 from jagged._structure import offsets_cache
 from jagged._structure.layout import STANDARD_AXES
 from jagged._tensor.tensor import JaggedTensor
+from jagged._transformers.caches import NAMES as CACHE_NAMES
 from jagged.huggingface._architectures import Task, task_of
 
 IGNORE_INDEX = -100
@@ -24,7 +25,7 @@ IGNORE_INDEX = -100
 # The longest length follows from the boundaries, so the last three are not read.
 _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 _MAY_BE_DENSE = ("attention_mask", "labels", "position_ids", "shift_labels", "token_type_ids")
-_CACHES = ("cache", "past_key_values", "cache_params", "use_cache")
+_CACHES = (*CACHE_NAMES, "use_cache")
 _OWN_ROWS = "give each its own row, as jagged.from_position_ids(input_ids, position_ids) does"
 
 

@@ -14,6 +14,7 @@ from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 from jagged._api.constructors import from_lengths
 from jagged._tensor.tensor import JaggedTensor
+from jagged._transformers import caches
 from jagged.huggingface._architectures import Task, architecture_of
 from jagged.huggingface._arguments import prepare
 from jagged.huggingface._attention import configured_for
@@ -63,7 +64,7 @@ class _NoCache:
 
 @torch.compiler.disable(reason="it sets an attribute that is no key of the output")
 def _without_cache(output: Any) -> Any:
-    for name in ("cache", "past_key_values"):
+    for name in caches.NAMES:
         if name in getattr(output, "__dataclass_fields__", ()):
             object.__setattr__(output, name, _NoCache())
     return output
