@@ -13,7 +13,7 @@ from typing import Any
 import torch.nn.functional as F
 
 from jagged._tensor.tensor import JaggedTensor
-from jagged._transformers import attention, caches, generation, trainer
+from jagged._transformers import attention, caches, generation, masks, trainer
 
 
 def _warn_of_padding(original: Callable[..., Any], model: Any, input_ids: Any, attention_mask: Any) -> None:
@@ -27,7 +27,7 @@ def _project(original: Callable[..., Any], layer: Any, x: Any) -> Any:
     return F.linear(x, layer.weight.T, layer.bias) if isinstance(x, JaggedTensor) else original(layer, x)
 
 
-# For each method, or entry of a registry, a function that takes it as its first argument.
+# For each function, method, or entry of a registry, a function that takes it as its first argument.
 _PATCHES: dict[str, dict[str, Callable[..., Any]]] = {
     "accelerate.accelerator": {"Accelerator.pad_across_processes": trainer.pad_across_processes},
     "transformers.trainer_seq2seq": {"Seq2SeqTrainer._pad_tensors_to_max_len": trainer.pad_to_max_len},
@@ -45,7 +45,9 @@ _PATCHES: dict[str, dict[str, Callable[..., Any]]] = {
         "ALL_ATTENTION_FUNCTIONS.sdpa": attention.attend,
     },
     "transformers.masking_utils": {
-        "ALL_MASK_ATTENTION_FUNCTIONS.sdpa": attention.mask,
+        "ALL_MASK_ATTENTION_FUNCTIONS.sdpa": masks.sdpa,
+        "ALL_MASK_ATTENTION_FUNCTIONS.eager": masks.eager,
+        "create_recurrent_attention_mask": masks.recurrent,
     },
 }
 
@@ -61,10 +63,19 @@ def _patch(module: ModuleType) -> None:
     """A version that lacks a name is left alone there, since dense code must go on working."""
     for path, patch in _PATCHES.get(getattr(module, "__name__", ""), {}).items():
         owner, name = getattr(module, path.partition(".")[0], None), path.partition(".")[2]
-        if isinstance(owner, Mapping) and name in owner and hasattr(owner, "register"):
+        if owner is not None and not name:
+            _replace_function(path, owner, _around(owner, patch))
+        elif isinstance(owner, Mapping) and name in owner and hasattr(owner, "register"):
             owner.register(name, _around(owner[name], patch))
         elif hasattr(owner, name):
             setattr(owner, name, _around(getattr(owner, name), patch))
+
+
+def _replace_function(name: str, original: Any, patched: Any) -> None:
+    """Also in the models that have imported it already."""
+    for path, module in [*sys.modules.items()]:
+        if path.startswith("transformers") and getattr(module, "__dict__", {}).get(name) is original:
+            setattr(module, name, patched)
 
 
 def _around(original: Callable[..., Any], patch: Callable[..., Any]) -> Callable[..., Any]:

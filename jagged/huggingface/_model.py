@@ -12,6 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from jagged._tensor.tensor import JaggedTensor
+from jagged._transformers import masks
 from jagged.huggingface._architectures import is_listed
 from jagged.huggingface._collator import without_padding
 from jagged.huggingface._examples import split_examples, tokens_of, without_first_labels
@@ -215,6 +216,8 @@ def _route(wrapper: Any, inner: Forward, args: tuple[Any, ...], kwargs: dict[str
         args = tuple(arguments.pop(name) for name in names)
         return functools.partial(inner, wrapper, *args, **arguments), _unchanged
 
+    if isinstance(tokens := tokens_of(arguments), JaggedTensor):
+        arguments = masks.on_rows(arguments, tokens)
     arguments, join = split_examples(model, arguments)
     is_jagged = isinstance(tokens_of(arguments), JaggedTensor)
     call, finish = (is_jagged and packed_call(model, inner, arguments)) or (None, None)
