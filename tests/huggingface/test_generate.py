@@ -3,6 +3,7 @@
 import functools
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.oracle import DEVICE
 
 transformers = pytest.importorskip("transformers")
 
+from jagged._transformers import patches
 from tests.huggingface.hub import require_model  # noqa: E402
 from tests.huggingface.models import PAD, TOLERANCE, VOCABULARY, random_ids, tiny  # noqa: E402
 
@@ -398,6 +400,16 @@ def test_transformers_is_patched_as_it_loads_and_not_loaded_for_that():
         assert type(utils.__loader__).__name__ == "SourceFileLoader"
     """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_function_is_patched_in_a_model_that_was_imported_first(monkeypatch):
+    name, names = "create_recurrent_attention_mask", ["transformers.masking_utils", "transformers.models.early"]
+    modules = [types.ModuleType(path) for path in names]
+    for module in modules:
+        setattr(module, name, print)
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    patches._patch(modules[0])
+    assert all(getattr(module, name).__wrapped__ is print for module in modules)
 
 
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "MistralForCausalLM"])
