@@ -15,7 +15,7 @@ from tests.oracle import DEVICE
 
 transformers = pytest.importorskip("transformers")
 
-from jagged._transformers import patches
+from jagged._transformers import patches  # noqa: E402
 from tests.huggingface.hub import require_model  # noqa: E402
 from tests.huggingface.models import PAD, TOLERANCE, VOCABULARY, random_ids, tiny  # noqa: E402
 
