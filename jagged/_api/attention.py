@@ -74,6 +74,9 @@ def _attention(q: Any, k: Any, v: Any, causal: bool, options: Any, scale: float 
         return tuple(wrap_result(x, queries) for x in result) if return_lse else wrap_result(result, queries)
 
 
+dynamo_private.run_eagerly(_attention)  # after a graph break
+
+
 def _checked(q: Any, k: Any, v: Any) -> tuple[JaggedTensor, JaggedTensor, JaggedTensor]:
     for name, x in (("q", q), ("k", k), ("v", v)):
         if type(x) is not JaggedTensor:

@@ -109,6 +109,17 @@ def test_it_compiles_as_one_graph():
     check(*operands(), run, causal=True, **everything())
 
 
+@pytest.mark.parametrize(
+    "options", [lambda T: {"window": T // 2}, lambda T: {"scale": T**-0.5}], ids=["window", "scale"]
+)
+def test_a_compiled_call_takes_no_option_at_the_bound(options):
+    def run(x):
+        return attention(x, x, x, **options(x.size(1)))
+
+    with pytest.raises((ValueError, TypeError), match=r"differs from row to row|must be a number"):
+        torch.compile(run, backend="eager")(random_rows(LENGTHS, 2, 6))
+
+
 def test_it_exports_and_decomposes():
     class Model(torch.nn.Module):
         def forward(self, values, offsets, sinks):
