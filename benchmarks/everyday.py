@@ -181,7 +181,7 @@ def _check(ours: _Contender, lengths: list[int]) -> None:
     line, leaf, x = ours.line, ours.inputs[0], ours.new_batch()
     result, found_grad = line.run(x, ours.layer), ours.step(x)[0]
     if line.mixes_rows:  # then the batch is as one long row
-        rows = [(leaf, result.values(), ours.grad, found_grad)]
+        rows: list[tuple[torch.Tensor, ...]] = [(leaf, result.values(), ours.grad, found_grad)]
     else:
         sizes = result.lengths().tolist() if isinstance(result, jagged.JaggedTensor) else None
         results, grads = (result.values().split(sizes), ours.grad.split(sizes)) if sizes else (result, ours.grad)

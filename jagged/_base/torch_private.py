@@ -87,7 +87,7 @@ def is_capturing(tensor: torch.Tensor) -> bool:
 def gpus_in_use() -> int:
     """How many this process has a context on."""
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-    return sum([torch._C._cuda_hasPrimaryContext(index) for index in range(count)])
+    return sum([torch._C._cuda_hasPrimaryContext(index) for index in range(count)])  # type: ignore[attr-defined]
 
 
 def stream_of(tensor: torch.Tensor) -> int:

@@ -84,7 +84,7 @@ class _Reorder(Function):
     @staticmethod
     @on_saved_backend
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return reorder(grad, *ctx.saved_tensors, ctx.back), None, None
+        return reorder(grad, ctx.saved_tensors[0], ctx.back), None, None
 
 
 def reorder(values: torch.Tensor, offsets: torch.Tensor, shift: int | None) -> torch.Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, strided
 
 import jagged_kernels
-from jagged._base import advice, compiler_names, dynamo_private, export_private, torch_private
+from jagged._base import advice, autograd_thread, compiler_names, dynamo_private, export_private, torch_private
 from jagged._base.torch_private import in_func_transform, make_wrapper
 from jagged._ops.export import recorded
 from jagged._structure import levels
@@ -111,6 +111,7 @@ class Wrapper(torch.Tensor):
             self._relate_sizes()
             graph_inputs.enter(self)
         elif (node := dynamo_private.compiled_node()) is not None:
+            autograd_thread.is_wanted = True
             if not hasattr(node, "gradient_forms"):
                 node.gradient_forms = {}
                 dynamo_private.filter_gradients(node, node.gradient_forms)

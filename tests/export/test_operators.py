@@ -19,7 +19,8 @@ CASES = each(
     x.sum(1), x.mean(1), x.prod(1), x.amin(1), x.var(1), x.logsumexp(1), x.log_softmax(1), ids.max(1), (x > 0).any(1)
     x.cumsum(1), x.logcumsumexp(1), x.cummax(1), ids.cummin(1)
     jagged.linear_scan(x.tanh(), y, initial=c[:, 0])
-    x.flip(1), x.inverse_offsets(), x.positions()
+    F.group_norm(xt, 2, v, v), F.conv1d(xt, m[:, None, :3], v, padding=2, groups=6)
+    x.flip(1), x.roll(-3, 1), x.inverse_offsets(), x.positions()
     x + d, x * table, jagged.from_dense(d, like=x, padding_side='left')
     xt @ y, x @ (c.mT * v)
     (x @ z.mT).softmax(-1) @ z; (x @ z.mT).mT @ y; (x @ y.mT) * square; (x @ z.mT)[..., 1:]
@@ -45,7 +46,8 @@ def program_of(module):
 
 
 @thorough
-@pytest.mark.parametrize("case", [*CASES, Case("x.median(1)")], ids=str)  # ONNX cannot view floats as integers
+# ONNX cannot view floats as integers, and has no stable sort.
+@pytest.mark.parametrize("case", [*CASES, Case("x.median(1), x.sort(1), x.argsort(1, True)")], ids=str)
 def test_a_program_and_its_decomposition(case):
     module = Exportable(case)
     program = program_of(module)

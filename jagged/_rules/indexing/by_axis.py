@@ -1,5 +1,6 @@
 """`x[...]` on structures other than sequences: first the rows, then the features, then one ragged axis at a time."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -250,7 +251,7 @@ def setitem(func: Any, x: JaggedTensor, entries: Entries, value: Any, accumulate
         assign(dispatch.call(torch.Tensor.__getitem__, x, index), value)
     else:
         shape = x._values.shape
-        numbers = build(torch.arange(shape.numel(), device=x.device).view(shape), x._layout)
+        numbers = build(torch.arange(math.prod(shape), device=x.device).view(shape), x._layout)
         where = dispatch.call(torch.Tensor.__getitem__, numbers, index)
         source = assign(torch.empty_like(where, dtype=x.dtype), value)
         where, source = (unwrap(t) if isinstance(t, JaggedTensor) else t for t in (where, source))

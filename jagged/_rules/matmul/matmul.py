@@ -82,7 +82,7 @@ def _of_heads(x: Any, y: Any) -> JaggedTensor | None:
     if keys.offsets is not y._offsets or keys.total != len(right):
         return None
     own.require_current(left)
-    lines, inner = (ragged(axis.offsets, axis.total, axis.bound) for axis in own.ragged)
+    lines, inner = (ragged(axis.offsets, axis.total, axis.bound) for axis in own.ragged)  # type: ignore[arg-type]
     left, right = in_one_dtype("matmul", (unwrap(x), unwrap(y)))
     out = multiply(Matrix(left, lines, inner, Pairs(own.starts, own.count)), Matrix(right, inner))
     return wrap_result(out, sequences(queries.offsets, own.rows, queries.bound, other.axes))

@@ -106,8 +106,8 @@ def conv1d(
     window = _window(func, span, stride, padding)
     layout, total = window.result(func, x)
     if weight.shape[:2] == (groups, 1) and _has_depthwise_kernel(x):
-        operands = _checked(func, x, weight, bias, groups, transposed=False)
-        return wrap_result(depthwise(*operands, window.taps(x, layout, total, dilation)), layout)
+        values, weight, bias = _checked(func, x, weight, bias, groups, transposed=False)
+        return wrap_result(depthwise(values, weight, bias, window.taps(x, layout, total, dilation)), layout)
     if not window.suits_line(x, total):
         taps = window.taps(x, layout, total, dilation)
         return wrap(_by_taps(func, x, weight, bias, groups, taps, transposed=False), layout)

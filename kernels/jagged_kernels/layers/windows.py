@@ -184,7 +184,7 @@ def _filter_bwd_kernel(
     bias = tl.zeros((TOKENS, PACKETS, VECTOR), COMPUTE)
     sums = (bias,)
     for _tap in tl.static_range(TAPS - 1):
-        sums += (bias,)
+        sums += (bias,)  # type: ignore[assignment]
     for done in range(first, tl.minimum(first + chunk, total), TOKENS):
         token = done + tl.arange(0, TOKENS)[:, None]
         grad = load_packets(grad_ptr, token * grad_stride + lane, owned & (token < total), COMPUTE, VECTOR)
@@ -194,9 +194,9 @@ def _filter_bwd_kernel(
         for tap in tl.static_range(TAPS):
             real = owned & in_range(position, length)
             x = load_packets(values_ptr, (start + position) * values_stride + lane, real, COMPUTE, VECTOR)
-            new_sums += (sums[tap] + grad * x,)
+            new_sums += (sums[tap] + grad * x,)  # type: ignore[assignment]
             position += dilation
-        sums = new_sums
+        sums = new_sums  # type: ignore[assignment]
         bias += grad
 
     channel, channels = lane.reshape(PACKETS, 1) + tl.arange(0, VECTOR), width * VECTOR
