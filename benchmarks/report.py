@@ -104,8 +104,8 @@ def draw_steps(records: Sequence[Record], device: str, path: pathlib.Path) -> No
     panels = figure.subplots(1, len(modes), sharey=True, squeeze=False)[0]
     for panel, (mode, times) in zip(panels, modes.items(), strict=True):
         for label, (name, color, marker) in _STEPS.items():
-            milliseconds = [own[name.format(mode)] / 1000 for own in times.values()]
-            panel.loglog(list(times), milliseconds, color=color, marker=marker, label=label)
+            timed = {rows: time for rows, own in times.items() if type(time := own.get(name.format(mode))) is float}
+            panel.loglog(list(timed), [time / 1000 for time in timed.values()], color=color, marker=marker, label=label)
         panel.set(title=f"All {mode}", xlabel="Rows in a batch")
         panel.set_xticks(list(times), list(map(str, times)))
         panel.set_yticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
