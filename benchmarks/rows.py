@@ -69,12 +69,17 @@ def cases(b: Batch) -> Iterator[Case]:
             exact=False,
         )
 
+    def csr_sum() -> Peer:
+        starts = b.offsets.int()
+        return Peer(lambda: fbgemm().segment_sum_csr(1, starts, b.values[:, 0]), lambda result: result[:, None])
+
     yield reduction(
         "sum",
         lambda values: sums(values).to(values.dtype),
         size,
         padded=Peer(lambda: zeros.sum(1)),
         segment=segments("sum"),
+        **{"fbgemm": csr_sum()} if b.workload.features == 1 else {},
     )
     yield reduction(
         "mean",

@@ -131,6 +131,7 @@ CHAINS = {
         *("reduce, fused 1+0", "reduce, fused 1+0", "row_map, fused 1+0"),
     ),
     "softmax": (lambda x, c, t: (x.softmax(1) * x).sum(1), "reduce, fused 1+0", "reduce, fused 1+1", "row_map"),
+    "padded": (lambda x, c, t: F.silu(x * (c + t)), "", "", "combine_bwd"),
     "alone": (lambda x, c, t: x * c, "combine", "combine", "combine_bwd"),
     "table": (lambda x, c, t: F.gelu(x + t).sum(1), "fused 1+0", "fused 1+0", "combine_bwd"),
     "norm": (lambda x, c, t: F.layer_norm(x, (16,), t[0]).norm(dim=1), "fused 1+0", "fused 1+0", ""),

@@ -18,7 +18,7 @@ from jagged._compile.fusion.gathers import can_gather
 from jagged._compile.fusion.nodes import calls, insert, name_of, replace, value_of
 from jagged._compile.fusion.regions import is_plain_reduction
 from jagged._ops.library import FLOAT_DTYPES, wide_dtype
-from jagged._ops.padding import from_dense
+from jagged._ops.padding import PADDED, from_dense
 from jagged._ops.segmented import Rows, run_reduce
 from jagged_kernels import reference
 from jagged_kernels.common.formulas import ROW_MAPS, differentiate
@@ -180,6 +180,7 @@ def _contiguous(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def decompose(graph: fx.Graph) -> None:
     _share_moments(graph)
+    unpadded = {node for node in calls(graph, "from_dense") if node.args[3] in PADDED}  # smaller than their sources
     chosen = [
         (node, function)
         for node in graph.nodes
@@ -193,7 +194,7 @@ def decompose(graph: fx.Graph) -> None:
             node.update_arg(0, nodes.from_memory(source, node))
         replace(node, insert(node, functools.partial(_contiguous, function), *node.args))
     for gather in calls(graph, "from_dense"):
-        # The partitioner takes our ops for costly, and would save what follows from this one.
+        # The partitioner takes our ops for costly, and would save this one's result, which need never be stored.
         may_fuse = any(map(nodes.is_loop, nodes.consumers(gather))) and can_gather(value_of(gather))
-        if may_fuse and gather.args[3] in ("row", "column"):
+        if may_fuse and gather not in unpadded:
             gather.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
