@@ -1,10 +1,12 @@
 """The masks that transformers makes of an `attention_mask`, beside jagged tokens or a jagged cache."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from jagged._base import dynamo_private
 from jagged._structure import offsets_cache
 from jagged._tensor.sizes import RaggedSize
 from jagged._tensor.tensor import JaggedTensor
@@ -40,11 +42,28 @@ def recurrent(original: Callable[..., Any], /, *args: Any, **options: Any) -> An
     return None
 
 
-def on_rows(arguments: dict[str, Any], tokens: JaggedTensor) -> dict[str, Any]:
+def call(_: Any, model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A model's call. Older models build their own masks, so a padded batch's is replaced before they can read it."""
+    for x in (*args, *kwargs.values()):
+        if type(x) is JaggedTensor and not torch.compiler.is_compiling():
+            names = [*inspect.signature(model.forward).parameters][: len(args)] if args else []
+            given = on_rows(dict(zip(names, args, strict=False)) | kwargs)
+            args, kwargs = (*map(given.pop, names), *args[len(names) :]), given
+            break
+    return torch.nn.Module.__call__(model, *args, **kwargs)  # looked up now, since tracers replace it
+
+
+dynamo_private.run_eagerly(call, recursive=False)  # so that each model's own frame is the one that is compiled
+
+
+def on_rows(arguments: dict[str, Any]) -> dict[str, Any]:
     """A model's arguments, with ones in the place of a dense mask that only marks the padding which is gone."""
-    mask = arguments.get("attention_mask")
-    if _is_dense(mask) and tokens._layout.is_sequences and _is_for_padding(mask, tokens.lengths().cpu()):
-        return arguments | {"attention_mask": torch.ones_like(tokens.positions())}
+    for side in "", "decoder_":
+        mask, ids = arguments.get(f"{side}attention_mask"), arguments.get(f"{side}input_ids")
+        tokens = arguments.get(f"{side}inputs_embeds") if ids is None else ids
+        is_beside_rows = _is_dense(mask) and type(tokens) is JaggedTensor and tokens._layout.is_sequences
+        if is_beside_rows and _is_for_padding(mask, tokens.lengths().cpu()):
+            arguments = arguments | {f"{side}attention_mask": torch.ones_like(tokens.positions())}
     return arguments
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch.nn.functional as F
 
+from jagged._base import dynamo_private
 from jagged._tensor.tensor import JaggedTensor
 from jagged._transformers import attention, caches, generation, masks, trainer
 
@@ -41,6 +42,7 @@ _PATCHES: dict[str, dict[str, Callable[..., Any]]] = {
         "DynamicSlidingWindowLayer.update": caches.update_window,
     },
     "transformers.modeling_utils": {
+        "PreTrainedModel.__call__": masks.call,
         "PreTrainedModel.warn_if_padding_and_no_attention_mask": _warn_of_padding,
         "ALL_ATTENTION_FUNCTIONS.sdpa": attention.attend,
     },
@@ -83,6 +85,7 @@ def _around(original: Callable[..., Any], patch: Callable[..., Any]) -> Callable
     def method(*args: Any, **kwargs: Any) -> Any:
         return patch(original, *args, **kwargs)
 
+    dynamo_private.run_eagerly(method, recursive=False)  # all patches share its code, and would share its graphs
     return method
 
 

@@ -216,9 +216,7 @@ def _route(wrapper: Any, inner: Forward, args: tuple[Any, ...], kwargs: dict[str
         args = tuple(arguments.pop(name) for name in names)
         return functools.partial(inner, wrapper, *args, **arguments), _unchanged
 
-    if isinstance(tokens := tokens_of(arguments), JaggedTensor):
-        arguments = masks.on_rows(arguments, tokens)
-    arguments, join = split_examples(model, arguments)
+    arguments, join = split_examples(model, masks.on_rows(arguments))
     is_jagged = isinstance(tokens_of(arguments), JaggedTensor)
     call, finish = (is_jagged and packed_call(model, inner, arguments)) or (None, None)
     if call is None:

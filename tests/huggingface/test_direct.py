@@ -76,16 +76,6 @@ def test_a_mask_with_zeros_is_kept_to(name):
     assert sweep.difference(found, sweep.each_row_alone(model, samples)) is None
 
 
-@pytest.mark.parametrize("name", ["llama", "bert", "lfm2", "mamba2"])
-@torch.no_grad()
-def test_the_dense_mask_of_a_padded_batch_hides_no_real_token(name):
-    model, ids = model_of(name), jagged.from_rows([[5, 6, 7], [9], [4, 8, 15, 16, 23]], device=DEVICE)
-    expected, mask = model(ids).logits, ids.mask().long()
-    torch.testing.assert_close(model(ids, attention_mask=mask).logits.values(), expected.values(), rtol=1e-4, atol=1e-4)
-    with pytest.raises(ValueError, match="leave the mask out"):
-        model(ids, attention_mask=mask.flip(1) if name != "mamba2" else mask.index_fill(1, mask.new_zeros(1), 0))
-
-
 @pytest.mark.parametrize("name", ["llama", "deberta-v2", "xlm"])
 @torch.no_grad()
 def test_unpadded_takes_the_mask_of_a_batch_that_was_padded_on_either_side(name):

@@ -326,9 +326,7 @@ def test_a_loop_that_grows_the_mask_and_makes_its_own_tokens(name, attention):
 def test_the_mask_of_a_padded_loop_raises(name, attention):
     model, ids, step = model_of(name), prompts(), torch.ones(len(LENGTHS), 1, dtype=torch.int64, device=DEVICE)
     model.set_attn_implementation(attention)
-    with pytest.raises(ValueError, match="leave the mask out"):
-        model(ids, attention_mask=ids.mask().flip(1))
-    output = model(ids, attention_mask=ids.mask(), use_cache=True)
+    output = model(ids, attention_mask=ids.mask().flip(1), use_cache=True)
     torch.testing.assert_close(output.logits.values(), model(ids).logits.values(), **TOLERANCE)
     with pytest.raises(ValueError, match="leave the mask out"):
         model(step, attention_mask=torch.cat([ids.mask(), step], 1), **{CACHE: output[CACHE]})

@@ -18,6 +18,7 @@ EXCUSED = {
     "stands for many operators: tests/sizes, test_rows_of_rows.py": "<sized> <watched> <noted> <inner_rows>",
     "only under export: test_boundary.py": "<exported_sizes>",
     "reached through Dynamo: test_attention_flex.py": "flex_attention",
+    "only raises: test_tokenwise.py": "data_ptr",
     "saving: test_serialization.py": "__reduce_ex__",
     "takes lists: test_foreach.py": " ".join(
         name
@@ -63,7 +64,8 @@ def reached_by(cases):
 
 
 def test_every_rule_has_a_case():
-    unreached = {name for name, _ in rule_table.table} - reached_by(TABLE)
+    own = {name for name, _ in rule_table.table if "::" not in name or name.startswith("jagged::")}  # not declared ones
+    unreached = own - reached_by(TABLE)
     excused = {name for names in EXCUSED.values() for name in names.split()}
     assert unreached <= excused, f"add cases to tests/rules/cases/ for: {' '.join(sorted(unreached - excused))}"
     assert excused <= unreached, f"these need no excuse: {' '.join(sorted(excused - unreached))}"

@@ -148,7 +148,7 @@ def test_operands_with_other_rows():
     with pytest.raises(ValueError, match="3 rows and the right 1"):
         x * random_rows([8], 3)
     with pytest.raises(ValueError, match="row 0 has length 2 on the left and 1"):
-        x - random_rows([1, 1, 1], 3)
+        x - random_rows([1, 1, 0], 3)
     with pytest.raises(ValueError, match="cannot be written into a dense tensor"):
         randn(3, 5, 3).add_(x)
     assert not torch.equal(x, jagged.from_lengths(x.values(), [2, 4, 2]))
