@@ -36,6 +36,7 @@ def on_gpu(*cases):
         (torch.uint8, (3,), [7, 2], MERGING, False),
         (torch.int8, (), [7, 2], {}, True),
         (torch.bool, (), [7, 2], {}, False),
+        (torch.int32, (2,), [9, 2], {}, True),
         *on_gpu(
             (torch.bfloat16, (100,), [105, 52, 0, 77] * 9, {}, False),
             (torch.float32, (), [4096, 3000, 2049], {}, False),
@@ -57,12 +58,12 @@ def test_sort_and_topk_are_stable_and_keep_every_bit(backend, dtype, features, l
         assert_same_bits(top[part], torch.stack([row[part][:k] for row in rows if len(row[part])]))
 
 
-@pytest.mark.parametrize("k", [3, 6])
-def test_topk_across_merges(backend, k):
-    """Fewer and more than a block holds."""
-    lengths = [21, 6, 9]
+@pytest.mark.parametrize(("k", "block"), [(3, 4), (6, 4), (2, 16)])
+def test_topk_across_merges(backend, k, block):
+    """Fewer and more than a block holds, and so few that they are selected."""
+    lengths = [37, 6, 9]
     values = randn(sum(lengths))
-    with kernels_under(MERGING):
+    with kernels_under(MERGING | {"sort_blocks": (block, block)}):
         found = jagged.from_lengths(values, lengths).topk(k, 1)
     assert found.indices.tolist() == [row.topk(k).indices.tolist() for row in values.split(lengths)]
 

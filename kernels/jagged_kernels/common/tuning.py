@@ -60,6 +60,7 @@ class Tuning:
     max_segment_tile_tokens: int = 1024
     fan_in: int = 16
     sort_blocks: tuple[int, int] = (16, 4096)  # the fewest and the most keys that one network sorts
+    sort_depth: int = 16  # of those, how many a thread holds
     column_sum_width: int = 32
     table_rows: int = 32  # a group of rows that sums a table's gradient has a multiple of this
     table_padding: int = 64  # if padding would multiply the tokens by more, the rows are sorted for those sums

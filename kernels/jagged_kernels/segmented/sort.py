@@ -20,8 +20,8 @@ from jagged_kernels.runtime.row_search import inverse_offsets_fwd, row_bounds
 from jagged_kernels.segmented.blocks import count_slots, find_blocks
 
 _INFINITIES = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80, torch.float32: 0x7F800000, torch.float64: 0x7FF << 52}
-_DEPTH = 16  # keys in one thread's registers
 _MOST_THREADS = 512
+_MOST_SELECTED = 16  # selecting more would cost as much as sorting them all
 
 
 class Network(NamedTuple):
@@ -29,8 +29,9 @@ class Network(NamedTuple):
 
     depth: int
     groups: int
+    lanes: int  # neighbouring features, which share what they read in the cache
     spread: int  # threads that share a sequence
-    lanes: int  # neighbouring features, which neighbouring threads read
+    ranks: int  # that it gives. If those are fewer than the keys, it selects them one at a time
 
 
 class Order(NamedTuple):
@@ -45,9 +46,14 @@ def _log2(count: int) -> int:
 
 
 @triton.jit
+def _highest(like: tl.tensor) -> tl.tensor:
+    return tl.full((), (1 << (like.dtype.primitive_bitwidth - 1)) - 1, like.dtype)
+
+
+@triton.jit
 def _keys(bits: tl.tensor, real: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
     """Integers in the wanted order, and the highest where not `real`. As in torch, -0 is 0 and NaN is the largest."""
-    highest = tl.full((), (1 << (bits.dtype.primitive_bitwidth - 1)) - 1, bits.dtype)
+    highest = _highest(bits)
     if ORDER.infinity:
         magnitude = bits & highest
         bits = tl.where(magnitude > ORDER.infinity, highest, tl.where(bits < 0, -magnitude, magnitude))
@@ -83,13 +89,13 @@ def _exchange(words: tl.tuple, BIT: tl.constexpr) -> tl.tuple:
 @triton.constexpr_function
 def _index_bit(rank_bit: int, network: Network) -> int:
     """Triton keeps the top bits of an index in registers. Most steps use a rank's low bits, so those go there."""
-    depth, groups, spread, lanes = (size.bit_length() - 1 for size in network)
-    return groups + spread + lanes + rank_bit if rank_bit < depth else lanes + rank_bit - depth
+    depth, groups, lanes, spread, _ = (size.bit_length() - 1 for size in network)
+    return groups + lanes + spread + rank_bit if rank_bit < depth else rank_bit - depth
 
 
 @triton.jit
 def _sort_network(words: tl.tuple, NETWORK: tl.constexpr) -> tl.tuple:
-    """Sort flattened `[depth, groups, spread, lanes]`, whose ranks count along `spread` and then `depth`.
+    """Sort flattened `[depth, groups, lanes, spread]`, whose ranks count along `spread` and then `depth`.
 
     A part that must come out falling has its bits inverted for that phase, so every exchange goes the same way.
     """
@@ -108,8 +114,26 @@ def _sort_network(words: tl.tuple, NETWORK: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _by_rank(words: tl.tensor, NETWORK: tl.constexpr) -> tl.tensor:
     """As `[groups, ranks, lanes]`, flattened."""
-    words = words.reshape(NETWORK.depth, NETWORK.groups, NETWORK.spread, NETWORK.lanes)
-    return words.permute(1, 2, 0, 3).reshape(words.numel)
+    words = words.reshape(NETWORK.depth, NETWORK.groups, NETWORK.lanes, NETWORK.spread)
+    return words.permute(1, 3, 0, 2).reshape(words.numel)
+
+
+@triton.jit
+def _least(keys: tl.tensor, step: tl.tensor, count: tl.tensor, NETWORK: tl.constexpr) -> tl.tuple:
+    """The first `count` ranks, as `_by_rank` would give them after a sort."""
+    step = step.reshape(NETWORK.depth, NETWORK.groups, NETWORK.lanes, NETWORK.spread)
+    left = keys.reshape(step.shape).to(tl.int64 if keys.dtype == tl.int64 else tl.int32)
+    ranks, taken = tl.arange(0, NETWORK.ranks)[None, :, None], NETWORK.depth * NETWORK.spread
+    found_steps = tl.full((NETWORK.groups, NETWORK.ranks, NETWORK.lanes), 0, tl.int32)
+    found = found_steps.to(left.dtype)
+    for rank in range(count):
+        least = tl.min(tl.min(left, 0), 2)
+        first = tl.min(tl.min(tl.where(left == least[None, :, :, None], step, taken), 0), 2)
+        found = tl.where(ranks == rank, least[:, None, :], found)
+        found_steps = tl.where(ranks == rank, first[:, None, :], found_steps)
+        is_taken = step == first[None, :, :, None]
+        left, step = tl.where(is_taken, _highest(left), left), tl.where(is_taken, taken, step)
+    return found.to(keys.dtype).reshape(found.numel), found_steps.reshape(found.numel)
 
 
 @triton.jit
@@ -125,6 +149,12 @@ def _store_results(
     tl.store(positions_ptr + entry, position, mask=mask)
     source = values_ptr + ((start + position) * strides[0] + feature * strides[1])
     tl.store(sorted_ptr + entry, tl.load(source, mask=mask), mask=mask)
+
+
+@triton.jit
+def _by_sequence(entries: tl.tensor) -> tl.tensor:
+    """`[groups, 1, lanes]` as `[1, groups, lanes, 1]`."""
+    return entries.permute(0, 2, 1)[None]
 
 
 @triton.jit
@@ -156,12 +186,14 @@ def _sort_fwd_kernel(
     )
     if tl.max(count) > 0:
         step = tl.arange(0, NETWORK.depth)[:, None, None, None] * NETWORK.spread
-        step += tl.arange(0, NETWORK.spread)[None, None, :, None]
-        entry = ((start + first)[None] + step) * strides[0] + feature[None] * strides[1]
-        real, step = _flat(step < count[None], entry), _flat(step, entry)
+        step += tl.arange(0, NETWORK.spread)[None, None, None, :]
+        entry = (_by_sequence(start + first) + step) * strides[0] + _by_sequence(feature) * strides[1]
+        real, step = _flat(step < _by_sequence(count), entry), _flat(step, entry)
         keys = _keys(tl.load(values_ptr + _flat(entry, entry), mask=real, other=0), real, ORDER)
         BITS: tl.constexpr = keys.dtype.primitive_bitwidth
-        if BITS == 64:
+        if NETWORK.ranks < SIZE:
+            keys, step = _least(keys, step, kept, NETWORK)
+        elif BITS == 64:
             words = _sort_network((keys, step), NETWORK)
             keys, step = _by_rank(words[0], NETWORK), _by_rank(words[1], NETWORK)
         else:
@@ -169,7 +201,7 @@ def _sort_fwd_kernel(
             packed = _by_rank(_sort_network((packed,), NETWORK)[0], NETWORK)
             keys, step = (packed >> 16).to(keys.dtype), (packed & 0xFFFF).to(tl.int32)
 
-        ranks = tl.arange(0, SIZE)[None, :, None]
+        ranks = tl.arange(0, NETWORK.ranks)[None, :, None]
         wanted = ranks < tl.where(kept < 0, count, tl.minimum(count, kept))
         place = _flat(row, wanted), _flat(start, wanted), _flat(length, wanted), _flat(feature, wanted)
         is_final = _flat(wanted & (length <= SIZE), wanted)
@@ -232,18 +264,17 @@ def _merge_blocks_kernel(
 
 
 @functools.lru_cache(maxsize=256)
-def _network(size: int, width: int) -> Network:
-    depth = min(size, _DEPTH)
-    spread = size // depth
-    lanes = min(1 << width.bit_length() - 1, 8, _MOST_THREADS // spread)
-    return Network(depth, max(128 // (spread * lanes), 1), spread, lanes)
-
-
-def _block_size(mean: int, max_len: int) -> int:
+def _network(mean: int, max_len: int, width: int, kept: int | None, settings: tuning.Tuning) -> Network:
     """One block for each row, unless the typical row would leave most of it empty."""
-    least, most = tuning.active.sort_blocks
+    least, most = settings.sort_blocks
+    if kept is not None and kept <= _MOST_SELECTED and width > 2:  # merging a few is cheap, and more lanes fit
+        most = min(most, 1024)
     size = power_of_two(max_len, most)
-    return max(size if size <= 4 * mean else power_of_two(2 * mean, size), least)
+    size = max(size if size <= 4 * mean else power_of_two(2 * mean, size), least)
+    spread = size // (depth := min(size, settings.sort_depth))
+    lanes, selected = min(1 << width.bit_length() - 1, 8, _MOST_THREADS // spread), min(size // 8, _MOST_SELECTED)
+    ranks = size if kept is None or kept > selected else selected
+    return Network(depth, max(128 // (spread * lanes), 1), lanes, spread, ranks)
 
 
 def sort_fwd(
@@ -261,8 +292,9 @@ def sort_fwd(
     if len(features) > 1:
         values = values.flatten(1)
     width, strides = (values.size(1), values.stride()) if features else (1, (values.stride(0), 0))
-    size = _block_size(total // rows, max_len)
-    network, sequences = _network(size, width), count_slots(rows, total, max_len, size) * width
+    network = _network(total // rows, max_len, width, kept, tuning.active)
+    size = network.spread * network.depth
+    sequences = count_slots(rows, total, max_len, size) * width
     order = Order(_INFINITIES.get(values.dtype, 0), values.dtype is torch.uint8, descending)
     numbers = total, rows, width, -1 if kept is None else kept, strides
     extent = extent_of(values) | 2 * total * width | results[0].numel() | sequences

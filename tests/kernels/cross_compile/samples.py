@@ -67,7 +67,7 @@ def sorts(dtype, width):
     """A small network has every kind of step, and compiles in a fraction of the time."""
     x = _batch(dtype, width, 100)
     with tuning.forced(sort_blocks=(32, 32)):
-        _backward(x.sort(1).values, x.flip(1))
+        _backward(x.sort(1).values, x.topk(2, 1).values, x.flip(1))
 
 
 def fused(dtype, width):
