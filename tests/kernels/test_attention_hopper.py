@@ -24,7 +24,7 @@ def on_hopper(backend, monkeypatch):
     if not describe_device(randn(1).get_device()).is_hopper:
         pytest.skip("needs Hopper")
     monkeypatch.setattr(forward, "_attention_fwd_kernel", None)
-    return lambda: monkeypatch.setattr(backward, "_attention_bwd_keys_kernel", None)
+    monkeypatch.setattr(backward, "_attention_bwd_keys_kernel", None)
 
 
 @pytest.mark.gpu
@@ -36,6 +36,7 @@ def on_hopper(backend, monkeypatch):
         (64, (6, 2), torch.float16, "end"),
         (64, (1, 1), torch.bfloat16, None),
         (256, (2, 2), torch.bfloat16, "start"),
+        (256, (4, 2), torch.float16, None),
     ],
     ids=str,
 )
@@ -43,8 +44,6 @@ def test_more_tiles_than_programs(on_hopper, size, heads, dtype, causal):
     lengths = [2500, 0, 64, 1, 129, 700, *range(100, 400, 3)]
     key_lengths = [2431, 9, 0, 513, 128, 130, *range(400, 100, -3)]
     call = attention_call(lengths, key_lengths, heads, (size, size), dtype, causal=causal)
-    if size <= 128:
-        on_hopper()
     check_attention(call._replace(q=call.q * 2), ALWAYS)
 
 
@@ -56,7 +55,6 @@ def test_more_tiles_than_programs(on_hopper, size, heads, dtype, causal):
 )
 def test_rows_never_see_each_other(on_hopper, pairs, row, poison):
     """The other rows keep their bits, which also shows that the results do not depend on which program takes a tile."""
-    on_hopper()
     call = attention_call(*zip(*pairs, strict=True), (6, 2), (128, 128), torch.bfloat16, causal="end")
     check_attention(call, ALWAYS)
     grad, (queries, keys) = torch.randn_like(call.q), (row_slices(side)[row % len(pairs)] for side in call[3:5])
@@ -74,7 +72,6 @@ def test_rows_never_see_each_other(on_hopper, pairs, row, poison):
 
 @pytest.mark.gpu
 def test_heads_that_lie_apart_or_are_shared_and_joined_gradients(on_hopper):
-    on_hopper()
     call = attention_call([700, 5, 300], None, (6, 2), (128, 128), torch.bfloat16, causal="end")
     call = call._replace(q=call.q.transpose(0, 1).contiguous().transpose(0, 1), v=call.v[:, :1].expand(-1, 2, -1))
     check_attention(call, ALWAYS)

@@ -334,12 +334,12 @@ def _fill(
         statistics.new_empty((*statistics.shape[1:], 4)),
     )
     out, (_, query_tile, key_tile) = out.contiguous(), plan.tiles
-    if plan.suits_hopper and hopper.has_run("backward", (*shared[0], out, *gradients), call, statistics, query_stats):
+    fits = plan.suits_hopper and dq.size(2) <= 128  # that kernel holds its queries in registers
+    if not (fits and hopper.has_run("backward.queries_bwd", (*shared[0], out, dq), call, statistics, query_stats)):
+        after = call.seeds, statistics, out, lse_grad if lse_grad is None else lse_grad.contiguous(), query_stats, dq
+        plan.launch(_attention_bwd_queries_kernel, query_tile, call, False, (*shared, call.keys.offsets), after)
+    if plan.suits_hopper and hopper.has_run("backward.keys_bwd", (*shared[0], dk, dv), call, query_stats):
         return query_stats
-    after = call.seeds, statistics, out, lse_grad if lse_grad is None else lse_grad.contiguous()
-    plan.launch(
-        _attention_bwd_queries_kernel, query_tile, call, False, (*shared, call.keys.offsets), (*after, query_stats, dq)
-    )
     # Two sums this large would not fit a thread's registers, and computing the scores twice costs less.
     one_by_one = key_tile.lines * (plan.config.key_width + plan.config.value_width) > _SUMS_PER_WARP * key_tile.warps
     for results in ((dk, None), (None, dv)) if one_by_one else ((dk, dv),):

@@ -130,7 +130,7 @@ def attention_fwd(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
     shared, plan = plan_attention(call)
     if plan.shares:
         decode(call, shared, plan, results, None)
-    elif not (plan.suits_hopper and hopper.has_run("forward", (*shared[0], results[0]), call, results[1])):
+    elif not (plan.suits_hopper and hopper.has_run("forward.fwd", (*shared[0], results[0]), call, results[1])):
         before = *shared, call.scoring and call.scoring.sinks, call.seeds, call.keys.offsets
         plan.launch(_attention_fwd_kernel, plan.tiles[0], call, False, before, results)
     return results

@@ -142,7 +142,8 @@ def _plan(
         sparse = all(bias_axes) and not weighting.bias_tokens and min(query_bound, key_bound) >= settings.summed_mask
         has_extras = weighting.dropout > 0 or not (bias is None or (sparse and bias[2]))
         tiles = attention_tiles(device, arithmetic.itemsize, width, queries, keys, has_extras)
-        tiles = banded_tiles(device, arithmetic.itemsize, width, tiles) if sparse or windowed else tiles
+        if sparse or windowed:
+            tiles = banded_tiles(device, arithmetic.itemsize, width, tiles, bias is not None and not bias[2])
         tiles = settings.attention_tiles or tiles
         if sparse or windowed:  # they have steps that need a mask at both ends
             tiles = tuple([tile._replace(split=False) for tile in tiles])
@@ -174,8 +175,7 @@ def _plan(
         joined=joined,
     )
     is_plain = not (config.prescaled or config.dropout or bias or scoring)
-    has_tiles = arithmetic.itemsize == 2 and config.align == 8 and key_size == value_size
-    has_tiles &= key_size in ((64, 128, 256) if len(inputs) == 3 else (64, 128))
+    has_tiles = arithmetic.itemsize == 2 and config.align == 8 and key_size == value_size and key_size in (64, 128, 256)
     # The copy engine's coordinates have 32 bits, of which keeping within a row takes one.
     is_addressable = all(0 < own[0] < 1 << 30 and heads * own[1] < 1 << 30 for own in strides)
     is_addressable &= max(tokens, key_tokens, rows) * heads < 1 << 30

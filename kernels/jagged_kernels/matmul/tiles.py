@@ -73,11 +73,14 @@ def attention_tiles(
     return forward, of_queries, of_keys
 
 
-def banded_tiles(device: int, itemsize: int, width: int, usual: tuple[Tile, ...]) -> tuple[Tile, ...]:
+def banded_tiles(device: int, itemsize: int, width: int, usual: tuple[Tile, ...], adds: bool) -> tuple[Tile, ...]:
     """In the place of the `usual` tiles, under a window or a summed-up mask, whose edges waste more of a tall tile."""
-    if _tile_itemsize(device, itemsize) == 2 and width == 128 and usual[0].lines > 64:
-        return _ATTENTION[2, 128][0]
-    return usual
+    if _tile_itemsize(device, itemsize) != 2 or width != 128:
+        return usual
+    forward, *backward = _ATTENTION[2, 128][0] if usual[0].lines > 64 else usual
+    return forward._replace(
+        step=32
+    ) if adds else forward, *backward  # a mask that adds has two loops, which would spill
 
 
 def decode_tile(device: int, itemsize: int, width: int, lines: int, is_paged: bool) -> tuple[Tile, int]:

@@ -214,9 +214,9 @@ def masks(batch):
 
 def long_rows(batch):
     """On Hopper, its own kernels."""
-    if DEVICE == "cuda":
-        q, queries = batch.rows(2, 128, dtype=torch.float16)
-        k, keys = batch.rows(1, 128, lengths=[130, 2, batch.longest, 0, 6], dtype=torch.float16)
+    for size in (128, 256) if DEVICE == "cuda" else ():
+        q, queries = batch.rows(2, size, dtype=torch.float16)
+        k, keys = batch.rows(1, size, lengths=[130, 2, batch.longest, 0, 6], dtype=torch.float16)
         with tuning.forced(hopper_row=0, hopper_work=0):
             yield from with_gradients(functional.attention(q, k, k, causal=True), queries, keys)
 

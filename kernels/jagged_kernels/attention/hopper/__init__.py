@@ -10,14 +10,15 @@ _unbuilt: set[str] = set()
 
 
 def has_run(name: str, operands: tuple[torch.Tensor, ...], *arguments: Any) -> bool:
-    """Call the launcher `run` of one of these modules on all these, unless the copy engine cannot address an operand.
+    """Call the launcher of this name, as "module.function", unless the copy engine cannot address an operand.
 
     Gluon is experimental, so a release of Triton may fail on them in any way. The general kernels then take over.
     """
     if name in _unbuilt or any(x.data_ptr() % 16 for x in operands):
         return False
     try:
-        importlib.import_module(f"{__name__}.{name}").run(operands, *arguments)
+        module, _, launcher = name.partition(".")
+        getattr(importlib.import_module(f"{__name__}.{module}"), launcher)(operands, *arguments)
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The backward pass, for heads of up to 128. As in the general one, two kernels need no atomics.
+"""The backward pass. As in the general one, two kernels need no atomics.
 
 Each step has three or four products and little else, so one consumer's products cover the rest of the other's step.
 """
@@ -9,13 +9,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     fence_async_shared,
+    mbarrier,
     tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
 from jagged_kernels.attention.hopper import pipeline
-from jagged_kernels.attention.hopper.pipeline import LINES, Shape, acquire, as_operand, product_layout, release
+from jagged_kernels.attention.hopper.pipeline import LINES, acquire, as_operand, product_layout, release
 from jagged_kernels.attention.tiles import INFINITY, LOG2_E
 from jagged_kernels.common.operands import Attention
 from jagged_kernels.runtime.launch import kernel
@@ -174,7 +175,7 @@ def _produce_for_keys(
 ) -> None:
     """`sources` and `strides` are of k, v, q and the result's gradient. A missing query's weights meet only zeros."""
     tiles, query_stats_ptr, tokens = sources
-    held_ring, ring, notes, stats = shared
+    held_ring, ring, notes, stats = shared[:4]
     line = gl.arange(0, SHAPE.step, gl.BlockedLayout([1], [32], [1], [0]))
     held, use, is_open = tokens * 0, tokens * 0, tokens > 0
     while is_open:
@@ -201,7 +202,13 @@ def _produce_for_keys(
 
 @gluon.jit
 def _sum_over_queries(
-    state: gl.tuple, held: gl.tuple, shared: gl.tuple, hidden: gl.tensor, MASKED: gl.constexpr, SHAPE: gl.constexpr
+    state: gl.tuple,
+    held: gl.tuple,
+    shared: gl.tuple,
+    hidden: gl.tensor,
+    MASKED: gl.constexpr,
+    OWN: gl.constexpr,
+    SHAPE: gl.constexpr,
 ) -> gl.tuple:
     """The scores are transposed here. Under a mask, so many first queries are `hidden` from each key."""
     dk, dv, use = state
@@ -211,17 +218,24 @@ def _sum_over_queries(
     slot = acquire(ring, use)
     q, grad = ring[0].index(2 * slot), ring[0].index(2 * slot + 1)
     scores = _product(k, q, SHAPE)
-    weight_grads = _product(v, grad, SHAPE)
+    HAS_DK: gl.constexpr = SHAPE.stacked == 2 or OWN == 1
+    if HAS_DK:
+        weight_grads = _product(v, grad, SHAPE)
     log_sum = stats.index(2 * slot).load(COLUMN)
-    weights = gl.exp2(warpgroup_mma_wait(1, [scores]) * factor - log_sum[None, :])
+    weights = gl.exp2(warpgroup_mma_wait(1 if HAS_DK else 0, [scores]) * factor - log_sum[None, :])
     if MASKED:
         weights = gl.where(pipeline.is_before(hidden, weights), 0, weights)
-    delta = stats.index(2 * slot + 1).load(COLUMN)
-    weight_grads, weights = pipeline.wait_after(weight_grads, weights, ring, use)
-    score_grads = as_operand(weights * (weight_grads - delta[None, :]), q.dtype, SHAPE.size)
-    dv = warpgroup_mma(as_operand(weights, q.dtype, SHAPE.size), grad, dv, is_async=True)
-    dk = warpgroup_mma(score_grads, q, dk, is_async=True)
-    dk, dv = warpgroup_mma_wait(0, [dk, dv])
+    if HAS_DK:
+        delta = stats.index(2 * slot + 1).load(COLUMN)
+        weight_grads, weights = pipeline.wait_after(weight_grads, weights, ring, use)
+        score_grads = as_operand(weights * (weight_grads - delta[None, :]), q.dtype, SHAPE.size)
+    if SHAPE.stacked == 2:
+        product = warpgroup_mma(as_operand(weights, q.dtype, SHAPE.size), grad, dv, is_async=True)
+        dk, dv = warpgroup_mma_wait(0, [warpgroup_mma(score_grads, q, dk, is_async=True), product])
+    elif HAS_DK:
+        dk = warpgroup_mma(score_grads, q, dk)
+    else:
+        dv = warpgroup_mma(as_operand(weights, q.dtype, SHAPE.size), grad, dv)
     release(ring, use)
     return dk, dv, use + 1
 
@@ -230,14 +244,18 @@ def _sum_over_queries(
 def _consume_keys(
     results: gl.tuple, shared: gl.tuple, numbers: gl.tuple, OWN: gl.constexpr, SHAPE: gl.constexpr
 ) -> None:
-    """The gradients leave through the buffers of the keys and the values."""
+    """The gradients leave through the buffers of the keys and the values.
+
+    Two sums of 256 exceed a thread's registers. The consumers then share their keys: one sums dv, and the other dk.
+    """
     held_ring, ring, notes = shared[:3]
     tokens, scale = numbers
+    PART: gl.constexpr = OWN % SHAPE.stacked
     held, use = tokens * 0, tokens * 0
     note = pipeline.read_note(notes.index(acquire(held_ring, held)))
     while note[0] > 0:
         keys, start, key_head, top, shift, steps = note[:6]
-        first, buffer = top + OWN * LINES, (held % SHAPE.held_slots * 2 + OWN) * 2
+        first, buffer = top + PART * LINES, (held % SHAPE.held_slots * SHAPE.stacked + PART) * 2
         operands = held_ring[0].index(buffer), held_ring[0].index(buffer + 1), scale * LOG2_E
         hidden = first - shift + gl.arange(0, LINES, gl.SliceLayout(1, product_layout(SHAPE.step)))
         low = gl.where(first < keys, _first_step(first, steps, shift, SHAPE), steps)
@@ -248,11 +266,17 @@ def _consume_keys(
             state = state[0], state[1], _skip(ring, state[2], low - _first_step(top, steps, shift, SHAPE))
             if SHAPE.causal is not None:
                 for step in range(low, clear):
-                    state = _sum_over_queries(state, operands, shared, hidden - step * SHAPE.step, True, SHAPE)
+                    state = _sum_over_queries(state, operands, shared, hidden - step * SHAPE.step, True, OWN, SHAPE)
             for _ in range(clear, steps):
-                state = _sum_over_queries(state, operands, shared, hidden, False, SHAPE)
-        pipeline.store(results[0], (start, keys, first, key_head), operands[0], state[0] * scale)
-        pipeline.store(results[1], (start, keys, first, key_head), operands[1], state[1])
+                state = _sum_over_queries(state, operands, shared, hidden, False, OWN, SHAPE)
+        if SHAPE.stacked == 1:  # the other consumer may still be reading both buffers
+            pipeline.sync_warps()
+            mbarrier.arrive(shared[4].index(0))
+            mbarrier.wait(shared[4].index(0), held & 1)
+        if SHAPE.stacked == 2 or OWN == 1:
+            pipeline.store(results[0], (start, keys, first, key_head), operands[0], state[0] * scale)
+        if SHAPE.stacked == 2 or OWN == 0:
+            pipeline.store(results[1], (start, keys, first, key_head), operands[1], state[1])
         tma.store_wait(0)
         release(held_ring, held)
         held, use = held + 1, state[2]
@@ -281,10 +305,11 @@ def _hopper_bwd_keys_kernel(
 ) -> None:
     """To dk and dv. A tile of keys visits each query head of its group. Accumulates in float32; deterministic."""
     shared = (
-        pipeline.make_ring(k_tiles, SHAPE.held_slots, 4, SHAPE),
+        pipeline.make_ring(k_tiles, SHAPE.held_slots, 2 * SHAPE.stacked, SHAPE),
         pipeline.make_ring(q_tiles, SHAPE.stages, 2, SHAPE),
         pipeline.make_notes(SHAPE.held_slots),
         gl.allocate_shared_memory(gl.float32, [2 * SHAPE.stages, SHAPE.step], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        pipeline.make_barriers(1, 2),
     )
     consumed = (dk_tiles, dv_tiles), shared, (tokens, scale.to(gl.float32))
     sources = (k_tiles, v_tiles, q_tiles, grad_tiles), query_stats_ptr, tokens
@@ -292,17 +317,22 @@ def _hopper_bwd_keys_kernel(
     pipeline.specialize(_consume_keys, consumed, _produce_for_keys, (sources, shared, work, head_strides), SHAPE)
 
 
-# By the size of a head: the step, the stages and the held slots of the queries' kernel, and of the keys'.
-_SHAPES = {64: ((128, 4, 1), (64, 4, 2)), 128: ((64, 3, 1), (64, 3, 2))}
+# By the size of a head: the step, the stages, the held slots and the height. Swept on an H200.
+_OF_QUERIES = {64: (128, 4, 1), 128: (64, 3, 1)}
+_OF_KEYS = {64: (64, 4, 2), 128: (64, 3, 2), 256: (64, 2, 1, 1)}
 
 
-def run(
+def queries_bwd(
     operands: tuple[torch.Tensor, ...], call: Attention, statistics: torch.Tensor, query_stats: torch.Tensor
 ) -> None:
-    """`operands` are q, k, v, the result's gradient and the result; then dq, dk and dv, which this fills."""
-    q, k, v, grad, out, dq, dk, dv = operands
-    size, group, causal = q.size(2), q.size(1) // k.size(1), call.weighting.causal
-    of_queries, of_keys = (Shape(size, group, causal, *own) for own in _SHAPES[size])
-    tiles = (q, grad, out), (k, v), (dq,)
-    pipeline.launch(_hopper_bwd_queries_kernel, of_queries, call, False, tiles, (statistics, query_stats))
-    pipeline.launch(_hopper_bwd_keys_kernel, of_keys, call, True, ((k, v), (q, grad), (dk, dv)), (query_stats,))
+    """`operands` are q, k, v, the result's gradient, the result, and dq, which this fills. For heads of up to 128."""
+    q, k, v, grad, out, dq = operands
+    shape, tiles = pipeline.shape_of(call, _OF_QUERIES), ((q, grad, out), (k, v), (dq,))
+    pipeline.launch(_hopper_bwd_queries_kernel, shape, call, False, tiles, (statistics, query_stats))
+
+
+def keys_bwd(operands: tuple[torch.Tensor, ...], call: Attention, query_stats: torch.Tensor) -> None:
+    """`operands` are q, k, v and the result's gradient; then dk and dv, which this fills."""
+    q, k, v, grad, dk, dv = operands
+    shape, tiles = pipeline.shape_of(call, _OF_KEYS), ((k, v), (q, grad), (dk, dv))
+    pipeline.launch(_hopper_bwd_keys_kernel, shape, call, True, tiles, (query_stats,))

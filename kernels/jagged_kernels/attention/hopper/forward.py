@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
 from jagged_kernels.attention.hopper import pipeline
-from jagged_kernels.attention.hopper.pipeline import CONSUMERS, LINES, Shape, acquire, product_layout, release
+from jagged_kernels.attention.hopper.pipeline import CONSUMERS, LINES, acquire, product_layout, release
 from jagged_kernels.attention.tiles import INFINITY, LOG2_E
 from jagged_kernels.common.operands import Attention
 from jagged_kernels.runtime.launch import kernel
@@ -177,8 +177,8 @@ def _hopper_fwd_kernel(
 _SHAPES = {64: (128, 3, 2), 128: (128, 2, 2), 256: (64, 2, 1)}
 
 
-def run(operands: tuple[torch.Tensor, ...], call: Attention, statistics: torch.Tensor) -> None:
+def fwd(operands: tuple[torch.Tensor, ...], call: Attention, statistics: torch.Tensor) -> None:
     """`operands` are q, k, v and the result, which this fills."""
     q, k, v, out = operands
-    shape = Shape(q.size(2), q.size(1) // k.size(1), call.weighting.causal, *_SHAPES[q.size(2)])
+    shape = pipeline.shape_of(call, _SHAPES)
     pipeline.launch(_hopper_fwd_kernel, shape, call, False, ((q,), (k, v), (out,)), (statistics,))

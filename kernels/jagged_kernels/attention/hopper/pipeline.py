@@ -9,6 +9,7 @@ none can wait for a use that another skips.
 """
 
 import dataclasses
+from collections.abc import Mapping
 
 import torch
 import triton.experimental.gluon.language as gl
@@ -40,6 +41,12 @@ class Shape:
     step: int
     stages: int
     held_slots: int
+    stacked: int = 2  # times 64 lines make a tile. With 1, both consumers work on the same
+
+
+def shape_of(call: Attention, by_size: Mapping[int, tuple[int, ...]]) -> Shape:
+    _, heads, size = call.q.shape
+    return Shape(size, heads // call.k.size(1), call.weighting.causal, *by_size[size])
 
 
 def _descriptor(x: torch.Tensor, tokens: int) -> TensorDescriptor:
@@ -59,7 +66,7 @@ def launch(
 ) -> None:
     """`tiled` are the tensors that the kernel holds, those that it streams, and its results, whose heads are dense."""
     held, other = (call.keys, call.queries) if of_keys else (call.queries, call.keys)
-    tiles, heads = schedule(held, LINES.value * CONSUMERS.value), tiled[0][0].size(1)
+    tiles, heads = schedule(held, LINES.value * shape.stacked), tiled[0][0].size(1)
     heights = LINES.value, shape.step, LINES.value
     descriptors = [_descriptor(x, height) for part, height in zip(tiled, heights, strict=True) for x in part]
     sizes = heads, tiles.size(0), other.total, min(other.max_len, other.total)
@@ -185,13 +192,14 @@ def hold(
     strides: gl.tuple,
     place: gl.tuple,
 ) -> None:
-    """Hand each consumer its lines of the next tile, and a note whose first number is above 0."""
+    """Hand the consumers the next tile, and a note whose first number is above 0."""
+    STACKED: gl.constexpr = ring[0].shape[0] // (ring[1].shape[0] * len(tiles))
     slot = reserve(ring, use)
     _write_note(notes.index(slot), note)
-    mbarrier.expect(ring[1].index(slot), tiles[0].block_type.nbytes * len(tiles) * CONSUMERS)
-    for own in gl.static_range(CONSUMERS):
+    mbarrier.expect(ring[1].index(slot), tiles[0].block_type.nbytes * len(tiles) * STACKED)
+    for own in gl.static_range(STACKED):
         lines = place[0], place[1], place[2] + own * LINES, place[3]
-        _fetch(tiles, strides, lines, ring[1].index(slot), ring[0], (slot * CONSUMERS + own) * len(tiles))
+        _fetch(tiles, strides, lines, ring[1].index(slot), ring[0], (slot * STACKED + own) * len(tiles))
 
 
 @gluon.jit
@@ -226,7 +234,7 @@ def next_tile(work: gl.tuple, REVERSED: gl.constexpr, SHAPE: gl.constexpr) -> gl
     slot = number // heads
     row, tile, start, length = scheduled(tiles_ptr, gl.minimum(slot, slots - 1), heads)
     other_start, other_length = start_and_length(other_offsets_ptr, row, other_total, other_bound)
-    HEIGHT: gl.constexpr = LINES * CONSUMERS
+    HEIGHT: gl.constexpr = LINES * SHAPE.stacked
     tiles, rank = gl.maximum(gl.cdiv(length, HEIGHT), 1), tile * heads + number % heads
     section = gl.minimum(gl.maximum(_CACHED_BYTES // (4 * SHAPE.size) // gl.maximum(other_length, 1), 1), heads)
     head = rank // (section * tiles) * section
