@@ -132,6 +132,7 @@ CHAINS = {
     ),
     "softmax": (lambda x, c, t: (x.softmax(1) * x).sum(1), "reduce, fused 1+0", "reduce, fused 1+1", "row_map"),
     "padded": (lambda x, c, t: F.silu(x * (c + t)), "", "", "combine_bwd"),
+    "costly": (lambda x, c, t: F.gelu(x).sum(1), "reduce", "reduce", ""),
     "alone": (lambda x, c, t: x * c, "combine", "combine", "combine_bwd"),
     "table": (lambda x, c, t: F.gelu(x + t).sum(1), "fused 1+0", "fused 1+0", "combine_bwd"),
     "norm": (lambda x, c, t: F.layer_norm(x, (16,), t[0]).norm(dim=1), "fused 1+0", "fused 1+0", ""),
@@ -161,7 +162,8 @@ POINTWISE = [
 FROM_LIBDEVICE = [torch.tanh, torch.expm1, torch.log1p, lambda x: x**1.5, lambda x: 2.5**x]  # not in the interpreter
 
 
-def test_every_step_agrees_with_torch(backend, graphs):
+def test_every_step_agrees_with_torch(backend, graphs, monkeypatch):
+    monkeypatch.setattr(fusion.reductions, "_BUDGET", 1000)
     functions = POINTWISE + FROM_LIBDEVICE * (backend == "torch" or DEVICE == "cuda")
     values = torch.tensor([0, 0.1, 1, -2.5, 7.25, torch.inf, -torch.inf, torch.nan], device=DEVICE)
     x = jagged.from_lengths(values.repeat(2).view(2, 8), [1, 1])

@@ -21,6 +21,8 @@ from jagged_kernels.common.prologue import Prologue, Reduction, encode
 
 # Beyond these a thread runs out of registers.
 _MOST_REDUCTIONS, _MOST_OPERANDS, _MOST_STEPS = 3, 12, 96
+# The instructions for each value that sparing one kernel pays for, on an H200; and for tokens under 16 bytes.
+_BUDGET, _NARROW_BUDGET = 20, 10
 
 
 def _is_fusible(node: fx.Node) -> bool:
@@ -60,7 +62,18 @@ def _is_transposed(tensor: torch.Tensor) -> bool:
     return bool(strides) and not compiler_names.statically_known_true(strides[-1] <= 1)
 
 
+def _is_too_costly(region: Region) -> bool:
+    """A tile along rows has idle lanes, so its arithmetic costs more than that of Inductor's flat kernel."""
+    whole = [node for node in region.inside if region.bytes_of(node)]
+    spared = len(region.reductions) + len(region.stores) + sum(map(nodes.is_gather, whole))
+    token_bytes = math.prod(region.tokens.shape[1:]) * region.tokens.dtype.itemsize
+    budget = _NARROW_BUDGET if compiler_names.statically_known_true(token_bytes < 16) else _BUDGET
+    return sum(steps.cost_of(steps.spell(node)) for node in whole) > budget * spared
+
+
 def _fits(region: Region) -> bool:
+    if _is_too_costly(region):
+        return False
     operands, prologue = _prologue(region)
     if any(region.bytes_of(leaf) and _is_transposed(value_of(leaf)) for leaf in region.leaves):
         return False

@@ -18,6 +18,8 @@ _NUMBERS = FLOAT_DTYPES | {torch.int32, torch.int64}
 _RENAMED = {"clamp_min": "maximum", "clamp_max": "minimum", "true_divide": "div"}
 _ON_FLAGS = {"bitwise_and": "logical_and", "bitwise_or": "logical_or", "bitwise_not": "logical_not"}
 _POWERS = {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
+_COSTS = {"to": 0, "div": 6, "reciprocal": 6, "exp": 6, "sigmoid": 13, "erf": 25, "pow": 40}
+_COSTS |= dict.fromkeys(("log", "log2", "log1p", "expm1", "tanh", "sin", "cos"), 18)
 
 
 class Expression(NamedTuple):
@@ -95,6 +97,13 @@ def spell(node: fx.Node) -> Expression | None:
     value = value_of(node)
     expression = _spell(node, value.dtype)
     return expression if expression and _is_valid(expression, value.dtype, value.device) else None
+
+
+def cost_of(argument: Any) -> int:
+    """Roughly, in instructions for each value."""
+    if not isinstance(argument, Expression):
+        return 0
+    return _COSTS.get(argument.op, 1) + sum(map(cost_of, argument.arguments))
 
 
 def inputs_of(argument: Any) -> list[fx.Node]:
