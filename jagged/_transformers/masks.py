@@ -60,7 +60,7 @@ def on_rows(arguments: dict[str, Any]) -> dict[str, Any]:
     """A model's arguments, with ones in the place of a dense mask that only marks the padding which is gone."""
     for side in "", "decoder_":
         mask, ids = arguments.get(f"{side}attention_mask"), arguments.get(f"{side}input_ids")
-        tokens = arguments.get(f"{side}inputs_embeds") if ids is None else ids
+        tokens: Any = arguments.get(f"{side}inputs_embeds") if ids is None else ids
         is_beside_rows = _is_dense(mask) and type(tokens) is JaggedTensor and tokens._layout.is_sequences
         if is_beside_rows and _is_for_padding(mask, tokens.lengths().cpu()):
             arguments = arguments | {f"{side}attention_mask": torch.ones_like(tokens.positions())}
