@@ -22,7 +22,8 @@ from jagged._replay.pool import refusing_to_wait
 from jagged._replay.program import UNSEEN, Bucket, Program, shape_at
 from jagged._replay.recorder import Recording, Trace, leaving_no_trace, record
 from jagged._replay.state import Attributes, State
-from jagged._replay.steps import TOTAL, Mismatch, Refusal, fitted, fixed
+from jagged._replay.steps import BOUND, TOTAL, Mismatch, Refusal, fitted, fixed
+from jagged._tensor import comparisons
 
 _TOLERANCE = 0.05  # of a replay against the function itself: only atomic additions set them apart
 
@@ -37,7 +38,8 @@ class Fit:
         modules = record(function, call, call.sizes).modules  # which also builds what is built on first use
         self._attributes = Attributes(function, modules)
         call.forget_reads(self._given)
-        draws, first = _random_state(), record(function, call, call.sizes)
+        with comparisons.noting() as self._distances:
+            draws, first = _random_state(), record(function, call, call.sizes)
         if _random_state() != draws:
             raise Refusal("a function that draws from Python's or NumPy's generator", "draw with torch, on the device")
         self._base, self._kinds, self._reads = [*call.sizes], call.kinds, call.reads
@@ -53,7 +55,8 @@ class Fit:
         self._limits: list[list[float]] = [[size - 1, size + 1] for size in call.sizes]  # where it does not hold
         self.reasons: list[Exception] = []  # why a symbol has only one size
         for symbol in sorted(range(len(call.sizes)), key=lambda symbol: (call.kinds[symbol] != TOTAL, -symbol)):
-            self._free(call, symbol)
+            if not (call.kinds[symbol] == BOUND and None in self._distances):
+                self._free(call, symbol)
         if call.sizes:  # a hidden counter could pass for a size
             self._compared(self._trace, call, call.sizes, 0)
         self.program = self._checked(call, first)
@@ -144,6 +147,8 @@ class Fit:
         """As much of a bucket as the program holds for; None if that leaves out the call itself."""
         for symbol, ends in enumerate(zip(wanted.floors, wanted.sizes, strict=True)):
             for side, size in enumerate(ends):
+                for special in self._special_sizes(symbol, size):
+                    self._extend(call, symbol, side, special)
                 if not side and self._kinds[symbol] != TOTAL and size + 1 < (low := self.ranges[symbol][0]):
                     self._extend(call, symbol, side, _roundest(size, low))
                 self._extend(call, symbol, side, size)
@@ -151,6 +156,12 @@ class Fit:
         sizes = tuple(min(size, high) for size, (_, high) in zip(wanted.sizes, self.ranges, strict=True))
         is_inside = all(low <= size <= high for low, size, high in zip(floors, call.sizes, sizes, strict=True))
         return Bucket(sizes, floors) if is_inside else None
+
+    def _special_sizes(self, symbol: int, end: int) -> list[int]:
+        """Those on the way to `end` that the function asked a bound to equal, nearest first."""
+        base, distances = self._base[symbol], {*self._distances} if self._kinds[symbol] == BOUND else ()
+        on_the_way = [each for each in distances if each and min(base, end) <= base + each <= max(base, end)]
+        return [base + each for each in sorted(on_the_way, key=abs)]
 
     def _extend(self, call: Call, symbol: int, side: int, size: int) -> None:
         """Move one end of a range to `size`, or by bisection as far as the program holds."""

@@ -2,9 +2,10 @@
 
 import dis
 import functools
+import inspect
 import operator
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from jagged._base import replay_private, torch_private
 
 _form = operator.attrgetter("requires_grad", "dtype")
 _ABSENT = object()
+_LONGEST_LIST = 256  # a longer one holds data, not settings
 
 
 class Attributes:
@@ -24,13 +26,16 @@ class Attributes:
         named = [read() for _, read in self._variables]
         roots = [own for own in (function, *modules, *named) if isinstance(own, nn.Module)]
         self.modules = [*{id(own): own for root in roots for own in root.modules()}.values()]
+        seen: set[tuple[int, str]] = set()
+        for own in self.modules:
+            self._variables += _settings_of(own, _words_of_class(type(own)), seen)  # type: ignore[arg-type]
         self._dicts = [each for own in self.modules for each in (vars(own), *replay_private.members_of(own))]
         self._copies = [*map(dict, self._dicts)]
         held: list[Any] = [
             (own, key, x) for own in self._dicts for key, x in own.items() if isinstance(x, torch.Tensor)
         ]
         self._holders, self._keys, self._tensors = ([entry[at] for entry in held] for at in range(3))
-        self._values = named
+        self._values = [read() for _, read in self._variables]
 
     def are_current(self) -> bool:
         """Asked at every call, so the loops over modules are Python's own."""
@@ -57,6 +62,8 @@ class Attributes:
 
 
 def _same(first: Any, second: Any) -> bool:
+    if type(first) is type(second) is tuple and first is not second:
+        return len(first) == len(second) and all(map(_same, first, second))
     return first is second or (type(first) is type(second) and type(first) in (int, float, str) and first == second)
 
 
@@ -74,15 +81,48 @@ def _variables_of(function: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
     readers: dict[str, Any] = {name: functools.partial(function.__globals__.get, name) for name in sorted(loaded)}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         readers[name] = functools.partial(_contents, cell)
-    words = {word for code in codes for word in (*code.co_names, *code.co_consts) if type(word) is str}
+    words = _words_in(function.__code__)
     for name, read in {**readers, "self": lambda: owner}.items():
         yield name, read
         if type(held := read()) is types.FunctionType:
             if held.__globals__ is function.__globals__ or hasattr(function, "__wrapped__"):
                 yield from _variables_of(held, seen)
-        elif not isinstance(held, (types.ModuleType, torch.Tensor, nn.Module)):
-            entries = held if type(held) is dict else getattr(held, "__dict__", {})
-            yield from ((word, functools.partial(entries.get, word)) for word in sorted(words) if word in entries)
+        else:
+            yield from _settings_of(held, words, set())
+
+
+def _settings_of(held: Any, words: Set[str], seen: set[tuple[int, str]]) -> Iterator[tuple[str, Any]]:
+    """What can be reached from `held` by these names, such as `model.config.scale`."""
+    if isinstance(held, (types.ModuleType, types.FunctionType, type, torch.Tensor)):
+        return
+    entries = held if type(held) is dict else getattr(held, "__dict__", {})
+    is_module = isinstance(held, nn.Module)  # whose own attributes are compared all at once
+    entries = entries | dict(held.named_children()) if is_module else entries
+    for word in sorted(words & entries.keys()):
+        if (id(held), word) not in seen:
+            seen.add((id(held), word))
+            yield from () if is_module else [(word, functools.partial(entries.get, word))]
+            if type(entries[word]) is list and len(entries[word]) <= _LONGEST_LIST:
+                yield word, functools.partial(tuple, entries[word])
+            yield from _settings_of(entries[word], words, seen)
+
+
+@functools.cache
+def _words_of_class(kind: Any) -> frozenset[str]:
+    """The names in a module's `forward`, and in the methods that those lead to. Torch's own hold no settings."""
+    words: set[str] = set()
+    waiting = ["forward"]
+    while waiting:
+        method = inspect.unwrap(inspect.getattr_static(kind, waiting.pop(), None))  # type: ignore[arg-type]
+        if type(method) is types.FunctionType and not method.__module__.startswith(("torch.", "jagged.")):
+            new = _words_in(method.__code__) - words
+            words |= new
+            waiting += new
+    return frozenset(words)
+
+
+def _words_in(code: types.CodeType) -> set[str]:
+    return {word for own in _codes_in(code) for word in (*own.co_names, *own.co_consts) if type(word) is str}
 
 
 def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -14,6 +14,28 @@ from jagged._tensor.shapes import is_model
 from jagged._tensor.sizes import RaggedSize
 
 _refusal: ContextVar[str | None] = ContextVar("refusal", default=None)
+_noted: ContextVar[list[int | None] | None] = ContextVar("noted", default=None)
+
+
+@contextlib.contextmanager
+def noting() -> Iterator[list[int | None]]:
+    """Collect the comparisons that no two trials at other sizes would show: for equality, or of two batches' sizes.
+
+    Each is how far a size was from the number that it met, or None if it met another size.
+    """
+    noted: list[int | None] = []
+    token = _noted.set(noted)
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)
+
+
+def _note(noted: list[int | None], name: str, size: RaggedSize, other: Any) -> None:
+    if type(other) is RaggedSize and {*other.formula.lengths()} != {*size.formula.lengths()}:
+        noted.append(None)
+    elif type(other) is int and name in ("__eq__", "__ne__"):
+        noted.append(other - size.value)
 
 
 @contextlib.contextmanager
@@ -43,6 +65,8 @@ def _define(name: str) -> None:
     at_bounds, compare = getattr(RaggedSize, name), getattr(operator, name)
 
     def method(size: RaggedSize, other: Any) -> Any:
+        if (noted := _noted.get()) is not None and is_model(sys._getframe(1).f_code):
+            _note(noted, name, size, other)
         is_within = name in ("__lt__", "__gt__") and type(other) is int and 1 < other <= size.value
         if is_within and _is_in_min_or_max(sys._getframe(1)):
             if other == size.value and size.formula.grows():  # a tie, in which T is the smaller for every row

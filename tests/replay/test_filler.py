@@ -101,3 +101,15 @@ def test_running_statistics_move_once_for_each_call():
     for x in map(floats, STREAM):
         fast(x.mT), oracle(x.mT)
     torch.testing.assert_close(norm.state_dict(), oracle.state_dict())
+
+
+@pytest.mark.parametrize("expression", ["h * 2 if T == 13 else h", "h if T + 1 != 7 else -h"])
+def test_a_branch_on_one_size_is_found(expression):
+    check(expression, [[9, 2, 2, 3], [13, 2, 2, 2], [6, 6, 2, 3], [14, 2, 2, 2]])
+
+
+def test_a_branch_between_two_bounds_is_found():
+    def make(lengths):
+        return floats(lengths), floats([13, 2])
+
+    assert_replays(lambda x, y: x * (2 if x.size(1) == y.size(1) else 3), make, stream=[[9, 7], [13, 3], [14, 2]])

@@ -6,6 +6,7 @@ import gc
 import itertools
 import pickle
 import random
+import types
 
 import pytest
 import torch
@@ -355,3 +356,23 @@ def test_a_copy_has_its_own_graphs():
 def test_on_a_cpu_it_calls_the_function(monkeypatch):
     monkeypatch.setattr(graphed, "Pool", Pool)
     assert jagged.graphed(lambda x, anything: x.unbind()[0].item())(jagged.from_rows([[3], [4]]), object()) == 3
+
+
+@pytest.mark.parametrize("is_module", [True, False])
+def test_a_change_deep_in_the_settings_is_followed(is_module):
+    class Scaled(nn.Module):
+        def scale(self):
+            return self.config.inner["scale"] * self.config.factors[0]
+
+        def forward(self, x):
+            return x * self.scale()
+
+    model, x = nn.Sequential(Scaled()), floats([3, 5])
+    config = model[0].config = types.SimpleNamespace(inner={"scale": 2.0}, factors=[1.0], shift=0.0)
+    layer = model[0]
+    fn = model if is_module else lambda x: model(x) + layer.config.shift
+    fast = jagged.graphed(fn)
+    for holder, key in (config.inner, "scale"), (config.factors, 0), (vars(config), "shift"):
+        fast(x)
+        holder[key] += 1
+        torch.testing.assert_close(fast(x).values(), fn(x).values())
