@@ -90,6 +90,10 @@ def gpus_in_use() -> int:
     return sum([torch._C._cuda_hasPrimaryContext(index) for index in range(count)])  # type: ignore[attr-defined]
 
 
+def is_stream_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def stream_of(tensor: torch.Tensor) -> int:
     return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
 

@@ -6,7 +6,6 @@
 | How `assert_close` reads a number       | On import                | It would not take a ragged size for an `int` |
 | What `torch.load` may build             | On import                | A ragged size is saved as a call of `int`    |
 | The call of autograd's engine           | On import                | Sizes are watched there; the thread it takes |
-| The same                                | On import                | A replay's backward pass keeps to its thread |
 | `TracingContext.__init__`               | On import                | To do the rest without loading Dynamo sooner |
 | Dynamo's `allow_in_graph` list          | At the first compilation | Dynamo cannot trace the constructors         |
 | `OutputGraph.compile_and_call_fx_graph` | At the first compilation | Aliases, the total's guards, DDP's buckets   |
@@ -17,6 +16,7 @@
 | Inductor's joint and post-grad passes   | At the first compilation | To fuse our ops with their neighbours        |
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -91,18 +91,20 @@ def _patch_exact_integers() -> None:
 def _patch_backward_engine() -> None:
     """Torch takes a mode off the stack while it handles `backward`, but a checkpoint or a Function may use a size.
 
-    And handing a backward pass to the GPU's thread can take as long as all else in a step that `graphed` replays.
+    And handing a backward pass to the GPU's thread can take as long as all else in a small step.
     """
 
     def with_mode(run: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(run)
         def run_backward(*args: Any, **kwargs: Any) -> Any:
-            if (autograd_thread.take_request() or awaiting_backward) and torch.autograd.is_multithreading_enabled():
-                with torch.autograd.set_multithreading_enabled(False):
-                    return run_backward(*args, **kwargs)
-            if not watch.leases:
+            stays = autograd_thread.stays(bool(awaiting_backward))
+            if not (stays or watch.leases):
                 return run(*args, **kwargs)
-            with watch.restored():
+            with contextlib.ExitStack() as stack:
+                if stays:
+                    stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+                if watch.leases:
+                    stack.enter_context(watch.restored())
                 return run(*args, **kwargs)
 
         dynamo_private.run_eagerly(run_backward, recursive=False)

@@ -33,7 +33,8 @@ LAYERS = {
         pytest.param(torch.float16, 3, [52, 105] * 9, {}, marks=pytest.mark.gpu),
     ],
 )
-def test_values_and_gradients(backend, name, dtype, width, lengths, settings):
+def test_values_and_gradients(backend, name, dtype, width, lengths, settings, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # which the reference would use
     layer, leaf = LAYERS[name](width).to(DEVICE, dtype), randn(sum(lengths), 2 * width).to(dtype).requires_grad_()
     with kernels_under(settings):
         found = layer(jagged.from_lengths(leaf[:, :width], lengths).mT).values()

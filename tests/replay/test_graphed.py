@@ -161,8 +161,8 @@ def test_only_the_backward_pass_of_a_replay_keeps_to_its_thread():
     fast = jagged.graphed(model)
     model[0].weight.register_hook(lambda _: found.append(torch.autograd.is_multithreading_enabled()))
     gc.collect()
-    for each in fast, model:
-        each(x).sum().backward()
+    fast(x).sum().backward()
+    model(x.values()).sum().backward()
     assert found == [False, True]
 
 
