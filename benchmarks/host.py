@@ -1,5 +1,6 @@
 """Host time for each call on a tiny input, where the device is never the limit."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +12,7 @@ import jagged
 from benchmarks.timing import host_time
 
 _OVERHEAD_BAR, _KERNEL_BAR = 15, 45
+_ADD_BARS = 1.9, 2.5  # times a plain tensor's, without and with history
 _ROUNDS, _CALLS = 15, 200
 
 
@@ -40,7 +42,7 @@ def _contenders(device: str, requires_grad: bool) -> Iterator[tuple[str, dict[st
 
 
 def measure(device: str) -> Iterator[dict[str, Any]]:
-    """The bars are for calls that record no history; the same calls with history are shown without one."""
+    """With history, only `add` has a bar."""
     for requires_grad in (False, True):
         for name, contenders in _contenders(device, requires_grad):
             results = {label: run() for label, run in contenders.items()}
@@ -52,6 +54,8 @@ def measure(device: str) -> Iterator[dict[str, Any]]:
             bar = None
             if not requires_grad and "nested" in times:
                 bar = times["plain"] + _OVERHEAD_BAR if "plain" in times else _KERNEL_BAR
+            if name == "add":
+                bar = min(times["plain"] * _ADD_BARS[requires_grad], bar or math.inf)
             yield {"call": name + ", with history" * requires_grad, **times, "bar": bar}
 
 
