@@ -1,7 +1,9 @@
 """`flex_attention`. Its `score_mod` and `mask_mod` see the row as the batch index, and positions within the row.
 
 By the time its operator gets here, Dynamo has traced both functions, and the tensors that they close over are their
-last arguments. As in torch, a compiled graph gets a fused kernel, and an eager call writes the scores out.
+last arguments; only a frame that Dynamo has given up passes them untraced.
+
+As in torch, a compiled graph gets a fused kernel, and an eager call writes the scores out.
 """
 
 import math
@@ -18,8 +20,10 @@ from jagged._rules.generic.dtypes import autocast_off
 from jagged._rules.registry import FUNCTION, implements
 from jagged._structure import offsets_cache
 from jagged._structure.layout import sequences
+from jagged._tensor import watch
 from jagged._tensor.autograd import unwrap
 from jagged._tensor.rule_table import unsupported
+from jagged._tensor.tables import PerRow
 from jagged._tensor.tensor import JaggedTensor, build, wrap
 
 _OP = "flex_attention"
@@ -50,6 +54,9 @@ def flex_attention(
         raise ValueError(f"{_OP}: jagged operands must be [B, H, j, D]; transpose axes 1 and 2 of [B, j, H, D]")
     if isinstance(key, JaggedTensor) != isinstance(value, JaggedTensor):
         raise ValueError(f"{_OP}: key and value must both be jagged, or both dense")
+    heads = [x.size(1) for x in (query, key, value)]
+    if any(count == 0 or heads[0] % count for count in heads[1:]):
+        raise ValueError(f"{_OP}: query, key and value have {heads} heads; the last two must divide the first")
     like = query if isinstance(query, JaggedTensor) else key
     q, k, v = (_as_rows(x, like) for x in (query, key, value))
     k._layout.require_same_rows(v._layout, f"{_OP}, comparing key and value")
@@ -96,7 +103,14 @@ def _written_out(
     """With a score for each real pair of query and key."""
 
     def modify(score: torch.Tensor, *indices: torch.Tensor) -> torch.Tensor:
-        return torch.where(mask_mod(*indices), score_mod(score, *indices), -math.inf).to(score.dtype)
+        with watch.restored():  # an untraced function may close over a ragged size
+            is_seen, modified = mask_mod(*indices), score_mod(score, *indices)
+        if isinstance(is_seen, PerRow) or isinstance(modified, PerRow):
+            raise NotImplementedError(
+                f"{_OP}: score_mod or mask_mod uses the size of a ragged axis, which differs from row to row; "
+                "take lengths = x.lengths() outside it, and lengths[row] within"
+            )
+        return torch.where(is_seen, modified, -math.inf).to(score.dtype)
 
     (row, position), heads, dtype = _places(q), q.size(1), q.dtype
     row, position = (build(x[:, None, None], q._layout) for x in (row, position))

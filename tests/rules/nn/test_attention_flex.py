@@ -68,3 +68,21 @@ def test_tokens_before_heads_are_refused():
     q = operands()[0].transpose(1, 2)
     with pytest.raises((ValueError, RuntimeError), match=r"must be \[B, H, j, D\]"):
         flex_attention(q, q, q)
+
+
+def test_heads_that_do_not_group_are_refused():
+    q = random_rows([2, 3], 4, 16).transpose(1, 2)
+    with pytest.raises((ValueError, RuntimeError), match="must divide the first"):
+        flex_attention(q, q[:, :2], q[:, :3], enable_gqa=True)
+
+
+def test_a_ragged_size_in_score_mod_is_not_taken_for_the_bound():
+    def attend(q):
+        length = q.size(2)
+        return flex_attention(q, q, q, lambda score, row, head, query, key: score + key / length)
+
+    try:
+        with pytest.raises(NotImplementedError, match=r"lengths\[row\]"):
+            torch.compile(attend, backend="eager")(random_rows([2, 3], 2, 16).transpose(1, 2))
+    finally:
+        torch.compiler.reset()  # Dynamo has given up on torch's own frames too
