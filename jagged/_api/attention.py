@@ -156,6 +156,8 @@ def _sides(op: str, window: Window) -> tuple[int, ...]:
         if len(window) != 2:
             raise ValueError(f"{op}: window must be a number or a pair (left, right), not {window}")
         return tuple(-1 if side is None or side == -1 else require_size(side, "a side of window") for side in window)
+    if isinstance(window, bool):
+        raise TypeError(f"{op}: window must be a number of keys, a pair (left, right) or None, not {window}")
     if (size := require_size(window, "window")) == 0:
         raise ValueError(f"{op}: a window of 0 would hide every key; pass None for no window")
     return size - 1, size - 1

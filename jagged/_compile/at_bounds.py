@@ -65,7 +65,8 @@ def labels_of(func: Any, args: Any, kwargs: Any, tables: dict[int, Axes], result
     """The labels of the result of a call with a tensor."""
     name = rule_table.name_of(func)
     is_ours = getattr(func, "__module__", None) is not None and func.__module__.startswith("jagged.")
-    if is_ours and name.endswith("_attention"):  # their options are one number for all rows, as eager code will say
+    if is_ours and (name.endswith("_attention") or func.__module__.startswith("jagged.serving")):
+        # Their options are one number for all rows, as eager code will say.
         require(not any(type(leaf) in NUMBERS for leaf in leaves_of((*args, *kwargs.values()))))
     if is_property(name) or is_ours or name.startswith(("size", "sym_", "jagged::")):
         return None

@@ -9,6 +9,7 @@ from jagged._ops.library import FLOAT_DTYPES
 from jagged._ops.serving import rope
 from jagged._ops.serving.segments import require_segments
 from jagged._structure import offsets_cache
+from jagged._tensor.sizes import RaggedSize
 from jagged._tensor.tensor import JaggedTensor
 from jagged.serving._checks import require_real
 from jagged.serving._operands import dense, edit_in_place, entry, like, require_same_rows, values_of
@@ -202,6 +203,8 @@ def _checked(
         )
     if keys.dtype != queries.dtype:
         raise ValueError(f"{op}: q and k must have one dtype, but they are {queries.dtype} and {keys.dtype}")
+    if isinstance(rotary_dim, RaggedSize):
+        raise ValueError(f"{op}: rotary_dim comes from a size that differs from row to row; use the head size")
     size = 0 if rotary_dim is None else int(require_size(rotary_dim, f"{op}: rotary_dim"))
     if rotary_dim is not None and (size % 2 or not 0 < size <= queries.size(2)):
         raise ValueError(f"{op}: rotary_dim must be even, and from 2 to the head size {queries.size(2)}, not {size}")

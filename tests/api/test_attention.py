@@ -154,6 +154,7 @@ def test_a_second_derivative_is_refused():
         (lambda q, k, v: attention(q, k, q[:, :, :2]), "comparing k and v: row 0"),
         (lambda q, k, v: attention(q, k.float(), v), "one floating-point dtype"),
         (lambda *x: attention(*x, window=0), "would hide every key"),
+        (lambda *x: attention(*x, window=True), "window must be a number of keys"),
         (lambda *x: attention(*x, window=-2), "window must not be negative"),
         (lambda *x: attention(*x, window=1.5), "window must be an integer"),
         (lambda *x: attention(*x, window=(1, 2, 3)), "a number or a pair"),
