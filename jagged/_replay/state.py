@@ -3,7 +3,9 @@
 import dis
 import functools
 import inspect
+import math
 import operator
+import sys
 import types
 from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
@@ -16,19 +18,25 @@ from jagged._base import replay_private, torch_private
 _form = operator.attrgetter("requires_grad", "dtype")
 _ABSENT = object()
 _LONGEST_LIST = 256  # a longer one holds data, not settings
+_SCALARS = (int, float, str, bytes, type(None))
+_DATA = (*_SCALARS, list, dict, types.MemberDescriptorType)  # in a class, unlike its methods and properties
+_LIBRARIES = {"torch", "jagged", "numpy", *sys.stdlib_module_names}  # whose variables are no settings
 
 
 class Attributes:
     """The attributes of some modules and their parts, and the variables that a function names, at one time."""
 
     def __init__(self, function: Any, modules: Iterable[nn.Module]) -> None:
-        self._variables = [*_variables_of(function, set())]
+        functions: set[int] = set()
+        self._variables = [*_variables_of(function, functions)]
         named = [read() for _, read in self._variables]
         roots = [own for own in (function, *modules, *named) if isinstance(own, nn.Module)]
         self.modules = [*{id(own): own for root in roots for own in root.modules()}.values()]
-        seen: set[tuple[int, str]] = set()
+        seen: dict[int, set[str]] = {}
         for own in self.modules:
             self._variables += _settings_of(own, _words_of_class(type(own)), seen)  # type: ignore[arg-type]
+            if _words_of_class(type(own)):  # type: ignore[arg-type]
+                self._variables += [each for each in _variables_of(own, functions) if not _is_code(each[1]())]
         self._dicts = [each for own in self.modules for each in (vars(own), *replay_private.members_of(own))]
         self._copies = [*map(dict, self._dicts)]
         held: list[Any] = [
@@ -64,7 +72,11 @@ class Attributes:
 def _same(first: Any, second: Any) -> bool:
     if type(first) is type(second) is tuple and first is not second:
         return len(first) == len(second) and all(map(_same, first, second))
-    return first is second or (type(first) is type(second) and type(first) in (int, float, str) and first == second)
+    return first is second or (type(first) is type(second) and type(first) in _SCALARS and first == second)
+
+
+def _is_code(value: Any) -> bool:
+    return callable(value) or isinstance(value, types.ModuleType)
 
 
 def _variables_of(function: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
@@ -78,33 +90,49 @@ def _variables_of(function: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
     seen.add(id(function))
     codes = [*_codes_in(function.__code__)]
     loaded = {own.argval for code in codes for own in dis.get_instructions(code) if own.opname == "LOAD_GLOBAL"}
+    loaded &= function.__globals__.keys()  # the rest are builtins
     readers: dict[str, Any] = {name: functools.partial(function.__globals__.get, name) for name in sorted(loaded)}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         readers[name] = functools.partial(_contents, cell)
     words = _words_in(function.__code__)
-    for name, read in {**readers, "self": lambda: owner}.items():
+    readers |= {} if owner is None else {"self": lambda: owner}
+    for name, read in readers.items():
         yield name, read
         if type(held := read()) is types.FunctionType:
             if held.__globals__ is function.__globals__ or hasattr(function, "__wrapped__"):
                 yield from _variables_of(held, seen)
         else:
-            yield from _settings_of(held, words, set())
+            yield from _settings_of(held, words, {})
 
 
-def _settings_of(held: Any, words: Set[str], seen: set[tuple[int, str]]) -> Iterator[tuple[str, Any]]:
-    """What can be reached from `held` by these names, such as `model.config.scale`."""
-    if isinstance(held, (types.ModuleType, types.FunctionType, type, torch.Tensor)):
+def _settings_of(held: Any, words: Set[str], seen: dict[int, set[str]]) -> Iterator[tuple[str, Any]]:
+    """What can be reached from `held` by these names, such as `model.config.scale`, or through short containers."""
+    if isinstance(held, (*_SCALARS, types.FunctionType, torch.Tensor)) or words <= seen.setdefault(id(held), set()):
         return
-    entries = held if type(held) is dict else getattr(held, "__dict__", {})
-    is_module = isinstance(held, nn.Module)  # whose own attributes are compared all at once
-    entries = entries | dict(held.named_children()) if is_module else entries
-    for word in sorted(words & entries.keys()):
-        if (id(held), word) not in seen:
-            seen.add((id(held), word))
-            yield from () if is_module else [(word, functools.partial(entries.get, word))]
-            if type(entries[word]) is list and len(entries[word]) <= _LONGEST_LIST:
-                yield word, functools.partial(tuple, entries[word])
-            yield from _settings_of(entries[word], words, seen)
+    new, seen[id(held)] = words - seen[id(held)], seen[id(held)] | words
+    if type(held).__module__ == "numpy" and getattr(held, "size", math.inf) <= _LONGEST_LIST:
+        yield "an array", held.tobytes
+    if isinstance(held, (list, tuple, set)) and len(held) <= _LONGEST_LIST:
+        end = len(held) if "append" in words else None  # what the function itself appends is no setting
+        yield from () if isinstance(held, tuple) else [("a list", lambda: tuple(held)[:end])]
+        for entry in held:
+            yield from _settings_of(entry, words, seen)
+    if isinstance(held, dict):
+        keys, is_walked = sorted(new & held.keys()), not words.isdisjoint(("items", "values"))
+        if (is_walked or words.isdisjoint(held)) and len(held) <= _LONGEST_LIST:
+            keys = [*held]
+            yield from [("a dict", held.__len__)] if is_walked else ()
+        for key in keys:
+            yield str(key), functools.partial(dict.get, held, key)  # a subclass might make a new one each time
+            yield from _settings_of(dict.get(held, key), words, seen)
+    elif not (isinstance(held, types.ModuleType) and held.__name__.partition(".")[0] in _LIBRARIES):
+        is_module, is_class = isinstance(held, nn.Module), isinstance(held, type)
+        own = {} if is_class else getattr(held, "__dict__", {}) | dict(held.named_children() if is_module else ())
+        for word in sorted(new & {*own, *dir(held if is_class else type(held))}):
+            if word in own or isinstance(inspect.getattr_static(held, word, _ABSENT), _DATA):
+                read = functools.partial(getattr, held, word, _ABSENT)
+                yield from () if is_module and word in own else [(word, read)]  # those are compared all at once
+                yield from _settings_of(read(), words, seen)
 
 
 @functools.cache

@@ -1,13 +1,16 @@
 """`graphed` in a training loop. Without a GPU, the steps are run again in the place of each replay."""
 
 import copy
+import dataclasses
 import functools
 import gc
 import itertools
+import operator
 import pickle
 import random
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -376,3 +379,43 @@ def test_a_change_deep_in_the_settings_is_followed(is_module):
         fast(x)
         holder[key] += 1
         torch.testing.assert_close(fast(x).values(), fn(x).values())
+
+
+def test_settings_are_followed_wherever_they_are_kept():
+    class Defaults:
+        scale = 1.0
+
+    slotted = dataclasses.make_dataclass("Slotted", ["scale"], slots=True)(1.0)
+    module, factors, array, groups, weights = types.ModuleType("config"), [1.0], np.ones(1), [{"lr": 1.0}], {0: 1.0}
+    module.scale, instance, x = 1.0, Defaults(), floats([3, 5])
+
+    def fn(x):
+        numbers = Defaults.scale, instance.scale, slotted.scale, module.scale, float(array[0]), groups[0]["lr"]
+        return x * sum([*numbers, *factors, *weights.values()])
+
+    fast = jagged.graphed(fn)
+    changes = [(setattr, holder, "scale") for holder in (Defaults, instance, slotted, module)]
+    changes += [(operator.setitem, *place) for place in ((factors, 0), (array, 0), (groups[0], "lr"), (weights, 0))]
+    for number, (change, holder, key) in enumerate([*changes, (operator.setitem, weights, 1)], 2):
+        fast(x)
+        change(holder, key, float(number))
+        torch.testing.assert_close(fast(x).values(), fn(x).values())
+
+
+def test_a_setting_that_the_function_does_not_name_costs_no_recording():
+    config, x = {"scale": 2.0, "step": 0}, floats([3, 5])
+    fast = jagged.graphed(lambda x: x * config["scale"])
+    for config["step"] in range(3):
+        fast(x)
+    assert programs(fast.replayer) == 1
+
+
+def test_a_global_that_a_layer_reads_is_followed(monkeypatch):
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return x * BLOCK
+
+    fast, x = jagged.graphed(model := mlp(Scaled())), floats([3, 5])
+    fast(x)
+    monkeypatch.setitem(globals(), "BLOCK", 3)
+    assert_same(fast, model, x)
