@@ -6,11 +6,12 @@ that follows a size becomes a formula, and any other difference limits the sizes
 
 import copy
 import gc
+import itertools
 import math
 import pickle
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -53,6 +54,7 @@ class Fit:
         self._trace, self.spec = first.trace, first.spec
         self.ranges = [[size, size] for size in call.sizes]
         self._limits: list[list[float]] = [[size - 1, size + 1] for size in call.sizes]  # where it does not hold
+        self._corners: set[tuple[int, ...]] = set()  # those that were tried, and held
         self.reasons: list[Exception] = []  # why a symbol has only one size
         for symbol in sorted(range(len(call.sizes)), key=lambda symbol: (call.kinds[symbol] != TOTAL, -symbol)):
             if not (call.kinds[symbol] == BOUND and None in self._distances):
@@ -152,10 +154,44 @@ class Fit:
                 if not side and self._kinds[symbol] != TOTAL and size + 1 < (low := self.ranges[symbol][0]):
                     self._extend(call, symbol, side, _roundest(size, low))
                 self._extend(call, symbol, side, size)
-        floors = tuple(max(floor, low) for floor, (low, _) in zip(wanted.floors, self.ranges, strict=True))
-        sizes = tuple(min(size, high) for size, (_, high) in zip(wanted.sizes, self.ranges, strict=True))
-        is_inside = all(low <= size <= high for low, size, high in zip(floors, call.sizes, sizes, strict=True))
-        return Bucket(sizes, floors) if is_inside else None
+        while True:
+            floors = tuple(max(floor, low) for floor, (low, _) in zip(wanted.floors, self.ranges, strict=True))
+            sizes = tuple(min(size, high) for size, (_, high) in zip(wanted.sizes, self.ranges, strict=True))
+            if not all(low <= size <= high for low, size, high in zip(floors, call.sizes, sizes, strict=True)):
+                return None
+            bucket = Bucket(sizes, floors)
+            if all(self._try_corner(call, corner) for corner in self._corners_of(bucket)):
+                return bucket
+
+    def _corners_of(self, bucket: Bucket) -> Iterator[dict[int, int]]:
+        """Two symbols at their ends, where `min(S, T)` or `B * T > 4096` shows, as it need not while one moves alone.
+
+        Every bucket has new totals, so these are paired only with each other.
+        """
+        for first, second in itertools.combinations(range(len(self._base)), 2):
+            if (self._kinds[first] == TOTAL) == (self._kinds[second] == TOTAL):
+                for one, other in itertools.product(bucket, repeat=2):
+                    if one[first] != self._base[first] and other[second] != self._base[second]:
+                        yield {first: one[first], second: other[second]}
+
+    def _try_corner(self, call: Call, corner: dict[int, int]) -> bool:
+        """Whether the program holds there. If not, one of the two symbols gives up a part of its range."""
+        sizes, symbol = tuple(corner.get(*own) for own in enumerate(self._base)), max(corner)
+        if sizes in self._corners or self._holds(call, [*sizes], symbol):
+            self._corners.add(sizes)
+            return True
+        base = self._base[symbol]
+        side = int(corner[symbol] > base)
+        self.ranges[symbol][side], self._limits[symbol][side] = base, corner[symbol]
+        self._extend(call, symbol, side, corner[symbol], sizes)
+        return False
+
+    def _holds(self, call: Call, sizes: list[int], symbol: int) -> bool:
+        try:
+            self._compared(self._trace, call, sizes, symbol)
+        except Exception:  # whatever the function raises at a size that it does not take
+            return False
+        return True
 
     def _special_sizes(self, symbol: int, end: int) -> list[int]:
         """Those on the way to `end` that the function asked a bound to equal, nearest first."""
@@ -163,17 +199,13 @@ class Fit:
         on_the_way = [each for each in distances if each and min(base, end) <= base + each <= max(base, end)]
         return [base + each for each in sorted(on_the_way, key=abs)]
 
-    def _extend(self, call: Call, symbol: int, side: int, size: int) -> None:
-        """Move one end of a range to `size`, or by bisection as far as the program holds."""
+    def _extend(self, call: Call, symbol: int, side: int, size: int, others: Sequence[int] = ()) -> None:
+        """Move one end of a range to `size`, or by bisection as far as the program holds beside the `others`."""
         ends, limits, sign = self.ranges[symbol], self._limits[symbol], 1 if side else -1
         while sign * ends[side] < sign * size and abs(limits[side] - ends[side]) > 1:
             trial = size if sign * size < sign * limits[side] else _roundest(*sorted([ends[side], int(limits[side])]))
-            sizes = [trial if own == symbol else base for own, base in enumerate(self._base)]
-            try:
-                self._compared(self._trace, call, sizes, symbol)
-                ends[side] = trial
-            except Exception:
-                limits[side] = trial
+            sizes = [trial if own == symbol else base for own, base in enumerate(others or self._base)]
+            (ends if self._holds(call, sizes, symbol) else limits)[side] = trial
 
 
 def _random_state() -> Any:

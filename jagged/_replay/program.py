@@ -135,8 +135,10 @@ class Program:
         self._passes: dict[tuple[bool, ...], tuple[Pass, list[int]]] = {}
 
         tangents = {value.name for value in filter(None, trace.tangents)}
-        saved = [own for own in self.backward((True,) * len(trace.outputs))[0].needs if own.name not in tangents]
-        self.read_back = [self.held[name] for name in {own.memory for own in saved} if name in self.held]
+        backward, _ = self.backward((True,) * len(trace.outputs))
+        saved = [own for own in backward.needs if own.name not in tangents]
+        read = {value.memory for action in backward.actions for value in _read_by(action.step)}
+        self.read_back = [x for name, x in self.held.items() if name in read]
         early = [action for action in actions if self._is_set_up(action.step)]
         constants = {value.name: value for action in early for value in filter(None, action.step.results)}
         self.saved = [value for value in saved if value.name not in self.held and value.name not in constants]
@@ -144,7 +146,7 @@ class Program:
         self.forward = Pass(forward, [*trace.outputs, *self.saved], self._outside)
         self.set_up = Pass(early, [own for own in (*self.forward.needs, *saved) if own.name in constants], set())
 
-        self._require_seen_writes([*self.forward.actions, *self.backward((True,) * len(trace.outputs))[0].actions])
+        self._require_seen_writes([*self.forward.actions, *backward.actions])
         self._reads = [
             Pass([own for own in actions[: read.steps] if not _has_effect(own.step)], [read.value], set())
             for read in trace.reads
@@ -284,6 +286,12 @@ def _slopes_in(item: Any) -> list[tuple[int, int]]:
 
 def _has_effect(step: Step) -> bool:
     return step.name.startswith("_assert") or step.is_random
+
+
+def _read_by(step: Step) -> list[Value]:
+    """In training, a batch norm's derivative takes the running statistics but ignores them, so they may move on."""
+    is_training = step.arguments.get("train", step.name == "cudnn_batch_norm_backward")
+    return [value for key, value in step.operands if not (is_training and key.startswith("running_"))]
 
 
 def _is_blank(step: Step) -> bool:

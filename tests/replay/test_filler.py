@@ -7,7 +7,7 @@ from torch import nn
 
 import jagged
 from tests.oracle import DEVICE
-from tests.replay.batches import STREAM, WIDTH, assert_replays, floats, ids, programs
+from tests.replay.batches import STREAM, WIDTH, assert_replays, floats, ids, programs, with_grads
 
 
 def check(expression, stream=STREAM[:2]):
@@ -36,6 +36,7 @@ def check(expression, stream=STREAM[:2]):
         "h + table[:T], h.to_dense().mean(1), h.mask(), h.sum(0), h.sum(1) / h.max_len, B * T",
         "h[:, 1:] * h[:, :-1], h[:, :4].mean(), h[:, -1], torch.cat([p[:, None], h], 1)",
         "h.values().roll(1, 0), h.values().flip(0), h.values()[-1].detach(), h.values()[:, 0].topk(3)",
+        "h.to_dense().gather(2, h.to_dense()[:, 1:, :1].long() * 0)",
         "torch.full_like(p, -torch.inf).topk(2, 0).indices < B",
     ],
 )
@@ -113,3 +114,24 @@ def test_a_branch_between_two_bounds_is_found():
         return floats(lengths), floats([13, 2])
 
     assert_replays(lambda x, y: x * (2 if x.size(1) == y.size(1) else 3), make, stream=[[9, 7], [13, 3], [14, 2]])
+
+
+@pytest.mark.parametrize("expression", ["p * min(B, T)", "p * (2 if B * T > 80 else 3)"])
+def test_a_choice_that_takes_two_sizes_to_change_is_found(expression):
+    check(expression, [[5, 3, 9, 4, 2], [6, 2, 1, 3, 6, 4, 5], [12, 2, 1, 3, 1, 4, 5]])
+
+
+@pytest.mark.parametrize("size", [lambda x: x.max_len, lambda x: len(x.values())], ids=["bound", "total"])
+def test_the_shorter_of_two_batches(size):
+    others = iter([[20, 13], [10, 13]])
+    assert_replays(
+        lambda x, y: x * int(min(size(x), size(y))),
+        lambda lengths: (floats(lengths), floats(next(others))),
+        stream=[[9, 7], [15, 14]],
+    )
+
+
+def test_two_views_pass_through_a_batch_norm_before_the_backward_pass():
+    norm, x, y = nn.BatchNorm1d(WIDTH).to(DEVICE), floats(STREAM[0]), floats(STREAM[1])
+    found, expected = (with_grads([fn(x.mT), fn(y.mT)], [*norm.parameters()]) for fn in (jagged.graphed(norm), norm))
+    torch.testing.assert_close(found, expected, rtol=2e-4, atol=2e-4)

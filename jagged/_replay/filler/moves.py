@@ -22,7 +22,9 @@ def scattered(run: Run, step: Step) -> Any:
     changes, target = made_valid(run, step), step.arguments["self"]
     if "indices" not in step.arguments:
         dim, index = dims_of(step)[0], step.arguments["index"]
-        lost = [own for own in index.varying if own == dim or len(index.shape) == 1 or own not in target.varying]
+        # Along another axis, filler lands on filler only if the index is as long as its target.
+        lost = [own for own in index.varying if own == dim or index.shape[own] != target.shape[own]]
+        lost = index.varying if len(index.shape) == 1 else lost
         masks, place = [run.is_filler(index.shape, own) for own in lost], None
     else:
         indices = {place: own for place, own in enumerate(step.arguments["indices"]) if own is not None}
