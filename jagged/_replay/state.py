@@ -20,7 +20,7 @@ _ABSENT = object()
 _LONGEST_LIST = 256  # a longer one holds data, not settings
 _SCALARS = (int, float, str, bytes, type(None))
 _DATA = (*_SCALARS, list, dict, types.MemberDescriptorType)  # in a class, unlike its methods and properties
-_LIBRARIES = {"torch", "jagged", "numpy", *sys.stdlib_module_names}  # whose variables are no settings
+_LIBRARIES = {"torch", "jagged", "numpy", *sys.stdlib_module_names}
 
 
 class Attributes:
@@ -36,9 +36,11 @@ class Attributes:
         for own in self.modules:
             self._variables += _settings_of(own, _words_of_class(type(own)), seen)  # type: ignore[arg-type]
             if _words_of_class(type(own)):  # type: ignore[arg-type]
-                self._variables += [each for each in _variables_of(own, functions) if not _is_code(each[1]())]
+                found = _variables_of(inspect.unwrap(type(own).forward), functions)
+                self._variables += [(name, read) for name, read in found if not _is_code(read())]
         self._dicts = [each for own in self.modules for each in (vars(own), *replay_private.members_of(own))]
-        self._copies = [*map(dict, self._dicts)]
+        self._dicts += replay_private.HOOKS_OF_ALL_MODULES
+        self._copies, self._classes = [*map(dict, self._dicts)], [*map(type, self.modules)]
         held: list[Any] = [
             (own, key, x) for own in self._dicts for key, x in own.items() if isinstance(x, torch.Tensor)
         ]
@@ -48,6 +50,8 @@ class Attributes:
     def are_current(self) -> bool:
         """Asked at every call, so the loops over modules are Python's own."""
         if not all(map(operator.is_, map(dict.get, self._holders, self._keys), self._tensors)):
+            return False
+        if [*map(type, self.modules)] != self._classes:
             return False
         try:
             return self._dicts == self._copies and all(
@@ -81,10 +85,14 @@ def _is_code(value: Any) -> bool:
 
 def _variables_of(function: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
     """The name and a reader of each variable, and of each attribute or entry of one that the function's code names."""
-    if isinstance(function, functools.partial):
-        yield from _variables_of(function.func, seen)
-    owner = getattr(function, "__self__", None)
-    function = getattr(function.forward if isinstance(function, nn.Module) else function, "__func__", function)
+    bound: list[Any] = []
+    while isinstance(function, functools.partial):
+        bound, function = [*bound, *function.args, *function.keywords.values()], function.func
+    if isinstance(function, nn.Module):
+        function = function.forward
+    elif inspect.ismethod(function := function if inspect.isroutine(function) else function.__call__):
+        bound.append(function.__self__)
+    function = getattr(function, "__func__", function)
     if type(function) is not types.FunctionType or id(function) in seen:
         return
     seen.add(id(function))
@@ -94,8 +102,9 @@ def _variables_of(function: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
     readers: dict[str, Any] = {name: functools.partial(function.__globals__.get, name) for name in sorted(loaded)}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         readers[name] = functools.partial(_contents, cell)
-    words = _words_in(function.__code__)
-    readers |= {} if owner is None else {"self": lambda: owner}
+    words = _words_in(function.__code__) | {"__call__"}
+    bound += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    yield from _settings_of(tuple(bound), words, {})
     for name, read in readers.items():
         yield name, read
         if type(held := read()) is types.FunctionType:
@@ -109,6 +118,7 @@ def _settings_of(held: Any, words: Set[str], seen: dict[int, set[str]]) -> Itera
     """What can be reached from `held` by these names, such as `model.config.scale`, or through short containers."""
     if isinstance(held, (*_SCALARS, types.FunctionType, torch.Tensor)) or words <= seen.setdefault(id(held), set()):
         return
+    words = {*words, *_words_of_class(type(held), frozenset(words))}  # type: ignore[arg-type]
     new, seen[id(held)] = words - seen[id(held)], seen[id(held)] | words
     if type(held).__module__ == "numpy" and getattr(held, "size", math.inf) <= _LONGEST_LIST:
         yield "an array", held.tobytes
@@ -125,7 +135,7 @@ def _settings_of(held: Any, words: Set[str], seen: dict[int, set[str]]) -> Itera
         for key in keys:
             yield str(key), functools.partial(dict.get, held, key)  # a subclass might make a new one each time
             yield from _settings_of(dict.get(held, key), words, seen)
-    elif not (isinstance(held, types.ModuleType) and held.__name__.partition(".")[0] in _LIBRARIES):
+    elif not (isinstance(held, types.ModuleType) and _is_library(held.__name__)):
         is_module, is_class = isinstance(held, nn.Module), isinstance(held, type)
         own = {} if is_class else getattr(held, "__dict__", {}) | dict(held.named_children() if is_module else ())
         for word in sorted(new & {*own, *dir(held if is_class else type(held))}):
@@ -135,18 +145,24 @@ def _settings_of(held: Any, words: Set[str], seen: dict[int, set[str]]) -> Itera
                 yield from _settings_of(read(), words, seen)
 
 
-@functools.cache
-def _words_of_class(kind: Any) -> frozenset[str]:
-    """The names in a module's `forward`, and in the methods that those lead to. Torch's own hold no settings."""
+@functools.lru_cache(4096)
+def _words_of_class(kind: Any, methods: frozenset[str] = frozenset({"forward"})) -> frozenset[str]:
+    """The names in these methods or properties, and in those that they lead to."""
     words: set[str] = set()
-    waiting = ["forward"]
+    waiting = [*methods]
     while waiting:
-        method = inspect.unwrap(inspect.getattr_static(kind, waiting.pop(), None))  # type: ignore[arg-type]
-        if type(method) is types.FunctionType and not method.__module__.startswith(("torch.", "jagged.")):
-            new = _words_in(method.__code__) - words
+        method: Any = inspect.getattr_static(kind, waiting.pop(), None)
+        method = method.fget if isinstance(method, property) else method
+        if type(method) is types.FunctionType and type(method := inspect.unwrap(method)) is types.FunctionType:
+            new = set() if _is_library(method.__module__) else _words_in(method.__code__) - words
             words |= new
             waiting += new
     return frozenset(words)
+
+
+def _is_library(module: str | None) -> bool:
+    """One that holds no settings."""
+    return (module or "").partition(".")[0] in _LIBRARIES
 
 
 def _words_in(code: types.CodeType) -> set[str]:

@@ -419,3 +419,42 @@ def test_a_global_that_a_layer_reads_is_followed(monkeypatch):
     fast(x)
     monkeypatch.setitem(globals(), "BLOCK", 3)
     assert_same(fast, model, x)
+
+
+class Trainer:
+    factor = 2.0
+
+    @property
+    def scale(self):
+        return self.factor
+
+    def scaled(self, x):
+        return x * self.scale
+
+    def __call__(self, x):
+        return self.scaled(x)
+
+
+@pytest.mark.parametrize(
+    "bind",
+    [
+        lambda trainer: trainer,
+        lambda trainer: trainer.scaled,
+        lambda trainer: functools.partial(Trainer.scaled, trainer),
+        lambda trainer: lambda x, own=trainer: own(x),
+    ],
+    ids=["object", "method", "partial", "default"],
+)
+def test_a_setting_behind_methods_and_properties_is_followed(bind):
+    fast, x = jagged.graphed(bind(trainer := Trainer())), floats([3, 5])
+    for trainer.factor in (2.0, 3.0):
+        torch.testing.assert_close(fast(x).values(), x.values() * trainer.factor)
+
+
+def test_another_class_and_a_hook_on_all_modules_are_followed():
+    fast, x = jagged.graphed(model := mlp()), floats([3, 5])
+    fast(x)
+    model[1].__class__ = nn.Sigmoid
+    assert_same(fast, model, x)
+    with nn.modules.module.register_module_forward_hook(lambda own, _, y: y * 2 if own is model[0] else y):
+        assert_same(fast, model, x)
