@@ -15,7 +15,7 @@ from jagged._base import dynamo_private, torch_private
 from jagged._ops.backend import launchers_for
 from jagged._ops.function import Function
 from jagged._ops.library import needs_history, on_saved_backend, ragged, registered, save, wide_dtype
-from jagged._structure import offsets_cache
+from jagged._structure import ambiguity, offsets_cache
 from jagged_kernels.common.operands import Attention, Scoring, Weighting, log_sum_exp
 
 MAX_HEAD_SIZE = 256
@@ -64,9 +64,10 @@ def _about_mask(
 ) -> torch.Tensor:
     """What a launcher derives from a mask, kept for all the layers that pass this view of it with one batch.
 
-    An edit that torch counts drops it. So does the next batch, which also covers edits through `.data` or a collective.
+    An edit that torch counts drops it. So do the next batch and the next call of the model, which also covers edits
+    through `.data`, NumPy or a collective between steps.
     """
-    base, batch = torch_private.view_base(mask), offsets_cache.known(offsets).serial
+    base, batch = torch_private.view_base(mask), (offsets_cache.known(offsets).serial, ambiguity.model_calls)
 
     def afresh() -> torch.Tensor:
         built = offsets_cache.known(base).built
