@@ -194,6 +194,14 @@ def test_a_mask_is_summed_up_once_until_it_is_edited(backend, monkeypatch):
     assert [count(q, mask[0]), count(q, mask[0])] == [1, 0]
     mask.data.logical_not_()  # which torch does not count
     assert count(random_rows([9, 4], 4), mask[0]) == 1
+
+    class Layers(torch.nn.Module):
+        def forward(self, q):
+            return q.size(1) and [count(q, mask[0]), count(q, mask[0])]
+
+    for _ in range(2):  # on the same batch
+        mask.data.logical_not_()
+        assert Layers()(q) == [1, 0]
     table = torch.ones(q.size(1), q.size(1), dtype=torch.bool, device=DEVICE).tril().triu(-2)
     assert [count(q, table), count(q, table)] == [1, 0]
     with torch.inference_mode():  # where torch counts no edits at all
