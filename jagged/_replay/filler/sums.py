@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from jagged._base import torch_private
+from jagged._ops.library import wide_dtype
 from jagged._replay.filler.axes import arguments_of, dims_of, in_place, lost_axes, made_valid, refuse
 from jagged._replay.run import Run
 from jagged._replay.steps import Step, Value
@@ -48,16 +49,12 @@ def _count_of(run: Run, value: Value, dims: Sequence[int]) -> Any:
     return math.prod(run.count(value.shape[dim]) for dim in dims)
 
 
-def _wide(x: torch.Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
-
-
 def averaged(run: Run, step: Step) -> Any:
     source, dims, given = step.arguments["self"], dims_of(step), arguments_of(step)
     if not set(dims) & set(source.varying):
         return run.call(step)
     x, count = run.filled(source, 0, dims), _count_of(run, source, dims)
-    mean = x.sum(dims, keepdim=True, dtype=torch.promote_types(_wide(x), step.results[0].dtype)) / count
+    mean = x.sum(dims, keepdim=True, dtype=torch.promote_types(wide_dtype(x.dtype), step.results[0].dtype)) / count
     if step.name == "mean":
         return mean if given.get("keepdim") else mean.squeeze(dims)
     squares = run.masked((x - mean).abs().square(), source, dims)
@@ -93,7 +90,7 @@ def normalized(run: Run, step: Step) -> Any:
     count, shape = _count_of(run, source, dims), (-1, *[1] * (len(source.shape) - 2))
 
     def wide(key: str) -> Any:
-        return given[key].to(_wide(given[key]))
+        return given[key].to(wide_dtype(given[key].dtype))
 
     def mean_of(x: torch.Tensor) -> torch.Tensor:
         return run.masked(x, source, dims).sum(dims) / count
@@ -131,13 +128,13 @@ def loss(run: Run, step: Step) -> Any:
     if step.name.endswith("backward"):
         grad = run.get(step.arguments["grad_output"])
         grad = (
-            (grad.to(_wide(grad)) / _count_of(run, source, dims_of(step))).to(grad.dtype)
+            (grad.to(wide_dtype(grad.dtype)) / _count_of(run, source, dims_of(step))).to(grad.dtype)
             if reduction == _MEAN
             else grad
         )
         return run.call(step, grad_output=grad, reduction=_SUM)
     losses = run.call(step, reduction=_NO_REDUCTION, **made_valid(run, step))
-    total = run.masked(losses, source, source.varying).sum(dtype=_wide(losses))
+    total = run.masked(losses, source, source.varying).sum(dtype=wide_dtype(losses.dtype))
     return total / _count_of(run, source, dims_of(step)) if reduction == _MEAN else total
 
 
@@ -164,7 +161,7 @@ def with_counts(numbers: tuple[Any, ...], run: Run, step: Step) -> Any:
 
     def operand(key: str, item: Any) -> Any:
         if type(item) is Value:  # half precision cannot count
-            return (x := run.get(item)).to(_wide(x)) if item.dtype.is_floating_point else run.get(item)
+            return (x := run.get(item)).to(wide_dtype(x.dtype)) if item.dtype.is_floating_point else run.get(item)
         if name.startswith("clamp") and type(item) in (int, float):
             return run.places(1).new_full((), item, dtype=result.dtype)
         return run.count(item)

@@ -17,6 +17,7 @@ from jagged._base import torch_private
 from jagged._ops.indices import inverse_offsets, uniform_offsets
 from jagged._ops.library import wide_dtype
 from jagged._rules.generic.dtypes import autocast_off
+from jagged._rules.nn.attention import HEADS_FIRST
 from jagged._rules.registry import FUNCTION, implements
 from jagged._structure import offsets_cache
 from jagged._structure.layout import sequences
@@ -27,7 +28,6 @@ from jagged._tensor.tables import PerRow
 from jagged._tensor.tensor import JaggedTensor, build, wrap
 
 _OP = "flex_attention"
-_HEADS_FIRST = (0, 2)
 _BLOCK, _NO_MASK = 128, 1 << 30  # torch's usual block size, and the one that stands for no block mask
 _PARTIAL, _FULL = 1, 2
 
@@ -50,7 +50,7 @@ def flex_attention(
     """The result, then each query's log-sum-exp and highest score, both in base 2."""
     if any(isinstance(x, JaggedTensor) for x in (*score_buffers, *mask_buffers)):
         raise unsupported(func, "that score_mod or mask_mod indexes", "Index its to_dense() there instead")
-    if any(isinstance(x, JaggedTensor) and x._layout.axes != _HEADS_FIRST for x in (query, key, value)):
+    if any(isinstance(x, JaggedTensor) and x._layout.axes != HEADS_FIRST for x in (query, key, value)):
         raise ValueError(f"{_OP}: jagged operands must be [B, H, j, D]; transpose axes 1 and 2 of [B, j, H, D]")
     if isinstance(key, JaggedTensor) != isinstance(value, JaggedTensor):
         raise ValueError(f"{_OP}: key and value must both be jagged, or both dense")
@@ -77,7 +77,7 @@ def _as_rows(x: Any, like: JaggedTensor) -> JaggedTensor:
         raise ValueError(f"{_OP}: one operand has {rows} rows, and another {x.size(0)}; both need the same")
     if isinstance(x, JaggedTensor):
         return x
-    layout = sequences(uniform_offsets(like._offsets, rows, x.size(2)), rows, x.size(2), _HEADS_FIRST)
+    layout = sequences(uniform_offsets(like._offsets, rows, x.size(2)), rows, x.size(2), HEADS_FIRST)
     return wrap(x.expand(rows, -1, -1, -1).transpose(1, 2).flatten(0, 1), layout)
 
 
