@@ -1,6 +1,7 @@
 """Streams of batches, and the judge of `graphed`: the function itself."""
 
 import torch
+from torch import nn
 
 import jagged
 from jagged import JaggedTensor
@@ -48,3 +49,14 @@ def assert_replays(fn, make, leaves=(), stream=STREAM, prepare=lambda fn: fn):
 
 def programs(replayer):
     return len({graph.program for graph in replayer.graphs})
+
+
+def mlp(*more):
+    return nn.Sequential(nn.Linear(WIDTH, 16), nn.Tanh(), *more, nn.Linear(16, WIDTH)).to(DEVICE)
+
+
+def assert_same(fast, model, *args, **kwargs):
+    leaves = [x for x in model.parameters() if x.requires_grad]
+    torch.testing.assert_close(
+        *(with_grads(each(*args, **kwargs), leaves) for each in (fast, model)), rtol=1e-4, atol=1e-4
+    )
