@@ -19,10 +19,6 @@ __all__ = ["StorageWeakRef"]
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
 running_node = torch._C._current_autograd_node
 multiply_each = torch._foreach_mul
-HOOKS_OF_ALL_MODULES = [
-    getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
-    for kind in ("forward", "forward_pre", "backward", "backward_pre")
-]
 members_of = operator.attrgetter(  # the dicts within a module
     *"_parameters _buffers _modules _forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks".split()
 )
@@ -89,7 +85,3 @@ def vary(tensor: torch.Tensor, dims: Sequence[int]) -> None:
     """Have the compiler take these sizes as symbolic, if it can."""
     for dim in dims:
         torch._dynamo.maybe_mark_dynamic(tensor, dim)
-
-
-def require_equal(first: Any, second: Any) -> None:
-    torch._check(first == second)

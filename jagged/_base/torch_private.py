@@ -352,10 +352,11 @@ def op_name(op: OpOverload | OpOverloadPacket) -> tuple[str, str]:
     return namespace, name
 
 
-def global_module_hooks() -> list[Callable[..., Any]]:
-    """What `register_module_forward_hook` and its kin have put on every module."""
-    kinds = "forward_pre", "forward", "backward_pre", "backward"
-    return [hook for kind in kinds for hook in getattr(torch.nn.modules.module, f"_global_{kind}_hooks").values()]
+# What `register_module_forward_hook` and its kin have put on every module.
+GLOBAL_MODULE_HOOKS: list[dict[int, Callable[..., Any]]] = [
+    getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+]
 
 
 def empty_shared(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -18,12 +18,14 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from jagged._base import replay_private, torch_private
+from jagged._replay import names
 from jagged._replay.arguments import Call
 from jagged._replay.pool import refusing_to_wait
 from jagged._replay.program import UNSEEN, Bucket, Program, shape_at
-from jagged._replay.recorder import Recording, Trace, leaving_no_trace, record
+from jagged._replay.reach import Reach
+from jagged._replay.recorder import Recording, Trace, leaving_no_trace, outside_inference, record
 from jagged._replay.state import Attributes, State
-from jagged._replay.steps import BOUND, TOTAL, Mismatch, Refusal, fitted, fixed
+from jagged._replay.steps import BOUND, ROWS, TOTAL, Mismatch, Refusal, fitted, fixed
 from jagged._tensor import comparisons
 
 _TOLERANCE = 0.05  # of a replay against the function itself: only atomic additions set them apart
@@ -34,19 +36,21 @@ class Fit:
 
     def __init__(self, function: Any, call: Call) -> None:
         self.function, self.key, self._given = function, call.key, len(call.sizes)
-        if any(isinstance(own, DistributedDataParallel) for own in Attributes(function, []).modules):
-            raise Refusal("DistributedDataParallel", "wrap the graphed module in it, and not the reverse")
-        modules = record(function, call, call.sizes).modules  # which also builds what is built on first use
-        self._attributes = Attributes(function, modules)
+        _refuse_ddp(Reach([function], names.Names()))
+        record(function, call, call.sizes)  # which builds what is built on first use
+        with names.noting() as named:
+            modules = record(function, call, call.sizes).modules
+        _refuse_ddp(reach := Reach([function, tuple(call.forms), *modules], named))
+        self._attributes = Attributes(reach)
         call.forget_reads(self._given)
-        with comparisons.noting() as self._distances:
+        with comparisons.noting() as distances:
             draws, first = _random_state(), record(function, call, call.sizes)
         if _random_state() != draws:
             raise Refusal("a function that draws from Python's or NumPy's generator", "draw with torch, on the device")
         self._base, self._kinds, self._reads = [*call.sizes], call.kinds, call.reads
-        if changed := [*self._attributes.changed()]:
+        if changed := self._attributes.change():
             raise Refusal(
-                f"a function that sets `{changed[0]}` at every call",
+                f"a function that changes `{changed}` at every call",
                 "a replay runs no Python. Return the value, or keep it in a buffer and edit that in place",
             )
         _require_nothing_kept(first)
@@ -55,9 +59,12 @@ class Fit:
         self.ranges = [[size, size] for size in call.sizes]
         self._limits: list[list[float]] = [[size - 1, size + 1] for size in call.sizes]  # where it does not hold
         self._corners: set[tuple[int, ...]] = set()  # those that were tried, and held
-        self.reasons: list[Exception] = []  # why a symbol has only one size
+        bounds = [size for kind, size in zip(call.kinds, call.sizes, strict=True) if kind == BOUND]
+        self._named = reach.numbers | {bound + own for bound in bounds for own in distances if own is not None}
+        self._verdicts = dict.fromkeys(self._special(call), True)
+        self._reasons: list[Exception] = []  # why a symbol has only one size
         for symbol in sorted(range(len(call.sizes)), key=lambda symbol: (call.kinds[symbol] != TOTAL, -symbol)):
-            if not (call.kinds[symbol] == BOUND and None in self._distances):
+            if not (call.kinds[symbol] == BOUND and None in distances):
                 self._free(call, symbol)
         if call.sizes:  # a hidden counter could pass for a size
             self._compared(self._trace, call, call.sizes, 0)
@@ -112,7 +119,7 @@ class Fit:
         is_chance = is_chance or any(type(form) is int and base in call.tensors[form].shape for form in call.forms)
         if reason is not None and self._kinds[symbol] == TOTAL and not is_chance:
             raise reason
-        self.reasons += [reason] if reason else []
+        self._reasons += [reason] if reason else []
 
     def _checked(self, call: Call, first: Recording) -> Program:
         """The program, with those rows and bounds fixed whose filler some operator would let in."""
@@ -127,7 +134,11 @@ class Fit:
                 symbol = max(refusal.symbols, key=lambda symbol: self._kinds[symbol])  # rows before bounds
                 size, self._trace = self._base[symbol], fixed(self._trace, {symbol: self._base[symbol]})
                 self.ranges[symbol], self._limits[symbol] = [size, size], [size - 1, size + 1]
-                self.reasons.append(refusal.with_traceback(None))
+                self._reasons.append(refusal.with_traceback(None))
+
+    def reasons(self) -> list[str]:
+        """Why other calls may need another program."""
+        return [f"`{name}` changes"] if (name := self._attributes.change()) else [*map(str, self._reasons)]
 
     def served(self, call: Call) -> Call | None:
         """The call with the sizes that this program reads, unless it is known not to hold for it."""
@@ -138,19 +149,35 @@ class Fit:
             return None
         if self._reads:
             call = copy.copy(call)
-            call.sizes, call.kinds, call.reads = [*call.sizes], self._kinds, self._reads
+            call.sizes, call.kinds, call.reads = [*call.sizes], [*self._kinds], [*self._reads]
             with torch.no_grad(), replay_private.without_autocast(), torch_private.without_torch_function():
                 if not self.program.reads_agree(call):
                     return None
         is_within = all(low < size < high for size, (low, high) in zip(call.sizes, self._limits, strict=True))
-        return call if is_within and self.state.is_current() else None
+        return call if is_within and self.state.is_current() and self._holds_if_special(call) else None
+
+    def _special(self, call: Call) -> list[tuple[int, ...]]:
+        """The sizes that a branch could single out: any number of rows, what the code names, and two that are equal."""
+        return [
+            (symbol, size, count)
+            for symbol, size in enumerate(call.sizes)
+            if (count := call.sizes.count(size)) > 1 or size in self._named or self._kinds[symbol] == ROWS
+        ]
+
+    def _holds_if_special(self, call: Call) -> bool:
+        """Trials at other sizes cannot show `if len(x) == 77`, so such a size is tried when it first comes."""
+        special = self._special(call)
+        if not all(self._verdicts.get(own, True) for own in special):
+            return False
+        if new := [own for own in special if own not in self._verdicts]:
+            with outside_inference():
+                self._verdicts |= dict.fromkeys(new, self._holds(call, call.sizes, new[0][0]))
+        return not new or self._verdicts[new[0]]
 
     def widen(self, call: Call, wanted: Bucket) -> Bucket | None:
         """As much of a bucket as the program holds for; None if that leaves out the call itself."""
         for symbol, ends in enumerate(zip(wanted.floors, wanted.sizes, strict=True)):
             for side, size in enumerate(ends):
-                for special in self._special_sizes(symbol, size):
-                    self._extend(call, symbol, side, special)
                 if not side and self._kinds[symbol] != TOTAL and size + 1 < (low := self.ranges[symbol][0]):
                     self._extend(call, symbol, side, _roundest(size, low))
                 self._extend(call, symbol, side, size)
@@ -166,16 +193,20 @@ class Fit:
     def _corners_of(self, bucket: Bucket) -> Iterator[dict[int, int]]:
         """Two symbols at their ends, where `min(S, T)` or `B * T > 4096` shows, as it need not while one moves alone.
 
-        Every bucket has new totals, so these are paired only with each other.
+        Every bucket has new totals, so these meet the rows and bounds only in the fullest and the emptiest corner.
         """
         for first, second in itertools.combinations(range(len(self._base)), 2):
             if (self._kinds[first] == TOTAL) == (self._kinds[second] == TOTAL):
                 for one, other in itertools.product(bucket, repeat=2):
                     if one[first] != self._base[first] and other[second] != self._base[second]:
                         yield {first: one[first], second: other[second]}
+        for one, other in (bucket, bucket[::-1]):
+            ends = [(one if kind == TOTAL else other)[symbol] for symbol, kind in enumerate(self._kinds)]
+            if len(corner := {symbol: end for symbol, end in enumerate(ends) if end != self._base[symbol]}) > 1:
+                yield corner
 
     def _try_corner(self, call: Call, corner: dict[int, int]) -> bool:
-        """Whether the program holds there. If not, one of the two symbols gives up a part of its range."""
+        """Whether the program holds there. If not, one of the symbols gives up a part of its range."""
         sizes, symbol = tuple(corner.get(*own) for own in enumerate(self._base)), max(corner)
         if sizes in self._corners or self._holds(call, [*sizes], symbol):
             self._corners.add(sizes)
@@ -193,12 +224,6 @@ class Fit:
             return False
         return True
 
-    def _special_sizes(self, symbol: int, end: int) -> list[int]:
-        """Those on the way to `end` that the function asked a bound to equal, nearest first."""
-        base, distances = self._base[symbol], {*self._distances} if self._kinds[symbol] == BOUND else ()
-        on_the_way = [each for each in distances if each and min(base, end) <= base + each <= max(base, end)]
-        return [base + each for each in sorted(on_the_way, key=abs)]
-
     def _extend(self, call: Call, symbol: int, side: int, size: int, others: Sequence[int] = ()) -> None:
         """Move one end of a range to `size`, or by bisection as far as the program holds beside the `others`."""
         ends, limits, sign = self.ranges[symbol], self._limits[symbol], 1 if side else -1
@@ -206,6 +231,11 @@ class Fit:
             trial = size if sign * size < sign * limits[side] else _roundest(*sorted([ends[side], int(limits[side])]))
             sizes = [trial if own == symbol else base for own, base in enumerate(others or self._base)]
             (ends if self._holds(call, sizes, symbol) else limits)[side] = trial
+
+
+def _refuse_ddp(reach: Reach) -> None:
+    if any(isinstance(own, DistributedDataParallel) for own in reach.modules):
+        raise Refusal("DistributedDataParallel", "wrap the graphed module in it, and not the reverse")
 
 
 def _random_state() -> Any:

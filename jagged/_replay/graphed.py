@@ -1,6 +1,5 @@
 """`graphed`: choose a program and a bucket for each call, and keep a bounded number of both."""
 
-import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from jagged._replay.fitting import Fit
 from jagged._replay.graph import Given, Graph, replay
 from jagged._replay.pool import Pool
 from jagged._replay.program import Bucket
+from jagged._replay.recorder import outside_inference
 from jagged._replay.steps import TOTAL, found
 
 _MAX_PROGRAMS = 16
@@ -155,16 +155,16 @@ class Replayer:
                     return known, call
             if not self._captures.take(self._calls):
                 return _give_up("its batches fall into more buckets than max_graphs")
-            with _outside_inference():
+            with outside_inference():
                 if (graph := self._capture(entry, call)) is not None:
                     return graph, call
         if not self._recordings.take(self._calls):
-            reasons = [f"For one, {reason}" for entry in self._entries[:1] for reason in entry.fit.reasons[:1]]
+            reasons = [f" For one, {reason}" for entry in self._entries[:1] for reason in entry.fit.reasons()[:1]]
             return _give_up(
                 "it would have to be recorded anew for too many of them. Pass a number that changes as a tensor, and "
-                f"keep the sizes of dense arguments the same. {''.join(reasons)}"
+                f"keep the sizes of dense arguments the same.{''.join(reasons)}"
             )
-        with _outside_inference():
+        with outside_inference():
             self._entries.insert(0, entry := _Entry(Fit(fn, given)))
             graph = self._capture(entry, given)
         for old in self._entries[_MAX_PROGRAMS:]:
@@ -205,15 +205,6 @@ def _bucket_ends(kind: str, size: int, largest: int) -> tuple[int, int]:
         return top - step + 1, top
     top = 1 << (min(largest, size * _SLACK // 2) - 1).bit_length()
     return max(top // _SLACK, 1), top
-
-
-def _outside_inference() -> Any:
-    """Inference mode hides the parts of composite operators, and its tensors cannot be edited outside it."""
-    stack = contextlib.ExitStack()
-    if torch.is_inference_mode_enabled():
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-    return stack
 
 
 def _give_up(why: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jagged._base import replay_private, torch_private
+from jagged._base import dynamo_private, replay_private, torch_private
 from jagged._replay import filler
 from jagged._replay.arguments import Call
 from jagged._replay.filler.axes import LetsFillerIn, Rule, as_is
@@ -14,7 +14,7 @@ from jagged._replay.filler.moves import counts_from_end
 from jagged._replay.operators import literal, upload
 from jagged._replay.recorder import Trace
 from jagged._replay.run import Run
-from jagged._replay.steps import Linear, Refusal, Step, Value, found, size_at, symbols_in
+from jagged._replay.steps import Linear, Refusal, Step, Value, flat_results, found, size_at, symbols_in
 from jagged._structure import offsets_cache
 from jagged._tensor.dispatch import tensors_in
 
@@ -71,9 +71,7 @@ class Pass:
                 if "synchronizing CUDA operation" not in str(error):
                     raise
                 raise Refusal(step.name + place, f"it waits for the device. {_WAY_OUT}") from None
-            results = [result] if not isinstance(result, (tuple, list)) else result
-            results = [x for part in results for x in (part if isinstance(part, list) else [part])]
-            for value, x in zip(step.results, results, strict=False):
+            for value, x in zip(step.results, flat_results(result), strict=False):
                 if value is not None:
                     target = next((run.get(own) for own in step.targets if own.memory == value.memory), x)
                     x = x if x is target else target.copy_(x)  # a rule may have computed beside its target
@@ -92,7 +90,7 @@ class Pass:
             sizes = [blank.size(0) for blank in blanks]
             for value, x in zip(self.needs, tensors, strict=True):
                 for dim in value.varying:
-                    replay_private.require_equal(x.size(dim), value.shape[dim].at(sizes))
+                    dynamo_private.assume_equal(x.size(dim), value.shape[dim].at(sizes))
             traced = Run(named, sizes, counts)
             traced.offsets = self._offsets
             return self.run(traced)

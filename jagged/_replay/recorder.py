@@ -14,7 +14,7 @@ from torch import nn
 from jagged._base import replay_private, torch_private
 from jagged._replay.arguments import Call, taken_apart
 from jagged._replay.operators import CHECK_PROBABILITIES, index_sizes, literal, upload
-from jagged._replay.steps import Mismatch, Refusal, Step, Value, size_at, written
+from jagged._replay.steps import Mismatch, Refusal, Step, Value, flat_results, size_at, written
 from jagged._tensor import rule_table
 from jagged._tensor.dispatch import tensors_in
 
@@ -200,8 +200,7 @@ class Recorder(replay_private.DispatchMode):
         else:
             with _as_if_capturing(False):  # a replay runs the operator anew
                 result = op(**(_harmless(name, arguments) if self.is_made_up else arguments))
-        results = result if isinstance(result, (tuple, list)) else [result]
-        results = [x for part in results for x in (part if isinstance(part, list) else [part])]
+        results = flat_results(result)
         devices = {x.device for x in tensors_in(results)} or {value.device for _, value in step.operands}
         self._require_on_device(step, devices, is_random)
         if devices == {self.device}:
@@ -316,6 +315,15 @@ def leaving_no_trace(device: torch.device, originals: list[tuple[torch.Tensor, t
         finally:
             for x, original in reversed(originals):
                 x.data.copy_(original)
+
+
+def outside_inference() -> Any:
+    """Inference mode hides the parts of composite operators, and its tensors cannot be edited outside it."""
+    stack = contextlib.ExitStack()
+    if torch.is_inference_mode_enabled():
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+    return stack
 
 
 def record(function: Any, call: Call, sizes: Sequence[int]) -> Recording:

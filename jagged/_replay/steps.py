@@ -147,3 +147,9 @@ def fitted(known: Any, seen: Any, sizes: Sequence[int], moved: tuple[int, int] |
     slope = int(seen - expected) // step
     constant, slopes = (known.constant, known.slopes) if type(known) is Linear else (int(known), ())
     return Linear(constant - slope * moved[1], (*slopes, (moved[0], slope)))
+
+
+def flat_results(result: Any) -> list[Any]:
+    """What an operator returned, in the order of `Step.results`."""
+    parts = result if isinstance(result, (tuple, list)) else [result]
+    return [x for part in parts for x in (part if isinstance(part, list) else [part])]

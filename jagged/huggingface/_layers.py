@@ -60,7 +60,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
-    return any(map(_needs_rows, torch_private.global_module_hooks()))
+    return any(_needs_rows(hook) for hooks in torch_private.GLOBAL_MODULE_HOOKS for hook in hooks.values())
 
 
 def _needs_rows(hook: Any) -> bool:

@@ -109,6 +109,24 @@ def test_a_branch_on_one_size_is_found(expression):
     check(expression, [[9, 2, 2, 3], [13, 2, 2, 2], [6, 6, 2, 3], [14, 2, 2, 2]])
 
 
+@pytest.mark.parametrize(
+    ("condition", "first", "last"),
+    [
+        ("len(labels) * 3 == 39", [3, 2, 2] * 3, [2] * 12 + [3]),
+        ("h.max_len == 13", [9, 2, 2, 3], [13, 2, 2, 2]),
+        ("B == h.max_len", [9, 2, 2, 3], [4, 4, 4, 4]),
+        ("len(h.values()) > 9 * B", [5, 3, 9, 4, 2], [14, 15, 14, 12]),
+    ],
+)
+def test_a_branch_on_plain_integers_is_found(condition, first, last):
+    check(f"h * 2 if {condition} else h", [first, last, first])
+
+
+def test_a_branch_on_one_total_is_refused():
+    with pytest.raises(NotImplementedError, match="with the number of values"):
+        check("h * 2 if len(h.values()) == 37 else h", [[5, 3, 9, 4, 2], [10, 9, 8, 7, 3]])
+
+
 def test_a_branch_between_two_bounds_is_found():
     def make(lengths):
         return floats(lengths), floats([13, 2])

@@ -1,5 +1,6 @@
 """`graphed` in a training loop. Without a GPU, the steps are run again in the place of each replay."""
 
+import collections
 import copy
 import functools
 import gc
@@ -198,15 +199,14 @@ def test_autocast_casts_the_weights_at_each_replay():
     assert_same(fast, model, x)
 
 
-def test_python_runs_only_while_it_is_recorded():
-    calls = []
-    fast = jagged.graphed(lambda x: calls.append(0) or x.sum(1))
+def test_python_runs_only_while_it_is_recorded(capsys):
+    fast = jagged.graphed(lambda x: print("ran") or x.sum(1))
     with torch.inference_mode():
-        fast(floats(STREAM[1]))
-    count, x = len(calls), floats(STREAM[0])
+        fast(floats([3, 9, 5]))
+    assert "ran" in capsys.readouterr().out
     with torch.no_grad():
-        torch.testing.assert_close(fast(x), x.sum(1))
-    assert len(calls) == count
+        torch.testing.assert_close(fast(x := floats([8, 4, 7])), x.sum(1))
+    assert not capsys.readouterr().out
 
 
 def test_the_graphs_are_few_and_hold_little_filler():
@@ -238,8 +238,8 @@ class Stashing(nn.Module):
         return x
 
 
-def collecting():
-    layer, kept = nn.Linear(WIDTH, 2, device=DEVICE), []
+def collecting(kept):
+    layer = nn.Linear(WIDTH, 2, device=DEVICE)
     layer.register_forward_hook(lambda module, args, result: kept.append(result))
     return layer
 
@@ -261,8 +261,9 @@ class Unseen(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("fn", "match"),
     [
-        (collecting(), "keeps the result of addmm"),
-        (Stashing(), "sets `last` at every call"),
+        (collecting([]), "changes `kept` at every call"),
+        (collecting(collections.deque()), "keeps the result of addmm"),
+        (Stashing(), "changes `last` at every call"),
         (lambda x: x.detach().mul_(2), "mul_ .* edits an argument"),
         (lambda x: x * next(COUNTER), "mul .* changes from call to call"),
         (lambda x: x * 2 if random.random() < 1e-9 else x, "Python's or NumPy's generator"),

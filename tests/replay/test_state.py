@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+import sys
 import types
 
 import numpy as np
@@ -87,11 +88,88 @@ def test_settings_are_followed_wherever_they_are_kept():
 
 
 def test_a_setting_that_the_function_does_not_name_costs_no_recording():
-    config, x = {"scale": 2.0, "step": 0}, floats([3, 5])
-    fast = jagged.graphed(lambda x: x * config["scale"])
-    for config["step"] in range(3):
+    config, x = types.SimpleNamespace(scale=2.0, step=0), floats([3, 5])
+    fast = jagged.graphed(lambda x: x * config.scale)
+    for config.step in range(3):
+        config.scale, vars(config)[f"seen{config.step}"] = float("2"), True
         fast(x)
     assert programs(fast.replayer) == 1
+
+
+def test_a_setting_that_changes_at_every_step_is_named():
+    schedule, x = {"scale": 0}, floats([3, 5])
+    fast = jagged.graphed(lambda x: x * schedule["scale"])
+    with pytest.warns(UserWarning, match="`schedule` changes"):
+        for schedule["scale"] in range(18):
+            jagged.testing.assert_close(fast(x), x * schedule["scale"])
+
+
+HELPERS = """
+import contextvars, os
+SCALE, LATE, SHIFT = 2.0, 0.0, contextvars.ContextVar("shift", default=0.0)
+def hook(module, args, result):
+    return result * SCALE
+def shifted(x, config):
+    from helpers import LATE
+    return x * getattr(config, "gain", 1.0) + SHIFT.get() + float(os.environ.get("JAGGED_TEST_SHIFT", 0)) + LATE
+"""
+
+
+def test_what_a_hook_or_another_file_reads_is_followed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "helpers", helpers := types.ModuleType("helpers"))
+    exec(HELPERS, vars(helpers))
+    model, config, x = mlp(), types.SimpleNamespace(), floats([3, 5])
+    model[0].register_forward_hook(helpers.hook)
+
+    def fn(x):
+        return helpers.shifted(model(x), config)
+
+    fast = jagged.graphed(fn)
+    changes = [
+        lambda: setattr(helpers, "SCALE", 3.0),
+        lambda: setattr(helpers, "LATE", 1.0),
+        lambda: setattr(config, "gain", 5.0),
+        lambda: helpers.SHIFT.set(1.0),
+        lambda: monkeypatch.setenv("JAGGED_TEST_SHIFT", "4"),
+        lambda: setattr(helpers, "shifted", lambda x, config: -x),
+    ]
+    for change in (lambda: None, *changes):
+        change()
+        jagged.testing.assert_close(fast(x), fn(x))
+    assert programs(fast.replayer) == 1 + len(changes)
+
+
+def test_a_closure_of_a_hook_or_of_an_argument_is_followed():
+    scale, shift, model, x = 2.0, 1.0, mlp(), floats([3, 5])
+    model[0].register_forward_hook(lambda module, args, result: result * scale)
+
+    def shifted(x):
+        return x + shift
+
+    fast = jagged.graphed(lambda x, finish: finish(model(x)))
+    for scale, shift in (2.0, 1.0), (3.0, 1.0), (3.0, 2.0):  # noqa: B007
+        jagged.testing.assert_close(fast(x, shifted), shifted(model(x)))
+
+
+@pytest.mark.parametrize("make", [list, np.array, lambda numbers: dict(enumerate(numbers))])
+def test_a_large_container_is_followed_or_refused(make):
+    factors, x = make([1.0] * 1000), floats([3, 5])
+    fast = jagged.graphed(lambda x: x * float(factors[700]))
+    for factors[700] in 2.0, 3.0:
+        jagged.testing.assert_close(fast(x), x * float(factors[700]))
+    factors = make([1.0] * 100_001)
+    with pytest.raises(NotImplementedError, match=r"`factors`.*100,001 entries"):
+        fast(x)
+
+
+def test_a_debugger_keeps_its_trace_function():
+    before = sys.gettrace()
+    sys.settrace(own := lambda *_: None)
+    try:
+        jagged.graphed(torch.sin)(floats([3, 5]))
+        assert sys.gettrace() is own
+    finally:
+        sys.settrace(before)
 
 
 def test_a_global_that_a_layer_reads_is_followed(monkeypatch):
