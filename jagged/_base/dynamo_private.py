@@ -5,6 +5,7 @@ Nothing here loads Dynamo or sympy unless it is given a symbolic size or a fake 
 
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -155,6 +156,15 @@ def compilation_of(tensor: Any) -> object | None:
 def is_compiler_asking() -> bool:
     """Whether a compilation is under way on this thread, which may be looking at real tensors."""
     return compiler_names.current_compile_context() is not None
+
+
+def is_lowered(tensor: torch.Tensor) -> bool:
+    """Whether a backend is tracing it down to ATen's operators, after Dynamo."""
+    return isinstance(tensor, compiler_names.FunctionalTensor)
+
+
+def is_inductor_asking() -> bool:
+    return "torch._inductor.compile_fx" in (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
 
 
 def compiled_node() -> Any:

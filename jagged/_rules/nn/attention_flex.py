@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from jagged._base import torch_private
+from jagged._base import dynamo_private, torch_private
 from jagged._ops.indices import inverse_offsets, uniform_offsets
 from jagged._ops.library import wide_dtype
 from jagged._rules.generic.dtypes import autocast_off
@@ -202,6 +202,11 @@ def _lists(kinds: torch.Tensor, held: _Blocks, other: _Blocks, of_keys: bool) ->
     return results
 
 
+def _lacks_kernel(values: torch.Tensor) -> bool:
+    """Other backends multiply all blocks, which mixes the rows. The CPU's kernel cannot take our tables."""
+    return dynamo_private.is_lowered(values) and (values.is_cpu or not dynamo_private.is_inductor_asking())
+
+
 def _in_blocks(
     func: Any,
     operands: Sequence[JaggedTensor],
@@ -214,6 +219,11 @@ def _in_blocks(
 ) -> tuple[torch.Tensor, ...]:
     """Torch's kernel on all rows as one, under a block mask that has each row's corner of the given one."""
     q, k, v = operands
+    if _lacks_kernel(q._values):
+        raise NotImplementedError(
+            f"{_OP} on a JaggedTensor compiles only on a GPU and with the default backend; elsewhere call it eagerly, "
+            "or pass backend='eager'"
+        )
     sizes, mask_mod = [_BLOCK if size == _NO_MASK else size for size in block_mask[-3:-1]], block_mask[-1]
     queries, keys = _Blocks.of(q, sizes[0]), _Blocks.of(k, sizes[1])
     (row, position, _), (key_row, key_position, is_key) = queries.per_slot(), keys.per_slot()

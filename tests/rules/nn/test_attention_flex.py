@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
+from jagged._rules.nn import attention_flex
 from tests.oracle import DEVICE, gradients, random_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
@@ -41,7 +42,9 @@ def each_row(q, k, v, is_masked):
     ("compiler", "is_masked"),
     [(None, True), ("aot_eager", True), ("aot_eager", False), pytest.param("inductor", True, marks=pytest.mark.gpu)],
 )
-def test_each_row_gets_its_own_answer(compiler, is_masked):
+def test_each_row_gets_its_own_answer(compiler, is_masked, monkeypatch):
+    if compiler == "aot_eager":  # which stands in for the GPU's kernel
+        monkeypatch.setattr(attention_flex, "_lacks_kernel", lambda _: False)
     q, k, v = operands()
     mask = create_block_mask(mask_mod, 4, None, q.max_len, k.max_len, DEVICE) if is_masked else None
     run = torch.compile(flex_attention, fullgraph=True, backend=compiler) if compiler else flex_attention
@@ -52,11 +55,17 @@ def test_each_row_gets_its_own_answer(compiler, is_masked):
         weights = [torch.randn_like(x) for x in expected]
         for ours, theirs in zip(*(gradients(x, weights, (q, k, v)) for x in (out.unbind(), expected)), strict=True):
             torch.testing.assert_close(ours.values(), theirs.values(), rtol=1e-3, atol=1e-3)
-    if compiler == "inductor":  # the other compilers multiply hidden weights too, as they do on dense tensors
+    if compiler == "inductor":
         v = v.detach().clone()
         v.values()[260:265] = math.nan
         out = run(q, k, v.requires_grad_(), score_mod, mask, enable_gqa=True, return_aux=AuxRequest(lse=True))[0]
         torch.testing.assert_close(out.unbind(), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_backend_that_would_mix_the_rows_is_refused():
+    q = operands()[0]
+    with pytest.raises(RuntimeError, match="only on a GPU and with the default backend"):
+        torch.compile(lambda q: flex_attention(q, q, q), backend="aot_eager")(q)
 
 
 def test_dense_queries_give_a_dense_result():
