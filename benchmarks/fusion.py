@@ -48,7 +48,7 @@ def _pooled(x: torch.Tensor, c: torch.Tensor, index: Index) -> torch.Tensor:
 class Chain(NamedTuple):
     run: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # on a JaggedTensor, and `c [B, 1, D]`
     by_hand: Callable[[torch.Tensor, torch.Tensor, Index], torch.Tensor]  # on its values, and `c [B, D]`
-    bar: float  # times the floor, forward
+    bar: float | None  # times the floor, forward
     reads_c: bool
 
 
@@ -61,6 +61,9 @@ CHAINS = {
         lambda x, c: (x - x.mean(1, keepdim=True)) / (x.std(1, keepdim=True) + 1), _standardized, 2.0, False
     ),
     "target pooling": Chain(lambda x, c: ((x * c).sum(-1, keepdim=True).softmax(1) * x).sum(1), _pooled, 3.0, True),
+    # On either side of the limit on what a reduction's kernel takes over.
+    "sum of silu": Chain(lambda x, c: F.silu(x).sum(1), lambda x, c, i: i.sum(F.silu(x)), None, False),
+    "sum of gelu": Chain(lambda x, c: F.gelu(x).sum(1), lambda x, c, i: i.sum(F.gelu(x)), None, False),
 }
 
 
