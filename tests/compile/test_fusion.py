@@ -149,6 +149,14 @@ def test_chains_fuse_and_agree_with_eager(name, requires_grad, graphs):
     assert [*map(summary, graphs)] == (expected[1:] if requires_grad else expected[:1])
 
 
+def test_the_first_of_equal_extremes_is_found_and_gets_the_gradient(backend, graphs):
+    def function(x, c, t):
+        return *(x.floor() * 0.5 + c).max(1), x.relu().argmin(1)
+
+    assert_as_eager(function, compiled(function), operands([5, 37, 2, 9]))
+    assert {name for name, _ in graphs[0]} >= {"fused_reduce"} and "reduce" not in dict(graphs[0])
+
+
 POINTWISE = [
     *(torch.neg, torch.abs, torch.sign, torch.relu, torch.reciprocal, torch.sigmoid, torch.exp, torch.exp2),
     *(torch.log, torch.log2, torch.sqrt, torch.rsqrt, torch.erf, torch.sin, torch.cos, torch.floor, torch.ceil),

@@ -62,6 +62,31 @@ def test_operands_of_every_placement_meet_their_tokens(backend, lengths, feature
             assert places[i].equal(first.argmax(0))
 
 
+@pytest.mark.parametrize("tiles", [{}, TINY_TILES], ids=["whole rows", "cut rows"])
+@pytest.mark.parametrize(
+    ("ops", "dtype"),
+    [
+        ("argmax argmin max", WIDE),
+        ("max_ties min_ties min", WIDE),
+        ("prod mean logsumexp", WIDE),
+        ("moments exponentials", WIDE),
+        ("argmax argmin min", torch.int32),
+        ("argmax argmin min", torch.bool),
+    ],
+)
+def test_ties_and_special_values_are_reduced_as_without_a_prologue(backend, ops, dtype, tiles):
+    values = torch.randint(-1, 2, (sum(UNEVEN), 4), device=DEVICE).to(dtype)
+    if dtype.is_floating_point:
+        values[3:9:2, 0], values[4:20:5, 1], values[-6:, 2] = math.nan, math.inf, -math.inf
+    offsets, longest = offsets_of(UNEVEN), max(UNEVEN)
+    reductions = tuple(Reduction(op, 1, dtype, dtype) for op in ops.split())
+    prologue = encode(Prologue(("token",), (Step("to", dtype, (0,)),), reductions, ()))
+    with kernels_under(tiles):
+        found = fused_reduce([values], offsets, prologue, values.shape, longest)
+        expected = [x for op in ops.split() for x in run_reduce(values, None, offsets, longest, op, None, dtype)]
+    torch.testing.assert_close(found, expected, equal_nan=True)
+
+
 @pytest.mark.parametrize(
     ("lengths", "reduces", "tiles"), [(UNEVEN, True, {}), (MOSTLY_EMPTY, False, TINY_TILES), ([], True, {})]
 )

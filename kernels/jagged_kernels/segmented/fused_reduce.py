@@ -22,7 +22,7 @@ from jagged_kernels.segmented.monoids import (
     accumulate,
     finish,
     lift,
-    plan_reducer,
+    plan_reduction,
     reduce_tokens,
     start_accumulating,
 )
@@ -109,7 +109,8 @@ def _take_tile(
 ) -> tl.tuple:
     """The states after one more tile."""
     operands, outs = pointers
-    token, position, real = tile_tokens(segments, segments.count > 0, done, False, TILE)
+    token, _, real = tile_tokens(segments, segments.count > 0, done, False, TILE)
+    position = segments.stop - 1 - token  # from the row's end, as `plan_reduction` has it
     loaded: tl.tuple = ()
     for place in tl.static_range(len(operands)):
         if FUSION.placements[place] == "row" or FUSION.placements[place] == "shared":
@@ -276,9 +277,7 @@ def _plan(
         return results, None, None, (), 0
 
     places = [_addressing(way, *form[:2], len(shape)) for way, form in zip(prologue.placements, forms, strict=True)]
-    reducers = tuple(
-        [plan_reducer(op, source, dtype, "prologue", False) for op, _, source, dtype in prologue.reductions]
-    )
+    reducers = tuple([plan_reduction(op, source, dtype, "prologue") for op, _, source, dtype in prologue.reductions])
     moved = [dtype for _, dtype in prologue.stores]  # for each value of each token
     for (way, own), (_, _, dtype) in zip(places, forms, strict=True):
         moved += [dtype] * (way not in ("row", "shared") and any(own[3:] or [1]))

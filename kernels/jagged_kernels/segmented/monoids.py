@@ -83,6 +83,11 @@ def plan_reducer(op: str, source: torch.dtype, result: torch.dtype, term: str | 
     return Reducer(monoid, identity, dtypes, TRITON_DTYPES[wide], term, negated, *finishes, reverse)
 
 
+def plan_reduction(op: str, source: torch.dtype, result: torch.dtype, term: str | None) -> Reducer:
+    """Counted from the row's end, the last position of an extreme is its first, which is the one that torch reports."""
+    return plan_reducer(op, source, result, term, op in ("argmax", "argmin"))
+
+
 @triton.jit
 def _add(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     return left + right

@@ -21,7 +21,7 @@ from jagged_kernels.segmented.monoids import (
     accumulate,
     finish,
     lift,
-    plan_reducer,
+    plan_reduction,
     reduce_tokens,
     start_accumulating,
 )
@@ -249,8 +249,7 @@ def _plan(
     """All that follows from sizes, for values whose tokens lie `stride` apart, or None if they are contiguous."""
     features = math.prod(shape[1:])
     strides = features if stride is None else stride, 0, features
-    # Walking backwards, the last position of an extreme is its first, which is the one that torch reports.
-    reducer, plan = plan_reducer(op, source, dtype, term, op in ("argmax", "argmin")), None
+    reducer, plan = plan_reduction(op, source, dtype, term), None
     if rows and features:
         plan = plan_matrix("reduce", reducer, rows, max_len, (shape[0], features), source.itemsize, strides, settings)
     extent = reach_of((shape[0], features), (strides[0], 1)) | rows * features
@@ -260,7 +259,7 @@ def _plan(
 def row_sum_bwd(job: Backward, memo: Memo, dense_grad: torch.Tensor, max_len: int) -> None:
     """Fill the contiguous `dense_grad [B, 1, *F]`, and the values' gradient."""
     grad, values, dense, offsets = job.inputs
-    reducer = plan_reducer("sum", grad.dtype, grad.dtype, job.constants[0], False)
+    reducer = plan_reduction("sum", grad.dtype, grad.dtype, job.constants[0])
     kind = "reduce" if job.values_grad is None else "gradient"
     plan = plan_segments(kind, reducer, job.rows, max_len, grad, *job.strides[:3])
     operands = grad, values, dense, job.values_grad, None
