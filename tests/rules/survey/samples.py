@@ -72,7 +72,7 @@ def _operator_samples(op):
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     is_seeded = "wrapper_set_seed" in getattr(getattr(op.op, "__code__", None), "co_names", ())
     for sample in op.sample_inputs("cpu", dtype, requires_grad=differentiable) if dtype else ():
-        is_random = (is_seeded and sample.kwargs.get("dropout_p") != 0) or op.has_nondeterministic_output
+        is_random = (is_seeded and sample.kwargs.get("dropout_p") != 0) or "empty" in op.name.split("_")
         yield Sample(op, (sample.input, *sample.args), sample.kwargs, (), is_random, op.name in _UNCHECKED)
 
 
