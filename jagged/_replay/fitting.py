@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from jagged._base import replay_private, torch_private
 from jagged._replay import names
 from jagged._replay.arguments import Call
-from jagged._replay.pool import refusing_to_wait
+from jagged._replay.pool import collecting_no_garbage, refusing_to_wait
 from jagged._replay.program import UNSEEN, Bucket, Program, shape_at
 from jagged._replay.reach import Reach
 from jagged._replay.recorder import Recording, Trace, leaving_no_trace, outside_inference, record
@@ -38,7 +38,7 @@ class Fit:
         self.function, self.key, self._given = function, call.key, len(call.sizes)
         _refuse_ddp(Reach([function], names.Names()))
         record(function, call, call.sizes)  # which builds what is built on first use
-        with names.noting() as named:
+        with collecting_no_garbage(), names.noting() as named:  # a collection runs code that is not the function's
             modules = record(function, call, call.sizes).modules
         _refuse_ddp(reach := Reach([function, tuple(call.forms), *modules], named))
         self._attributes = Attributes(reach)

@@ -35,6 +35,17 @@ def refusing_to_wait(device: torch.device) -> Iterator[None]:
             torch.cuda.set_sync_debug_mode(mode)
 
 
+@contextlib.contextmanager
+def collecting_no_garbage() -> Iterator[None]:
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+
+
 class Pool:
     """Any replay may overwrite another graph's tensors. `occupant` gives a forward pass that still needs its own."""
 
@@ -80,9 +91,9 @@ class Pool:
 
     def capture(self, run: Callable[[list[torch.Tensor]], list[torch.Tensor]], forms: Sequence[Form]) -> Captured:
         """`run` takes new tensors of these forms."""
-        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # freeing a graph during a capture spoils it
-        with self._on_own_stream(), warnings.catch_warnings():
+        graph = torch.cuda.CUDAGraph()
+        # Freeing another graph during a capture spoils it.
+        with collecting_no_garbage(), self._on_own_stream(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             graph.capture_begin(self._id, capture_error_mode="thread_local")  # a DataLoader's thread may pin memory
             try:
@@ -92,8 +103,6 @@ class Pool:
                 inputs = [torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in forms]
                 outputs = run(inputs)
             finally:
-                if collects:
-                    gc.enable()
                 graph.capture_end()
         return Captured(graph.replay, inputs, outputs)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import operator
 import sys
 import types
@@ -14,7 +15,7 @@ from torch import nn
 import jagged
 from tests.replay.batches import STREAM, assert_same, floats, mlp, programs
 
-SCALE = 20
+SCALE, COLLECTIONS = 20, 0
 
 
 def test_changes_to_the_module_are_followed():
@@ -170,6 +171,15 @@ def test_a_debugger_keeps_its_trace_function():
         assert sys.gettrace() is own
     finally:
         sys.settrace(before)
+
+
+def test_what_the_garbage_collector_calls_is_not_the_function_s(request):
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(note := lambda *_: globals().update(COLLECTIONS=COLLECTIONS + 1))
+    request.addfinalizer(lambda: (gc.callbacks.remove(note), gc.set_threshold(*thresholds)))
+    gc.set_threshold(10)
+    assert_same(jagged.graphed(model := mlp()), model, floats([3, 5]))
+    assert COLLECTIONS and gc.isenabled()
 
 
 def test_a_global_that_a_layer_reads_is_followed(monkeypatch):
