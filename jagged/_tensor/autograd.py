@@ -25,6 +25,7 @@ class Tracked(Wrapper):
     _origin: copied_views.ReadOnly | None = None  # set on a slice that had to be copied, and on its views
     _source: Source | None = None
     _shortcut: shortcut.Shortcut | None = None
+    _hides_history = False  # set on the base of an alias of values with history, which has none itself
 
     @classmethod
     def _build(cls: type[T], values: torch.Tensor, layout: Layout, strides: Sequence[int] | None = None) -> T:
@@ -190,6 +191,7 @@ class _WrapAlias(Wrapping):
             whole = torch_private.with_versions_of(plain, whole)
         if type(values) is not torch.Tensor:  # a compiler must see it
             return torch.ops.aten.alias.default(whole)
+        whole._hides_history = ctx.needs_input_grad[0]
         view = torch_private.view_without_dispatch(whole)
         view._values, view._layout = whole._values, layout
         return view

@@ -119,6 +119,8 @@ class PlainCopy:
             return None
         if column is None or source is None:
             return origin.refresh if origin else None
+        if recorded and torch_private.refuses_edits(source):  # such a view cannot be read after the edit
+            return None
 
         def take_again() -> None:
             with torch_private.torch_function_on(), torch.set_grad_enabled(recorded):

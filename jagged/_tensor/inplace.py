@@ -20,7 +20,7 @@ def mutate(x: JaggedTensor, edit: Edit, operands: Sequence[Any] = ()) -> JaggedT
     if torch_private.in_func_transform():
         raise advice.func_transform_refusal()
     make_current(x)
-    recorded = any_recorded(x, *operands) or (torch.is_grad_enabled() and _misses_history(x))
+    recorded = any_recorded(x, *operands) or misses_history(x)
     require_editable(x, recorded)
     refillers = copied_views.refillers(x, recorded) if copied_views.watched else ()
     apply_edit(x, edit, recorded)
@@ -45,8 +45,11 @@ def unseen_edit(targets: Sequence[Any]) -> Iterator[None]:
             refill()
 
 
-def _misses_history(x: JaggedTensor) -> bool:
-    return x._source is not None and x._source.is_tracked()
+def misses_history(x: JaggedTensor) -> bool:
+    """Whether an edit would be recorded, had `x` not been taken without gradients from memory that has history."""
+    if not torch.is_grad_enabled():
+        return False
+    return getattr(torch_private.view_base(x), "_hides_history", False) or bool(x._source and x._source.is_tracked())
 
 
 def apply_edit(x: JaggedTensor, edit: Edit, recorded: bool) -> None:
@@ -56,7 +59,8 @@ def apply_edit(x: JaggedTensor, edit: Edit, recorded: bool) -> None:
         edit(values)
         rebase(_Rebase, x, values)
         if x._source is not None:
-            x._source.follow(unwrap_with_node(torch_private.view_base(x)))
+            x._source.follow(unwrap_with_node(whole := torch_private.view_base(x)))
+            rebase(_Rebase, whole, x._source.values)  # so that they see the whole gradient, as a view's base does
     else:
         edit(x._values)
         torch.autograd.graph.increment_version(x)

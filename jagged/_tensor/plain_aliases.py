@@ -55,7 +55,7 @@ class Source:
 
     def is_tracked(self) -> bool:
         """Whether it has history of its own."""
-        return self.base.requires_grad and not self.follows
+        return (self.base.requires_grad or self.values.requires_grad) and not self.follows
 
     def can_follow(self) -> bool:
         return not (self.is_tracked() or torch_private.refuses_edits(self.values))

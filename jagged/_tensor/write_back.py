@@ -17,7 +17,7 @@ from jagged._structure.layout import Layout
 from jagged._tensor import copied_views
 from jagged._tensor.autograd import gradient_values, is_recorded, make_current, unwrap, unwrap_with_node
 from jagged._tensor.copied_views import STALE, ReadOnly
-from jagged._tensor.inplace import apply_edit, rebase, require_editable
+from jagged._tensor.inplace import apply_edit, misses_history, rebase, require_editable
 from jagged._tensor.tensor import JaggedTensor, wrap_gradient, wrap_result
 from jagged._tensor.views import counted
 
@@ -65,7 +65,7 @@ class Link(ReadOnly):
             raise RuntimeError(
                 "this slice was taken without gradients, so its base cannot follow an inplace edit; clone() it first"
             )
-        require_editable(self.base, recorded)
+        require_editable(self.base, recorded or (self.attached and misses_history(self.base)))
 
     def write_back(self, x: JaggedTensor, recorded: bool) -> None:
         """After an edit of `x`, which is the copy or a view of it."""

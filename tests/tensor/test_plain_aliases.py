@@ -46,6 +46,43 @@ def test_an_alias_taken_without_gradients_refuses_an_edit_with_them(take):
         alias.mul_(2)
 
 
+@pytest.mark.parametrize("last", [lambda x: x, lambda x: x[:, 1:]])
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        (lambda x: x.chunk(2, -1)[0], lambda x, part: part[..., :1]),
+        (lambda x: x.with_values(x.values()), lambda x, rows: rows.unsqueeze(-1)),
+        (lambda x: x.view(-1, 2), lambda x, flat: x.with_values(flat)),
+        (lambda x: x.values(), lambda x, values: x.with_values(values)),
+    ],
+)
+def test_so_does_one_that_was_taken_of_an_alias_with_history(first, then, last):
+    hidden = random_rows(LENGTHS, 2, requires_grad=True) * 1
+    alias = first(hidden)
+    with torch.no_grad():
+        alias = then(hidden, alias)
+    with pytest.raises(RuntimeError, match=r"in-?place"):
+        last(alias).mul_(2)
+
+
+@pytest.mark.parametrize("part", [lambda x: x, lambda x: x[..., :1], lambda x: x[:, 1:]])
+def test_values_that_gained_history_see_the_whole_gradient(part):
+    values, w = randn(3, 2), randn(1, requires_grad=True)
+    x = jagged.from_lengths(values, LENGTHS)
+    part(x).mul_(w)
+    (grad,) = torch.autograd.grad((x * 2).sum() + (values * 3).sum(), values)
+    assert grad.eq(5).all()
+
+
+def test_an_edit_that_a_column_of_a_part_could_not_show_changes_nothing():
+    hidden = random_rows(LENGTHS, 2, requires_grad=True) * 1
+    part, before = hidden.chunk(2, -1)[0], hidden.clone()
+    column = part[:, 0]
+    with pytest.raises(NotImplementedError, match="while a plain copy"):
+        hidden.mul_(2)
+    assert torch.equal(hidden, before) and torch.equal(column, before[:, 0, :1])
+
+
 @pytest.mark.parametrize("part", [lambda x: x, lambda x: x[..., :1], lambda x: x[:, 1:]])
 def test_the_values_that_a_tensor_was_built_on_gain_its_history(part):
     buffer, w = torch.ones_like(randn(4, 2)), randn(1, requires_grad=True)

@@ -199,6 +199,8 @@ class Program:
         memory.has_history |= target.real.requires_grad
         self.tally["edits"] += 1
         self._retire_columns(memory, is_seen=target.is_jagged)
+        if not target.is_jagged:  # then no code of the library runs, which could refill a plain copy of a slice
+            self.pool = [x for x in self.pool if x.memory is not memory or not x.traits & Trait.SNAPSHOT]
 
     def _retire_columns(self, memory, is_seen):
         """A column takes in an edit that the library sees, or else raises. The model's does not, so it ends here."""

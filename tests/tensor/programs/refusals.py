@@ -35,6 +35,8 @@ def _use_of_edited_values(call):
 
 def _use_of_a_stale_slice(call):
     def is_stale(x):
+        if x.is_jagged and x.traits & Trait.SNAPSHOT and not x.is_view:  # a position of two ragged axes
+            return True
         return x.has_seen_edits and (x.traits & Trait.SNAPSHOT or (x.traits & Trait.LINKED and x.memory.has_history))
 
     return any(map(is_stale, call.operands))
@@ -69,6 +71,10 @@ def _view_of_strided_values(call):
     return ".view(" in call.source and not call.operands[0].real._values.is_contiguous()
 
 
+def _dense_operand_of_flattened_values(call):
+    return any(x.is_flat for x in call.operands)
+
+
 REFUSALS = {
     "view of values that autograd cannot follow|is being modified inplace": _edit_of_borrowed_values,
     "this slice was taken without gradients": _edit_of_a_slice_without_gradients,
@@ -78,6 +84,7 @@ REFUSALS = {
     "gives a JaggedTensor history, which a row": _first_history_under_an_alias,
     "was built on have gained history": _use_of_edited_values,
     "could have an entry for each of the": _operand_without_a_batch_axis,
+    "was flattened time first": _dense_operand_of_flattened_values,
     "could count the rows or": _reshape_of_doubtful_rows,
     "modified by an inplace operation|base has (been modified inplace|had an inplace edit)": _backward_after_an_edit,
     "after an operator had used it, and it was also edited in place": _late_watch,

@@ -124,6 +124,6 @@ def assign(p):
         return target.map(edit, other) if isinstance(target, Rows) else edit(target, other)
 
     through = Trait.NONE if operator == "=" else _traits_of_rows(p, x, entries[x.axes[0]])
-    # A row that was taken from a slice counts as alive for as long as the slice is.
-    x.memory.has_plain_copy |= bool(through and x.traits & Trait.LINKED)
+    # A row or a column that was taken from a slice counts as alive for as long as the slice is.
+    x.memory.has_plain_copy |= bool(operator != "=" and x.traits & Trait.LINKED)
     p.edit(x, f"{_indexed(x, entries)} {operator} {value}", model, through)
