@@ -1,4 +1,4 @@
-"""Attention on long rows, in device time: whole prompts, sliding windows and decoding, beside their rivals."""
+"""Attention in device time, mostly on long rows: whole prompts, sliding windows and decoding, beside their rivals."""
 
 import functools
 import itertools
@@ -17,9 +17,11 @@ from benchmarks.case import Peer
 from benchmarks.contest import Contest
 from benchmarks.table import flashinfer
 from benchmarks.timing import device_time
+from benchmarks.workloads import WORKLOADS
 from jagged import functional, serving
 
 _WINDOW, _PAGE_SIZE = 512, 16
+_SHORT = "history", "skewed"
 
 
 def _drawn(rows: int, length: Callable[[random.Random], float], most: int) -> list[int]:
@@ -27,19 +29,25 @@ def _drawn(rows: int, length: Callable[[random.Random], float], most: int) -> li
     return [min(int(length(generator)), most) for _ in range(rows)]
 
 
+def _of_workload(name: str) -> list[int]:
+    workload = WORKLOADS[name]
+    return _drawn(workload.rows, lambda r: workload.length(r, 0), workload.padded_to)
+
+
 _LENGTHS = {
-    "llm": _drawn(32, lambda r: r.randint(64, 4096), 4096),
     "prompts": _drawn(64, lambda r: r.lognormvariate(6.2, 0.8), 4096),
     "long": [16_384, 9000, 12_000, 3000],
     "even": [2048] * 32,
     "64 requests": _drawn(64, lambda r: r.lognormvariate(7.5, 0.8), 16_384),
     "4 requests": [60_000, 3000, 20_000, 500],
+    **{name: _of_workload(name) for name in ("llm", *_SHORT)},
 }
 _PROMPTS = [
     ("llm", 16, 128),
     ("prompts", 32, 128),
     ("long", 16, 128),
     *[("even", 2048 // n, n) for n in (64, 128, 256)],
+    *[(name, 4, 64) for name in _SHORT],
 ]
 
 
@@ -107,7 +115,7 @@ def _prompts(name: str, lengths: list[int], heads: int, size: int, device: str) 
             contenders,
             torch.cat(torch.autograd.grad(expected, exact, values[3].float())) if with_backward else expected,
             rival,
-            None if rival == "FA2" else 1.05,
+            None if rival == "FA2" else 0.7 if name in _SHORT else 1.05,
             flops=flops * 7 // 2 if with_backward else flops,
             timer=device_time,
         )
