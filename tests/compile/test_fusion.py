@@ -199,6 +199,16 @@ def test_a_dynamic_width_that_is_not_aligned_keeps_the_kernels(graphs):
     assert [*map(summary, graphs)] == ["", "combine, combine"]
 
 
+def test_what_must_be_stored_has_strides_that_any_torch_can_order(monkeypatch):
+    def function(x, c, t):
+        return F.silu(x * c.sin())
+
+    strides, force = [], compiler_names.force_stride_order
+    monkeypatch.setattr(compiler_names, "force_stride_order", lambda x, own: strides.append(own) or force(x, own))
+    assert_as_eager(function, compiled(function, dynamic=True), operands(requires_grad=False))
+    assert strides == [(1,)]
+
+
 def test_at_a_width_that_inductor_cannot_vectorize_our_kernel_gathers(graphs):
     def function(x, c, t):
         return F.silu(x * c + t)

@@ -155,7 +155,13 @@ def insert(before: fx.Node, function: Callable[..., Any], *arguments: Any) -> An
 
 def from_memory(node: fx.Node, before: fx.Node) -> fx.Node:
     """The same tensor, but Inductor must store it, and read it back for whatever uses this node."""
-    return insert(before, lambda x: compiler_names.force_stride_order(x, x.stride()), node)  # type: ignore[no-any-return]
+
+    def stored(x: torch.Tensor) -> Any:
+        if compiler_names.free_symbols(x.stride()):  # which torch 2.11 cannot put in order
+            return stored(x.flatten().contiguous()).view(x.shape)
+        return compiler_names.force_stride_order(x, x.stride())
+
+    return insert(before, stored, node)  # type: ignore[no-any-return]
 
 
 def size_node(size: Any, before: fx.Node, tensors: Sequence[fx.Node] = ()) -> fx.Node | int | None:
