@@ -9,7 +9,7 @@ import torch
 from benchmarks import cat, indexing, multiply, padding, rows
 from benchmarks.case import BACKWARD, Case, Peer, assert_rounded, fbgemm
 from benchmarks.table import cell
-from benchmarks.timing import call_time, device_time, floor_time
+from benchmarks.timing import call_time, device_time, floor_time, forward_time
 from benchmarks.workloads import WORKLOADS, Batch
 from jagged import JaggedTensor
 
@@ -54,10 +54,11 @@ def measure_forward(case: Case, device: str) -> dict[str, Any]:
         except (RuntimeError, ValueError):
             peers[name] = "fails"
         else:
-            peers[name] = call_time(peer.run, device).median
+            peers[name] = forward_time(peer.run, device).median
     return {
-        "ours": call_time(lambda: case.run(*case.inputs), device),
-        "floor": floor_time(case.bytes_moved, device, call_time),
+        "ours": forward_time(lambda: case.run(*case.inputs), device),
+        "with_host": call_time(lambda: case.run(*case.inputs), device).median,
+        "floor": floor_time(case.bytes_moved, device, forward_time),
         "allowance": case.allowance,
         "bytes": case.bytes_moved,
         "extra_bytes": extra_memory(lambda: case.run(*case.inputs), device),
@@ -93,7 +94,7 @@ def measure(name: str, device: str, shrink: int, only: str = "") -> Iterator[dic
 
 
 def heading(name: str) -> str:
-    return f"{name:26}{cell('ours')}{cell('floor')}  ratio   bar   GB/s{''.join(map(cell, PEERS))}"
+    return f"{name:26}{cell('ours')}{cell('floor')}  ratio   bar   GB/s{''.join(map(cell, ('+ host', *PEERS)))}"
 
 
 def line(record: dict[str, Any]) -> str:
@@ -105,5 +106,6 @@ def line(record: dict[str, Any]) -> str:
     verdict = "over the bar" if over else "behind a peer" if ours > PEER_MARGIN * fastest else ""
     return (
         f"{record['operator']:26}{cell(ours)}{cell(record['floor'])}{ratio:7.2f}{f'{bar:.2f}' if bar else '':>6}"
-        f"{record['bytes'] / ours / 1e3:7.0f}{''.join(cell(peers.get(name)) for name in PEERS)}  {verdict}"
+        f"{record['bytes'] / ours / 1e3:7.0f}{cell(record.get('with_host'))}"
+        f"{''.join(cell(peers.get(name)) for name in PEERS)}  {verdict}"
     ).rstrip()

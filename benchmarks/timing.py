@@ -36,13 +36,13 @@ def call_time(run: Callable[[], object], device: str) -> Time:
     return Time(*(ms * 1e3 for ms in do_bench(run, warmup=5, rep=25, quantiles=(0.5, 0.2, 0.8))))
 
 
-def device_time(run: Callable[[], object], device: str) -> Time:
+def device_time(run: Callable[[], object], device: str, head_start: int = _HEAD_START_CYCLES) -> Time:
     """As `call_time`, but the host is given a head start, since starting autograd's engine outlasts small kernels."""
     if device == "cpu":
         return call_time(run, device)
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(15)]
     for start, stop in events:
-        torch.cuda._sleep(_HEAD_START_CYCLES)
+        torch.cuda._sleep(head_start)
         flush_cache(device)
         start.record()
         run()
@@ -51,19 +51,13 @@ def device_time(run: Callable[[], object], device: str) -> Time:
     return _summarize([start.elapsed_time(stop) * 1e3 for start, stop in events])
 
 
-def step_time(run: Callable[[], object], device: str) -> Time:
-    """Wall time for each of several calls in a row, until the device is done: the slower of the two sets the pace."""
-    if device == "cpu":
-        return call_time(run, device)
-    samples = []
-    for _ in range(5):
-        torch.cuda.synchronize()
-        samples.append(host_time(run, 4) + host_time(torch.cuda.synchronize, 1) / 4)
-    return _summarize(samples)
+def forward_time(run: Callable[[], object], device: str) -> Time:
+    """`device_time` of a call that needs no engine. An H200 empties its cache faster than a slow host makes a call."""
+    return device_time(run, device, _HEAD_START_CYCLES // 10)
 
 
 def stream_time(run: Callable[[], object], device: str, steps: int) -> Time:
-    """`step_time` where each call takes the next of `steps` batches, so that a sample must cover them all."""
+    """Wall time for each call on a stream of `steps` batches, until the device is done: the slower sets the pace."""
     samples = []
     for _ in range(2):
         torch.cuda.synchronize()
