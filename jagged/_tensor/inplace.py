@@ -60,7 +60,8 @@ def apply_edit(x: JaggedTensor, edit: Edit, recorded: bool) -> None:
         rebase(_Rebase, x, values)
         if x._source is not None:
             x._source.follow(unwrap_with_node(whole := torch_private.view_base(x)))
-            rebase(_Rebase, whole, x._source.values)  # so that they see the whole gradient, as a view's base does
+            # So that they see the whole gradient, as a view's base does.
+            rebase(_Rebase, whole, x._source.values)  # type: ignore[arg-type]
     else:
         edit(x._values)
         torch.autograd.graph.increment_version(x)
