@@ -17,6 +17,7 @@ if not torch.cuda.is_available():
 from hypothesis import HealthCheck, settings
 
 import jagged
+from jagged._tensor import watch
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
@@ -49,6 +50,8 @@ def pytest_runtest_setup(item):
 def _common(doctest_namespace):
     doctest_namespace.update(torch=torch, jagged=jagged)
     torch.manual_seed(0)
+    if watch.leases:  # a size in an earlier test's garbage would die halfway through this one, and fail Dynamo's guards
+        gc.collect()
 
 
 @pytest.fixture(params=["triton", "torch"])
