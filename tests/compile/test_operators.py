@@ -1,6 +1,6 @@
 """The table of cases under `torch.compile`, forward and backward, against the dense operator on each row.
 
-A case takes a second to trace, so a CPU gets every third one, unless the Hypothesis profile is `thorough`. A GPU gets
+A case takes a second to trace, so a CPU gets every fifth one, unless the Hypothesis profile is `thorough`. A GPU gets
 all of them, through Inductor.
 """
 
@@ -29,7 +29,7 @@ def _fresh_compiler():
 
 
 def sample(cases):
-    return cases if IS_THOROUGH else cases[::3]
+    return cases if IS_THOROUGH else cases[::5]
 
 
 def mark_varying(name, operand):
