@@ -7,7 +7,7 @@ Memory is the key on both sides, which covers every view of the copy and of the 
 
 import dataclasses
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -176,9 +176,12 @@ def entry_of(x: Any, copy: Any) -> PlainCopy | None:
 
 def require_no_lost_edit(x: Any, forget: bool = True) -> None:
     """With `forget`, a lost edit is reported only once."""
-    copies = watched.get(memory := memory_of(x))
-    if copies is None:
-        return
+    if (memory := memory_of(x)) in watched:
+        _require_no_lost_edit(memory, forget)
+
+
+def _require_no_lost_edit(memory: Memory, forget: bool) -> None:
+    copies = watched.get(memory, {})
     for key, entry in list(copies.items()):
         is_freed = key() is None  # asked first, so that its version is final
         if entry.counter._version != entry.version:
@@ -190,16 +193,27 @@ def require_no_lost_edit(x: Any, forget: bool = True) -> None:
             )
         if is_freed:
             copies.pop(key, None)
+        elif key in watched:
+            _require_no_lost_edit(key, forget)
     if not copies:
         _forget(memory)
 
 
+def _live_copies(memory: Memory) -> Iterator[tuple[Memory, PlainCopy]]:
+    """Each comes before the copies of any JaggedTensor that was built on it."""
+    for key, entry in list(watched.get(memory, {}).items()):
+        if key() is not None:
+            yield key, entry
+            yield from _live_copies(key)
+
+
 def refillers(x: Any, recorded: bool) -> list[Callable[[], None]]:
     """Before an edit of `x`: what will show it in the plain copies that are alive. Raises if one would miss it."""
-    own = weakref.ref(x._values.untyped_storage())
-    copies = [entry for key, entry in watched.get(memory_of(x), {}).items() if key != own and key() is not None]
-    found = [refill for entry in copies if (refill := entry.refiller(recorded)) is not None]
-    if len(found) < len(copies):
+    own, memory = weakref.ref(x._values.untyped_storage()), memory_of(x)
+    copies = {key: entry for key, entry in _live_copies(memory) if key != own}
+    found = [refill for entry in copies.values() if (refill := entry.refiller(recorded)) is not None]
+    # A JaggedTensor cannot follow the history of the copy that it was built on.
+    if len(found) < len(copies) or (recorded and any(key not in watched[memory] for key in copies)):
         raise NotImplementedError(
             "this JaggedTensor cannot be edited in place while a plain copy that stands for a view of it is alive, "
             "such as a row or the values of x[:, 1:]; clone() that where you take it, or use the out-of-place operator"

@@ -179,6 +179,41 @@ def test_a_column_shows_an_edit_of_the_flattened_values():
     assert column.tolist() == [-2, -3]
 
 
+# Each gives a JaggedTensor that is built on a plain copy of a part of `x`, or of its slice `s`.
+ON_A_COPY = ["s.with_values(s.values())", "jagged.from_lengths(x[:, -1], [1, 1])"]
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("edit", ["x.mul_(10)", "s.mul_(10)"])
+@pytest.mark.parametrize("built", ON_A_COPY)
+def test_a_copy_of_a_copy_shows_an_edit_of_the_first_base(built, edit, mode):
+    with mode():
+        x = jagged.from_rows([[1.0, 2.0], [3.0, 4.0, 5.0]])
+        names = {"jagged": jagged, "x": x, "s": x[:, 1:]}
+        y = eval(built, names)
+        column = y[:, -1]
+        exec(edit, names)
+        assert column.tolist() == [20, 50]
+
+
+def test_an_edit_whose_history_a_copy_of_a_copy_would_miss_changes_nothing():
+    x = jagged.from_rows([[1.0, 2.0], [3.0]])
+    y = jagged.from_lengths(x[:, -1], [1, 1])
+    column = y[:, 0]
+    with pytest.raises(RuntimeError, match=r"clone\(\) that where you take it"):
+        x.mul_(torch.tensor(10.0, requires_grad=True))
+    assert (x.tolist(), column.tolist()) == ([[1, 2], [3]], [2, 3])
+
+
+@pytest.mark.parametrize("built", ON_A_COPY)
+def test_a_lost_edit_of_a_copy_of_a_copy_is_reported_by_the_first_base(built):
+    x = jagged.from_rows([[1, 2], [3, 4, 5]])
+    y = eval(built, {"jagged": jagged, "x": x, "s": x[:, 1:]})
+    y[:, -1].zero_()
+    with pytest.raises(RuntimeError, match="did not reach"):
+        x.sum()
+
+
 @pytest.mark.parametrize("copy", ["x[:, 1:].values()", "x[:, 1:][0]", "x.mT[..., 0]", "x[:, 0].detach()"])
 def test_an_edit_is_refused_while_a_plain_copy_would_miss_it(copy):
     x = random_rows([2, 3], 2)
