@@ -147,6 +147,8 @@ def _require_position(op: str, x: JaggedTensor, position: int, rows: slice = ALL
     try:
         require_lengths(op, x, -position if position < 0 else position + 1, f"index {position}", rows)
     except IndexError as error:
+        if position < 0:  # which no such loop gives
+            raise
         raise IndexError(f"{error}. {advice.LOOP_OVER_TIME}") from None
 
 

@@ -171,8 +171,8 @@ def test_derived_offsets_keep_their_dtype():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda x: x[:, 1], IndexError, "index 1 is out of range for row 2, which has length 1"),
-        (lambda x: x[1:, -2], IndexError, "index -2 is out of range for row 2, which has length 1"),
+        (lambda x: x[:, 1], IndexError, "index 1 is out of range for row 2, which has length 1. A loop"),
+        (lambda x: x[1:, -2], IndexError, "index -2 is out of range for row 2, which has length 1$"),
         (lambda x: x[1:, tensor([0, 2])], IndexError, "index 2 is out of range for row 1, which has length 2"),
         (lambda x: x[[0, -1], [2, -2]], IndexError, "index -2 is out of range for row 2"),
         (lambda x: x.__setitem__((ALL, 2), 0), IndexError, "index 2 is out of range for row 1"),
