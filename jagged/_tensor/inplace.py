@@ -49,7 +49,7 @@ def misses_history(x: JaggedTensor) -> bool:
     """Whether an edit would be recorded, had `x` not been taken without gradients from memory that has history."""
     if not torch.is_grad_enabled():
         return False
-    return getattr(torch_private.view_base(x), "_hides_history", False) or bool(x._source and x._source.is_tracked())
+    return plain_aliases.hides_history(x) or bool(x._source and x._source.is_tracked())
 
 
 def apply_edit(x: JaggedTensor, edit: Edit, recorded: bool) -> None:

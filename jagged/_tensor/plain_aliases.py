@@ -15,12 +15,17 @@ from jagged._tensor import copied_views
 _handed_out = WeakIdKeyDictionary()  # the base of each alias, and weakly the wrapper whose history it stands for
 
 
+def hides_history(x: torch.Tensor) -> bool:
+    """Whether `x` is a view of an alias of values with history. Taken without gradients, it shows none."""
+    return getattr(torch_private.view_base(x), "_hides_history", False)
+
+
 def hand_out(x: Any, alias: torch.Tensor) -> torch.Tensor:
     """A view of `alias`, a new detached alias of the values of `x`, as a dense view taken without gradients is."""
     if alias.is_inference():
         copied_views.counter_of(x._values).is_exposed = True
         return alias
-    if x.requires_grad:
+    if x.requires_grad or hides_history(x):
         alias.requires_grad_()  # so that torch refuses an edit with gradients on
     elif alias.is_floating_point() or alias.is_complex():
         _handed_out[alias] = weakref.ref(torch_private.view_base(x))

@@ -338,6 +338,8 @@ def flatten(func: Any, x: JaggedTensor, start_dim: int = 0, end_dim: int = -1) -
         return _with_batch(x, with_factors(layout, axes), copy=True)
     if not batch and len(ragged) == len(layout.ragged) and (joined := merge_ragged(x)) is not None:
         return flatten(func, _derived(x, *joined, copy=True), start, end - len(ragged) + 1)  # type: ignore[no-any-return]
+    if batch and start == 0 and layout.is_sequences and (flat := _flattened(x, shape, (0,), copy=True)) is not None:
+        return flat  # by the sizes alone, one row could pass for a feature of size 1
     marks = {dim if dim < start else max(dim + start - end, start) for dim in layout.ragged_dims}
     return _reshape(func, x, shape, tuple(sorted(marks)), copy=True)
 

@@ -94,3 +94,34 @@ def test_a_function_that_saved_a_base_notices_an_edit_of_a_detached_slice(slices
     part.detach().zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("lengths", [[3], [2, 1]])
+@pytest.mark.parametrize("features", [(1,), (1, 2)])
+def test_flatten_gives_the_values_of_time_first_rows_however_many_there_are(lengths, features):
+    values = torch.randn(3, *features)
+    flat = jagged.from_lengths(values, lengths).transpose(0, 1).flatten(0, 1)
+    assert not isinstance(flat, jagged.JaggedTensor) and flat.tolist() == values.tolist()
+
+
+@pytest.mark.parametrize("take", [lambda x: x.values(), lambda x: x[:, 0], lambda x: x.view(-1)])
+def test_values_with_history_refuse_an_edit_through_a_view_that_was_taken_without_gradients(take):
+    values = tensor([1.0, 2.0, 3.0], requires_grad=True)
+    x = jagged.from_lengths(values, [2, 1])
+    with torch.no_grad():
+        time_first = x.T
+    with pytest.raises(RuntimeError, match=r"in-?place"):
+        take(time_first).mul_(2)
+    assert values.tolist() == [1, 2, 3]
+
+
+def test_values_that_were_refused_do_not_stand_in_the_way_of_an_edit():
+    base = rows(requires_grad=True)[..., None] + 1
+    part = base[:, 1:]
+    (stale,) = part.unbind(2)
+    part.mul_(2)
+    with pytest.raises(RuntimeError, match="modified inplace"):
+        stale.values()
+    with torch.no_grad():
+        base.neg_()
+    assert_close(base.detach()[..., 0], [[-2, -6, -8], [-5, -12]])
