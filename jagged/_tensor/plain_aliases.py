@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from jagged._base import torch_private
 from jagged._tensor import copied_views
 
-_handed_out = WeakIdKeyDictionary()  # the base of each alias, and weakly the wrapper whose history it stands for
+_handed_out = WeakIdKeyDictionary()  # the base of each alias, and weakly the tensor whose history it stands for
 
 
 def hides_history(x: torch.Tensor) -> bool:
@@ -28,14 +28,19 @@ def hand_out(x: Any, alias: torch.Tensor) -> torch.Tensor:
     if x.requires_grad or hides_history(x):
         alias.requires_grad_()  # so that torch refuses an edit with gradients on
     elif alias.is_floating_point() or alias.is_complex():
-        _handed_out[alias] = weakref.ref(torch_private.view_base(x))
+        _handed_out[alias] = weakref.ref(_owner(x))
     with torch.no_grad():
         return torch.ops.aten.alias.default(alias)
 
 
+def _owner(x: Any) -> torch.Tensor:
+    """What holds the history of `x`. Several JaggedTensors may be built on the same values."""
+    return torch_private.view_base(x) if x._source is None else x._source.base
+
+
 def require_none_handed_out(x: torch.Tensor) -> None:
     """Before an edit gives `x` its first history."""
-    base = torch_private.view_base(x)
+    base = _owner(x)
     if any(owner() is base for owner in list(_handed_out.values())):
         raise NotImplementedError(
             "this inplace edit gives a JaggedTensor history, which a row, values() or a flattened view that was taken "

@@ -30,8 +30,20 @@ def test_first_history_is_refused_while_an_alias_is_alive(take, part):
     torch.testing.assert_close(torch.autograd.grad(x.sum(), w)[0][0], part(before).sum())
 
 
-def test_an_alias_of_a_detached_tensor_is_no_obstacle():
-    x, w = random_rows(LENGTHS, 2) + 0, randn(1, requires_grad=True)
+@each_alias
+def test_first_history_is_refused_under_an_alias_of_another_tensor_on_the_same_values(take):
+    values, w = randn(3, 2), randn(1, requires_grad=True)
+    x, alias = jagged.from_lengths(values, LENGTHS), take(jagged.from_lengths(values, LENGTHS))
+    with pytest.raises(RuntimeError, match="take that afterwards"):
+        x.mul_(w)
+    del alias
+    x.mul_(w)
+    assert values.requires_grad
+
+
+@pytest.mark.parametrize("make", [lambda x: x, lambda x: x + 0])
+def test_an_alias_of_a_detached_tensor_is_no_obstacle(make):
+    x, w = make(random_rows(LENGTHS, 2)), randn(1, requires_grad=True)
     row, before = x.detach()[0], x[0].clone()
     x.mul_(w)
     assert torch.equal(row, before * w) and not row.requires_grad
