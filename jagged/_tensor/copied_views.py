@@ -193,7 +193,7 @@ def _require_no_lost_edit(memory: Memory, forget: bool) -> None:
             )
         if is_freed:
             copies.pop(key, None)
-        elif key in watched:
+        elif key in watched and key != memory:  # a read-only result may lie in its base's own memory
             _require_no_lost_edit(key, forget)
     if not copies:
         _forget(memory)
@@ -204,7 +204,7 @@ def _live_copies(memory: Memory) -> Iterator[tuple[Memory, PlainCopy]]:
     for key, entry in list(watched.get(memory, {}).items()):
         if key() is not None:
             yield key, entry
-            yield from _live_copies(key)
+            yield from _live_copies(key) if key != memory else ()
 
 
 def refillers(x: Any, recorded: bool) -> list[Callable[[], None]]:
