@@ -154,7 +154,8 @@ def _enter(x: Any, copy: torch.Tensor) -> PlainCopy:
     if x._origin is not None and x._origin.on_plain_copy is not None:
         x._origin.on_plain_copy(copy)
     entry = PlainCopy(counter, torch_private.version_of(counter))
-    if (storage := memory_of(x)()) is None:
+    # A read-only result may lie in its base's own memory, and then needs no watching.
+    if (storage := memory_of(x)()) is None or storage is copy.untyped_storage():
         return entry
     return watched.setdefault(weakref.ref(storage, _forget), {}).setdefault(weakref.ref(copy.untyped_storage()), entry)
 
@@ -193,7 +194,7 @@ def _require_no_lost_edit(memory: Memory, forget: bool) -> None:
             )
         if is_freed:
             copies.pop(key, None)
-        elif key in watched and key != memory:  # a read-only result may lie in its base's own memory
+        elif key in watched:
             _require_no_lost_edit(key, forget)
     if not copies:
         _forget(memory)
@@ -204,7 +205,7 @@ def _live_copies(memory: Memory) -> Iterator[tuple[Memory, PlainCopy]]:
     for key, entry in list(watched.get(memory, {}).items()):
         if key() is not None:
             yield key, entry
-            yield from _live_copies(key) if key != memory else ()
+            yield from _live_copies(key)
 
 
 def refillers(x: Any, recorded: bool) -> list[Callable[[], None]]:

@@ -96,15 +96,18 @@ class JaggedTensor(Tracked, Sized):
 
     def _stored_values(self) -> torch.Tensor:
         make_current(self)
-        with torch_private.no_torch_function():
-            recorded = is_recorded(self)
-            values = shortcut.take(self) if recorded else plain_aliases.hand_out(self, self._values.detach())
-        if recorded:
-            values = UnwrapView.apply(self) if values is None else torch_private.ban_edits(values.view_as(values))
-        if self._origin is not None and self._origin.memory is not None:  # last, as torch may refuse a stale view
+        values = self._view_of_values()  # first, as torch may refuse a stale view
+        if self._origin is not None and self._origin.memory is not None:
             with torch_private.no_torch_function():
                 copied_views.watch_values(self)
-        return values  # type: ignore[return-value]
+        return values
+
+    def _view_of_values(self) -> torch.Tensor:
+        with torch_private.no_torch_function():
+            if not is_recorded(self):
+                return plain_aliases.hand_out(self, self._values.detach())
+            values = shortcut.take(self)
+        return UnwrapView.apply(self) if values is None else torch_private.ban_edits(values.view_as(values))
 
     def _in_logical_order(self) -> Layout:
         """The layout that `values()` has."""

@@ -214,6 +214,15 @@ def test_a_lost_edit_of_a_copy_of_a_copy_is_reported_by_the_first_base(built):
         x.sum()
 
 
+def test_a_row_of_a_read_only_result_in_its_bases_memory_shows_an_edit():
+    x, z = random_rows([2, 1], 2), random_rows([1, 3], 2)
+    scores = x @ z.mT
+    row = scores.view_as(z @ x.mT)[0]
+    expected = 2 * row
+    scores.mul_(2)
+    assert torch.equal(row, expected) and torch.equal(scores[0].flatten(), expected.flatten())
+
+
 @pytest.mark.parametrize("copy", ["x[:, 1:].values()", "x[:, 1:][0]", "x.mT[..., 0]", "x[:, 0].detach()"])
 def test_an_edit_is_refused_while_a_plain_copy_would_miss_it(copy):
     x = random_rows([2, 3], 2)

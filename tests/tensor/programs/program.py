@@ -107,9 +107,8 @@ class Program:
             if not re.search("view size is not compatible|modified inplace|used in an in-place", str(error)):
                 raise
             self.tally["only dense rows refuse it"] += 1
-            if target is not None and target.memory.has_history:
+            if target is not None:
                 raise self.fault(f"dense rows refuse this edit: {error}") from None
-            self.is_undefined = target is not None  # no gradient was lost, but the model cannot follow
             raise Skipped from None
         for x in operands:
             x.memory.is_saved |= recorded
@@ -193,7 +192,7 @@ class Program:
             self._run(source, model or (lambda: self.on_rows(source)), target, through)
         except Skipped:
             # `s[i] *= v` is an edit and then an assignment. Only the second may have been refused.
-            self.is_undefined |= bool(target.traits & Trait.LINKED and re.search(r"\] \S= ", source))
+            self.is_undefined = bool(target.traits & Trait.LINKED and re.search(r"\] \S= ", source))
             raise
         memory.edits += 1
         memory.is_spoiled |= memory.is_saved
