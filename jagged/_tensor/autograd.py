@@ -13,7 +13,7 @@ from jagged._ops.function import Function
 from jagged._structure.layout import STANDARD_AXES, Layout
 from jagged._structure.size import contiguous_strides
 from jagged._tensor import copied_views, graph_inputs, shortcut
-from jagged._tensor.plain_aliases import Source
+from jagged._tensor.plain_aliases import Source, hides_history, standing_for_history
 from jagged._tensor.wrapper import Wrapper
 
 T = TypeVar("T", bound="Tracked")
@@ -187,11 +187,11 @@ class _WrapAlias(Wrapping):
         whole, base = kind._build(plain, layout), torch_private.view_base(values)
         # torch refuses to edit a view that was made inside a Function, or to use one whose base has had an edit.
         # A leaf is only ever edited without history, by an optimiser, and that does no harm.
-        if not ((base.is_leaf and base.requires_grad) or torch_private.is_traced(plain)):
+        if not ((base.is_leaf and base.requires_grad and not hides_history(base)) or torch_private.is_traced(plain)):
             whole = torch_private.with_versions_of(plain, whole)
+        whole._hides_history = ctx.needs_input_grad[0]
         if type(values) is not torch.Tensor:  # a compiler must see it
             return torch.ops.aten.alias.default(whole)
-        whole._hides_history = ctx.needs_input_grad[0]
         view = torch_private.view_without_dispatch(whole)
         view._values, view._layout = whole._values, layout
         return view
@@ -214,7 +214,7 @@ class UnwrapView(_Unwrap):
     @staticmethod
     def forward(ctx: Any, x: Tracked) -> torch.Tensor:
         ctx.kind, ctx.layout = type(x), x._layout
-        return x._values.view_as(x._values)
+        return torch.ops.aten.alias.default(standing_for_history(x._values.detach()))
 
 
 _apply_wrap, _apply_alias = map(torch_private.direct_apply, (_Wrap, _WrapAlias))

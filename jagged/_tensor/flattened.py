@@ -389,7 +389,8 @@ class _Flatten(Function):
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, layout: Layout, axis: TokenAxis) -> torch.Tensor:
         # torch refuses to edit a view that was made inside a Function, as the JaggedTensor would not learn of it.
-        return torch.ops.aten.alias.default(_around(values.detach(), layout, axis))
+        flat = _around(values.detach(), layout, axis)
+        return torch.ops.aten.alias.default(plain_aliases.standing_for_history(flat) if values.requires_grad else flat)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:

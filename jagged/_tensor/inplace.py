@@ -47,9 +47,7 @@ def unseen_edit(targets: Sequence[Any]) -> Iterator[None]:
 
 def misses_history(x: JaggedTensor) -> bool:
     """Whether an edit would be recorded, had `x` not been taken without gradients from memory that has history."""
-    if not torch.is_grad_enabled():
-        return False
-    return plain_aliases.hides_history(x) or bool(x._source and x._source.is_tracked())
+    return torch.is_grad_enabled() and plain_aliases.hides_history(x)
 
 
 def apply_edit(x: JaggedTensor, edit: Edit, recorded: bool) -> None:

@@ -16,8 +16,17 @@ _handed_out = WeakIdKeyDictionary()  # the base of each alias, and weakly the te
 
 
 def hides_history(x: torch.Tensor) -> bool:
-    """Whether `x` is a view of an alias of values with history. Taken without gradients, it shows none."""
-    return getattr(torch_private.view_base(x), "_hides_history", False)
+    """Whether `x` is an alias of values with history, or a view of one. Taken without gradients, it shows none."""
+    source = getattr(x, "_source", None)
+    return getattr(torch_private.view_base(x), "_hides_history", False) or bool(source and source.is_tracked())
+
+
+def standing_for_history(alias: torch.Tensor) -> torch.Tensor:
+    """The base of a view that a Function returns, so that a view of that taken without gradients refuses edits too."""
+    if not (torch_private.is_traced(vars(alias).get("_values", alias)) or alias.is_inference()):
+        with torch_private.no_torch_function():
+            alias.requires_grad_()._hides_history = True  # type: ignore[attr-defined]
+    return alias
 
 
 def hand_out(x: Any, alias: torch.Tensor) -> torch.Tensor:

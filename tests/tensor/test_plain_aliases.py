@@ -66,6 +66,12 @@ def test_an_alias_taken_without_gradients_refuses_an_edit_with_them(take):
         (lambda x: x.with_values(x.values()), lambda x, rows: rows.unsqueeze(-1)),
         (lambda x: x.view(-1, 2), lambda x, flat: x.with_values(flat)),
         (lambda x: x.values(), lambda x, values: x.with_values(values)),
+        (lambda x: x.view(-1, 2), lambda x, flat: flat.T),
+        (lambda x: x.view(-1, 2), lambda x, flat: flat[1:]),
+        (lambda x: x.view(-1, 2), lambda x, flat: flat.view(2, 2, 2)),
+        (lambda x: x.view(-1, 2).view(2, 2, 2), lambda x, rows: rows.mT),
+        (lambda x: x.values(), lambda x, values: x.with_values(values).values()),
+        (lambda x: x.clone().mul_(2).values(), lambda x, values: values[1:]),
     ],
 )
 def test_so_does_one_that_was_taken_of_an_alias_with_history(first, then, last):
