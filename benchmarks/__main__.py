@@ -1,54 +1,28 @@
 """Time each operator beside a plain copy of as many bytes, and beside its peers. Answers are checked first."""
 
 import argparse
-import functools
 import importlib.metadata
 import json
+import multiprocessing
 import pathlib
+import traceback
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
 
-from benchmarks import (
-    attention,
-    contest,
-    everyday,
-    finetuning,
-    fusion,
-    generate,
-    graphed,
-    host,
-    huggingface,
-    long_attention,
-    operators,
-    products,
-    sampling,
-    serving,
-    startup,
-    table,
-    transformer,
-)
-from benchmarks.table import cell
+from benchmarks.parts import PARTS, run
 from benchmarks.workloads import WORKLOADS
 
-CONTESTS = {
-    "attention": attention.contests,
-    "long-attention": long_attention.contests,
-    "products": products.contests,
-    "transformer": transformer.contests,
-    "graphed": graphed.contests,
-    "huggingface": huggingface.contests,
-    "finetuning": finetuning.contests,
-    "generate": generate.contests,
-}
-TABLES = {"serving": serving.contests, "sampling": sampling.contests}
-PARTS = [*WORKLOADS, *CONTESTS, *TABLES, *everyday.TABLES, "fusion", "host", "startup"]
 
-
-def host_line(record: dict[str, Any]) -> str:
-    verdict = "over the bar" if record["bar"] and record["ours"] > record["bar"] else ""
-    cells = "".join(cell(record.get(label)) for label in ("ours", "plain", "nested", "bar"))
-    return f"{record['call']:26}{cells}  {verdict}".rstrip()
+def run_apart(part: str, options: argparse.Namespace) -> list[dict[str, Any]]:
+    """In a new process: launches stay slower once the profiler has run, and Dynamo counts its compilations."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        try:
+            return process.submit(run, part, options).result()
+        except Exception as error:
+            traceback.print_exc()
+            return [{"contest": part, "errors": {"ours": repr(error)}}]
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -70,40 +44,9 @@ def main(arguments: list[str] | None = None) -> None:
     print(", ".join(f"{key} {value}" for key, value in machine.items()), "(times in microseconds)")
     records: list[dict[str, Any]] = []
     for part in options.parts or PARTS:
-        first = len(records)
-        if part == "host":
-            print(f"\n{'host time':26}{''.join(map(cell, ('ours', 'plain', 'nested', 'bar')))}")
-            lines, measured = host_line, host.measure(options.device)
-        elif part == "fusion":
-            print(f"\n{fusion.heading()}")
-            lines, measured = fusion.line, fusion.measure(options.device, options.shrink, options.only)
-        elif part == "startup":
-            print(f"\n{startup.heading()}")
-            lines, measured = startup.line, startup.measure(options.device, options.shrink)
-        elif part in everyday.TABLES:
-            print(f"\n{everyday.heading(part, options.on)}")
-            lines = functools.partial(everyday.line, with_kernels=options.kernels)
-            measured = everyday.measure(part, options.on, options.device, options.shrink, options.only)
-        elif part in CONTESTS:
-            print(f"\n{part}")
-            contests = CONTESTS[part](options.device, options.shrink)
-            lines, measured = contest.line, (contest.measure(each, options.device) for each in contests)
-        elif part in TABLES:
-            print(f"\n{table.heading(part, options.device)}")
-            contests = TABLES[part](options.device, options.shrink)
-            lines, measured = table.line, (table.measure(each, options.device) for each in contests)
-        else:
-            print(f"\n{operators.heading(part)}")
-            lines, measured = operators.line, operators.measure(part, options.device, options.shrink, options.only)
-        for record in measured:
-            print(lines(record), flush=True)
-            records.append(record)
-        if part == "sampling":
-            print(sampling.summary(records[first:]))
-        elif part in everyday.TABLES:
-            print(everyday.summary(records[first:]))
-    if options.json:
-        options.json.write_text(json.dumps({**machine, "records": records}, indent=1))
+        records += run(part, options) if len(options.parts) == 1 else run_apart(part, options)
+        if options.json:
+            options.json.write_text(json.dumps({**machine, "records": records}, indent=1))
     if failed := [record["contest"] for record in records if "ours" in record.get("errors", ())]:
         raise SystemExit(f"no right answer for: {'; '.join(failed)}")
 

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 BACKWARD = ", backward"  # follows the operator's name
+_PIECE = 1 << 26
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,13 +39,20 @@ class Case:
         return lambda: torch.autograd.grad(output, inputs, grad, retain_graph=True), grad
 
 
+def pieces(found: torch.Tensor, expected: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """For comparisons, whose temporaries would take tens of GiB on a whole padded tensor in float64."""
+    assert found.shape == expected.shape
+    return zip(found.flatten().split(_PIECE), expected.flatten().split(_PIECE), strict=True)
+
+
 def assert_rounded(found: torch.Tensor, expected: torch.Tensor) -> None:
     """The largest error, and their sum, are a few roundings. An absolute bound would pass zeros for a long softmax."""
-    assert found.shape == expected.shape
-    assert torch.equal(found.isfinite(), expected.isfinite())
-    errors, sizes = (tensor.nan_to_num(0, 0, 0) for tensor in (found - expected, expected))
-    for order in (1, torch.inf):
-        error, size = (torch.linalg.vector_norm(tensor, order, dtype=torch.float64) for tensor in (errors, sizes))
+    sums, tops = torch.zeros(2, 2, dtype=torch.float64, device=found.device)
+    for ours, wanted in pieces(found.detach(), expected.detach()):
+        assert torch.equal(ours.isfinite(), wanted.isfinite())
+        both = torch.stack([ours - wanted, wanted]).nan_to_num(0, 0, 0).abs()
+        sums, tops = sums + both.sum(1, dtype=torch.float64), tops.maximum(both.amax(1))
+    for error, size in (sums, tops):
         assert error <= max(3 * torch.finfo(found.dtype).eps, 1e-5) * size
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from benchmarks import cat, indexing, multiply, padding, rows
-from benchmarks.case import BACKWARD, Case, Peer, assert_rounded, fbgemm
+from benchmarks.case import BACKWARD, Case, Peer, assert_rounded, fbgemm, pieces
 from benchmarks.table import cell
 from benchmarks.timing import call_time, device_time, floor_time, forward_time
 from benchmarks.workloads import WORKLOADS, Batch
@@ -74,7 +74,7 @@ def measure_backward(case: Case, device: str) -> dict[str, Any]:
         assert_rounded(values_of(found), wanted)
         if case.exact:  # a norm would let a small entry be wrong beside a large one
             tolerance = max(torch.finfo(found.dtype).eps, 1e-5)
-            torch.testing.assert_close(values_of(found).double(), wanted, rtol=tolerance, atol=1e-2)
+            assert all(torch.allclose(a.double(), b, tolerance, 1e-2) for a, b in pieces(values_of(found), wanted))
     del exact, expected, found, wanted
     return {
         "ours": device_time(backward, device),

@@ -58,11 +58,16 @@ def markdown(cells: Cells, workloads: Sequence[str], cell: Callable[[Record], st
 
 
 def tables(records: Sequence[Record]) -> list[str]:
-    """The forward tables, then the backward one."""
+    """The forward times, then the table of the docs: ratios to the floor, as forward/backward."""
     workloads = list(dict.fromkeys(record["workload"] for record in records if "workload" in record))
     forward, backward = cells_of(records, backward=False), cells_of(records, backward=True)
     groups = [workloads[first : first + _COLUMNS] for first in range(0, len(workloads), _COLUMNS)]
-    return [*(markdown(forward, group, forward_cell) for group in groups), markdown(backward, workloads, ratio_cell)]
+
+    def both_ratios(record: Record) -> str:
+        other = backward.get(record["operator"], {}).get(record["workload"])
+        return "/".join(ratio_cell(each) for each in (record, other) if each)
+
+    return [*(markdown(forward, group, forward_cell) for group in groups), markdown(forward, workloads, both_ratios)]
 
 
 def draw(records: Sequence[Record], device: str, path: pathlib.Path) -> None:

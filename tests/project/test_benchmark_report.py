@@ -23,9 +23,9 @@ RECORDS = [
 
 
 def test_the_tables_mark_a_miss():
-    forward, backward = (table.splitlines()[2:] for table in report.tables(RECORDS))
+    forward, ratios = (table.splitlines()[2:] for table in report.tables(RECORDS))
     assert forward == ["| `pad` | 1.05 (1,050 / 1,000 / 3,000) |", "| `pick` | 1.15 (1,150 / 1,000 / 3,000) |"]
-    assert backward == ["| `pad` | **1.20** |"]
+    assert ratios == ["| `pad` | 1.05/**1.20** |", "| `pick` | 1.15 |"]
 
 
 def test_the_chart_names_the_operators_and_the_device(tmp_path):

@@ -17,6 +17,7 @@ from benchmarks import (
     once,
     operators,
     padding,
+    parts,
     products,
     sampling,
     serving,
@@ -36,6 +37,15 @@ def test_a_shrunken_run(tmp_path, capsys):
     }
     assert not any(time == "wrong" for record in records for time in record["peers"].values())
     assert "floor" in capsys.readouterr().out
+
+
+def test_each_of_several_parts_has_a_process_and_outlives_a_failure(tmp_path, monkeypatch):
+    monkeypatch.setattr(operators, "measure", None)  # would fail in this process
+    monkeypatch.setattr(runner, "PARTS", ["absent", "history"])
+    with pytest.raises(SystemExit, match=r"no right answer for: absent$"):
+        runner.main(["--shrink", "32", "--only", "to_dense", "--device", "cpu", "--json", str(tmp_path / "all.json")])
+    records = json.loads((tmp_path / "all.json").read_text())["records"]
+    assert [record.get("operator") for record in records] == [None, "to_dense", "to_dense, backward"]
 
 
 def test_a_profiler_gets_the_cells_that_it_names():
@@ -86,7 +96,8 @@ def test_an_exact_case_is_judged_entry_by_entry():
 
 
 @pytest.mark.parametrize("wrong", [slice(1), slice(1, None)], ids=["one large value", "many small ones"])
-def test_a_rounded_answer_is_judged_at_every_scale(wrong):
+def test_a_rounded_answer_is_judged_at_every_scale(wrong, monkeypatch):
+    monkeypatch.setattr("benchmarks.case._PIECE", 30_000)
     expected = torch.full((100_000,), 1e-3, dtype=torch.bfloat16).index_fill(0, torch.tensor(0), 1)
     found = expected.clone()
     assert_rounded(found, expected)
@@ -155,7 +166,7 @@ def test_a_table_takes_the_fastest_right_rival_and_outlives_failures(monkeypatch
         )
 
     cases = [case("a", taking(1.0, 2.0)), case("b", taking(8.0)), case("c", taking(0.5)), case("d", taking(99.0), None)]
-    monkeypatch.setitem(runner.TABLES, "sampling", lambda device, shrink: cases)
+    monkeypatch.setitem(parts.TABLES, "sampling", lambda device, shrink: cases)
     with pytest.raises(SystemExit, match=r"no right answer for: a$"):
         runner.main(["sampling", "--device", "cpu"])
     printed = capsys.readouterr().out

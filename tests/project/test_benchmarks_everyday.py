@@ -11,7 +11,8 @@ SHRUNKEN = ["--device", "cpu", "--shrink", "128"]
 
 def test_every_line_is_right(capsys, monkeypatch):
     monkeypatch.setattr(everyday, "_compiled", lambda function: function)
-    runner.main([*everyday.TABLES, *SHRUNKEN])
+    for part in everyday.TABLES:
+        runner.main([part, *SHRUNKEN])
     assert "geometric mean of 21 wall ratios" in capsys.readouterr().out
 
 
