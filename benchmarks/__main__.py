@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from benchmarks.parts import PARTS, run
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import AWKWARD, EVERY_WORKLOAD
 
 
 def run_apart(part: str, options: argparse.Namespace) -> list[dict[str, Any]]:
@@ -27,15 +27,15 @@ def run_apart(part: str, options: argparse.Namespace) -> list[dict[str, Any]]:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)} (default: all)")
+    parser.add_argument("parts", nargs="*", help=f"by default all of {', '.join(PARTS)}; or {', '.join(AWKWARD)}")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cuda", "cpu"])
     parser.add_argument("--shrink", type=int, default=1, help="divide rows and lengths by this, for a quick trial")
     parser.add_argument("--only", default="", help="only the operators or everyday lines whose names hold this")
-    parser.add_argument("--on", default="history", choices=WORKLOADS, help="the workload of the everyday lines")
+    parser.add_argument("--on", default="history", choices=EVERY_WORKLOAD, help="the everyday lines' workload")
     parser.add_argument("--kernels", action="store_true", help="list the kernels of each everyday line")
     parser.add_argument("--json", type=pathlib.Path, help="also save every figure, with its spread, to this file")
     options = parser.parse_args(arguments)
-    if unknown := set(options.parts) - set(PARTS):
+    if unknown := set(options.parts) - {*PARTS, *AWKWARD}:
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
 
     machine = {"device": "CPU", "torch": torch.__version__}

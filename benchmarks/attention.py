@@ -11,7 +11,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from benchmarks.case import Peer
 from benchmarks.contest import Contest
-from benchmarks.timing import Time, call_time, device_time, in_one_thread
+from benchmarks.timing import call_time, in_one_thread
 from benchmarks.workloads import WORKLOADS, Batch, Workload
 
 # The workload, the heads and their size, and the speed-up to reach: forward, and with the backward pass.
@@ -27,11 +27,6 @@ _SHAPES: dict[str, tuple[Workload, int, int, tuple[float, float] | None]] = {
     ),
     "tiny": (Workload(8192, lambda r, _: r.randint(1, 24), 24, 0, torch.bfloat16), 4, 64, None),
     "wide": (WORKLOADS["llm"], 4, 256, None),
-}
-
-_OTHER_TIMERS: dict[str, Callable[..., Time]] = {
-    "device only": device_time,
-    "one thread": functools.partial(in_one_thread, call_time),
 }
 
 
@@ -104,8 +99,8 @@ def _contests(name: str, b: Batch, heads: int, size: int, bars: tuple[float, flo
     if b.device == "cpu":
         return
     closest = {label: contest.contenders[label] for label in ("ours", contest.rival)}
-    for way, timer in _OTHER_TIMERS.items():
-        yield dataclasses.replace(contest, name=f"{contest.name}, {way}", contenders=closest, timer=timer)
+    timer = functools.partial(in_one_thread, call_time)
+    yield dataclasses.replace(contest, name=f"{contest.name}, one thread", contenders=closest, timer=timer)
 
 
 def contests(device: str, shrink: int) -> Iterator[Contest]:

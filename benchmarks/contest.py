@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from benchmarks.case import Peer, assert_rounded
-from benchmarks.timing import Time, call_time, floor_time
+from benchmarks.timing import Time, call_time, device_time, floor_time
 
 _ROUNDS = 3
 
@@ -64,8 +64,10 @@ def measure(contest: Contest, device: str) -> dict[str, Any]:
     times |= {name: statistics.median(found[name] for found in rounds) for name in close}
     if contest.floor_bytes:
         times["floor"] = floor_time(contest.floor_bytes, device, call_time)
+    counts_host = contest.timer is call_time and device == "cuda"
+    on_device = {name: device_time(run, device).median for name, run in close.items() if counts_host}
     about = {"contest": contest.name, "rival": contest.rival, "bar": contest.bar, "flops": contest.flops}
-    return {**about, "times": times, "rounds": rounds, "peak_bytes": peaks, "errors": errors}
+    return {**about, "times": times, "on_device": on_device, "rounds": rounds, "peak_bytes": peaks, "errors": errors}
 
 
 def line(record: dict[str, Any]) -> str:
@@ -82,6 +84,8 @@ def line(record: dict[str, Any]) -> str:
         f"{name} {time}" if isinstance(time, str) else f"{name} {time:,.0f}" + _mebibytes(peaks.get(name))
         for name, time in sorted(times.items(), key=lambda item: item[0] != "ours")
     ]
+    if on_device := ", ".join(f"{name} {time:,.0f}" for name, time in record["on_device"].items()):
+        cells[-1] += f"; without the host: {on_device}"
     return f"{record['contest']:46}{', '.join(facts)}\n    {', '.join(cells)}"
 
 

@@ -21,7 +21,7 @@ from torch import nn
 
 import jagged
 from benchmarks.table import cell
-from benchmarks.workloads import WORKLOADS, Batch
+from benchmarks.workloads import EVERY_WORKLOAD, Batch
 
 DEVICE_BAR, MEAN_WALL_BAR = 1.0, 1.5
 _ROUNDS, _STEPS, _PROFILED_STEPS, _CHECKED_ROWS = 3, 20, 3, 4
@@ -219,7 +219,7 @@ def measure(part: str, workload: str, device: str, shrink: int, only: str = "") 
     All wall times come first, since launches stay slower once the profiler has run.
     """
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    b = Batch(dataclasses.replace(WORKLOADS[workload], dtype=dtype, shortest=_SHORTEST), device, shrink)
+    b = Batch(dataclasses.replace(EVERY_WORKLOAD[workload], dtype=dtype, shortest=_SHORTEST), device, shrink)
     lines = {name: line for name, line in TABLES[part].items() if any(text in name for text in only.split("|"))}
     records: list[dict[str, Any]] = []
     for name, line in lines.items():

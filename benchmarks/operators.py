@@ -10,7 +10,7 @@ from benchmarks import cat, indexing, multiply, padding, rows
 from benchmarks.case import BACKWARD, Case, Peer, assert_rounded, fbgemm, pieces
 from benchmarks.table import cell
 from benchmarks.timing import call_time, device_time, floor_time, forward_time
-from benchmarks.workloads import WORKLOADS, Batch
+from benchmarks.workloads import EVERY_WORKLOAD, Batch
 from jagged import JaggedTensor
 
 PEERS = ("indexed", "nested", "padded", "segment", "fbgemm")
@@ -85,7 +85,7 @@ def measure_backward(case: Case, device: str) -> dict[str, Any]:
 
 
 def measure(name: str, device: str, shrink: int, only: str = "") -> Iterator[dict[str, Any]]:
-    batch = Batch(WORKLOADS[name], device, shrink)
+    batch = Batch(EVERY_WORKLOAD[name], device, shrink)
     for case in (case for case in cases(batch) if only in case.name):
         about = {"workload": name, "bar": case.bars and case.bars[batch.workload.is_narrow]}
         yield {**about, "operator": case.name, **measure_forward(case, device)}

@@ -54,7 +54,7 @@ def cell(value: float | str | None, width: int = 9, digits: int = 1) -> str:
 def heading(part: str, device: str) -> str:
     package = flashinfer(device)
     peer = f"FlashInfer {package.__version__}" if package else "FlashInfer, which is absent"
-    columns = ("ours", "floor", "ratio", "bar", "peer", "ratio", "bar", "torch")
+    columns = ("ours", "floor", "ratio", "bar", "peer", "ratio", "bar", "torch", "no host", "peer")
     return f"{f'{part} (peer: {peer})':54}{''.join(map(cell, columns))}"
 
 
@@ -66,4 +66,5 @@ def line(record: dict[str, Any]) -> str:
         if found and bar and found > bar:
             notes.append("over the bar" if other == "floor" else "behind the peer")
     errors = "".join(f"\n    {name}: {error[:200]}" for name, error in record["errors"].items())
-    return f"{record['contest']:54}{''.join(cells)}{cell(times.get('torch'))}  {', '.join(notes)}".rstrip() + errors
+    cells += [cell(times.get("torch")), *(cell(record.get("on_device", {}).get(name)) for name in ("ours", RIVAL))]
+    return f"{record['contest']:54}{''.join(cells)}  {', '.join(notes)}".rstrip() + errors

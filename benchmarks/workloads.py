@@ -37,6 +37,18 @@ WORKLOADS = {
     "empty": Workload(65536, lambda r, _: r.randint(1, 128) if r.random() < 0.05 else 0, 128, 128, torch.bfloat16),
     "many": Workload(10240, lambda r, _: 78 + r.randint(-26, 27), 260, 256, torch.float16),
 }
+# Shapes that suit the kernels badly. A full run leaves them out.
+AWKWARD = {
+    "long-64": Workload(128, lambda r, _: r.randint(3300, 4096), 4096, 64, torch.bfloat16),
+    "longer-64": Workload(32, lambda r, _: r.randint(15_000, 20_000), 20_000, 64, torch.bfloat16),
+    "longer-1": Workload(128, lambda r, _: r.randint(30_000, 40_000), 40_000, 1, torch.float32),
+    "short-3": Workload(131072, lambda r, _: r.randint(20, 40), 40, 3, torch.bfloat16),
+    "sparse-1": dataclasses.replace(WORKLOADS["empty"], rows=1 << 20, features=1, dtype=torch.float32),
+    "sparse-150": dataclasses.replace(WORKLOADS["empty"], rows=32768, features=150),
+    "width-101": dataclasses.replace(WORKLOADS["width-100"], features=101),
+    "giant-3": Workload(32, lambda r, row: 4_000_000 if row == 7 else r.randint(0, 8), 4_000_000, 3, torch.bfloat16),
+}
+EVERY_WORKLOAD = WORKLOADS | AWKWARD
 
 
 class Batch:

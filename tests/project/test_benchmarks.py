@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import time
 import types
 
 import pytest
@@ -48,6 +49,13 @@ def test_each_of_several_parts_has_a_process_and_outlives_a_failure(tmp_path, mo
     assert [record.get("operator") for record in records] == [None, "to_dense", "to_dense, backward"]
 
 
+def test_an_awkward_workload_runs_by_name(capsys):
+    for arguments in (["sparse-1", "--only", "x.sum"], ["everyday", "--on", "short-3", "--only", "x.flip"]):
+        runner.main([*arguments, "--shrink", "256", "--device", "cpu"])
+    printed = capsys.readouterr().out
+    assert "x.sum(1), backward" in printed and "everyday, on short-3" in printed and "x.flip(1)" in printed
+
+
 def test_a_profiler_gets_the_cells_that_it_names():
     runs = dict(once.runs(["history: x.sum(1), backward"], "cpu", shrink=32))
     assert list(runs) == ["history: x.sum(1), backward", "history: x.sum(1), backward, floor"]
@@ -72,6 +80,18 @@ def test_a_shrunken_contest(family, monkeypatch):
         assert "wrong" not in record["times"].values() and "ours" in contest.line(record)
         with pytest.raises(AssertionError):
             contest.measure(dataclasses.replace(case, expected=case.expected * 1.1), "cpu")
+
+
+@pytest.mark.gpu
+def test_a_contest_also_gives_the_time_without_the_host():
+    def slow_to_launch():
+        time.sleep(1e-3)
+        return torch.ones(1, device="cuda")
+
+    case = contest.Contest("a", {"ours": lambda: Peer(slow_to_launch)}, slow_to_launch(), "floor", None)
+    record = contest.measure(case, "cuda")
+    assert 10 * record["on_device"]["ours"] < record["times"]["ours"]
+    assert "without the host: ours" in contest.line(record)
 
 
 def test_the_answers_on_long_rows_are_right():
