@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import jagged
+from benchmarks.table import cell
 from benchmarks.timing import host_time
 
 _OVERHEAD_BAR, _KERNEL_BAR = 15, 45
@@ -57,6 +58,16 @@ def measure(device: str) -> Iterator[dict[str, Any]]:
             if name == "add":
                 bar = min(times["plain"] * _ADD_BARS[requires_grad], bar or math.inf)
             yield {"call": name + ", with history" * requires_grad, **times, "bar": bar}
+
+
+def heading() -> str:
+    return f"{'host time':26}{''.join(map(cell, ('ours', 'plain', 'nested', 'bar')))}"
+
+
+def line(record: dict[str, Any]) -> str:
+    verdict = "over the bar" if record["bar"] and record["ours"] > record["bar"] else ""
+    cells = "".join(cell(record.get(label)) for label in ("ours", "plain", "nested", "bar"))
+    return f"{record['call']:26}{cells}  {verdict}".rstrip()
 
 
 def _values(tensor: torch.Tensor) -> torch.Tensor:

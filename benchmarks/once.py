@@ -12,7 +12,7 @@ import torch
 from benchmarks.case import BACKWARD, Case
 from benchmarks.operators import cases
 from benchmarks.timing import flush_cache, plain_copy
-from benchmarks.workloads import WORKLOADS, Batch
+from benchmarks.workloads import EVERY_WORKLOAD, Batch
 
 Run = Callable[[], object]
 
@@ -26,7 +26,7 @@ def _directions(case: Case) -> Iterator[tuple[str, Callable[[], Run], int]]:
 def runs(cells: Sequence[str], device: str, shrink: int = 1) -> Iterator[tuple[str, Run]]:
     """Each cell, named as "workload: operator", and then its floor."""
     missing = set(cells)
-    for name, workload in WORKLOADS.items():
+    for name, workload in EVERY_WORKLOAD.items():
         if any(cell.startswith(f"{name}: ") for cell in cells):
             for case in cases(Batch(workload, device, shrink)):
                 for operator, prepare, byte_count in _directions(case):

@@ -74,7 +74,9 @@ def measure_backward(case: Case, device: str) -> dict[str, Any]:
         assert_rounded(values_of(found), wanted)
         if case.exact:  # a norm would let a small entry be wrong beside a large one
             tolerance = max(torch.finfo(found.dtype).eps, 1e-5)
-            assert all(torch.allclose(a.double(), b, tolerance, 1e-2) for a, b in pieces(values_of(found), wanted))
+            for piece, wanted_piece in pieces(values_of(found), wanted):
+                torch.testing.assert_close(piece.double(), wanted_piece, rtol=tolerance, atol=1e-2)
+            del piece, wanted_piece
     del exact, expected, found, wanted
     return {
         "ours": device_time(backward, device),

@@ -23,7 +23,6 @@ from benchmarks import (
     table,
     transformer,
 )
-from benchmarks.table import cell
 from benchmarks.workloads import WORKLOADS
 
 CONTESTS = {
@@ -40,17 +39,11 @@ TABLES = {"serving": serving.contests, "sampling": sampling.contests}
 PARTS = [*WORKLOADS, *CONTESTS, *TABLES, *everyday.TABLES, "fusion", "host", "startup"]
 
 
-def host_line(record: dict[str, Any]) -> str:
-    verdict = "over the bar" if record["bar"] and record["ours"] > record["bar"] else ""
-    cells = "".join(cell(record.get(label)) for label in ("ours", "plain", "nested", "bar"))
-    return f"{record['call']:26}{cells}  {verdict}".rstrip()
-
-
 def run(part: str, options: argparse.Namespace) -> list[dict[str, Any]]:
     """Prints each record as it is measured."""
     if part == "host":
-        print(f"\n{'host time':26}{''.join(map(cell, ('ours', 'plain', 'nested', 'bar')))}")
-        lines, measured = host_line, host.measure(options.device)
+        print(f"\n{host.heading()}")
+        lines, measured = host.line, host.measure(options.device)
     elif part == "fusion":
         print(f"\n{fusion.heading()}")
         lines, measured = fusion.line, fusion.measure(options.device, options.shrink, options.only)

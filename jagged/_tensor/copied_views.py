@@ -48,10 +48,10 @@ def count_edit(values: torch.Tensor) -> None:
 def memory_of(x: Any) -> Memory:
     """The memory that a tensor would share if it were dense."""
     origin = getattr(x, "_origin", None)
-    return (origin and origin.memory) or weakref.ref(_values_of(x).untyped_storage())
+    return (origin and origin.memory) or weakref.ref(values_of(x).untyped_storage())
 
 
-def _values_of(x: Any) -> torch.Tensor:
+def values_of(x: Any) -> torch.Tensor:
     return vars(x).get("_values", x)
 
 
@@ -66,7 +66,7 @@ class ReadOnly:
         self.reason = reason
         if base is not None:
             origin = getattr(base, "_origin", None)
-            self.counter: Any = origin.counter if origin and origin.memory else counter_of(_values_of(base))
+            self.counter: Any = origin.counter if origin and origin.memory else counter_of(values_of(base))
             self.memory, self.version = memory_of(base), torch_private.version_of(self.counter)
             hash(self.memory)  # which it can no longer compute once the base is freed
 

@@ -23,7 +23,7 @@ def hides_history(x: torch.Tensor) -> bool:
 
 def standing_for_history(alias: torch.Tensor) -> torch.Tensor:
     """The base of a view that a Function returns, so that a view of that taken without gradients refuses edits too."""
-    if not (torch_private.is_traced(vars(alias).get("_values", alias)) or alias.is_inference()):
+    if not (torch_private.is_traced(copied_views.values_of(alias)) or alias.is_inference()):
         with torch_private.no_torch_function():
             alias.requires_grad_()._hides_history = True  # type: ignore[attr-defined]
     return alias
