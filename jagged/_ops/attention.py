@@ -5,7 +5,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ from jagged._base import dynamo_private, torch_private
 from jagged._ops.backend import launchers_for
 from jagged._ops.function import Function
 from jagged._ops.library import needs_history, on_saved_backend, ragged, registered, save, wide_dtype
-from jagged._structure import ambiguity, offsets_cache
 from jagged_kernels.common.operands import Attention, Scoring, Weighting, log_sum_exp
 
 MAX_HEAD_SIZE = 256
@@ -54,28 +53,7 @@ def set_up(
     seeds = None
     if weighting.dropout:
         seeds = torch.randint(-(2**31), 2**31, (q.size(1), q.size(0)), dtype=torch.int32, device=q.device)
-    if bias is not None and not torch_private.is_traced(bias):
-        offsets_cache.track(torch_private.view_base(bias))
     return Setup((offsets, key_offsets, bias, seeds, targets), (max_queries, max_keys, *weighting))
-
-
-def _about_mask(
-    mask: torch.Tensor, offsets: torch.Tensor, key: Hashable, build: Callable[[], torch.Tensor]
-) -> torch.Tensor:
-    """What a launcher derives from a mask, kept for all the layers that pass this view of it with one batch.
-
-    An edit that torch counts drops it. So do the next batch and the next call of the model, which also covers edits
-    through `.data`, NumPy or a collective between steps.
-    """
-    base, batch = torch_private.view_base(mask), (offsets_cache.known(offsets).serial, ambiguity.model_calls)
-
-    def afresh() -> torch.Tensor:
-        built = offsets_cache.known(base).built
-        for stale in [entry for entry in list(built) if entry[0][0] != batch]:  # type: ignore[index]
-            built.pop(stale, None)
-        return build()
-
-    return offsets_cache.cached(base, (batch, key, mask.data_ptr(), mask.dtype, mask.shape, mask.stride()), afresh)
 
 
 def _describe(
@@ -87,8 +65,7 @@ def _describe(
     if key_offsets is not offsets or key_total != total or max_keys != max_queries:
         keys = ragged(key_offsets, key_total, max_keys)
     launchers = launchers_for(q, takes_heads(size, value_size))
-    memo = None if bias is None else functools.partial(_about_mask, bias, offsets)
-    return launchers, Attention(q, k, v, queries, keys, Weighting._make(setup[7:]), bias, seeds, targets, scoring, memo)
+    return launchers, Attention(q, k, v, queries, keys, Weighting._make(setup[7:]), bias, seeds, targets, scoring)
 
 
 def _fake_forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *setup: Any, planes: int = 2) -> Any:

@@ -30,7 +30,6 @@ class _Shared(threading.local):
 
 _batches: dict[int, tuple[dict[int, Any], weakref.ref[torch.Tensor]]] = {}
 _shared = _Shared()
-model_calls = 0  # those in which a size was read
 
 
 def origin_of(tensor: torch.Tensor) -> dict[int, Any] | None:
@@ -51,8 +50,6 @@ def set_origin(tensor: torch.Tensor, axes: dict[int, Any] | None) -> None:
 
 def forget_shared() -> None:
     """As a model is called. Its inputs may have been made while a size of the batch before was still alive."""
-    global model_calls
-    model_calls += 1
     _shared.tensors.clear()
 
 

@@ -174,39 +174,24 @@ def test_mistakes_are_named(call, message):
 
 
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
-def test_a_mask_is_summed_up_once_until_it_is_edited(backend, monkeypatch):
-    from jagged_kernels.attention.masks import _mask_bits_kernel as kernel
+@pytest.mark.parametrize(
+    "alias", [lambda x: x, lambda x: x.data, torch.from_dlpack], ids=["itself", "its data", "a pointer"]
+)
+def test_every_edit_of_a_mask_is_seen(backend, alias):
+    """Torch counts only the first of these."""
+    q, mask = random_rows([9, 4], 4, requires_grad=True), randn(9, 9) > 0
 
-    launches, launch = [], kernel.launch
-    monkeypatch.setattr(kernel, "launch", lambda *arguments: launches.append(launch(*arguments)))
+    def run():
+        out = F.scaled_dot_product_attention(q, q, q, mask)
+        return out, *torch.autograd.grad(out.values().square().sum(), q)
 
-    def count(q, mask):
-        launches.clear()
-        with tuning.forced(summed_mask=1):
-            found = F.scaled_dot_product_attention(q, q, q, mask)
-        with jagged.backend("torch"):
-            testing.assert_close(found, F.scaled_dot_product_attention(q, q, q, mask))
-        return len(launches)
-
-    q, mask = random_rows([9, 4], 4), randn(2, 9, 9) > 0
-    assert [count(q, mask[0]), count(q * 2, mask[0, :, :9]), count(q, mask[1]), count(q, mask[0].T)] == [1, 0, 1, 1]
-    mask[0, 1].logical_not_()
-    assert [count(q, mask[0]), count(q, mask[0])] == [1, 0]
-    mask.data.logical_not_()  # which torch does not count
-    assert count(random_rows([9, 4], 4), mask[0]) == 1
-
-    class Layers(torch.nn.Module):
-        def forward(self, q):
-            return q.size(1) and [count(q, mask[0]), count(q, mask[0])]
-
-    for _ in range(2):  # on the same batch
-        mask.data.logical_not_()
-        assert Layers()(q) == [1, 0]
-    table = torch.ones(q.size(1), q.size(1), dtype=torch.bool, device=DEVICE).tril().triu(-2)
-    assert [count(q, table), count(q, table)] == [1, 0]
-    with torch.inference_mode():  # where torch counts no edits at all
-        mask = mask[0].clone()
-        assert [count(q, mask), count(q, mask.logical_not_())] == [1, 1]
+    with tuning.forced(summed_mask=1, summed_work=0):
+        run()
+        alias(mask).logical_not_()
+        found = run()
+    with jagged.backend("torch"):
+        for pair in zip(found, run(), strict=True):
+            testing.assert_close(*pair)
 
 
 @pytest.mark.gpu
@@ -214,10 +199,11 @@ def test_a_cuda_graph_follows_its_mask():
     q, mask, graph = random_rows([300, 70], 16), randn(300, 300) > 0, torch.cuda.CUDAGraph()
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        F.scaled_dot_product_attention(q, q, q, mask)
-    with torch.cuda.graph(graph, stream=side):
-        out = F.scaled_dot_product_attention(q, q, q, mask)
+    with tuning.forced(summed_work=0):
+        with torch.cuda.stream(side):
+            F.scaled_dot_product_attention(q, q, q, mask)
+        with torch.cuda.graph(graph, stream=side):
+            out = F.scaled_dot_product_attention(q, q, q, mask)
     mask.tril_()
     graph.replay()
     with jagged.backend("torch"):

@@ -118,7 +118,7 @@ def additive(seen, hidden, dtype):
     return torch.zeros_like(seen, dtype=dtype).masked_fill(~seen, hidden)
 
 
-SUMMED = {"summed_mask": 1, "mask_chunk": 2}
+SUMMED = {"summed_mask": 1, "summed_work": 0, "mask_chunk": 2}
 SUMMED_TILES = {"attention_tiles": (Tile(128, 0, 64, 4, 2), Tile(64, 0, 64, 4, 2), Tile(64, 0, 32, 4, 2))}
 
 
@@ -147,7 +147,18 @@ def test_masks_with_a_summary(backend, tiles, scale, kind, form, causal):
     elif form != "bool":
         mask = additive(mask, -math.inf, dtype)
         mask[..., 130:, :2] += randn(2).to(dtype) * (form == "values")
-    check(call._replace(bias=mask), SUMMED | SUMMED_TILES if scale == 1 else {})
+    check(call._replace(bias=mask), SUMMED | SUMMED_TILES if scale == 1 else {"summed_work": 0})
+
+
+@scales
+@pytest.mark.parametrize("form", ["bool", on_gpu("inf")])
+def test_a_mask_for_each_row(backend, tiles, scale, form):
+    """What lies beyond a row has no summary."""
+    lengths = times(scale, 130, 0, 40), times(scale, 70, 9, 300)
+    call = attention_call(*lengths, (1, 1), dtype=torch.float64 if scale == 1 else torch.float16)
+    mask = torch.rand(3, 1, 130 * scale, 300 * scale, device=DEVICE) < 0.5
+    mask = mask if form == "bool" else additive(mask, -math.inf, call.q.dtype)
+    check(call._replace(bias=mask), SUMMED | SUMMED_TILES if scale == 1 else {"summed_work": 0})
 
 
 @pytest.mark.parametrize("form", ["taller than wide", "expanded"])

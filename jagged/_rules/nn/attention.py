@@ -154,12 +154,13 @@ def _plain_head_size(query: Any, key: Any, value: Any, enable_gqa: bool) -> int:
 
 
 def _is_plain_mask(mask: Any, query: JaggedTensor, key: JaggedTensor) -> bool:
-    """Whether it is one dense matrix that reaches the bounds, and needs no preparation."""
+    """Whether it is dense, reaches the bounds, and needs no preparation."""
     if type(mask) is not torch.Tensor or not 2 <= mask.dim() <= 4 or mask.requires_grad:
         return False
-    (*leading, height, width), q = mask.shape, query._values
-    is_whole = height >= query._layout.max_len and width >= key._layout.max_len and math.prod(leading) == 1
-    return is_whole and mask.dtype in (torch.bool, q.dtype) and mask.device == q.device
+    (rows, heads, height, width), q = (1, 1, *mask.shape)[-4:], query._values
+    is_whole = height >= query._layout.max_len and width >= key._layout.max_len
+    broadcasts = (rows == 1 or rows == query._layout.rows) and (heads == 1 or heads == q.size(1))
+    return is_whole and broadcasts and mask.dtype in (torch.bool, q.dtype) and mask.device == q.device
 
 
 def _on_rows(
@@ -167,7 +168,7 @@ def _on_rows(
 ) -> JaggedTensor:
     queries, keys, offsets, q = query._layout, key._layout, query._offsets, unwrap(query)
     key_offsets = offsets if keys.offsets is offsets else key._offsets
-    bias = None if mask is None else mask.view(1, 1, *mask.shape[-2:])
+    bias = mask if mask is None or mask.dim() == 4 else mask.view((1, 1, *mask.shape)[-4:])
     setup = fused.set_up(q, offsets, key_offsets, queries.max_len, keys.max_len, weighting, bias)
     return wrap_result(fused.attention(q, unwrap(key), unwrap(value), setup), queries)
 
@@ -264,8 +265,7 @@ def _bias(mask: torch.Tensor, shapes: Shapes) -> tuple[torch.Tensor, str | None]
         bias = values_at_rank(mask, shapes.rank).movedim(0, -1 if tokens == "keys" else -2)[None]
     else:
         bias = mask[(None,) * (shapes.rank - mask.dim())].movedim(shapes.batch_dim, 0)
-    rows, *own, height, width = bias.shape
-    bias = bias.detach() if bias.requires_grad else bias  # a view shares what is known about the mask
+    (rows, *own, height, width), bias = bias.shape, bias.detach()
     if all(size == 1 for size in own):
         return bias.view(rows, 1, height, width), tokens
     return bias.expand(rows, *heads, height, width).reshape(rows, math.prod(heads), height, width), tokens

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jagged_kernels.attention import masks
+from jagged_kernels.attention.summary import summarise
 from jagged_kernels.attention.tiles import Config
 from jagged_kernels.common import tuning
 from jagged_kernels.common.operands import Attention, Geometry, Scoring, Weighting, dropout_threshold
@@ -50,7 +50,7 @@ class Plan(NamedTuple):
         held, heads = (call.keys, call.k.size(1)) if of_keys else (call.queries, call.q.size(1))
         while True:
             tiles = schedule(held, tile.lines)
-            summary = masks.summary(call, before[1], config.same_rows, of_keys, tile.lines) if config.sparse else None
+            summary = summarise(call, before[1], config.same_rows, of_keys, tile.lines) if config.sparse else None
             programs, pointers = tiles.size(0) * heads, (*before, summary, tiles, *after)
             try:
                 return kernel.launch(programs, pointers, self.numbers, (config, tile), tile.warps, self.extent)
@@ -62,7 +62,7 @@ class Plan(NamedTuple):
 
 def plan_attention(call: Attention, *grad: torch.Tensor, joined: bool = False) -> tuple[tuple[Any, ...], Plan]:
     """The kernels' first four arguments, and the plan. Copies an input whose features do not lie side by side."""
-    q, k, v, queries, keys, weighting, bias, _, targets, scoring, _ = call
+    q, k, v, queries, keys, weighting, bias, _, targets, scoring = call
     inputs, dtype = (q, k, v, *grad), q.dtype
     geometries = tuple([(x.shape, x.stride()) for x in inputs])
     if any(strides[-1] != 1 for _, strides in geometries):
@@ -128,6 +128,7 @@ def _plan(
 
     width, bias_axes = max(key_width, value_width), (bias_strides[2] != 0, bias_strides[3] != 0)
     queries, keys = typical_length(rows, tokens, query_bound), typical_length(rows, key_tokens, key_bound)
+    work = tokens * keys * heads * key_size
     # Without grouped heads, dividing the keys gains only where the longest row would outlast the others.
     is_decoding = len(inputs) == 3 and queries <= _FEW_QUERIES and keys >= settings.long_keys
     is_decoding &= not (silu or weighting.dropout)
@@ -140,6 +141,7 @@ def _plan(
         tiles, shares, bias_axes = (tile,), max(programs * processors // key_heads, 1), (True, True)
     else:
         sparse = all(bias_axes) and not weighting.bias_tokens and min(query_bound, key_bound) >= settings.summed_mask
+        sparse &= work >= settings.summed_work
         has_extras = weighting.dropout > 0 or not (bias is None or (sparse and bias[2]))
         tiles = attention_tiles(device, arithmetic.itemsize, width, queries, keys, has_extras)
         if sparse or windowed:
@@ -180,7 +182,7 @@ def _plan(
     is_addressable = all(0 < own[0] < 1 << 30 and heads * own[1] < 1 << 30 for own in strides)
     is_addressable &= max(tokens, key_tokens, rows) * heads < 1 << 30
     suits_hopper = is_plain and has_tiles and is_addressable and min(queries, keys) >= settings.hopper_row
-    suits_hopper &= tokens * keys * heads * key_size >= settings.hopper_work
+    suits_hopper &= work >= settings.hopper_work
     suits_hopper &= describe_device(device).is_hopper and not INTERPRETED
     threshold = dropout_threshold(weighting.dropout)
     threshold -= threshold >> 31 << 32  # the same bits, as a signed integer

@@ -51,7 +51,7 @@ class Config:
     prescaled: bool
     bias_tokens: str | None
     bias_axes: tuple[bool, bool]  # whether it varies along the queries, and along the keys
-    sparse: bool  # the bias has a summary, from `masks.py`
+    sparse: bool  # the bias has a summary, from `summary.py`
     page_size: int  # 0 if the keys lie in rows
     one_query: bool  # in each row, and so no offsets for them
     joined: bool  # the gradients of q, k and v go side by side into one tensor

@@ -114,7 +114,6 @@ class Attention(NamedTuple):
     seeds: torch.Tensor | None = None  # with dropout: random int32 [H, queries.total], contiguous
     targets: torch.Tensor | None = None  # HSTU's num_targets [B], contiguous
     scoring: Scoring | None = None
-    bias_memo: Memo | None = None  # for as long as the bias stays as it is
 
 
 def empty_attention(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:

@@ -75,7 +75,10 @@ class Tuning:
     long_keys: int = 512  # rows with so many keys and few queries are divided among programs
     hopper_row: int = 512  # rows with so many queries and keys go to the kernels of `attention/hopper/`
     hopper_work: int = 1 << 36  # if pairs times features reach this: their launch takes the host longer
-    summed_mask: int = 256  # a mask is summed up if the bounds of both sides reach this
+    summed_mask: int = 128  # a mask is summed up if the bounds of both sides reach this
+    summed_work: int = 1 << 30  # and pairs times features this; below it the host loses more than the device gains
+    mask_strip: int = 2  # blocks for one program of that summary
+    mask_registers: int = 128  # or the rare mixed block would leave room for too few programs to keep memory busy
     mask_chunk: int = 128  # blocks that one step of the scan for a mask's runs takes
     merge_tile: Tile = Tile(1, 0, 16, 1, 1)  # noqa: RUF009  (for every 16 lines of a decoding tile)
     large_tile: Tile = Tile(128, 256, 64, 8, 4)  # noqa: RUF009  (it is immutable)

@@ -97,12 +97,14 @@ def attention(dtype, size, length):
 
 def masked_attention(dtype, size, length):
     x, mask = _batch(dtype, size, length), torch.ones(length, length, dtype=torch.bool)
-    _backward(F.scaled_dot_product_attention(x, x, x, mask, dropout_p=0.1))
+    with tuning.forced(summed_work=0):
+        _backward(F.scaled_dot_product_attention(x, x, x, mask, dropout_p=0.1))
 
 
 def windows(dtype, size, length):
     x = _batch(dtype, size, length)
-    _backward(F.scaled_dot_product_attention(x, x, x, torch.ones(length, length, dtype=dtype)))
+    with tuning.forced(summed_work=0):
+        _backward(F.scaled_dot_product_attention(x, x, x, torch.ones(length, length, dtype=dtype)))
     x, each_head = x.detach()[:, :, None], torch.ones(1)
     functional.attention(x, x, x, window=9, softcap=1.0, sinks=each_head, alibi_slopes=each_head)
 

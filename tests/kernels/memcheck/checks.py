@@ -16,7 +16,7 @@ from tests.kernels.memcheck.workloads import Batch
 from tests.oracle import DEVICE, kernels_under
 
 _CYCLES_PER_SECOND = 2_000_000_000
-_OF_A_MASK = "_mask_bits_kernel", "_mask_runs_kernel"  # their integers are made from a mask, and from no index
+_OF_A_MASK = "bits_ptr", "flags_ptr", "runs_ptr"  # their integers are made from a mask, and from no index
 
 
 def all_kernels():
@@ -60,8 +60,8 @@ def survey(workload, form, seeds):
     names, runs = all_kernels(), []
 
     def note(launched, pointers):
-        tensors = [x for name, part in pointers.items() if name not in launched.bits for x in part]
-        tensors = [] if launched.function.__name__ in _OF_A_MASK else tensors
+        data = _OF_A_MASK if launched.function.__name__.startswith("_mask_") else launched.bits
+        tensors = [x for name, part in pointers.items() if name not in data for x in part]
         integers = [x.flatten().tolist() for x in tensors if x.dtype in (torch.int32, torch.int64)]
         runs[-1].setdefault(names[launched], set()).add(repr(integers) if integers else None)
 

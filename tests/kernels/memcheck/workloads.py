@@ -204,11 +204,14 @@ def hstu(batch):
 
 
 def masks(batch):
-    """A summed-up mask, and a window."""
+    """Summed-up masks, for all rows and for each, and a window."""
     x, values = batch.rows(1, max(batch.width, 2))
     q, mask = x.transpose(1, 2), batch.dense(batch.longest, batch.longest).detach().tril().log()
-    with tuning.forced(summed_mask=1):
+    with tuning.forced(summed_mask=1, summed_work=0):
         yield from with_gradients(F.scaled_dot_product_attention(q, q, q, mask), values)
+        yield from with_gradients(
+            F.scaled_dot_product_attention(q, q, q, mask.isfinite().repeat(len(q), 1, 1, 1)), values
+        )
     yield from with_gradients(functional.attention(x, x, x, window=9, sinks=batch.dense(1).detach()), values)
 
 
