@@ -168,6 +168,18 @@ def test_a_summary_stays_within_its_mask(backend, form):
     check(attention_call([20, 9])._replace(bias=mask), SUMMED, backward=False)
 
 
+@pytest.mark.parametrize(
+    ("lengths", "is_summed"),
+    [([2000, 900], True), ([300, 70], False), ([64] * 600, False)],
+    ids=["large", "small", "short"],
+)
+def test_a_mask_is_summed_up_where_that_pays(backend, lengths, is_summed):
+    from jagged_kernels.attention.plan import plan_attention
+
+    call = attention_call(lengths, None, (8, 1), (64, 64), torch.float16)
+    assert plan_attention(call._replace(bias=make_mask("window", max(lengths))))[1].config.sparse == is_summed
+
+
 def test_hidden_blocks_are_not_read(backend):
     """A NaN among the keys that a whole block hides would otherwise reach the result, through a weight of 0."""
     call = attention_call([130], heads=(1, 1))._replace(
