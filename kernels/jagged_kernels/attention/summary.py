@@ -23,11 +23,12 @@ from jagged_kernels.common.operands import Attention, Geometry
 from jagged_kernels.matmul.dot import alignment, extent_of_geometry, multiple
 from jagged_kernels.matmul.schedule import start_and_length
 from jagged_kernels.runtime.launch import kernel
+from jagged_kernels.runtime.packets import PACKET_BYTES, any_of
 
 BLOCK, FIELDS = tl.constexpr(64), tl.constexpr(8)
 _HIDES, _SHOWS, _ADDS = map(tl.constexpr, (1, 2, 4))  # what the entries of a block do
 _NEGLIGIBLE = tl.constexpr(2.0**29)  # float32 scores large enough to make up for this have no digits left
-_PACKET, _NAN = tl.constexpr(16), tl.constexpr(float("nan"))
+_PACKET, _NAN = tl.constexpr(PACKET_BYTES), tl.constexpr(float("nan"))
 
 
 @triton.jit
@@ -43,11 +44,6 @@ def _shown(entries: tl.tensor, own: tl.tensor) -> tl.tensor:
 @triton.jit
 def _adds(entries: tl.tensor) -> tl.tensor:
     return (entries != 0) & (not entries.dtype.is_int())
-
-
-@triton.jit
-def _any(condition: tl.tensor) -> tl.tensor:
-    return tl.max(condition.to(tl.int32))
 
 
 @triton.jit
@@ -72,10 +68,10 @@ def _uniform_flags(
     before_last = word < (last - first).to(tl.int32) * 2
     body, tail = tl.load(_words_at(first) + word, before_last), tl.load(_words_at(last) + tl.arange(0, 2)[None, :])
     repeated = entry.to(tl.core.get_int_dtype(BITS, False), bitcast=True).to(tl.uint64) * ((2**64 - 1) // (2**BITS - 1))
-    differs = _any(before_last & (body != repeated)) | _any(tail != repeated)
+    differs = any_of(before_last & (body != repeated)) | any_of(tail != repeated)
 
     shown = tl.sum(_shown(tl.broadcast_to(entry, BLOCK), own).to(tl.int32))
-    flags = tl.where((differs == 0) & (shown % BLOCK == 0), tl.where(shown == 0, _HIDES, _SHOWS), 0)
+    flags = tl.where(~differs & (shown % BLOCK == 0), tl.where(shown == 0, _HIDES, _SHOWS), 0)
     return tl.where(_adds(entry) & (shown > 0), _SHOWS | _ADDS, flags)
 
 
@@ -93,9 +89,9 @@ def _packed(entries: tl.tensor, own: tl.tensor, counts: tl.tuple, OF_KEYS: tl.co
     held, streamed = counts[1 if OF_KEYS else 0], counts[0 if OF_KEYS else 1]
     whole = ~(tl.full((), -2, tl.int64) << (tl.minimum(streamed, BLOCK) - 1))
     words = tl.sum(tl.where(parts == parts, parts, 0).to(tl.int32).to(tl.int64) << (part % 4 * 16), 1) & whole
-    flags = _any((words != whole) & (place < held)) * _HIDES | _any(words != 0) * _SHOWS
+    flags = tl.where(any_of((words != whole) & (place < held)), _HIDES, 0) | tl.where(any_of(words != 0), _SHOWS, 0)
     if not entries.dtype.is_int():
-        flags |= _any(parts != parts) * (_SHOWS | _ADDS)
+        flags |= tl.where(any_of(parts != parts), _SHOWS | _ADDS, 0)
     return words, flags
 
 
@@ -235,7 +231,7 @@ def _plan(
     queries, keys = min(sizes[2], query_blocks * block), min(sizes[3], key_blocks * block)
     last_entry = sum((size - 1) * stride for size, stride in zip((rows, heads, queries, keys), strides, strict=True))
     align = alignment(strides[0] | strides[1] | strides[2] | keys, dtype.itemsize) if strides[3] == 1 else 0
-    align = align if align * dtype.itemsize == _PACKET.value else min(align, 1)
+    align = align if align * dtype.itemsize == PACKET_BYTES else min(align, 1)
     held_blocks, blocks = (key_blocks, query_blocks) if of_keys else (query_blocks, key_blocks)
     flags, has_whole_tiles = rows * heads * held_blocks * blocks, (strip if of_keys else 1) % height == 0
     return _Plan(

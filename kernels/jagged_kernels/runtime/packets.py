@@ -95,6 +95,11 @@ def in_range(index: tl.tensor, limit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def any_of(conditions: tl.tensor) -> tl.tensor:
+    return tl.max(conditions.to(tl.int32)) > 0
+
+
+@triton.jit
 def divmod_block(first: tl.tensor, divisor: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     """Quotients and remainders of `first + arange(BLOCK)`, for one true division per program.
 

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from jagged_kernels.common.operands import Memo
+from jagged_kernels.runtime.packets import any_of
 from jagged_kernels.segmented.monoids import (
     Reducer,
     accumulate,
@@ -81,11 +82,6 @@ def _join_siblings(
 
 
 @triton.jit
-def _any(flags: tl.tensor) -> tl.tensor:
-    return tl.max(flags.to(tl.int32)) > 0
-
-
-@triton.jit
 def climb_tree(
     state: tl.tuple,
     nodes: tl.tuple,
@@ -99,7 +95,7 @@ def climb_tree(
     tiles = (width + TILE.packets - 1) // TILE.packets
     arrivals_ptr += tl.program_id(0) % tiles
     complete, climbing, reach = segments.count == 1, segments.count > 1, tl.full((), 1, width.dtype)
-    while _any(climbing):
+    while any_of(climbing):
         node = segments.index // reach
         first_sibling = node // TILE.fan_in * TILE.fan_in
         siblings = tl.minimum((segments.count + reach - 1) // reach - first_sibling, TILE.fan_in)
@@ -109,7 +105,7 @@ def climb_tree(
         tl.debug_barrier()  # one thread releases the stores of all
         arrived = tl.atomic_add(counter, 1, mask=shared, sem="acq_rel")
         climbing &= ~shared | (arrived == siblings - 1)
-        if _any(climbing):
+        if any_of(climbing):
             tl.debug_barrier()  # and acquires for all
             tl.store(counter, 0, mask=climbing & shared)
             parent = _join_siblings(
